@@ -1,0 +1,141 @@
+"""Timing that the benchmarks share: CUDA graph replays, host time and the read floor."""
+
+import functools
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops import _cuda
+
+Call = Callable[[], object]
+
+_L2_MULTIPLE = 4
+_FLOOR_BLOCK_BYTES = 32768
+
+
+def require_kernels() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU.")
+    if _cuda.extension is None:
+        raise SystemExit("The CUDA kernels are not built: reinstall with nvcc on PATH.")
+
+
+def copies_past_l2(size_bytes: int) -> int:
+    """How many copies of some data to rotate through so that each is read from memory."""
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    return -(-_L2_MULTIPLE * l2_bytes // size_bytes)
+
+
+def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph
+
+
+def graph_microseconds(
+    contenders: dict[str, Sequence[Call]], rounds: int = 5, replays: int = 5
+) -> dict[str, float]:
+    """The median time of one call, over replays of a graph that holds all of a contender's calls.
+
+    Contenders take turns, so that drift in clocks or temperature falls on all alike.
+    """
+    graphs = {name: capture(calls) for name, calls in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _, (name, graph) in itertools.product(range(rounds), graphs.items()):
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        graph.replay()  # untimed: lets the host run ahead of the device
+        events[0].record()
+        for event in events[1:]:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        samples[name] += [
+            start.elapsed_time(end) * 1000 / len(contenders[name])
+            for start, end in itertools.pairwise(events)
+        ]
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_microseconds(contenders: dict[str, Call], rounds: int = 15) -> dict[str, float]:
+    """The median time until a call returns, in bursts too short to fill the launch queue."""
+    burst = 50
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _, (name, call) in itertools.product(range(rounds), contenders.items()):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(burst):
+            call()
+        samples[name].append((time.perf_counter() - start) * 1e6 / burst)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _read(tensor: Tensor, blocks: int, evict_first: bool, sink: Tensor) -> None:
+    queue = _cuda.queue(_cuda.device_of(tensor)._replace(overlaps_launches=False))
+    _cuda.extension.read_floor(
+        queue, tensor.data_ptr(), tensor.nbytes, blocks, evict_first, sink.data_ptr()
+    )
+
+
+def fastest_read(copies: Sequence[Tensor]) -> Callable[[Tensor], None]:
+    """A kernel that only reads a tensor like these, in the best of several launch shapes."""
+    sink = torch.zeros(1, dtype=torch.int32, device="cuda")
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    most_blocks = -(-copies[0].nbytes // _FLOOR_BLOCK_BYTES)
+    grids = {min(multiprocessors * factor, most_blocks) for factor in (2, 4, 16)} | {most_blocks}
+    readers = {
+        f"{blocks} {evict}": functools.partial(_read, blocks=blocks, evict_first=evict, sink=sink)
+        for blocks in grids
+        for evict in (False, True)
+    }
+    times = graph_microseconds(
+        {
+            name: [functools.partial(read, copy) for copy in copies]
+            for name, read in readers.items()
+        },
+        rounds=2,
+    )
+    return readers[min(times, key=times.__getitem__)]
+
+
+def kernel_names(call: Call) -> list[str]:
+    """What the profiler sees on the device during a call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+class Results:
+    """Rows of figures, printed as a table and saved after each one."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._columns: list[str] = []
+        self._document: dict[str, Any] = {
+            "gpu": torch.cuda.get_device_name(),
+            "torch": torch.__version__,
+            "rows": [],
+        }
+        print(f"{self._document['gpu']}, torch {torch.__version__}; times in microseconds")
+
+    def add(self, row: dict[str, str | int | float]) -> None:
+        if list(row) != self._columns:
+            self._columns = list(row)
+            print(f"\n| {' | '.join(row)} |\n|{'---|' * len(row)}")
+        cells = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row.values())
+        print(f"| {' | '.join(cells)} |", flush=True)
+        self._document["rows"].append(row)
+        if self._path:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self._document, indent=1))

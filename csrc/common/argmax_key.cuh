@@ -1,0 +1,48 @@
+// Eager's argmax as an integer maximum, which gives one answer in any order of reduction.
+#pragma once
+
+#include <cuda/std/bit>
+#include <cuda/std/type_traits>
+
+#include "common/numeric.cuh"
+
+namespace mtp {
+
+// A value's rank above the complement of its index. Zero loses to every real key.
+using ArgmaxKey = unsigned long long;
+
+template <typename T>
+struct FloatBits {
+  using Raw = cuda::std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  static constexpr uint32_t kSign = 1u << (8 * sizeof(T) - 1);
+  static constexpr uint32_t kInfinity = sizeof(T) == 4                     ? 0x7f800000u
+                                        : cuda::std::is_same_v<T, __half> ? 0x7c00u
+                                                                          : 0x7f80u;
+};
+
+// Orders like the value, with -0 equal to +0 and all NaNs equal and above +inf. Never zero.
+template <typename T>
+__device__ uint32_t rank_of(T value) {
+  using Bits = FloatBits<T>;
+  const uint32_t raw = cuda::std::bit_cast<typename Bits::Raw>(value);
+  const uint32_t magnitude = raw & (Bits::kSign - 1);
+  if (magnitude > Bits::kInfinity) return Bits::kSign | (Bits::kSign - 1);
+  return raw & Bits::kSign ? Bits::kSign - magnitude : Bits::kSign + magnitude;
+}
+
+__device__ inline ArgmaxKey make_key(uint32_t rank, uint32_t index) {
+  return static_cast<ArgmaxKey>(rank) << 32 | ~index;
+}
+
+// Stores the key's index in tokens[row] and, if `values` is present, its value in values[row].
+template <typename T>
+__device__ void store_winner(ArgmaxKey key, int64_t row, Address tokens, Address values) {
+  using Bits = FloatBits<T>;
+  pointer<int64_t>(tokens)[row] = ~static_cast<uint32_t>(key);
+  if (!values) return;
+  const uint32_t rank = key >> 32;
+  pointer<typename Bits::Raw>(values)[row] =
+      rank >= Bits::kSign ? rank - Bits::kSign : Bits::kSign | (Bits::kSign - rank);
+}
+
+}  // namespace mtp

@@ -1,0 +1,75 @@
+// Kernel launches, and both sides of programmatic dependent launch.
+#pragma once
+
+#include "common/error.h"
+#include "kernels.h"
+
+namespace mtp {
+
+// Returns once the launch before this one has ended and its writes are visible. Loads that must
+// follow it go through plain pointers: the compiler may move read-only (__ldg) loads above it.
+__device__ inline void wait_for_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next launch may start once every block has said so or ended.
+__device__ inline void release_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  int shared_bytes = 0;
+  int cluster_x = 1;
+};
+
+// Our runtime is linked statically, so it does not share torch's idea of the current device.
+inline void select_device(int device) { check_cuda(cudaSetDevice(device), "select the device"); }
+
+// Always the device's limit, so that threads with different needs cannot undo each other's request.
+template <typename Kernel>
+int allow_all_shared_memory(int device, Kernel kernel) {
+  int limit = 0;
+  check_cuda(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+             "read the shared-memory limit");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+             "raise the shared-memory limit");
+  return limit;
+}
+
+inline cudaLaunchAttribute cluster_attribute(int blocks) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  return attribute;
+}
+
+template <typename... Params, typename... Args>
+void launch(const Queue& queue, const LaunchShape& shape, void (*kernel)(Params...),
+            const Args&... args) {
+  select_device(queue.device);
+  if (shape.shared_bytes > 0) allow_all_shared_memory(queue.device, kernel);
+
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (queue.overlap_launches) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_x > 1) attributes[count++] = cluster_attribute(shape.cluster_x);
+
+  const cudaLaunchConfig_t config{shape.grid,
+                                  dim3(shape.threads),
+                                  static_cast<size_t>(shape.shared_bytes),
+                                  reinterpret_cast<cudaStream_t>(queue.stream),
+                                  attributes,
+                                  count};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
+}
+
+}  // namespace mtp

@@ -1,0 +1,42 @@
+// The least that a kernel over some bytes can do: read them once.
+#include "common/launch.cuh"
+#include "common/numeric.cuh"
+
+namespace mtp {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kLoadsInFlight = 4;
+constexpr uint32_t kUnlikelyDigest = 0x9e3779b9u;
+
+template <bool kEvictFirst>
+__global__ void __launch_bounds__(kThreads)
+    read_floor_kernel(const uint4* data, int64_t vectors, uint32_t* sink) {
+  constexpr int64_t kVectorsPerBlock = kThreads * kLoadsInFlight;
+  uint32_t digest = 0;
+  for (int64_t first = blockIdx.x * kVectorsPerBlock + threadIdx.x; first < vectors;
+       first += gridDim.x * kVectorsPerBlock) {
+    uint4 loaded[kLoadsInFlight] = {};
+#pragma unroll
+    for (int load = 0; load < kLoadsInFlight; ++load) {
+      const int64_t index = first + load * kThreads;
+      if (index < vectors) loaded[load] = kEvictFirst ? __ldcs(data + index) : __ldg(data + index);
+    }
+#pragma unroll
+    for (const uint4& vector : loaded) digest ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
+  }
+  // A store that may happen keeps the loads alive.
+  if (digest == kUnlikelyDigest) *sink = digest;
+}
+
+}  // namespace
+
+void read_floor(const Queue& queue, Address data, int64_t bytes, int blocks, bool evict_first,
+                Address sink) {
+  require(!queue.overlap_launches, "read_floor does not wait for the previous launch");
+  launch(queue, {dim3(blocks), kThreads},
+         evict_first ? read_floor_kernel<true> : read_floor_kernel<false>,
+         pointer<const uint4>(data), bytes / kVectorBytes, pointer<uint32_t>(sink));
+}
+
+}  // namespace mtp

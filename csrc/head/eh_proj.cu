@@ -1,0 +1,129 @@
+// The projection of the MTP stem: the weight stream with an epilogue that stores the product.
+// A projection has too few rows to fill the device, so a cluster of blocks shares each tile's depth.
+#include <cooperative_groups.h>
+
+#include "weight_stream/launch.cuh"
+
+namespace mtp {
+namespace {
+
+constexpr int kMaxSplits = 8;
+
+template <typename T>
+struct ProjectionParams {
+  Bias<T> bias;
+  T* output;
+};
+
+// For one tile a block.
+template <typename T, int kTokens>
+class ProjectionEpilogue {
+ public:
+  using Params = ProjectionParams<T>;
+
+  static int shared_bytes(const Tiling& tiling) {
+    return tiling.tokens * pitch(tiling) * sizeof(float);
+  }
+
+  __device__ ProjectionEpilogue(const Params& params, const Tiling& tiling, uint8_t* shared)
+      : params_(params), tiling_(tiling), partial_(reinterpret_cast<float*>(shared)) {}
+
+  // Leaves this block's partial sums in shared memory as [token][row].
+  __device__ void consume(TileSums<kTokens>& sums, int) {
+    using Sums = TileSums<kTokens>;
+    sync_multiplying_threads(tiling_);  // a slower warp may still be reading the last stage
+#pragma unroll
+    for (int slot = 0; slot < Sums::kSlots; ++slot) {
+      if (Sums::token(slot) >= tiling_.tokens) continue;
+#pragma unroll
+      for (int half = 0; half < Sums::kHalves; ++half) {
+        partial_[Sums::token(slot) * pitch(tiling_) + Sums::row(half)] = sums.at(half, slot);
+      }
+    }
+  }
+
+  // Each block of the cluster adds up a share of the tile, always in the order of the splits.
+  __device__ void finish() {
+    const int splits = gridDim.x;
+    const int rows = tiling_.rows_in(0);
+    const int quads = ceil_div(rows, kQuad);
+    const int items = tiling_.tokens * quads;
+    const int end = items * (blockIdx.x + 1) / splits;
+    sync_splits();
+    for (int item = items * blockIdx.x / splits + threadIdx.x; item < end; item += blockDim.x) {
+      const int token = item / quads;
+      const int first = item % quads * kQuad;
+      Quad parts[kMaxSplits] = {};
+#pragma unroll
+      for (int split = 0; split < kMaxSplits; ++split) {
+        if (split < splits) parts[split] = load_quad(split, token * pitch(tiling_) + first);
+      }
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) {
+        if (first + i >= rows) continue;
+        float sum = 0.0f;
+#pragma unroll
+        for (const Quad& part : parts) sum += part.item[i];
+        const int row = tiling_.first_row(0) + first + i;
+        params_.output[int64_t{token} * tiling_.rows + row] =
+            params_.bias.add(sum, params_.bias.of_row(row));
+      }
+    }
+    if (splits > 1) sync_splits();  // shared memory must outlive the other blocks' reads
+  }
+
+ private:
+  static constexpr int kQuad = 4;
+  using Quad = Pack<float, kQuad>;
+
+  // The padding spreads a warp's stores over all banks.
+  __host__ __device__ static int pitch(const Tiling& tiling) {
+    return tiling.groups * kGroupRows + kQuad;
+  }
+
+  __device__ static void sync_splits() {
+#if __CUDA_ARCH__ >= 900
+    if (gridDim.x > 1) return cooperative_groups::this_cluster().sync();
+#endif
+    __syncthreads();
+  }
+
+  __device__ Quad load_quad(int split, int offset) const {
+    float* source = partial_ + offset;
+#if __CUDA_ARCH__ >= 900
+    if (gridDim.x > 1) source = cooperative_groups::this_cluster().map_shared_rank(source, split);
+#endif
+    return *reinterpret_cast<const Quad*>(source);
+  }
+
+  const Params& params_;
+  const Tiling& tiling_;
+  float* partial_;
+};
+
+}  // namespace
+
+void eh_proj(const Queue& queue, const Product& product, const StreamPlan& plan, Address output) {
+  require(plan.row_blocks == ceil_div<int64_t>(product.weight.rows, plan.tile_rows) &&
+              plan.splits <= kMaxSplits,
+          "eh_proj needs a block for each tile, and at most eight splits");
+  dispatch_dtype(product.dtype, [&](auto element) {
+    using T = decltype(element);
+    launch_weight_stream<T, ProjectionEpilogue>(
+        queue, product, plan, ProjectionParams<T>{Bias<T>(product), pointer<T>(output)});
+  });
+}
+
+int resident_clusters(int device, int splits) {
+  const auto kernel = hopper::weight_stream_kernel<__half, 16, ProjectionEpilogue<__half, 16>>;
+  select_device(device);
+  const size_t shared_bytes = allow_all_shared_memory(device, kernel);
+  cudaLaunchAttribute cluster = cluster_attribute(splits);
+  const cudaLaunchConfig_t config{
+      dim3(splits), dim3(hopper::kMaxThreads<16>), shared_bytes, nullptr, &cluster, 1};
+  int clusters = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "count resident clusters");
+  return clusters;
+}
+
+}  // namespace mtp

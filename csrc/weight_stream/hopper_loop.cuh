@@ -1,0 +1,179 @@
+// The weight stream on sm_90a: one thread keeps a ring of stages full through the copy engine while
+// up to four warp groups multiply from it.
+#pragma once
+
+#include "common/launch.cuh"
+#include "weight_stream/hopper_ptx.cuh"
+
+namespace mtp::hopper {
+
+// With four groups a thread has 96 registers, too few for the sums of 128 tokens.
+template <int kTokens>
+constexpr int kMaxGroups = kTokens <= 64 ? 4 : 3;
+template <int kTokens>
+constexpr int kMaxThreads = kMaxGroups<kTokens> * kGroupThreads + kWarpSize;
+constexpr int kSwizzleAlignment = 8 * kSlabBytes;
+constexpr int kBarrierBytes = 8;
+constexpr int kProductBytes = 32;  // depth of one wgmma
+
+// Shared memory: the stages, each some slabs of weight rows then token rows; then the barriers.
+struct Ring {
+  int stages;
+  int slabs_per_stage;
+  int weight_bytes;  // in one slab
+  int slab_bytes;
+  int knobs;
+
+  __host__ __device__ int stage_bytes() const { return slabs_per_stage * slab_bytes; }
+  __host__ __device__ int data_bytes() const { return stages * stage_bytes(); }
+  int shared_bytes() const { return kSwizzleAlignment + data_bytes() + 2 * stages * kBarrierBytes; }
+
+  __device__ int slab(int stage, int index) const {
+    return stage * stage_bytes() + index * slab_bytes;
+  }
+  __device__ int filled(int stage) const { return data_bytes() + stage * kBarrierBytes; }
+  __device__ int drained(int stage) const { return filled(stages + stage); }
+};
+
+struct RingPosition {
+  int stage = 0;
+  int parity = 0;
+
+  __device__ void advance(const Ring& ring) {
+    if (++stage < ring.stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+// This block's share of the depth, in steps of one stage.
+struct DepthRange {
+  int first;
+  int steps;
+
+  __device__ DepthRange(int depth, int step_columns) {
+    const int all_steps = ceil_div(depth, step_columns);
+    first = all_steps * blockIdx.x / gridDim.x;
+    steps = all_steps * (blockIdx.x + 1) / gridDim.x - first;
+  }
+};
+
+// The shuffle tells the compiler that the value is uniform, as wgmma's operands and branches must be.
+__device__ inline int first_thread_of_warp() { return __shfl_sync(kFullWarp, threadIdx.x, 0); }
+
+template <typename T>
+__device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activations,
+                           const Tiling& tiling, const Ring& ring, uint32_t base) {
+  constexpr int kSlabColumns = kSlabBytes / sizeof(T);
+  const int step_columns = ring.slabs_per_stage * kSlabColumns;
+  const DepthRange range(tiling.depth, step_columns);
+  const int loads = tiling.waves() * range.steps;
+  // The weight is read once, so it should not push the activations or anything else out of L2.
+  const uint64_t read_once = ring.knobs & 1 ? evict_normal_policy() : evict_first_policy();
+  const uint64_t read_often = evict_normal_policy();
+
+  const auto load_slabs = [&](const CUtensorMap& map, int offset, int row, int load, int stage,
+                              uint64_t policy) {
+    const int column = (range.first + load % range.steps) * step_columns;
+#pragma unroll 1
+    for (int slab = 0; slab < ring.slabs_per_stage; ++slab) {
+      load_box(base + ring.slab(stage, slab) + offset, map, row, column + slab * kSlabColumns,
+               base + ring.filled(stage), policy);
+    }
+  };
+  const auto load_weights = [&](int load, int stage) {
+    arrive_expecting(base + ring.filled(stage),
+                     ring.slabs_per_stage * (tiling.tile_rows + tiling.tokens) * kSlabBytes);
+    load_slabs(weights, 0, tiling.first_row(load / range.steps), load, stage, read_once);
+  };
+  const auto load_activations = [&](int load, int stage) {
+    load_slabs(activations, ring.weight_bytes, 0, load, stage, read_often);
+  };
+
+  // Fill the ring with weights while the norm still runs, and add its result when it ends.
+  const int early = min(loads, ring.stages);
+  if (ring.knobs & 8) release_next_launch();
+  for (int load = 0; load < early; ++load) load_weights(load, load);
+  wait_for_previous_launch();
+  for (int load = 0; load < early; ++load) load_activations(load, load);
+
+  // From then on, refill each stage as soon as it is drained.
+  RingPosition position;
+  for (int load = early; load < loads; ++load, position.advance(ring)) {
+    wait(base + ring.drained(position.stage), position.parity);
+    load_weights(load, position.stage);
+    load_activations(load, position.stage);
+  }
+  release_next_launch();
+}
+
+template <typename T, int kTokens, typename Epilogue>
+__device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t base,
+                               Epilogue& epilogue) {
+  const DepthRange range(tiling.depth, ring.slabs_per_stage * kSlabBytes / sizeof(T));
+  const int group_offset = first_thread_of_warp() / kGroupThreads * kGroupRows * kSlabBytes;
+  const int waves = tiling.waves();
+  RingPosition position;
+  for (int wave = 0; wave < waves; ++wave) {
+    TileSums<kTokens> sums{};
+    for (int step = 0; step < range.steps; ++step, position.advance(ring)) {
+      wait(base + ring.filled(position.stage), position.parity);
+      pin(sums);
+#pragma unroll 1
+      for (int index = 0; index < ring.slabs_per_stage; ++index) {
+        const uint64_t slab = slab_descriptor(base + ring.slab(position.stage, index));
+        const uint64_t weights = skip_bytes(slab, group_offset);
+        const uint64_t activations = skip_bytes(slab, ring.weight_bytes);
+        begin_products();
+#pragma unroll
+        for (int depth = 0; depth < kSlabBytes; depth += kProductBytes) {
+          multiply<T>(sums, skip_bytes(weights, depth), skip_bytes(activations, depth));
+        }
+        commit_products();
+      }
+      await_products();
+      pin(sums);
+      if (threadIdx.x % kWarpSize == 0) arrive(base + ring.drained(position.stage));
+    }
+    epilogue.consume(sums, wave);
+  }
+}
+
+template <typename T, int kTokens, typename Epilogue>
+__global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
+    weight_stream_kernel(const __grid_constant__ CUtensorMap weights,
+                         const __grid_constant__ CUtensorMap activations, const Tiling tiling,
+                         const Ring ring, const typename Epilogue::Params params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ uint8_t unaligned[];
+  uint8_t* shared = unaligned + -shared_address(unaligned) % kSwizzleAlignment;
+  const uint32_t base = shared_address(shared);
+  const int loading_thread = tiling.multiplying_threads();
+
+  if (threadIdx.x == loading_thread) {
+    prefetch_map(weights);
+    prefetch_map(activations);
+  }
+  if (threadIdx.x < ring.stages) {
+    init_barrier(base + ring.filled(threadIdx.x), 1);
+    init_barrier(base + ring.drained(threadIdx.x), tiling.multiplying_threads() / kWarpSize);
+    publish_barriers();
+  }
+  __syncthreads();
+
+  Epilogue epilogue(params, tiling, shared);
+  if (first_thread_of_warp() < loading_thread) {
+    wait_for_previous_launch();
+    multiply_tiles<T, kTokens>(tiling, ring, base, epilogue);
+  } else {
+    if (threadIdx.x == loading_thread) load_tiles<T>(weights, activations, tiling, ring, base);
+    __syncwarp();
+    wait_for_previous_launch();
+  }
+  epilogue.finish();
+#else
+  __trap();
+#endif
+}
+
+}  // namespace mtp::hopper

@@ -1,0 +1,133 @@
+// Hopper's instructions: mbarrier, the tensor copy engine (TMA) and wgmma.
+#pragma once
+
+#include <cuda.h>
+
+#include <cuda/std/type_traits>
+
+#include "weight_stream/tile.cuh"
+
+namespace mtp::hopper {
+
+__device__ inline void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes initialised barriers visible to the copy engine.
+__device__ inline void publish_barriers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void wait(uint32_t barrier, int parity) {
+  uint32_t done;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (!done);
+}
+
+__device__ inline uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Parts of the box outside the matrix arrive as zeros, and count towards the barrier's bytes.
+__device__ inline void load_box(uint32_t destination, const CUtensorMap& map, int row, int column,
+                                uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// wgmma's view of a slab: rows of 128 swizzled bytes, in groups of eight.
+__device__ inline uint64_t slab_descriptor(uint32_t address) {
+  constexpr uint64_t kSwizzle128 = 1ull << 62;
+  constexpr uint64_t kGroupStride = uint64_t{8 * kSlabBytes / 16} << 32;
+  constexpr uint64_t kLeadingOffset = 1ull << 16;
+  return kSwizzle128 | kGroupStride | kLeadingOffset | (address & 0x3ffff) >> 4;
+}
+
+__device__ inline uint64_t skip_bytes(uint64_t descriptor, uint32_t bytes) {
+  return descriptor + (bytes >> 4);
+}
+
+// The compiler does not know that wgmma writes its registers later, so keep it from moving them.
+template <int kTokens>
+__device__ void pin(TileSums<kTokens>& sums) {
+#pragma unroll
+  for (float& sum : sums.value) asm volatile("" : "+f"(sum)::"memory");
+}
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+__device__ inline void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// clang-format off
+#define MTP_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define MTP_SUMS_8(i) MTP_SUMS_4(i), MTP_SUMS_4(i + 4)
+#define MTP_SUMS_16(i) MTP_SUMS_8(i), MTP_SUMS_8(i + 8)
+#define MTP_SUMS_32(i) MTP_SUMS_16(i), MTP_SUMS_16(i + 16)
+#define MTP_SUMS_64(i) MTP_SUMS_32(i), MTP_SUMS_32(i + 32)
+#define MTP_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define MTP_NAMES_16 MTP_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define MTP_NAMES_32 MTP_NAMES_16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MTP_NAMES_64 MTP_NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MTP_WGMMA(type, tokens, count, descriptors)                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type \
+               " {" MTP_NAMES_##count "}, " descriptors ", 1, 1, 1, 0, 0;"          \
+               : MTP_SUMS_##count(0) : "l"(weights), "l"(activations))
+#define MTP_WGMMA_OF(type)                                        \
+  if constexpr (kTokens == 16) MTP_WGMMA(type, 16, 8, "%8, %9");    \
+  if constexpr (kTokens == 32) MTP_WGMMA(type, 32, 16, "%16, %17"); \
+  if constexpr (kTokens == 64) MTP_WGMMA(type, 64, 32, "%32, %33"); \
+  if constexpr (kTokens == 128) MTP_WGMMA(type, 128, 64, "%64, %65")
+// clang-format on
+
+// sums += weights [64, 16] times activations [kTokens, 16] transposed, by the four warps of a group.
+template <typename T, int kTokens>
+__device__ void multiply(TileSums<kTokens>& sums, uint64_t weights, uint64_t activations) {
+  static_assert(kTokens == 16 || kTokens == 32 || kTokens == 64 || kTokens == 128);
+  float* d = sums.value;
+  if constexpr (cuda::std::is_same_v<T, __half>) {
+    MTP_WGMMA_OF("f16");
+  } else {
+    MTP_WGMMA_OF("bf16");
+  }
+}
+
+}  // namespace mtp::hopper

@@ -1,0 +1,144 @@
+// The weight stream for any GPU from sm_80 on, and for fp32: four warps both load (cp.async) and
+// multiply (mma for 16-bit values; fused multiply-adds for fp32, which tensor cores would round).
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include <cuda/std/type_traits>
+
+#include "common/launch.cuh"
+#include "weight_stream/tile.cuh"
+
+namespace mtp::portable {
+
+constexpr int kStages = 4;
+constexpr int kVectorsPerRow = kSlabBytes / kVectorBytes;
+
+// A stage is one slab: 64 weight rows, then the token rows.
+template <int kTokens>
+constexpr int kStageBytes = (kGroupRows + kTokens) * kSlabBytes;
+
+// Swizzled, so that one vector from each of eight rows covers all banks.
+__device__ inline int slab_offset(int row, int vector) {
+  return row * kSlabBytes + (vector ^ row % kVectorsPerRow) * kVectorBytes;
+}
+
+// Copies a slab of `rows` rows from `first_row` on, with zeros past the last column.
+template <typename T>
+__device__ void load_rows(uint8_t* destination, const Matrix& matrix, int first_row, int rows,
+                          int step) {
+  const int vector = threadIdx.x % kVectorsPerRow;
+  const int64_t column = (step * kVectorsPerRow + vector) * kVectorSize<T>;
+  for (int row = threadIdx.x / kVectorsPerRow; row < rows; row += kGroupThreads / kVectorsPerRow) {
+    uint8_t* target = destination + slab_offset(row, vector);
+    if (column < matrix.columns) {
+      const T* source = pointer<T>(matrix.data) + (first_row + row) * matrix.row_stride + column;
+      __pipeline_memcpy_async(target, source, kVectorBytes);
+    } else {
+      *reinterpret_cast<uint4*>(target) = {};
+    }
+  }
+}
+
+__device__ inline void load_fragments(uint32_t (&fragments)[4], const uint8_t* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+#define MTP_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// d [16, 8] += a [16, 16] times b [8, 16] transposed.
+template <typename T>
+__device__ void multiply_fragments(float* d, const uint32_t* a, const uint32_t* b) {
+  if constexpr (cuda::std::is_same_v<T, __half>) {
+    MTP_MMA("f16");
+  } else {
+    MTP_MMA("bf16");
+  }
+}
+
+template <typename T, int kTokens>
+__device__ void multiply_slab(TileSums<kTokens>& sums, const uint8_t* weights,
+                              const uint8_t* activations) {
+  using Sums = TileSums<kTokens>;
+  if constexpr (sizeof(T) == 2) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int warp_row = threadIdx.x / kWarpSize * kWarpRows;
+#pragma unroll
+    for (int vector = 0; vector < kVectorsPerRow; vector += 2) {
+      uint32_t a[4];
+      load_fragments(a, weights + slab_offset(warp_row + lane % 16, vector + lane / 16));
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 16) {
+        uint32_t b[4];
+        load_fragments(
+            b, activations + slab_offset(token + lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
+        multiply_fragments<T>(sums.value + token / 2, a, b);
+        multiply_fragments<T>(sums.value + token / 2 + 4, a, b + 2);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int vector = 0; vector < kVectorsPerRow; ++vector) {
+#pragma unroll
+      for (int half = 0; half < Sums::kHalves; ++half) {
+        const auto w =
+            *reinterpret_cast<const float4*>(weights + slab_offset(Sums::row(half), vector));
+#pragma unroll
+        for (int slot = 0; slot < Sums::kSlots; ++slot) {
+          const auto x = *reinterpret_cast<const float4*>(activations +
+                                                          slab_offset(Sums::token(slot), vector));
+          float& sum = sums.at(half, slot);
+          sum = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sum))));
+        }
+      }
+    }
+  }
+}
+
+template <typename T, int kTokens, typename Epilogue>
+__global__ void __launch_bounds__(kGroupThreads)
+    weight_stream_kernel(const Matrix weights, const Matrix activations, const Tiling tiling,
+                         const typename Epilogue::Params params) {
+  extern __shared__ __align__(kSlabBytes) uint8_t shared[];
+  constexpr int kTokenOffset = kGroupRows * kSlabBytes;
+  const int steps = ceil_div<int>(tiling.depth, kSlabBytes / sizeof(T));
+  const int waves = tiling.waves();
+
+  const auto stage_of = [&](int load) { return shared + load % kStages * kStageBytes<kTokens>; };
+  // Commits even when there is nothing left, so that waiting can count groups.
+  const auto start_load = [&](int load) {
+    const int wave = load / steps;
+    if (wave < waves) {
+      load_rows<T>(stage_of(load), weights, tiling.first_row(wave), tiling.rows_in(wave),
+                   load % steps);
+      load_rows<T>(stage_of(load) + kTokenOffset, activations, 0, tiling.tokens, load % steps);
+    }
+    __pipeline_commit();
+  };
+
+  wait_for_previous_launch();
+  for (int load = 0; load < kStages - 1; ++load) start_load(load);
+
+  Epilogue epilogue(params, tiling, shared);
+  for (int wave = 0, load = 0; wave < waves; ++wave) {
+    TileSums<kTokens> sums{};
+    for (int step = 0; step < steps; ++step, ++load) {
+      // After this barrier the stage is complete, and everyone has left the one before it.
+      __pipeline_wait_prior(kStages - 2);
+      __syncthreads();
+      start_load(load + kStages - 1);
+      multiply_slab<T>(sums, stage_of(load), stage_of(load) + kTokenOffset);
+    }
+    epilogue.consume(sums, wave);
+  }
+  epilogue.finish();
+}
+
+}  // namespace mtp::portable

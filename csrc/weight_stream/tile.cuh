@@ -1,0 +1,83 @@
+// The weight stream multiplies a few tokens by a large weight that it reads once. The weight is the
+// tensor cores' tall operand and the tokens their narrow one. This file has what the two main loops
+// (hopper_loop.cuh, portable_loop.cuh) and the epilogues agree on.
+//
+// An epilogue is a class template over the element type and the token tile, with
+//   Params                             what the host passes to it
+//   Epilogue(params, tiling, shared)   `shared` is the pipeline's memory, free after the last tile
+//   consume(sums, wave)                called by the multiplying threads after each tile
+//   finish()                           called by all threads, once
+//
+// Without a split, every row is summed in the same order whichever block or tile it falls in, so
+// equal rows give equal logits.
+#pragma once
+
+#include "common/numeric.cuh"
+
+namespace mtp {
+
+constexpr int kSlabBytes = 128;  // depth per row of a shared-memory slab: one swizzle span
+constexpr int kWarpRows = 16;
+constexpr int kGroupRows = 64;
+constexpr int kGroupThreads = 128;
+
+struct Tiling {
+  int rows;
+  int depth;
+  int tokens;
+  int tile_rows;
+  int groups;  // groups of four warps that multiply, 64 rows each
+
+  // The grid is (splits, row blocks); a block's n-th tile is in wave n.
+  __device__ int waves() const {
+    return ceil_div<int>(ceil_div(rows, tile_rows) - blockIdx.y, gridDim.y);
+  }
+  __device__ int first_row(int wave) const { return (wave * gridDim.y + blockIdx.y) * tile_rows; }
+  __device__ int rows_in(int wave) const { return min(tile_rows, rows - first_row(wave)); }
+  __device__ int multiplying_threads() const { return groups * kGroupThreads; }
+};
+
+// A thread's share of a tile, in the register layout that mma and wgmma have in common: two rows
+// (halves) by a quarter of the tokens (slots). Rows and tokens past the tile's hold garbage.
+template <int kTokens>
+struct TileSums {
+  static constexpr int kHalves = 2;
+  static constexpr int kSlots = kTokens / 4;
+  static constexpr int kLanesPerRow = 4;
+
+  float value[kHalves * kSlots];
+
+  __device__ static int row(int half) {
+    return threadIdx.x / kWarpSize * kWarpRows + threadIdx.x % kWarpSize / kLanesPerRow + 8 * half;
+  }
+  __device__ static int token(int slot) {
+    return slot / 2 * 8 + threadIdx.x % kLanesPerRow * 2 + slot % 2;
+  }
+  __device__ float& at(int half, int slot) { return value[slot / 2 * 4 + half * 2 + slot % 2]; }
+};
+
+template <typename T>
+struct Bias {
+  const T* values;
+  bool round_first;  // as a matmul followed by an add does; addmm rounds once
+
+  explicit Bias(const Product& product)
+      : values(pointer<const T>(product.bias)),
+        round_first(product.bias && product.round_before_bias) {}
+
+  __device__ float of_row(int row) const { return values ? static_cast<float>(values[row]) : 0.0f; }
+  __device__ T add(float sum, float bias) const {
+    return static_cast<T>((round_first ? round_to<T>(sum) : sum) + bias);
+  }
+};
+
+__device__ inline uint32_t shared_address(const void* location) {
+  return __cvta_generic_to_shared(location);
+}
+
+// A barrier that leaves out the loading warp.
+__device__ inline void sync_multiplying_threads(const Tiling& tiling) {
+  asm volatile("bar.sync 1, %0;" ::"r"(tiling.multiplying_threads()) : "memory");
+}
+
+}  // namespace mtp

@@ -1,0 +1,66 @@
+"""Argument checks. Each error names the argument and what was passed."""
+
+import torch
+from torch import Tensor
+
+VALUE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+ID_DTYPES = (torch.int32, torch.int64)
+# The kernels count rows and columns in 32 bits, with room to round up to a tile. Offsets are 64-bit.
+MAX_SIZE = 2**30
+
+
+def tensors(**arguments: object) -> None:
+    """For the public functions: the dispatcher would raise RuntimeError instead."""
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def optional_tensors(**arguments: object) -> None:
+    tensors(**{name: value for name, value in arguments.items() if value is not None})
+
+
+def number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+def dtype_in(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...]) -> None:
+    if tensor.dtype not in allowed:
+        choices = " or ".join(str(dtype) for dtype in dict.fromkeys(allowed))
+        raise TypeError(f"{name} must have dtype {choices}, got {tensor.dtype}")
+
+
+def rows(name: str, tensor: Tensor) -> None:
+    """``tensor`` is a floating-point ``[..., width]``."""
+    dtype_in(name, tensor, VALUE_DTYPES)
+    if tensor.dim() == 0:
+        raise ValueError(f"{name} must have at least one dimension, got a scalar")
+
+
+def shape(name: str, tensor: Tensor, expected: tuple[int, ...], reason: str) -> None:
+    if tensor.shape != expected:
+        raise ValueError(
+            f"{name} must have shape {list(expected)} {reason}, got {list(tensor.shape)}"
+        )
+
+
+def same_device(anchor_name: str, anchor: Tensor, **others: Tensor | None) -> None:
+    device = anchor.device
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but {anchor_name} is on {device}")
+
+
+def within_limit(**sizes: int) -> None:
+    for name, size in sizes.items():
+        # A symbolic size is checked when the op runs, which keeps a guard out of the graph.
+        if isinstance(size, int) and size > MAX_SIZE:
+            raise ValueError(f"the number of {name} must be at most {MAX_SIZE}, got {size}")
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value

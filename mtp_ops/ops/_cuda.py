@@ -1,0 +1,108 @@
+"""The compiled extension, and how tensors, devices and streams are described to it."""
+
+import functools
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+extension: Any
+try:
+    # A top-level module, so that a checkout in the working directory does not hide it.
+    import _mtp_ops_cuda as extension
+except ImportError as error:
+    extension = None
+    _IMPORT_FAILURE = str(error)
+
+PATH_VARIABLE = "MTP_OPS_PATH"
+PATHS = ("auto", "portable", "matmul")
+
+
+class Device(NamedTuple):
+    ordinal: int
+    multiprocessors: int
+    shared_bytes: int  # that one block may use
+    hopper: bool  # runs the sm_90a main loop
+    overlaps_launches: bool
+
+
+def kernels_or_warn() -> bool:
+    if extension is None:
+        _warn_once()
+    return extension is not None
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"mtp-ops is running its slower PyTorch references on the GPU, because its CUDA kernels "
+        f"did not load ({_IMPORT_FAILURE}). They are built only if nvcc is found during "
+        f"installation: put nvcc on PATH and reinstall with MTP_OPS_CUDA=ON.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def requested_path() -> str:
+    path = os.environ.get(PATH_VARIABLE) or "auto"
+    if path not in PATHS:
+        raise ValueError(f"{PATH_VARIABLE} must be one of {', '.join(PATHS)}, got {path!r}")
+    return path
+
+
+def device_of(tensor: Tensor) -> Device:
+    return _describe_device(tensor.get_device(), requested_path() == "portable")
+
+
+@functools.cache
+def _describe_device(ordinal: int, portable: bool) -> Device:
+    properties = torch.cuda.get_device_properties(ordinal)
+    capability = (properties.major, properties.minor)
+    if capability < (8, 0):
+        raise RuntimeError(
+            f"mtp-ops needs a GPU of compute capability 8.0 or later, and {properties.name} has "
+            f"{properties.major}.{properties.minor}"
+        )
+    built_for_hopper = capability == (9, 0) and "90a" in extension.architectures
+    built_for_blackwell = capability >= (10, 0) and "100" in extension.architectures
+    return Device(
+        ordinal,
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+        hopper=built_for_hopper and not portable,
+        # Code that the driver compiled from sm_80's PTX would not wait for the previous launch.
+        overlaps_launches=(built_for_hopper or built_for_blackwell) and not portable,
+    )
+
+
+def queue(device: Device) -> Any:
+    """The device's current stream. Launch inside ``torch.cuda.device``: launches select it."""
+    stream = torch.cuda.current_stream(device.ordinal).cuda_stream
+    return extension.Queue(device.ordinal, stream, device.overlaps_launches)
+
+
+def dtype(tensor: Tensor) -> Any:
+    return getattr(extension.DType, str(tensor.dtype).removeprefix("torch."))
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def matrix(tensor: Tensor) -> Any:
+    rows, columns = tensor.shape
+    row_stride, column_stride = tensor.stride()
+    # The stride of a dimension of size one is arbitrary, and could fail an alignment check.
+    return extension.Matrix(
+        tensor.data_ptr(),
+        rows,
+        columns,
+        row_stride if rows > 1 else columns,
+        column_stride if columns > 1 else 1,
+    )
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

@@ -1,0 +1,39 @@
+"""Registration of an op in the ``mtp`` namespace."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from mtp_ops.ops import _cuda
+
+Call = TypeVar("Call")
+
+# Library.impl costs a fifth of custom_op's time per call.
+_LIBRARY = torch.library.Library("mtp", "DEF")
+
+
+def register(
+    schema: str,
+    checked_call: Callable[..., Call],
+    *,
+    fake: Callable[[Call], Any],
+    reference: Callable[[Call], Any],
+    kernel: Callable[[Call], Any],
+) -> None:
+    """Define an op that takes any strides and returns new contiguous tensors.
+
+    ``checked_call`` takes the schema's arguments, with the same defaults (the dispatcher drops
+    arguments that equal theirs), and raises if they are wrong. The implementations get its result.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+
+    def on_cuda(call: Call) -> Any:
+        return kernel(call) if _cuda.kernels_or_warn() else reference(call)
+
+    def checked(implementation: Callable[[Call], Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: implementation(checked_call(*args, **kwargs))
+
+    _LIBRARY.impl(name, checked(reference), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, checked(on_cuda), "CUDA")
+    torch.library.register_fake(f"mtp::{name}", checked(fake), lib=_LIBRARY)

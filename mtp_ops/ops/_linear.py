@@ -1,0 +1,47 @@
+"""The projection that ``eh_proj`` and the LM head share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops import _checks, _cuda
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    round_before_bias: bool
+
+    def check(self, dtype: torch.dtype, depth: int, source: str) -> None:
+        _checks.dtype_in("weight", self.weight, (dtype,))
+        if self.weight.dim() != 2 or self.weight.shape[1] != depth:
+            raise ValueError(
+                f"weight must have shape [rows, {depth}] to match {source}, "
+                f"got {list(self.weight.shape)}"
+            )
+        _checks.within_limit(weight_rows=self.weight.shape[0], weight_columns=depth)
+        if self.bias is not None:
+            _checks.dtype_in("bias", self.bias, (dtype,))
+            _checks.shape("bias", self.bias, self.weight.shape[:1], "to match weight")
+
+    def matmul(self, activations: Tensor) -> Tensor:
+        """``[tokens, rows]`` by torch's matmul, whose ``out=`` forms autocast leaves alone."""
+        output = activations.new_empty(activations.shape[0], self.weight.shape[0])
+        if self.bias is not None and not self.round_before_bias:
+            return torch.addmm(self.bias, activations, self.weight.t(), out=output)
+        torch.mm(activations, self.weight.t(), out=output)
+        return output if self.bias is None else output.add_(self.bias)
+
+    def with_contiguous_bias(self) -> "Linear":
+        """Call this before the norm is launched: nothing may run between it and the product."""
+        return self._replace(bias=_cuda.contiguous(self.bias))
+
+    def product(self, activations: Tensor) -> Any:
+        return _cuda.extension.Product(
+            _cuda.dtype(activations),
+            _cuda.matrix(activations),
+            _cuda.matrix(self.weight),
+            _cuda.address(self.bias),
+            self.round_before_bias,
+        )

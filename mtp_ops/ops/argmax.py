@@ -1,0 +1,72 @@
+"""Argmax over wide rows of logits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops import _checks, _cuda, _library
+from mtp_ops.ops._norm import flatten_rows
+from mtp_ops.ops._plan import ceil_div
+
+# A block reads this much with one round of loads; a smaller chunk would be no faster.
+_MIN_CHUNK_BYTES = 16384
+# Enough blocks that the last wave is a small part of the time.
+_BLOCKS_PER_MULTIPROCESSOR = 16
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """The int64 ``[...]`` index of the largest of ``logits[..., V]``, exactly as ``torch.argmax``.
+
+    The lowest index wins a tie, and the first NaN beats every number.
+    """
+    _checks.tensors(logits=logits)
+    return torch.ops.mtp.argmax(logits)
+
+
+def launch(device: _cuda.Device, logits: Tensor, tokens: Tensor, values: Tensor | None) -> None:
+    """Fill ``tokens`` and ``values`` from a non-empty ``[rows, V]``."""
+    rows, width = logits.shape
+    chunks = min(
+        ceil_div(width * logits.element_size(), _MIN_CHUNK_BYTES),
+        ceil_div(device.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, rows),
+    )
+    scratch = tokens.new_empty(rows, chunks) if chunks > 1 else None
+    _cuda.extension.argmax(
+        _cuda.queue(device),
+        _cuda.dtype(logits),
+        _cuda.matrix(logits),
+        chunks,
+        _cuda.address(scratch),
+        tokens.data_ptr(),
+        _cuda.address(values),
+    )
+
+
+def _checked(logits: Tensor) -> Tensor:
+    _checks.rows("logits", logits)
+    if logits.shape[-1] == 0:
+        raise ValueError(f"logits must have at least one column, got shape {list(logits.shape)}")
+    _checks.within_limit(rows=math.prod(logits.shape[:-1]), columns=logits.shape[-1])
+    return logits
+
+
+def _fake(logits: Tensor) -> Tensor:
+    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+
+
+def _reference(logits: Tensor) -> Tensor:
+    return torch.argmax(logits, dim=-1, out=_fake(logits))
+
+
+def _kernel(logits: Tensor) -> Tensor:
+    tokens = _fake(logits)
+    if tokens.numel():
+        with torch.cuda.device(logits.get_device()):
+            launch(_cuda.device_of(logits), flatten_rows(logits), tokens, None)
+    return tokens
+
+
+_library.register(
+    "argmax(Tensor logits) -> Tensor", _checked, fake=_fake, reference=_reference, kernel=_kernel
+)
