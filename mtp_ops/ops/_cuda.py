@@ -28,21 +28,20 @@ class Device(NamedTuple):
     overlaps_launches: bool
 
 
-def kernels_or_warn() -> bool:
-    if extension is None:
-        _warn_once()
-    return extension is not None
-
-
 @functools.cache
-def _warn_once() -> None:
-    warnings.warn(
-        f"mtp-ops is running its slower PyTorch references on the GPU, because its CUDA kernels "
-        f"did not load ({_IMPORT_FAILURE}). They are built only if nvcc is found during "
-        f"installation: put nvcc on PATH and reinstall with MTP_OPS_CUDA=ON.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def why_unusable(ordinal: int) -> str | None:
+    """The cause and the remedy if the kernels cannot run on this GPU. Warns the first time."""
+    if extension is None:
+        reason = (
+            f"the CUDA kernels of mtp-ops did not load ({_IMPORT_FAILURE}). They are built only if "
+            f"nvcc is found during installation: put nvcc on PATH and reinstall"
+        )
+    elif (capability := torch.cuda.get_device_capability(ordinal)) < (8, 0):
+        reason = f"the kernels of mtp-ops need compute capability (8, 0) or later, not {capability}"
+    else:
+        return None
+    warnings.warn(f"Using slower PyTorch code, because {reason}.", RuntimeWarning, stacklevel=2)
+    return reason
 
 
 def requested_path() -> str:
@@ -60,11 +59,6 @@ def device_of(tensor: Tensor) -> Device:
 def _describe_device(ordinal: int, portable: bool) -> Device:
     properties = torch.cuda.get_device_properties(ordinal)
     capability = (properties.major, properties.minor)
-    if capability < (8, 0):
-        raise RuntimeError(
-            f"mtp-ops needs a GPU of compute capability 8.0 or later, and {properties.name} has "
-            f"{properties.major}.{properties.minor}"
-        )
     built_for_hopper = capability == (9, 0) and "90a" in extension.architectures
     built_for_blackwell = capability >= (10, 0) and "100" in extension.architectures
     return Device(

@@ -28,12 +28,13 @@ def register(
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
 
-    def on_cuda(call: Call) -> Any:
-        return kernel(call) if _cuda.kernels_or_warn() else reference(call)
+    def on_cuda(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        call = checked_call(first, *args, **kwargs)
+        return reference(call) if _cuda.why_unusable(first.get_device()) else kernel(call)
 
     def checked(implementation: Callable[[Call], Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: implementation(checked_call(*args, **kwargs))
 
     _LIBRARY.impl(name, checked(reference), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, checked(on_cuda), "CUDA")
+    _LIBRARY.impl(name, on_cuda, "CUDA")
     torch.library.register_fake(f"mtp::{name}", checked(fake), lib=_LIBRARY)

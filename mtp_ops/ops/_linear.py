@@ -11,7 +11,7 @@ from mtp_ops.ops import _checks, _cuda
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    round_before_bias: bool
+    round_before_bias: bool = False  # as a matmul and then an add do; addmm rounds once
 
     def check(self, dtype: torch.dtype, depth: int, source: str) -> None:
         _checks.dtype_in("weight", self.weight, (dtype,))

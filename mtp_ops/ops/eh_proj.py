@@ -89,11 +89,10 @@ def _checked(
     enorm_style: str = DEFAULT_STYLE,
     hnorm_style: str = DEFAULT_STYLE,
     hidden_first: bool = False,
-    round_before_bias: bool = False,
 ) -> _Call:
     enorm = Norm(embeds, enorm_weight, enorm_eps, enorm_style, ids)
     hnorm = Norm(hidden, hnorm_weight, hnorm_eps, hnorm_style)
-    linear = Linear(weight, bias, round_before_bias)
+    linear = Linear(weight, bias)
     hnorm.check("hidden", "hnorm", "hnorm_eps")
     _checks.dtype_in("embeds", embeds, (hidden.dtype,))
     enorm.check("embeds", "enorm", "enorm_eps")
@@ -157,7 +156,7 @@ _library.register(
     " Tensor weight, Tensor? bias=None, Tensor? ids=None, *,"
     " float enorm_eps=1e-6, float hnorm_eps=1e-6,"
     f" str enorm_style='{DEFAULT_STYLE}', str hnorm_style='{DEFAULT_STYLE}',"
-    " bool hidden_first=False, bool round_before_bias=False) -> Tensor",
+    " bool hidden_first=False) -> Tensor",
     _checked,
     fake=_fake,
     reference=_reference,

@@ -1,0 +1,203 @@
+"""Every private torch API that the backend uses, and the differences between versions."""
+
+import contextlib
+import typing
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.utils import counters
+from torch._higher_order_ops.utils import HigherOrderOperator
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.pattern_matcher import (
+    CallFunctionVarArgs,
+    PatternMatcherPass,
+    register_graph_pattern,
+    stable_topological_sort,
+)
+from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "CustomGraphPass",
+    "HigherOrderOperator",
+    "OpOverload",
+    "get_hash_for_files",
+    "is_cudagraph_unsafe_fx_node",
+    "is_dense",
+    "stable_topological_sort",
+    "tree_leaves",
+]
+
+PRE_PASS_OPTION = "post_grad_custom_pre_pass"
+
+
+def compile_with_inductor(
+    module: GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx  # takes seconds, so not on import
+
+    return typing.cast(Callable[..., Any], compile_fx(module, inputs, config_patches=options))
+
+
+def inductor_option_names() -> list[str]:
+    return list(inductor_config._config)  # type: ignore[attr-defined]
+
+
+def inductor_option_type(name: str) -> type:
+    """``object`` where the declared type is one that isinstance cannot test."""
+    declared = inductor_config.get_type(name)  # type: ignore[attr-defined]
+    testable = declared in (bool, int, str)
+    return declared if testable else object
+
+
+def users_pre_passes(options: dict[str, Any]) -> list[Callable[[Graph], None]]:
+    """The passes already in the hook that we take: one on 2.11, or a list from 2.13."""
+    passes = options.get(PRE_PASS_OPTION, getattr(inductor_config, PRE_PASS_OPTION))
+    if isinstance(passes, list | tuple):
+        return list(passes)
+    return [] if passes is None else [passes]
+
+
+def cached_counters() -> Counter[str]:
+    """Inductor stores what a compilation adds here, and adds it again on a cache hit."""
+    return counters["inductor"]
+
+
+def for_each_call(graph: Graph, targets: Iterable[Any], handler: Callable[[Node], None]) -> None:
+    """Run a pattern-matcher pass that hands each call of a target to ``handler``, last first."""
+    patterns = PatternMatcherPass(pass_name="mtp")
+    register_graph_pattern(CallFunctionVarArgs(list(targets)), pass_dict=patterns)(
+        lambda match, *args, **kwargs: handler(match.output_node())
+    )
+    patterns.apply(graph)
+
+
+def fake_mode() -> contextlib.AbstractContextManager[Any]:
+    return V.fake_mode
+
+
+def known_equal(first: Any, second: Any) -> bool:
+    """For sizes or shapes; adds no guard, so False may mean unknown."""
+    return symbolic_shapes.statically_known_true(symbolic_shapes.sym_eq(first, second))
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """The size in the example that is being compiled, or 0 if it depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether a fake value, or its shape, is known only after reading a tensor."""
+    return isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and bool(
+        symbolic_shapes.free_unbacked_symbols(value)  # type: ignore[arg-type]
+    )
+
+
+def specialize_floats(floats: Iterable[torch.SymFloat]) -> None:
+    """Make Dynamo trace again with these as guarded constants; returns if they already are."""
+    names = {str(value.node._expr) for value in floats}
+    new_names = [name for name in names if not TensorifyState.should_specialize(name)]
+    for name in new_names:
+        TensorifyState.specialize(name)
+    if new_names:
+        raise TensorifyScalarRestartAnalysis
+
+
+def has_static_address(placeholder: Node) -> bool:
+    """True for parameters, buffers and ``mark_static_address`` tensors."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    return not fake.is_inference() and fake._version > 0
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """A strided tensor, real or fake, that is no wrapper around others."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not hasattr(value, "__tensor_flatten__")
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def overloads(target: Any) -> list[OpOverload]:
+    """The registered ops that calling ``target`` may mean; none for a Python function."""
+    target = getattr(target, "_opoverload", target)  # from torch.library.custom_op
+    if isinstance(target, OpOverloadPacket):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] if isinstance(target, OpOverload) else []
+
+
+def op_name(op: OpOverload) -> str:
+    """``namespace::name``, without the overload."""
+    return op._schema.name
+
+
+def writes_arguments(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def written_arguments(node: Node) -> list[Node]:
+    """The nodes that an ATen-level call writes in place."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    parameters = node.target._schema.arguments
+    given = {parameter.name: value for parameter, value in zip(parameters, node.args, strict=False)}
+    given.update(node.kwargs)
+    written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+
+
+def sets_grad_mode(node: Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def enters_autocast(node: Node) -> bool:
+    return node.target is torch.amp._enter_autocast  # type: ignore[attr-defined]
+
+
+def is_compiled(model: Any) -> bool:
+    wrapper = torch._dynamo.OptimizedModule
+    return isinstance(model, wrapper) or hasattr(model, "_torchdynamo_orig_callable")
+
+
+def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
+    limit = torch._dynamo.config.accumulated_recompile_limit
+    return torch._dynamo.config.patch(recompile_limit=limit)
+
+
+def collective_backend(group: Any) -> str:
+    if isinstance(group, str):
+        group = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    return str(torch.distributed.get_backend(group))
+
+
+def current_stream_id(device_index: int) -> int:
+    """A twentieth of the cost of ``torch.cuda.current_stream``."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(destinations, sources)
+
+
+def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
+    """What ``capture_end`` leaves undone, on some versions, when the capture has failed."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device_index, pool)

@@ -1,0 +1,134 @@
+"""The entry point that ``torch.compile(backend="mtp")`` finds."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from compile_passes import _torch_compat as compat
+from compile_passes import findings, floats, hazards, report, splitting
+from compile_passes.capture import CapturedPiece, NotCapturable, Signature
+from compile_passes.fusion_pass import FusionPass
+from compile_passes.options import Options, parse
+from compile_passes.report import GraphReport, PieceReport
+from mtp_ops.ops import _cuda
+
+Runner = Callable[..., Any]
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,  # torch.compile's label for the region, from 2.12
+) -> Runner:
+    settings = parse(mode, options)
+    summary = GraphReport()
+    if _needs_gradients(module.graph):
+        summary.misses.append(
+            "Nothing was fused or captured, because the graph needs gradients: "
+            "call the model under torch.no_grad() or torch.inference_mode()."
+        )
+        calls = sum(node.op.startswith("call") for node in module.graph.nodes)
+        summary.pieces.append(PieceReport(calls, True, uncaptured_because="it needs gradients"))
+        run = compat.compile_with_inductor(module, example_inputs, settings.inductor)
+    else:
+        run = _compile_for_inference(module, example_inputs, settings, summary)
+
+    def run_and_report(*args: Any) -> Any:
+        report.note_run(summary)
+        return run(*args)
+
+    return run_and_report
+
+
+def _needs_gradients(graph: Graph) -> bool:
+    recording = torch.is_grad_enabled()
+    for node in graph.nodes:
+        if compat.sets_grad_mode(node):
+            recording = bool(node.args[0])
+        elif recording and node.op.startswith("call"):
+            # Inputs too, for a write in place such as `buffer[0] = parameter`, which has no result.
+            tensors = hazards.tensors_of(node) or hazards.input_tensors(node)[:1]
+            if any(tensor.requires_grad for tensor in tensors):
+                return True
+    return False
+
+
+def _compile_for_inference(
+    module: GraphModule, example_inputs: Sequence[Any], options: Options, summary: GraphReport
+) -> Runner:
+    if options.fusions and (reason := _why_no_kernels(module.graph)):
+        summary.misses.append(f"Nothing was fused, because {reason}.")
+        options = dataclasses.replace(options, fusions=())
+    if options.fusions:
+        floats.specialize_eps(module.graph)
+
+    # A replay would skip changes of grad mode, so they are made around the pieces instead.
+    mode_before = mode_after = torch.is_grad_enabled()
+    for node in filter(compat.sets_grad_mode, list(module.graph.nodes)):
+        mode_after = bool(node.args[0])
+        module.graph.erase_node(node)
+    module.recompile()
+    with torch.no_grad():
+        run = _compile_pieces(module, example_inputs, options, summary)
+    if not mode_before and not mode_after:
+        return run
+
+    def run_without_grad(*args: Any) -> Any:
+        with torch.no_grad():
+            results = run(*args)
+        torch.set_grad_enabled(mode_after)
+        return results
+
+    return run_without_grad
+
+
+def _why_no_kernels(graph: Graph) -> str | None:
+    tensors = (tensor for node in graph.nodes for tensor in hazards.tensors_of(node))
+    ordinals = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+    return next(filter(None, map(_cuda.why_unusable, sorted(ordinals))), None)
+
+
+def _compile_pieces(
+    module: GraphModule, example_inputs: Sequence[Any], options: Options, summary: GraphReport
+) -> Runner:
+    outer, segments = splitting.split(module, options)
+    for segment in segments:
+        piece = outer.get_submodule(segment.name)
+        assert isinstance(piece, GraphModule)
+        described = PieceReport(segment.calls, not segment.eager)
+        described.uncaptured_because = segment.outside_because
+        summary.pieces.append(described)
+        if segment.eager:
+            continue
+        if not segment.name:
+            return _compile_piece(piece, example_inputs, options, described)
+        examples = [node.meta["example_value"] for node in piece.graph.find_nodes(op="placeholder")]
+        delattr(outer, segment.name)
+        setattr(outer, segment.name, _compile_piece(piece, examples, options, described))
+    return outer.forward
+
+
+def _compile_piece(
+    module: GraphModule, examples: Sequence[Any], options: Options, described: PieceReport
+) -> Runner:
+    signature = Signature(module)
+    inductor_options = {**options.inductor, compat.PRE_PASS_OPTION: FusionPass(options)}
+    with findings.collect(module) as found:
+        run = compat.compile_with_inductor(module, examples, inductor_options)
+    described.fusions, described.misses = found.fusions, found.misses
+
+    if described.uncaptured_because:
+        return run
+    try:
+        if not options.cudagraphs or options.max_captures == 0:
+            raise NotCapturable("CUDA graphs are turned off")
+        described.captured = CapturedPiece(run, signature.inputs(found), options.max_captures)
+    except NotCapturable as reason:
+        described.uncaptured_because = str(reason)
+    return described.captured or run

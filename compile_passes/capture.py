@@ -1,0 +1,199 @@
+"""Decides, call by call, whether a compiled piece runs, is captured or is replayed."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule
+
+from compile_passes import _torch_compat as compat
+from compile_passes import hazards
+from compile_passes.cuda_graph import CudaGraph, span_bytes
+from compile_passes.findings import Findings
+
+# A larger input is read where it lies, and so needs a capture for each address.
+MAX_COPIED_INPUT_BYTES = 1 << 20
+# Past this, copying the results out of the graph costs more than the launches it saves.
+MAX_RESULT_BYTES = 64 << 20
+_MAX_REMEMBERED_CALLS = 4096
+
+
+class Inputs(NamedTuple):
+    """A piece's argument positions, by how a capture treats them."""
+
+    device: int
+    numbers: list[int]  # sizes, baked into the capture
+    host_scalars: list[int]  # 0-d CPU tensors, baked in too
+    static: list[int]  # parameters and buffers
+    written: list[int]
+    pinned: list[int]  # always read in place: static, written, or sharing memory with a written one
+    others: list[int]  # copied if they are small
+
+
+class NotCapturable(Exception):
+    """The reason, as a clause for the report."""
+
+
+class Signature:
+    """What a piece takes and returns, read before Inductor takes the graph over."""
+
+    def __init__(self, module: GraphModule) -> None:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._examples = [node.meta["example_value"] for node in placeholders]
+        self._static = [i for i, node in enumerate(placeholders) if compat.has_static_address(node)]
+        self._results = hazards.input_tensors(module.graph.output_node())
+        self._devices = {
+            tensor.device
+            for node in module.graph.nodes
+            for tensor in hazards.tensors_of(node)
+            if tensor.device.type != "cpu"
+        }
+
+    def inputs(self, found: Findings) -> Inputs:
+        if [device.type for device in self._devices] != ["cuda"]:
+            raise NotCapturable("it uses several GPUs" if self._devices else "it is not on a GPU")
+        if found.capture_blockers:
+            raise NotCapturable(found.capture_blockers[0])
+        if not all(compat.is_plain_tensor(tensor) and tensor.is_cuda for tensor in self._results):
+            raise NotCapturable("it returns something other than plain GPU tensors")
+        numbers, scalars, on_gpu = [], [], []
+        for index, example in enumerate(self._examples):
+            if isinstance(example, int | torch.SymInt):
+                numbers.append(index)
+            elif compat.is_plain_tensor(example) and (example.is_cuda or example.dim() == 0):
+                (on_gpu if example.is_cuda else scalars).append(index)
+            else:
+                raise NotCapturable("it takes something other than sizes and plain GPU tensors")
+
+        written, known = self._written(found, on_gpu + scalars)
+        if known and set(written) & set(scalars):
+            raise NotCapturable("it writes a CPU tensor")
+        if not known and scalars:
+            raise NotCapturable("it may write a CPU tensor")
+        written_storages = {compat.storage_id(self._examples[index]) for index in written}
+        static = [index for index in on_gpu if index in self._static]
+        pinned = [
+            index
+            for index in on_gpu
+            if index in static or compat.storage_id(self._examples[index]) in written_storages
+        ]
+        others = [index for index in on_gpu if index not in pinned]
+        device = next(iter(self._devices)).index
+        return Inputs(device, numbers, scalars, static, written if known else [], pinned, others)
+
+    def _written(self, found: Findings, tensors: list[int]) -> tuple[list[int], bool]:
+        """The inputs that may be written, and whether that is exact."""
+        if len(found.writes) == 1 and found.writes[0][0] == len(self._examples):
+            # AOTAutograd makes some writes after the graph; those show in the version.
+            bumped = [i for i in tensors if compat.was_written(self._examples[i])]
+            return sorted({*found.writes[0][1], *bumped}), True
+        if found.writes and not any(written for _, written in found.writes):
+            return [i for i in tensors if compat.was_written(self._examples[i])], True
+        # AOTAutograd has merged inputs, or there are subgraphs, so positions do not correspond.
+        return tensors, False
+
+
+class _Capture(NamedTuple):
+    graph: CudaGraph
+    weights: list[weakref.ref[torch.UntypedStorage]]
+
+
+class CapturedPiece:
+    """Runs a piece plainly the first time it meets some sizes and addresses, and captures the second.
+
+    So the warm-up is a real call, state changes once a call, and one-off shapes cost no capture.
+    """
+
+    def __init__(self, run: Callable[..., Any], inputs: Inputs, max_captures: int) -> None:
+        self._run = run
+        self._inputs = inputs
+        self._max_captures = max_captures
+        self._captures: dict[Hashable, _Capture] = {}
+        self._in_place: dict[Hashable, list[int]] = {}  # by sizes
+        self._met: set[Hashable] = set()
+        self._lock = threading.Lock()
+        self.failure: str | None = None
+
+    @property
+    def captures(self) -> int:
+        return len(self._captures)
+
+    def __call__(self, *args: Any) -> Any:
+        if self.failure or torch.cuda.is_current_stream_capturing():
+            return self._run(*args)
+        inputs = self._inputs
+        sizes = tuple([args[index] for index in inputs.numbers])
+        in_place = self._in_place.get(sizes)
+        if in_place is None:
+            in_place = self._choose_in_place(sizes, args)
+        key = (
+            sizes,
+            compat.current_stream_id(inputs.device),
+            *[args[index].data_ptr() for index in in_place],
+            # As text, because NaN is unequal to itself and -0.0 is equal to 0.0.
+            *[repr(args[index].item()) for index in inputs.host_scalars],
+        )
+        capture = self._captures.get(key) or self._capture_if_met(key, in_place, args)
+        if capture is None:
+            return self._run_and_remember(key, args)
+        if inputs.written:
+            torch.autograd.graph.increment_version([args[index] for index in inputs.written])
+        return capture.graph.replay(args)
+
+    def _choose_in_place(self, sizes: Hashable, args: Sequence[Any]) -> list[int]:
+        if len(self._in_place) >= _MAX_REMEMBERED_CALLS:
+            self._in_place.clear()
+        large = [i for i in self._inputs.others if span_bytes(args[i]) > MAX_COPIED_INPUT_BYTES]
+        in_place = self._in_place[sizes] = self._inputs.pinned + large
+        return in_place
+
+    def _run_and_remember(self, key: Hashable, args: Sequence[Any]) -> Any:
+        results = self._run(*args)
+        tensors = [leaf for leaf in compat.tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+        sizes = {compat.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
+        for argument in args:
+            if isinstance(argument, torch.Tensor):
+                sizes.pop(compat.storage_id(argument), None)
+        # With nothing new and nothing written there may be no kernel to capture.
+        if (sizes or self._inputs.written) and sum(sizes.values()) <= MAX_RESULT_BYTES:
+            if len(self._met) >= _MAX_REMEMBERED_CALLS:
+                self._met.clear()
+            # By thread, because cuBLAS cannot make a thread's handle during a capture.
+            self._met.add((key, threading.get_ident()))
+        return results
+
+    def _capture_if_met(
+        self, key: Hashable, in_place: list[int], args: Sequence[Any]
+    ) -> _Capture | None:
+        if (key, threading.get_ident()) not in self._met:
+            return None
+        with self._lock:
+            self._drop_captures_of_freed_weights()
+            if len(self._captures) >= self._max_captures:
+                return None
+            copied = [index for index in self._inputs.others if index not in in_place]
+            try:
+                graph = CudaGraph(self._run, args, copied, self._inputs.device)
+            except torch.OutOfMemoryError:
+                self._met.clear()  # a later call may find room
+                return None
+            except Exception as error:
+                self.failure = f"its capture failed: {str(error).strip().partition(chr(10))[0]}"
+                warnings.warn(
+                    f"A piece of the graph will run without CUDA graphs, because {self.failure}. "
+                    f"Name the op that waits for the GPU in the split_ops option.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                return None
+            weights = [weakref.ref(args[index].untyped_storage()) for index in self._inputs.static]
+            self._captures[key] = _Capture(graph, weights)
+            return self._captures[key]
+
+    def _drop_captures_of_freed_weights(self) -> None:
+        for key, capture in list(self._captures.items()):
+            if any(weight() is None for weight in capture.weights):
+                del self._captures[key]

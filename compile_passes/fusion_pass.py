@@ -1,0 +1,45 @@
+"""The pass that Inductor runs on each graph, before its own post-grad patterns."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from torch.fx import Graph
+
+import mtp_ops.ops
+from compile_passes import _torch_compat as compat
+from compile_passes import hazards
+from compile_passes.options import Options
+from compile_passes.rewrites import REWRITES
+
+
+@functools.cache
+def _source_hash() -> bytes:
+    """Covers the rewrites, and the schemas and fakes of the ops that they insert."""
+    folders = (Path(__file__).parent, Path(mtp_ops.ops.__file__).parent)
+    paths = [str(path) for folder in folders for path in sorted(folder.rglob("*.py"))]
+    return compat.get_hash_for_files(tuple(paths))
+
+
+class FusionPass(compat.CustomGraphPass):
+    def __init__(self, options: Options) -> None:
+        self._fusions = options.fusions
+        # Inductor puts its own options in the key.
+        self._settings = repr(dataclasses.replace(options, inductor={}))
+        self._users_passes = compat.users_pre_passes(options.inductor)
+
+    def __call__(self, graph: Graph) -> None:
+        for users_pass in self._users_passes:
+            users_pass(graph)
+        for name in self._fusions:
+            REWRITES[name](graph)
+        hazards.note_capture_facts(graph)
+
+    def uuid(self) -> Any:
+        """None, which bypasses the caches, if a user's pass has no identity."""
+        identities = [
+            users_pass.uuid() if isinstance(users_pass, compat.CustomGraphPass) else None
+            for users_pass in self._users_passes
+        ]
+        return (_source_hash(), self._settings, *identities) if all(identities) else None

@@ -1,0 +1,1 @@
+"""Matchers that the rewrites share. They read Inductor's functional, decomposed ATen graph."""

@@ -1,0 +1,12 @@
+"""A module for each rewrite."""
+
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from compile_passes.rewrites import argmax, eh_proj, lm_head_argmax
+
+# In the order they run: `argmax` takes what `lm_head_argmax` has left.
+REWRITES: dict[str, Callable[[Graph], None]] = {
+    module.NAME: module.apply for module in (eh_proj, lm_head_argmax, argmax)
+}
