@@ -5,7 +5,7 @@ import itertools
 import json
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,11 @@ _L2_MULTIPLE = 4
 _FLOOR_BLOCK_BYTES = 32768
 
 
-def require_kernels() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU.")
-    if _cuda.extension is None:
-        raise SystemExit("The CUDA kernels are not built: reinstall with nvcc on PATH.")
+def positive(text: str) -> int:
+    """An argparse type."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
 def copies_past_l2(size_bytes: int) -> int:
@@ -44,7 +44,7 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 
 def graph_microseconds(
-    contenders: dict[str, Sequence[Call]], rounds: int = 5, replays: int = 5
+    contenders: Mapping[str, Sequence[Call]], rounds: int = 5, replays: int = 5
 ) -> dict[str, float]:
     """The median time of one call, over replays of a graph that holds all of a contender's calls.
 
@@ -67,9 +67,11 @@ def graph_microseconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def host_microseconds(contenders: dict[str, Call], rounds: int = 15) -> dict[str, float]:
+def host_microseconds(contenders: Mapping[str, Call], rounds: int = 15) -> dict[str, float]:
     """The median time until a call returns, in bursts too short to fill the launch queue."""
     burst = 50
+    for call in [*contenders.values()] * 3:
+        call()
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _, (name, call) in itertools.product(range(rounds), contenders.items()):
         torch.cuda.synchronize()
@@ -108,18 +110,14 @@ def fastest_read(copies: Sequence[Tensor]) -> Callable[[Tensor], None]:
     return readers[min(times, key=times.__getitem__)]
 
 
-def kernel_names(call: Call) -> list[str]:
-    """What the profiler sees on the device during a call."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-
-
 class Results:
     """Rows of figures, printed as a table and saved after each one."""
 
     def __init__(self, path: Path | None) -> None:
+        if not torch.cuda.is_available():
+            raise SystemExit("This benchmark needs a GPU.")
+        if reason := _cuda.why_unusable(torch.cuda.current_device()):
+            raise SystemExit(f"This benchmark cannot run, because {reason}.")
         self._path = path
         self._columns: list[str] = []
         self._document: dict[str, Any] = {
@@ -133,7 +131,10 @@ class Results:
         if list(row) != self._columns:
             self._columns = list(row)
             print(f"\n| {' | '.join(row)} |\n|{'---|' * len(row)}")
-        cells = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row.values())
+        cells = (
+            f"{cell:.{1 if cell >= 10 else 3}f}" if isinstance(cell, float) else str(cell)
+            for cell in row.values()
+        )
         print(f"| {' | '.join(cells)} |", flush=True)
         self._document["rows"].append(row)
         if self._path:

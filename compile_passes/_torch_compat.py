@@ -99,7 +99,7 @@ def size_hint(size: int | torch.SymInt) -> int:
 def depends_on_data(value: Any) -> bool:
     """Whether a fake value, or its shape, is known only after reading a tensor."""
     return isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and bool(
-        symbolic_shapes.free_unbacked_symbols(value)  # type: ignore[arg-type]
+        symbolic_shapes.free_unbacked_symbols(value)
     )
 
 
@@ -169,7 +169,7 @@ def sets_grad_mode(node: Node) -> bool:
 
 
 def enters_autocast(node: Node) -> bool:
-    return node.target is torch.amp._enter_autocast  # type: ignore[attr-defined]
+    return node.target is torch.amp._enter_autocast
 
 
 def is_compiled(model: Any) -> bool:

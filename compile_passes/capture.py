@@ -59,7 +59,9 @@ class Signature:
             raise NotCapturable(found.capture_blockers[0])
         if not all(compat.is_plain_tensor(tensor) and tensor.is_cuda for tensor in self._results):
             raise NotCapturable("it returns something other than plain GPU tensors")
-        numbers, scalars, on_gpu = [], [], []
+        numbers: list[int] = []
+        scalars: list[int] = []
+        on_gpu: list[int] = []
         for index, example in enumerate(self._examples):
             if isinstance(example, int | torch.SymInt):
                 numbers.append(index)
@@ -102,7 +104,7 @@ class _Capture(NamedTuple):
 
 
 class CapturedPiece:
-    """Runs a piece plainly the first time it meets some sizes and addresses, and captures the second.
+    """Runs a piece plainly when it first meets some sizes and addresses, and captures next time.
 
     So the warm-up is a real call, state changes once a call, and one-off shapes cost no capture.
     """
@@ -181,7 +183,8 @@ class CapturedPiece:
                 self._met.clear()  # a later call may find room
                 return None
             except Exception as error:
-                self.failure = f"its capture failed: {str(error).strip().partition(chr(10))[0]}"
+                first_line = str(error).strip().partition("\n")[0]
+                self.failure = f"its capture failed: {first_line}"
                 warnings.warn(
                     f"A piece of the graph will run without CUDA graphs, because {self.failure}. "
                     f"Name the op that waits for the GPU in the split_ops option.",

@@ -22,7 +22,9 @@ def span_bytes(tensor: Tensor) -> int:
     """From the first element to the last, gaps included."""
     if tensor.numel() == 0:
         return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return (last + 1) * tensor.element_size()
 
 
@@ -126,7 +128,7 @@ class _View(NamedTuple):
         if base.dtype == self.dtype:
             return base.as_strided(self.shape, self.strides, offset)
         blank = base.new_empty(0, dtype=self.dtype)
-        return blank.set_(base.untyped_storage(), offset, self.shape, self.strides)  # type: ignore[arg-type]
+        return blank.set_(base.untyped_storage(), offset, self.shape, self.strides)
 
 
 def _offset_bytes(tensor: Tensor) -> int:
@@ -175,7 +177,9 @@ class CudaGraph:
                 index = argument_of[storage]
                 view = _View.of(result, True, index, args[index])
                 self._results.append(
-                    functools.partial(_argument, same[0]) if same else functools.partial(_view, view)
+                    functools.partial(_argument, same[0])
+                    if same
+                    else functools.partial(_view, view)
                 )
             elif storages.count(storage) == 1 and compat.is_dense(result):
                 self._results.append(functools.partial(_clone, len(self._bases)))

@@ -26,7 +26,9 @@ def explain(
     if not callable(model):
         raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
     if not compat.is_compiled(model):
-        model = torch.compile(_in_new_frame(model), backend=compile_graph, options=dict(options or {}))
+        model = torch.compile(
+            _in_new_frame(model), backend=compile_graph, options=dict(options or {})
+        )
     elif options:
         raise ValueError(f"model is already compiled, so options={options!r} cannot apply")
     with compat.without_recompile_limit(), record() as report:

@@ -118,7 +118,9 @@ def note_capture_facts(graph: torch.fx.Graph) -> None:
 
 def _blocks_capture(node: Node) -> bool:
     results = tensors_of(node, "val")
-    draws = any(torch.Tag.nondeterministic_seeded in op.tags for op in compat.overloads(node.target))
+    draws = any(
+        torch.Tag.nondeterministic_seeded in op.tags for op in compat.overloads(node.target)
+    )
     return (
         compat.is_cudagraph_unsafe_fx_node(node)
         or works_on_host(node, "val")

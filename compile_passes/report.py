@@ -68,7 +68,13 @@ class Report:
             for number, piece in enumerate(graph.pieces, 1):
                 fused = ", ".join(f"{name} x{count}" for name, count in piece.fusions.items())
                 rows.append(
-                    (str(graph_number), str(number), str(piece.calls), fused or "-", piece.runs_as())
+                    (
+                        str(graph_number),
+                        str(number),
+                        str(piece.calls),
+                        fused or "-",
+                        piece.runs_as(),
+                    )
                 )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

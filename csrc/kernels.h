@@ -39,13 +39,13 @@ struct NormPart {
   bool unit_offset;
 };
 
+// Rows of the next kernel's weight for rms_norm to ask into L2 (sm_90 and later). Memory would
+// otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
 struct Prefetch {
   Address data;
   int rows;
-  int64_t row_bytes;
-  int splits;
-  int64_t split_bytes;
-  int bytes;
+  int64_t pitch_bytes;
+  int row_bytes;
 };
 
 // How the weight stream covers a [rows, depth] weight; chosen by mtp_ops/ops/_plan.py.
@@ -57,7 +57,6 @@ struct StreamPlan {
   int splits;           // blocks along the depth, which form a cluster
   int stages;           // shared-memory stages in flight
   int slabs_per_stage;  // a slab is 128 bytes of depth
-  int knobs;
 };
 
 // activations [tokens, depth] times weight [rows, depth] transposed, plus bias [rows].
@@ -77,7 +76,8 @@ struct HeadOutputs {
   Address scratch;  // uint64 [tokens + 1], cleared by rms_norm
 };
 
-// Writes one or two normalised parts side by side into `output`, and clears `scratch_words` uint64s.
+// Writes one or two normalised parts side by side into `output`, and clears `scratch_words`
+// uint64s.
 void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& parts,
               const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch);
 

@@ -174,4 +174,6 @@ def test_opcheck(device, wanted):
 )
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
-        mtp_ops.lm_head_outputs(**{"hidden": torch.ones(2, 8), "weight": torch.ones(5, 8), **change})
+        mtp_ops.lm_head_outputs(
+            **{"hidden": torch.ones(2, 8), "weight": torch.ones(5, 8), **change}
+        )

@@ -59,9 +59,9 @@ def match_linear(matmul: Node) -> Linear:
     weight = argument(matmul, len(matmul.args) - 1)
     shape = value(weight).shape[-2:]
     while value(weight).dim() > 2 and is_call(weight, *_BATCH_VIEWS):
+        if not compat.known_equal(value(argument(weight, 0)).shape[-2:], shape):
+            break
         weight = argument(weight, 0)
-        if not compat.known_equal(value(weight).shape[-2:], shape):
-            raise Miss("the batched matmul reshapes its weight")
     if value(weight).dim() != 2:
         raise Miss("the batched matmul has a weight for each batch")
     return Linear(left_operand(matmul), weight, bias)

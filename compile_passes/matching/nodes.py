@@ -66,8 +66,10 @@ def is_widening(node: Any) -> bool:
     if not is_call(node, CONVERT):
         return False
     source, target = value(node.args[0]).dtype, value(node).dtype
-    return source.is_floating_point and target in (source, torch.float32, torch.float64) and (
-        target.itemsize >= source.itemsize
+    return (
+        source.is_floating_point
+        and target in (source, torch.float32, torch.float64)
+        and (target.itemsize >= source.itemsize)
     )
 
 
@@ -89,7 +91,7 @@ def is_shared(node: Node) -> bool:
 
 
 def nearby(node: Node, wanted: Callable[[Node], bool]) -> bool:
-    """Whether a wanted node is a few steps upstream with no matmul between: a sign of a near miss."""
+    """Whether a wanted node is a few steps upstream with no matmul between: a near miss."""
     frontier = {node}
     for _ in range(_NEAR_MISS_DEPTH):
         if any(map(wanted, frontier)):

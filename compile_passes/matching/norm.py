@@ -43,12 +43,7 @@ def match_norm(output: Node) -> Norm:
     product = _uncast(output)
     if not is_call(product, aten.mul.Tensor):
         raise Miss(f"it ends in {describe(product)}, not in a multiplication by a weight")
-    for scaled, scale in operand_orders(product):
-        if (core := _unit_operands(_uncast(scaled))) is not None:
-            break
-    else:
-        raise Miss("it is not of the form x * rsqrt(mean(x * x) + eps) * weight")
-
+    scaled, scale, core = _split_product(product)
     source, eps = _match_unit(*core)
     if value(source).dtype != dtype:
         # In an fp32 model, `source` may itself have been widened from something narrower.
@@ -69,6 +64,14 @@ def _uncast(node: Any) -> Any:
     return node.args[0] if is_call(node, CONVERT) else node
 
 
+def _split_product(product: Node) -> tuple[Node, Any, tuple[Node, Node]]:
+    """The normalised factor, the other factor, and the first one's ``x`` and ``r``."""
+    for scaled, scale in operand_orders(product):
+        if (core := _unit_operands(_uncast(scaled))) is not None:
+            return scaled, scale, core
+    raise Miss("it is not of the form x * rsqrt(mean(x * x) + eps) * weight")
+
+
 def _unit_operands(node: Any) -> tuple[Node, Node] | None:
     """``x`` and ``r``, if the node is ``x * rsqrt(r)``."""
     if is_call(node, aten.mul.Tensor):
@@ -81,11 +84,10 @@ def _unit_operands(node: Any) -> tuple[Node, Node] | None:
 def _match_unit(rows: Node, radicand: Node) -> tuple[Node, float]:
     """The un-widened ``x`` and the eps of ``x * rsqrt(mean(x * x) + eps)``."""
     orders = operand_orders(radicand) if is_call(radicand, *ADDS) else []
-    for mean, eps in orders:  # noqa: B007
-        if is_call(mean, aten.mean.dim):
-            break
-    else:
+    sums = [(mean, eps) for mean, eps in orders if is_call(mean, aten.mean.dim)]
+    if not sums:
         raise Miss("the argument of rsqrt is not mean(x * x) + eps")
+    mean, eps = sums[0]
     if not isinstance(eps, int | float) or not eps >= 0:
         raise Miss("its eps is not a constant, non-negative number")
 
@@ -109,14 +111,14 @@ def _match_unit(rows: Node, radicand: Node) -> tuple[Node, float]:
 
 
 def _match_scale(scale: Node, dtype: torch.dtype, cast_first: bool) -> tuple[Node, bool]:
-    """The weight and whether 1 is added to it. What does not fit is left for Inductor to compute."""
+    """The weight and whether 1 is added to it. What does not fit, Inductor computes."""
     weight, unit_offset = scale, False
     for term, one in operand_orders(scale) if is_call(scale, *ADDS) else []:
         # The kernels add in the weight's dtype when they cast first, and otherwise in fp32.
         rounds_alike = cast_first or value(scale).dtype == torch.float32
-        if isinstance(one, int | float) and one == 1 and is_tensor(term) and rounds_alike:
-            if value(term).dtype == value(scale).dtype:
-                weight, unit_offset = term, True
+        same_dtype = is_tensor(term) and value(term).dtype == value(scale).dtype
+        if isinstance(one, int | float) and one == 1 and same_dtype and rounds_alike:
+            weight, unit_offset = term, True
     narrow = strip_widening(weight)
     if value(narrow).dtype == dtype and not (cast_first and unit_offset):
         weight = narrow

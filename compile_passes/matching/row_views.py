@@ -49,9 +49,7 @@ def trace(node: Node) -> tuple[Node, list[Node]]:
 def replay(builder: Builder, views: Sequence[Node], tensor: Node) -> Node:
     """Apply the views to a tensor that has the same rows as their source, of any width."""
     changing = [
-        view
-        for view in views
-        if is_call(view, aten.permute.default) or not _keeps_shape(view)
+        view for view in views if is_call(view, aten.permute.default) or not _keeps_shape(view)
     ]
     for index, view in enumerate(changing):
         if not is_call(view, *RESHAPES):

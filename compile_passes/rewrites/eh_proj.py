@@ -13,6 +13,7 @@ from compile_passes.matching.nodes import (
     MATMULS,
     Builder,
     Miss,
+    any_depends_on,
     argument,
     aten,
     is_call,
@@ -28,10 +29,7 @@ NAME = "eh_proj"
 class _Half(NamedTuple):
     norm: Norm
     views: list[Node]  # from the norm to the concat
-
-    def gathers(self) -> bool:
-        source = self.norm.input
-        return is_call(source, aten.embedding.default) and not is_shared(source) and not self.views
+    gathers: bool  # the norm alone reads an embedding, so the op can do the lookup
 
 
 def apply(graph: Graph) -> None:
@@ -60,7 +58,12 @@ def _match_half(part: Node, ordinal: str, dtype: torch.dtype) -> _Half:
         raise Miss(f"the {ordinal} part of the concat is not a known RMSNorm: {miss}") from None
     if any(map(is_shared, [output, *views])):
         raise Miss(f"the {ordinal} norm's result has other users")
-    return _Half(norm, views)
+    gathers = (
+        is_call(norm.input, aten.embedding.default)
+        and not views
+        and all(any_depends_on([output], user) for user in norm.input.users)
+    )
+    return _Half(norm, views, gathers)
 
 
 def _rewrite(matmul: Node, concat: Node, views: list[Node]) -> None:
@@ -76,14 +79,14 @@ def _rewrite(matmul: Node, concat: Node, views: list[Node]) -> None:
     second = _match_half(parts[1], "second", value(matmul).dtype)
 
     # Only the gather tells the halves apart; without one, either may be called the embedding.
-    hidden_first = second.gathers() and not first.gathers()
+    hidden_first = second.gathers and not first.gathers
     embedded, hidden = (second, first) if hidden_first else (first, second)
     # Views that only reshape are cheaper on the result, which is contiguous.
     only_reshaped = all(is_call(view, *row_views.RESHAPES, aten.expand.default) for view in views)
     early_views, late_views = ([], views) if only_reshaped else (views, [])
 
     builder = Builder(matmul)
-    if embedded.gathers() and not early_views:
+    if embedded.gathers and not early_views:
         embeds, ids = argument(embedded.norm.input, 0), argument(embedded.norm.input, 1)
     else:
         embeds = row_views.replay(builder, embedded.views + early_views, embedded.norm.input)

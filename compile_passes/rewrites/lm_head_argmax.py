@@ -69,11 +69,20 @@ def _try_rewrite(node: Node) -> None:
     try:
         logits = _match_logits(pick)
     except Miss as miss:
-        if nearby(pick.logits, lambda other: is_call(other, *MATMULS)):
+        source = _path_to(pick.logits)[0]
+        if nearby(source, lambda other: _could_give(other, source)):
             findings.note_miss(NAME, node, str(miss))
         return
     _rewrite(node, pick, logits, _match_hidden(node, logits))
     findings.note_fusion(NAME)
+
+
+def _could_give(node: Node, logits: Node) -> bool:
+    """Whether the node is a matmul with the logits' width or size, unlike an MoE router's."""
+    return is_call(node, *MATMULS) and (
+        compat.known_equal(value(node).shape[-1], value(logits).shape[-1])
+        or compat.known_equal(value(node).numel(), value(logits).numel())
+    )
 
 
 def _is_vocabulary_slice(node: Node) -> bool:
@@ -95,13 +104,18 @@ def _separate_bias(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
+def _path_to(logits: Node) -> list[Node]:
+    """The steps that the rewrite can absorb, after the first node that it cannot."""
+    path = [logits]
+    while row_views.is_row_view(path[0]) or is_widening(path[0]) or _is_vocabulary_slice(path[0]):
+        path.insert(0, argument(path[0], 0))
+    return path
+
+
 def _match_logits(pick: Pick) -> _Logits:
     if not pick.over_rows:
         raise Miss("the argmax is not over the last dimension alone")
-    path = [pick.logits]
-    while row_views.is_row_view(path[0]) or is_widening(path[0]) or _is_vocabulary_slice(path[0]):
-        path.insert(0, argument(path[0], 0))
-
+    path = _path_to(pick.logits)
     if biased := _separate_bias(path[0]):
         matmul, views = row_views.trace(biased[0])
         linear = match_linear(matmul)._replace(bias=biased[1])

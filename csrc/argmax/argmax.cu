@@ -30,13 +30,14 @@ __device__ uint32_t highest_rank(const Pack<T, kPack>& pack) {
   if constexpr (sizeof(T) == 2 && kPack == kVectorSize<T>) {
     // Ranking each 16-bit value would cost more time than reading it.
     using Pair = cuda::std::conditional_t<cuda::std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-    const Pair* pairs = reinterpret_cast<const Pair*>(pack.item);
-    const Pair top = __hmax2_nan(__hmax2_nan(pairs[0], pairs[1]), __hmax2_nan(pairs[2], pairs[3]));
+    const auto pairs = cuda::std::bit_cast<Pack<Pair, kPack / 2>>(pack);
+    const Pair top = __hmax2_nan(__hmax2_nan(pairs.get(0), pairs.get(1)),
+                                 __hmax2_nan(pairs.get(2), pairs.get(3)));
     return rank_of(__hmax_nan(top.x, top.y));
   } else {
     uint32_t rank = 0;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) rank = max(rank, rank_of(pack.item[i]));
+    for (int i = 0; i < kPack; ++i) rank = max(rank, rank_of(pack.get(i)));
     return rank;
   }
 }
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) argmax_kernel(const ArgmaxParams p) 
     const Vector best = body[best_index * stride];
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      key = max(key, make_key(rank_of(best.item[i]), lead + best_index * kPack + i));
+      key = max(key, make_key(rank_of(best.get(i)), lead + best_index * kPack + i));
     }
   }
   if (blockIdx.y == 0 && threadIdx.x < width - packs * kPack) {

@@ -1,9 +1,6 @@
 // Eager's argmax as an integer maximum, which gives one answer in any order of reduction.
 #pragma once
 
-#include <cuda/std/bit>
-#include <cuda/std/type_traits>
-
 #include "common/numeric.cuh"
 
 namespace mtp {
@@ -15,7 +12,7 @@ template <typename T>
 struct FloatBits {
   using Raw = cuda::std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   static constexpr uint32_t kSign = 1u << (8 * sizeof(T) - 1);
-  static constexpr uint32_t kInfinity = sizeof(T) == 4                     ? 0x7f800000u
+  static constexpr uint32_t kInfinity = sizeof(T) == 4                    ? 0x7f800000u
                                         : cuda::std::is_same_v<T, __half> ? 0x7c00u
                                                                           : 0x7f80u;
 };

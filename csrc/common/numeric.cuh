@@ -4,6 +4,9 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cuda/std/bit>
+#include <cuda/std/type_traits>
+
 #include "kernels.h"
 
 namespace mtp {
@@ -15,9 +18,22 @@ constexpr int kVectorBytes = 16;
 template <typename T>
 constexpr int kVectorSize = kVectorBytes / sizeof(T);
 
+// Values that move with one instruction. They are held as whole words, or the compiler would give
+// each 16-bit value a register and wait for every load before it starts the next.
 template <typename T, int kSize>
 struct alignas(sizeof(T) * kSize < kVectorBytes ? sizeof(T) * kSize : kVectorBytes) Pack {
-  T item[kSize];
+  using Word = cuda::std::conditional_t<sizeof(T) * kSize == 2, uint16_t, uint32_t>;
+  Word words[sizeof(T) * kSize / sizeof(Word)];
+
+  __device__ T get(int index) const {
+    T value;
+    memcpy(static_cast<void*>(&value), reinterpret_cast<const char*>(words) + index * sizeof(T),
+           sizeof(T));
+    return value;
+  }
+  __device__ void set(int index, T value) {
+    memcpy(reinterpret_cast<char*>(words) + index * sizeof(T), &value, sizeof(T));
+  }
 };
 
 template <typename Int>

@@ -1,5 +1,6 @@
 // The projection of the MTP stem: the weight stream with an epilogue that stores the product.
-// A projection has too few rows to fill the device, so a cluster of blocks shares each tile's depth.
+// A projection has too few rows to fill the device, so a cluster of blocks shares each tile's
+// depth.
 #include <cooperative_groups.h>
 
 #include "weight_stream/launch.cuh"
@@ -63,13 +64,13 @@ class ProjectionEpilogue {
         if (first + i >= rows) continue;
         float sum = 0.0f;
 #pragma unroll
-        for (const Quad& part : parts) sum += part.item[i];
+        for (const Quad& part : parts) sum += part.get(i);
         const int row = tiling_.first_row(0) + first + i;
         params_.output[int64_t{token} * tiling_.rows + row] =
             params_.bias.add(sum, params_.bias.of_row(row));
       }
     }
-    if (splits > 1) sync_splits();  // shared memory must outlive the other blocks' reads
+    await_other_readers();
   }
 
  private:
@@ -86,6 +87,14 @@ class ProjectionEpilogue {
     if (gridDim.x > 1) return cooperative_groups::this_cluster().sync();
 #endif
     __syncthreads();
+  }
+
+  // Shared memory must outlive the other blocks' reads. Relaxed, so as not to wait for the stores.
+  __device__ static void await_other_readers() {
+#if __CUDA_ARCH__ >= 900
+    if (gridDim.x > 1)
+      asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
   }
 
   __device__ Quad load_quad(int split, int offset) const {

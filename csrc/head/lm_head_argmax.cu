@@ -100,7 +100,8 @@ class ArgmaxEpilogue {
 
   __device__ ArgmaxKey key_of(Leader leader) const {
     const int order = static_cast<uint16_t>(~leader);
-    const uint32_t row = tiling_.first_row(order / Sums::kHalves) + Sums::row(order % Sums::kHalves);
+    const uint32_t row =
+        tiling_.first_row(order / Sums::kHalves) + Sums::row(order % Sums::kHalves);
     return leader ? make_key(leader >> kOrderBits, row) : 0;
   }
 

@@ -11,6 +11,8 @@ constexpr int kThreads = 256;
 constexpr int kLoadsInFlight = 4;
 constexpr int kMaxParts = 2;
 constexpr int kCacheLineBytes = 128;
+constexpr int kPieceBytes = 1024;
+constexpr int kMinResidentBlocks = 4;
 
 struct NormParams {
   NormPart parts[kMaxParts];
@@ -27,65 +29,82 @@ __device__ void prefetch_to_l2(Address data, int64_t bytes) {
   }
 }
 
+__host__ __device__ int pieces_per_row(const Prefetch& prefetch) {
+  return ceil_div(prefetch.row_bytes, kPieceBytes);
+}
+
+// A piece for each thread.
+__device__ void prefetch_piece(const Prefetch& prefetch, int block) {
+#if __CUDA_ARCH__ >= 900
+  const int piece = block * kThreads + threadIdx.x;
+  const int row = piece / pieces_per_row(prefetch);
+  const int offset = piece % pieces_per_row(prefetch) * kPieceBytes;
+  if (row >= prefetch.rows) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                   prefetch.data + row * prefetch.pitch_bytes + offset),
+               "r"(min(kPieceBytes, prefetch.row_bytes - offset)));
+#endif
+}
+
 __device__ int64_t source_row(const NormPart& part, int64_t token) {
   if (!part.ids) return token;
   return part.ids_are_int64 ? pointer<int64_t>(part.ids)[token] : pointer<int32_t>(part.ids)[token];
 }
 
-// Calls visit(index, pack) for this thread's packs of a row, with several loads in flight.
-template <typename Row, typename Visit>
-__device__ void for_each_pack(const Row* row, int packs, int64_t stride, Visit visit) {
-  for (int64_t first = threadIdx.x; first < packs; first += kThreads * kLoadsInFlight) {
-    Row loaded[kLoadsInFlight];
+// Calls use(index, load(index)) for this thread's packs of a row, with several loads in flight.
+template <typename Load, typename Use>
+__device__ void for_each_pack(int packs, Load load, Use use) {
+  for (int first = threadIdx.x; first < packs; first += kThreads * kLoadsInFlight) {
+    decltype(load(0)) loaded[kLoadsInFlight];
 #pragma unroll
-    for (int load = 0; load < kLoadsInFlight; ++load) {
-      const int64_t index = first + load * kThreads;
-      if (index < packs) loaded[load] = row[index * stride];
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (first + i * kThreads < packs) loaded[i] = load(first + i * kThreads);
     }
 #pragma unroll
-    for (int load = 0; load < kLoadsInFlight; ++load) {
-      const int64_t index = first + load * kThreads;
-      if (index < packs) visit(index, loaded[load]);
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (first + i * kThreads < packs) use(first + i * kThreads, loaded[i]);
     }
   }
 }
 
-template <typename Weight, typename T, int kPack>
-__device__ void scale_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
-                          float inverse_rms, Pack<T, kPack>* output) {
-  for_each_pack(input, packs, part.input.column_stride, [&](int64_t index, Pack<T, kPack> pack) {
-    const auto weights = pointer<const Pack<Weight, kPack>>(part.weight)[index];
+template <typename Weight, typename T, int kPack, typename Load>
+__device__ void scale_row(const NormPart& part, int packs, Load load_input, float inverse_rms,
+                          Pack<T, kPack>* output) {
+  struct Operands {
+    Pack<T, kPack> input;
+    Pack<Weight, kPack> weight;
+  };
+  const auto load = [&](int index) {
+    return Operands{load_input(index), pointer<const Pack<Weight, kPack>>(part.weight)[index]};
+  };
+  for_each_pack(packs, load, [&](int index, const Operands& operands) {
+    Pack<T, kPack> scaled;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      float unit = static_cast<float>(pack.item[i]) * inverse_rms;
-      float scale = static_cast<float>(weights.item[i]);
+      float unit = static_cast<float>(operands.input.get(i)) * inverse_rms;
+      float scale = static_cast<float>(operands.weight.get(i));
       if (part.unit_offset) scale += 1.0f;
       if (part.cast_first) {
         unit = round_to<T>(unit);
         scale = round_to<Weight>(scale);
       }
-      pack.item[i] = static_cast<T>(unit * scale);
+      scaled.set(i, static_cast<T>(unit * scale));
     }
-    output[index] = pack;
+    output[index] = scaled;
   });
 }
 
-// A block for each token (x) and part (y).
+// A block for each token (x) and part (y), then blocks that only prefetch.
 template <typename T, int kPack>
-__global__ void __launch_bounds__(kThreads) rms_norm_kernel(const __grid_constant__ NormParams p) {
+__global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
+    rms_norm_kernel(const __grid_constant__ NormParams p) {
   using Row = Pack<T, kPack>;
   using Reduce = cub::BlockReduce<float, kThreads>;
   __shared__ typename Reduce::TempStorage reduce_storage;
   __shared__ float inverse_rms;
 
   if (blockIdx.x >= p.output.rows) {
-#if __CUDA_ARCH__ >= 900
-    const int item = (blockIdx.x - p.output.rows) * kThreads + threadIdx.x;
-    const Prefetch& f = p.prefetch;
-    if (blockIdx.y == 0 && item < f.rows * f.splits) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(f.data + item / f.splits * f.row_bytes + item % f.splits * f.split_bytes), "r"(f.bytes));
-    }
-#endif
+    if (blockIdx.y == 0) prefetch_piece(p.prefetch, blockIdx.x - p.output.rows);
     return;
   }
 
@@ -119,19 +138,19 @@ __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const __grid_constan
   Row* output = reinterpret_cast<Row*>(output_start);
   const Row* input =
       reinterpret_cast<const Row*>(pointer<T>(part.input.data) + row * part.input.row_stride);
+  const auto load = [&](int index) { return input[index * part.input.column_stride]; };
 
   if (!part.weight) {
-    for_each_pack(input, packs, part.input.column_stride,
-                  [&](int64_t index, Row pack) { output[index] = pack; });
+    for_each_pack(packs, load, [&](int index, Row pack) { output[index] = pack; });
     return;
   }
 
   // First pass: the root mean square.
   float squares = 0.0f;
-  for_each_pack(input, packs, part.input.column_stride, [&](int64_t, Row pack) {
+  for_each_pack(packs, load, [&](int, Row pack) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      const float value = static_cast<float>(pack.item[i]);
+      const float value = static_cast<float>(pack.get(i));
       squares += value * value;
     }
   });
@@ -141,9 +160,9 @@ __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const __grid_constan
 
   // Second pass, from L1: scale and store.
   if (part.weight_is_fp32) {
-    scale_row<float>(part, input, packs, inverse_rms, output);
+    scale_row<float>(part, packs, load, inverse_rms, output);
   } else {
-    scale_row<T>(part, input, packs, inverse_rms, output);
+    scale_row<T>(part, packs, load, inverse_rms, output);
   }
 }
 
@@ -159,15 +178,21 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
               const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch) {
   require(!parts.empty() && parts.size() <= kMaxParts, "rms_norm takes one or two parts");
   const NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words, prefetch};
-  const LaunchShape shape{dim3(output.rows + ceil_div(prefetch.rows * prefetch.splits, kThreads), parts.size()), kThreads};
+  const int prefetch_blocks = ceil_div(prefetch.rows * pieces_per_row(prefetch), kThreads);
+  const LaunchShape shape{dim3(output.rows + prefetch_blocks, parts.size()), kThreads};
+  select_device(queue.device);
   dispatch_dtype(dtype, [&](auto element) {
     using T = decltype(element);
     bool vectors = has_vector_rows<T>(output);
     for (const NormPart& part : parts) {
       vectors = vectors && has_vector_rows<T>(part.input) && part.weight % kVectorBytes == 0;
     }
-    launch(queue, shape, vectors ? rms_norm_kernel<T, kVectorSize<T>> : rms_norm_kernel<T, 1>,
-           params);
+    const auto kernel = vectors ? rms_norm_kernel<T, kVectorSize<T>> : rms_norm_kernel<T, 1>;
+    // With another split of L1, the weight stream could not start on the same multiprocessor.
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared),
+               "set the shared-memory carve-out");
+    launch(queue, shape, kernel, params);
   });
 }
 

@@ -22,7 +22,6 @@ struct Ring {
   int slabs_per_stage;
   int weight_bytes;  // in one slab
   int slab_bytes;
-  int knobs;
 
   __host__ __device__ int stage_bytes() const { return slabs_per_stage * slab_bytes; }
   __host__ __device__ int data_bytes() const { return stages * stage_bytes(); }
@@ -58,7 +57,8 @@ struct DepthRange {
   }
 };
 
-// The shuffle tells the compiler that the value is uniform, as wgmma's operands and branches must be.
+// The shuffle tells the compiler that the value is uniform, as wgmma's operands and branches must
+// be.
 __device__ inline int first_thread_of_warp() { return __shfl_sync(kFullWarp, threadIdx.x, 0); }
 
 template <typename T>
@@ -69,7 +69,7 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
   const DepthRange range(tiling.depth, step_columns);
   const int loads = tiling.waves() * range.steps;
   // The weight is read once, so it should not push the activations or anything else out of L2.
-  const uint64_t read_once = ring.knobs & 1 ? evict_normal_policy() : evict_first_policy();
+  const uint64_t read_once = evict_first_policy();
   const uint64_t read_often = evict_normal_policy();
 
   const auto load_slabs = [&](const CUtensorMap& map, int offset, int row, int load, int stage,
@@ -92,7 +92,6 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
 
   // Fill the ring with weights while the norm still runs, and add its result when it ends.
   const int early = min(loads, ring.stages);
-  if (ring.knobs & 8) release_next_launch();
   for (int load = 0; load < early; ++load) load_weights(load, load);
   wait_for_previous_launch();
   for (int load = 0; load < early; ++load) load_activations(load, load);
@@ -104,6 +103,7 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
     load_weights(load, position.stage);
     load_activations(load, position.stage);
   }
+  // Memory is about to fall idle, so let the next kernel begin to ask for its data.
   release_next_launch();
 }
 

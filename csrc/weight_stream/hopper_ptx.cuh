@@ -118,7 +118,8 @@ __device__ inline void await_products() {
   if constexpr (kTokens == 128) MTP_WGMMA(type, 128, 64, "%64, %65")
 // clang-format on
 
-// sums += weights [64, 16] times activations [kTokens, 16] transposed, by the four warps of a group.
+// sums += weights [64, 16] times activations [kTokens, 16] transposed, by the four warps of a
+// group.
 template <typename T, int kTokens>
 __device__ void multiply(TileSums<kTokens>& sums, uint64_t weights, uint64_t activations) {
   static_assert(kTokens == 16 || kTokens == 32 || kTokens == 64 || kTokens == 128);

@@ -21,7 +21,7 @@ void launch_hopper(const Queue& queue, const Product& product, const StreamPlan&
   const Tiling tiling = make_tiling(product, plan);
   const int weight_bytes = tiling.groups * kGroupRows * kSlabBytes;
   const hopper::Ring ring{plan.stages, plan.slabs_per_stage, weight_bytes,
-                          weight_bytes + kTokens * kSlabBytes, plan.knobs};
+                          weight_bytes + kTokens * kSlabBytes};
   require(tiling.groups <= hopper::kMaxGroups<kTokens>, "the plan's tile is too tall");
   require(Epilogue::shared_bytes(tiling) <= ring.data_bytes(), "the plan's ring is too small");
   select_device(queue.device);
@@ -29,7 +29,7 @@ void launch_hopper(const Queue& queue, const Product& product, const StreamPlan&
          {dim3(plan.splits, plan.row_blocks), tiling.groups * kGroupThreads + kWarpSize,
           ring.shared_bytes(), plan.splits},
          hopper::weight_stream_kernel<T, kTokens, Epilogue>,
-         slab_map(product.weight, plan.tile_rows, plan.knobs), slab_map(product.activations, tiling.tokens, plan.knobs),
+         slab_map(product.weight, plan.tile_rows), slab_map(product.activations, tiling.tokens),
          tiling, ring, params);
 }
 

@@ -47,10 +47,10 @@ __device__ inline void load_fragments(uint32_t (&fragments)[4], const uint8_t* r
                : "memory");
 }
 
-#define MTP_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type             \
+#define MTP_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 // d [16, 8] += a [16, 16] times b [8, 16] transposed.

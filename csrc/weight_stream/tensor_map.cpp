@@ -21,7 +21,7 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-CUtensorMap slab_map(const Matrix& matrix, int box_rows, int knobs) {
+CUtensorMap slab_map(const Matrix& matrix, int box_rows) {
   static const auto encode = find_encoder();
   const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
   const cuuint64_t row_bytes[] = {cuuint64_t(matrix.row_stride * kElementBytes)};
@@ -31,7 +31,7 @@ CUtensorMap slab_map(const Matrix& matrix, int box_rows, int knobs) {
   const CUresult status = encode(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, reinterpret_cast<void*>(matrix.data), sizes,
       row_bytes, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      knobs & 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("mtp-ops could not describe a matrix to the copy engine: CUresult " +
                              std::to_string(status));

@@ -5,7 +5,7 @@ from torch import Tensor
 
 VALUE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ID_DTYPES = (torch.int32, torch.int64)
-# The kernels count rows and columns in 32 bits, with room to round up to a tile. Offsets are 64-bit.
+# The kernels count rows and columns in 32 bits, with room to round up. Offsets are 64-bit.
 MAX_SIZE = 2**30
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-extension: Any
 try:
     # A top-level module, so that a checkout in the working directory does not hide it.
     import _mtp_ops_cuda as extension

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.ops import _checks, _cuda
+from mtp_ops.ops._plan import NO_PREFETCH, Prefetch
 
 
 class Style(NamedTuple):
@@ -22,7 +23,6 @@ STYLES = {
     "offset_cast_then_scale": Style(cast_first=True, unit_offset=True),
     "offset_scale_then_cast": Style(cast_first=False, unit_offset=True),
 }
-PREFETCH: Any = None
 
 
 def flatten_rows(tensor: Tensor) -> Tensor:
@@ -74,7 +74,13 @@ class Norm(NamedTuple):
         return flatten_rows((unit * scale).to(rows.dtype))
 
 
-def launch(queue: Any, norms: Sequence[Norm], output: Tensor, clear: Tensor | None = None) -> None:
+def launch(
+    queue: Any,
+    norms: Sequence[Norm],
+    output: Tensor,
+    prefetch: Prefetch = NO_PREFETCH,
+    clear: Tensor | None = None,
+) -> None:
     """Write the norms side by side into ``output``, and zero the int64 tensor ``clear``."""
     # Any copies must stay alive until the launch is queued.
     operands = [
@@ -100,5 +106,5 @@ def launch(queue: Any, norms: Sequence[Norm], output: Tensor, clear: Tensor | No
         _cuda.matrix(output),
         _cuda.address(clear),
         0 if clear is None else clear.numel(),
-        _cuda.extension.Prefetch(*(PREFETCH or (0,) * 6)),
+        _cuda.extension.Prefetch(*prefetch),
     )

@@ -1,4 +1,7 @@
-"""Chooses, from shapes, between the weight-streaming kernel and torch's matmul, and its tiles."""
+"""Chooses, from shapes, between the weight stream and torch's matmul, and the stream's tiles.
+
+benchmarks/paths.py measures each choice against the others.
+"""
 
 import functools
 from typing import NamedTuple
@@ -12,13 +15,19 @@ from mtp_ops.ops._cuda import Device
 _VECTOR_BYTES = 16
 _SLAB_BYTES = 128
 _GROUP_ROWS = 64
-_RING_OVERHEAD_BYTES = 2048
-_MAX_STAGES = 32
-_PORTABLE_STAGES = 4
-_HOPPER_TOKEN_TILES = (16, 32, 64, 128)
+_TALLEST_TILE = {16: 256, 32: 256, 64: 256, 128: 192}  # of the Hopper loop, by token tile
 _PORTABLE_TOKEN_TILES = {2: (16, 64), 4: (16,)}  # by element size
+_PORTABLE_STAGES = 4
 
+# For the ring's barriers and alignment, and for a block of the norm to run beside it.
+_SPARE_SHARED_BYTES = 5120
+_PORTABLE_BLOCKS_PER_MULTIPROCESSOR = 4
 _MIN_TILE_ROWS = 8
+_MIN_SPLIT_DEPTH = 512
+# Past this many tokens cuBLAS multiplies faster. That outweighs writing the logits, except in a
+# shallow head, whose logits are large beside its weight.
+_MAX_TOKENS = 64
+_SHALLOW_DEPTH = 2048
 
 
 class Plan(NamedTuple):
@@ -31,7 +40,25 @@ class Plan(NamedTuple):
     splits: int = 1
     stages: int = _PORTABLE_STAGES
     slabs_per_stage: int = 1
-    knobs: int = 0
+
+
+class Prefetch(NamedTuple):
+    """``Prefetch`` in csrc/kernels.h."""
+
+    address: int
+    rows: int
+    pitch_bytes: int
+    row_bytes: int
+
+
+class PrefetchSize(NamedTuple):
+    total_bytes: int
+    row_step: int  # skipping rows keeps memory busy while the stream reads the others from L2
+
+
+NO_PREFETCH = Prefetch(0, 0, 0, 0)
+HEAD_PREFETCH = PrefetchSize(16 << 20, 4)
+PROJECTION_PREFETCH = PrefetchSize(0 << 20, 1)
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -40,17 +67,35 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     """None means torch's matmul."""
+    rows, depth = weight.shape
     if not _can_stream(weight):
         return None
-    return _head(device, tokens, weight.shape[0], weight.element_size())
+    if _cuda.requested_path() == "portable":
+        return _portable(device, tokens, rows, weight.element_size(), persistent=True)
+    limit = max(_TALLEST_TILE) if depth <= _SHALLOW_DEPTH else _MAX_TOKENS
+    return (
+        _hopper_head(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
+    )
 
 
 def for_projection(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     """None means torch's matmul."""
+    rows, depth = weight.shape
     if not _can_stream(weight):
         return None
-    rows, depth = weight.shape
-    return _projection(device, tokens, rows, depth, weight.element_size())
+    if _cuda.requested_path() == "portable":
+        return _portable(device, tokens, rows, weight.element_size(), persistent=False)
+    fits = _fits_hopper(device, tokens, _MAX_TOKENS, weight)
+    return _hopper_projection(device, tokens, rows, depth) if fits else None
+
+
+def prefetch(plan: Plan, weight: Tensor, size: PrefetchSize) -> Prefetch:
+    if not plan.hopper:
+        return NO_PREFETCH
+    row_bytes = weight.shape[1] * weight.element_size()
+    rows = min(weight.shape[0] // size.row_step, size.total_bytes // row_bytes)
+    pitch_bytes = weight.stride(0) * weight.element_size() * size.row_step
+    return Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes) if rows else NO_PREFETCH
 
 
 def _can_stream(weight: Tensor) -> bool:
@@ -66,10 +111,8 @@ def _can_stream(weight: Tensor) -> bool:
     )
 
 
-def _token_tile(device: Device, tokens: int, element_bytes: int) -> tuple[bool, int | None]:
-    hopper = device.hopper and element_bytes == 2
-    tiles = _HOPPER_TOKEN_TILES if hopper else _PORTABLE_TOKEN_TILES[element_bytes]
-    return hopper, next((tile for tile in tiles if tokens <= tile), None)
+def _fits_hopper(device: Device, tokens: int, limit: int, weight: Tensor) -> bool:
+    return device.hopper and weight.element_size() == 2 and tokens <= limit
 
 
 def _even_tile_rows(rows: int, blocks: int, tallest: int) -> int:
@@ -78,39 +121,48 @@ def _even_tile_rows(rows: int, blocks: int, tallest: int) -> int:
     return max(ceil_div(rows, blocks * waves), _MIN_TILE_ROWS)
 
 
-def _stages(device: Device, token_tile: int, tile_rows: int, slabs: int) -> int:
-    slab_rows = ceil_div(tile_rows, _GROUP_ROWS) * _GROUP_ROWS + token_tile
-    fitting = (device.shared_bytes - _RING_OVERHEAD_BYTES) // (slabs * slab_rows * _SLAB_BYTES)
-    return min(fitting, _MAX_STAGES)
-
-
-@functools.lru_cache(maxsize=1024)
-def _head(device: Device, tokens: int, rows: int, element_bytes: int) -> Plan | None:
-    hopper, token_tile = _token_tile(device, tokens, element_bytes)
-    if token_tile is None:
-        return None
-    if not hopper:
-        block_bytes = _PORTABLE_STAGES * (_GROUP_ROWS + token_tile) * _SLAB_BYTES
-        blocks = device.multiprocessors * min(device.shared_bytes // block_bytes, 4)
-        tile_rows = _even_tile_rows(rows, blocks, _GROUP_ROWS)
-        return Plan(False, token_tile, tile_rows, min(blocks, ceil_div(rows, tile_rows)))
-    tile_rows = _even_tile_rows(rows, device.multiprocessors, 192 if token_tile == 128 else 256)
-    blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
-    return Plan(True, token_tile, tile_rows, blocks, 1, _stages(device, token_tile, tile_rows, 1))
-
-
-@functools.lru_cache(maxsize=1024)
-def _projection(
-    device: Device, tokens: int, rows: int, depth: int, element_bytes: int
+def _portable(
+    device: Device, tokens: int, rows: int, element_bytes: int, *, persistent: bool
 ) -> Plan | None:
-    hopper, token_tile = _token_tile(device, tokens, element_bytes)
+    token_tile = next((n for n in _PORTABLE_TOKEN_TILES[element_bytes] if tokens <= n), None)
     if token_tile is None:
         return None
-    if not hopper:
-        tile_rows = _even_tile_rows(rows, device.multiprocessors * 2, _GROUP_ROWS)
-        return Plan(False, token_tile, tile_rows, ceil_div(rows, tile_rows))
-    splits = 2 if rows > 2048 else 8
-    clusters = _cuda.extension.resident_clusters(device.ordinal, splits)
-    tile_rows = _even_tile_rows(rows, clusters, 192)
-    stages = _stages(device, token_tile, tile_rows, 1)
-    return Plan(True, token_tile, tile_rows, ceil_div(rows, tile_rows), splits, stages)
+    block_bytes = _PORTABLE_STAGES * (_GROUP_ROWS + token_tile) * _SLAB_BYTES
+    resident = min(device.shared_bytes // block_bytes, _PORTABLE_BLOCKS_PER_MULTIPROCESSOR)
+    blocks = device.multiprocessors * resident
+    tile_rows = _even_tile_rows(rows, blocks, _GROUP_ROWS)
+    tiles = ceil_div(rows, tile_rows)
+    return Plan(False, token_tile, tile_rows, min(blocks, tiles) if persistent else tiles)
+
+
+def _hopper_token_tile(tokens: int) -> int:
+    return next(tile for tile in _TALLEST_TILE if tokens <= tile)
+
+
+def _ring(device: Device, token_tile: int, tile_rows: int) -> tuple[int, int]:
+    """Stages, and slabs in each. Memory serves longer runs of a row faster."""
+    slab_rows = ceil_div(tile_rows, _GROUP_ROWS) * _GROUP_ROWS + token_tile
+    slabs = (device.shared_bytes - _SPARE_SHARED_BYTES) // (slab_rows * _SLAB_BYTES)
+    slabs_per_stage = 4 if slabs >= 3 * 4 else 2
+    return slabs // slabs_per_stage, slabs_per_stage
+
+
+@functools.lru_cache(maxsize=1024)
+def _hopper_head(device: Device, tokens: int, rows: int) -> Plan:
+    token_tile = _hopper_token_tile(tokens)
+    tile_rows = _even_tile_rows(rows, device.multiprocessors, _TALLEST_TILE[token_tile])
+    blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
+    return Plan(True, token_tile, tile_rows, blocks, 1, *_ring(device, token_tile, tile_rows))
+
+
+@functools.lru_cache(maxsize=1024)
+def _hopper_projection(device: Device, tokens: int, rows: int, depth: int) -> Plan:
+    """Splits the depth until full-height tiles fill the device, or the pieces get too short."""
+    token_tile = _hopper_token_tile(tokens)
+    for splits in (2, 4, 8):
+        clusters = max(_cuda.extension.resident_clusters(device.ordinal, splits), 1)
+        if rows >= clusters * _GROUP_ROWS or depth <= splits * _MIN_SPLIT_DEPTH:
+            break
+    tile_rows = max(_even_tile_rows(rows, clusters, _TALLEST_TILE[token_tile]), _GROUP_ROWS)
+    ring = _ring(device, token_tile, tile_rows)
+    return Plan(True, token_tile, tile_rows, ceil_div(rows, tile_rows), splits, *ring)

@@ -179,7 +179,8 @@ def _kernel(call: _Call) -> HeadOutputs:
             return outputs._replace(logits=logits)
 
         scratch = outputs.tokens.new_empty(count + 1)
-        _norm.launch(queue, [call.norm], normed, clear=scratch)
+        prefetch = _plan.prefetch(plan, linear.weight, _plan.HEAD_PREFETCH)
+        _norm.launch(queue, [call.norm], normed, prefetch, clear=scratch)
         addresses = map(_cuda.address, (outputs.tokens, outputs.values, outputs.logits, scratch))
         _cuda.extension.lm_head_argmax(
             queue,

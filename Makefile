@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+# What to install beside the package; .ci/run names other versions here.
+REQUIREMENTS ?= requirements-newest.txt
+TESTS ?= tests
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+CUDA_SOURCES := $(shell find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint format install
+
+demo: install
+	$(BIN)/python examples/compile_mtp_head.py $(ARGS)
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(TESTS)
+
+lint: $(VENV)/.linters install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.linters
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+install: $(VENV)/.installed
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+# Editable, so only a change to the kernels or the build needs another install.
+$(VENV)/.installed: pyproject.toml $(REQUIREMENTS) csrc/CMakeLists.txt $(CUDA_SOURCES) | $(BIN)/uv
+	@echo "Installing into $(VENV); the kernels are built if nvcc is found."
+	$(INSTALL) --requirement $(REQUIREMENTS) --reinstall-package mtp-ops --editable '.[test]'
+	touch $@
+
+$(VENV)/.linters: requirements-lint.txt | $(BIN)/uv
+	$(INSTALL) --requirement $<
+	touch $@

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Runs the op tests on the GPU under compute-sanitizer. Usage: tests/sanitize.sh memcheck|racecheck
+set -euo pipefail
+cd "$(dirname "$0")"
+
+# Without torch's cache each tensor is its own allocation, so a stray access is seen.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1 MTP_OPS_TEST_EXAMPLES="${MTP_OPS_TEST_EXAMPLES:-25}"
+compute-sanitizer --tool "${1:?name a tool: memcheck or racecheck}" --error-exitcode 1 \
+  --kernel-name kns=3mtp \
+  pytest -q -m cuda -k "not opcheck and not across_blocks and not more_rows" "${@:2}" \
+  test_argmax.py test_eh_proj.py test_lm_head_argmax.py

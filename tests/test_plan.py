@@ -1,0 +1,71 @@
+"""The launch plans, checked without a GPU against what the kernels require of them."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtp_ops.ops import _cuda, _plan
+
+H100 = _cuda.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
+A10 = _cuda.Device(0, 72, 101376, hopper=False, overlaps_launches=False)
+
+
+@pytest.fixture(autouse=True)
+def _cluster_counts(monkeypatch):
+    counts = {2: 66, 4: 30, 8: 15}
+    extension = SimpleNamespace(resident_clusters=lambda _, splits: counts[splits])
+    monkeypatch.setattr(_cuda, "extension", extension)
+    yield
+    _plan._hopper_projection.cache_clear()
+
+
+def weight(rows, depth, dtype=torch.bfloat16):
+    return torch.empty(rows, depth, dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize(("device", "path"), [(H100, "auto"), (A10, "portable")])
+@given(tokens=st.integers(1, 64), rows=st.integers(1, 10**6), vectors=st.integers(1, 4096))
+def test_plans_cover_the_weight_and_fit_the_device(
+    monkeypatch, device, path, tokens, rows, vectors
+):
+    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
+    matrix = weight(rows, 8 * vectors)
+    head = _plan.for_head(device, tokens, matrix)
+    projection = _plan.for_projection(device, tokens, matrix)
+    assert head.splits == 1
+    assert head.row_blocks <= _plan.ceil_div(rows, head.tile_rows)
+    assert projection.row_blocks == _plan.ceil_div(rows, projection.tile_rows)
+    for plan in (head, projection):
+        slab_rows = _plan.ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
+        assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes
+        assert tokens <= plan.token_tile
+        assert 2 <= plan.stages <= 32
+        for size in (_plan.HEAD_PREFETCH, _plan.PROJECTION_PREFETCH):
+            ahead = _plan.prefetch(plan, matrix, size)
+            assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "matrix", "streams"),
+    [
+        (H100, 64, weight(129280, 7168), True),
+        (H100, 65, weight(129280, 7168), False),
+        (H100, 128, weight(248320, 1024), True),
+        (H100, 129, weight(248320, 1024), False),
+        (H100, 1, weight(1024, 1020), False),
+        (H100, 1, weight(1024, 1024).T, False),
+        (H100, 1, weight(1, 1024).expand(8, 1024), False),
+        (A10, 1, weight(129280, 7168), False),
+    ],
+)
+def test_when_the_head_streams(device, tokens, matrix, streams):
+    assert (_plan.for_head(device, tokens, matrix) is not None) == streams
+
+
+def test_an_unknown_path_is_refused(monkeypatch):
+    monkeypatch.setenv(_cuda.PATH_VARIABLE, "fast")
+    with pytest.raises(ValueError, match=r"MTP_OPS_PATH must be one of .* got 'fast'"):
+        _plan.for_head(H100, 1, weight(8, 8))

@@ -1,0 +1,61 @@
+"""transformers' own MtpModel and norms, unedited."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from heads import Head, check, inputs
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import MtpModel
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm
+
+SHARED = Path(os.environ.get("MTP_OPS_SHARED", Path(__file__).parents[2] / "shared"))
+
+
+@pytest.fixture(scope="module")
+def tiny_checkpoint():
+    path = SHARED / "tools" / "tiny_checkpoint.py"
+    if not path.exists():
+        pytest.skip(f"the checkpoint writer is not at {path}; set MTP_OPS_SHARED")
+    spec = importlib.util.spec_from_file_location("tiny_checkpoint", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "dynamic", "settings"),
+    [
+        ("deepseek_v3", 1, False, {}),
+        ("glm4_moe", 1, False, {"mtp_hidden_states_first": True}),
+        ("llama", 2, True, {"unpadded_vocab_size": 200}),
+    ],
+)
+def test_mtp_model(device, tiny_checkpoint, tmp_path, family, layers, dynamic, settings):
+    tiny_checkpoint.write_tiny_checkpoint(
+        family, tmp_path, num_hidden_layers=2, num_mtp_layers=layers
+    )
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    model.config.update(settings)
+    tiny_checkpoint.register_mtp_weights(model)
+    head = MtpModel.from_pretrained(model).to(device).eval()
+
+    ids = torch.randint(200, (2, 3), device=device)
+    positions = torch.arange(1, 4, device=device).repeat(2, 1)
+    arguments = (ids, torch.randn(2, 3, 64, device=device), torch.ones_like(ids), positions, None)
+    report = check(head, *arguments, dynamic=dynamic)
+    assert report.fusions == {"eh_proj": layers, "lm_head_argmax": layers}, report
+    assert report.misses == []
+    assert (report.captures > 0) == (device == "cuda"), report
+
+
+@pytest.mark.parametrize("norm", [Gemma3RMSNorm, Qwen3NextRMSNorm])
+def test_offset_norms(device, norm):
+    head = Head(norm).to(device)
+    for module in (head.enorm, head.hnorm, head.norm):
+        module.weight.normal_()
+    report = check(head, *inputs(2, 3, device=device), dynamic=True)
+    assert (report.fusions, report.misses) == ({"eh_proj": 1, "lm_head_argmax": 1}, [])
