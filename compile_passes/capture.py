@@ -49,15 +49,17 @@ class Signature:
             tensor.device
             for node in module.graph.nodes
             for tensor in hazards.tensors_of(node)
-            if tensor.device.type != "cpu"
+            if hazards.on_gpu(tensor)
         }
 
     def inputs(self, found: Findings) -> Inputs:
-        if [device.type for device in self._devices] != ["cuda"]:
+        if len(self._devices) != 1:
             raise NotCapturable("it uses several GPUs" if self._devices else "it is not on a GPU")
         if found.capture_blockers:
             raise NotCapturable(found.capture_blockers[0])
-        if not all(compat.is_plain_tensor(tensor) and tensor.is_cuda for tensor in self._results):
+        if not all(
+            compat.is_plain_tensor(tensor) and hazards.on_gpu(tensor) for tensor in self._results
+        ):
             raise NotCapturable("it returns something other than plain GPU tensors")
         numbers: list[int] = []
         scalars: list[int] = []
@@ -65,8 +67,10 @@ class Signature:
         for index, example in enumerate(self._examples):
             if isinstance(example, int | torch.SymInt):
                 numbers.append(index)
-            elif compat.is_plain_tensor(example) and (example.is_cuda or example.dim() == 0):
-                (on_gpu if example.is_cuda else scalars).append(index)
+            elif compat.is_plain_tensor(example) and (
+                hazards.on_gpu(example) or example.dim() == 0
+            ):
+                (on_gpu if hazards.on_gpu(example) else scalars).append(index)
             else:
                 raise NotCapturable("it takes something other than sizes and plain GPU tensors")
 

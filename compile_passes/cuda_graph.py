@@ -42,14 +42,16 @@ class _Lane:
         self._capture_stream = torch.cuda.Stream(device)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
-    def capture(self, call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    def capture(
+        self, run: Callable[..., Any], args: Sequence[Any]
+    ) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph = torch.cuda.CUDAGraph()
         sibling = next(iter(self._graphs), None)  # a pool ends with its last graph
         pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
         with self._on_capture_stream():
             _begin(graph, pool)
             try:
-                results = call()
+                results = run(*args)
             except BaseException:
                 self._abandon(graph, pool)
                 raise
@@ -154,7 +156,8 @@ class CudaGraph:
         self._buffers += [_whole_span(own_args[index]) for index in self._strided]
 
         with self._lane.lock:
-            self._graph, results = self._lane.capture(lambda: run(*own_args))
+            self._copy_in(args)
+            self._graph, results = self._lane.capture(run, own_args)
         self._is_sequence = isinstance(results, tuple | list)
         self._plan_results(results if self._is_sequence else [results], own_args)
 
@@ -191,13 +194,16 @@ class CudaGraph:
                 view = _View.of(result, False, base_of[storage], self._bases[base_of[storage]])
                 self._results.append(functools.partial(_view, view))
 
-    def replay(self, args: Sequence[Any]) -> Any:
+    def _copy_in(self, args: Sequence[Any]) -> None:
         sources = [args[index] for index in self._dense]
         if self._strided:
             sources += [_whole_span(args[index]) for index in self._strided]
+        if sources:
+            compat.copy_each(self._buffers, sources)
+
+    def replay(self, args: Sequence[Any]) -> Any:
         with self._lane.lock:
-            if sources:
-                compat.copy_each(self._buffers, sources)
+            self._copy_in(args)
             self._graph.replay()
             clones = [base.clone() for base in self._bases]
         results = [make(args, clones) for make in self._results]

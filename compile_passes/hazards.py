@@ -18,6 +18,10 @@ _CONTROL_FLOW = ("cond", "while_loop")
 _COLLECTIVE_NAMESPACE = "_c10d_functional"
 
 
+def on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def tensors_of(node: Node, key: str = "example_value") -> list[torch.Tensor]:
     leaves = compat.tree_leaves(node.meta.get(key))
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -82,14 +86,14 @@ def _is_host_collective(node: Node) -> bool:
 
 def _mixes_in_host(inputs: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
     """A CPU scalar beside GPU tensors is fine: it becomes a kernel argument."""
-    if any(tensor.is_cuda for tensor in inputs):
-        inputs = [tensor for tensor in inputs if tensor.is_cuda or tensor.dim() > 0]
+    if any(map(on_gpu, inputs)):
+        inputs = [tensor for tensor in inputs if on_gpu(tensor) or tensor.dim() > 0]
     return bool(results) and len({tensor.device for tensor in inputs + results}) > 1
 
 
 def works_on_host(node: Node, key: str = "example_value") -> bool:
     """Whether the node fills a CPU tensor, which a replay would not do again."""
-    return any(not tensor.is_cuda and tensor.dim() > 0 for tensor in tensors_of(node, key))
+    return any(not on_gpu(tensor) and tensor.dim() > 0 for tensor in tensors_of(node, key))
 
 
 def note_capture_facts(graph: torch.fx.Graph) -> None:
@@ -125,5 +129,5 @@ def _blocks_capture(node: Node) -> bool:
         compat.is_cudagraph_unsafe_fx_node(node)
         or works_on_host(node, "val")
         or _mixes_in_host(input_tensors(node, "val"), results)
-        or (draws and not all(tensor.is_cuda for tensor in results))
+        or (draws and not all(map(on_gpu, results)))
     )

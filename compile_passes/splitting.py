@@ -61,7 +61,7 @@ def _calls(graph: Graph) -> list[Node]:
 
 
 def _reasons(graph: Graph, options: Options) -> dict[Node, str | None]:
-    on_gpu = any(tensor.is_cuda for node in graph.nodes for tensor in hazards.tensors_of(node))
+    on_gpu = any(any(map(hazards.on_gpu, hazards.tensors_of(node))) for node in graph.nodes)
     reasons = {}
     for node in _calls(graph):
         reason = hazards.why_split(node, options.split_ops, options.cudagraphs)

@@ -1,9 +1,10 @@
-"""Splitting and capture. On the CPU the same programs run split but uncaptured."""
+"""Splitting and capture. Without a GPU, the graphs are simulated."""
 
 import gc
 import threading
 
 import pytest
+import simulated_graphs
 import torch
 from heads import Head, check, compiled, inputs
 
@@ -38,8 +39,11 @@ ops = torch.ops.pieces
 SPLIT = ["pieces::counted", "pieces::pair", "pieces::bump"]
 
 
-def assert_captures(report, device, count):
-    assert report.captures == (count if device == "cuda" else 0), report
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        simulated_graphs.install(monkeypatch)
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -62,7 +66,7 @@ def test_a_split_op_runs_on_every_call(device, op, split_ops):
     assert len(CALLS) == 6  # three of eager's
     assert (report.pieces, report.fusions) == (2, {"eh_proj": 1, "lm_head_argmax": 1})
     assert "eager: pieces::" in str(report)
-    assert_captures(report, device, 2)
+    assert report.captures == 2, report
 
 
 def _sizes_cross(x, scale):
@@ -139,7 +143,7 @@ def test_results_outlive_later_calls(device, split_ops):
     with compile_passes.record() as report:
         results = [ours(x) for x in xs]
     torch.testing.assert_close(results, [model(x) for x in xs])
-    assert_captures(report, device, 2 if split_ops else 1)
+    assert report.captures == (2 if split_ops else 1), report
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -165,7 +169,7 @@ def test_state_changes_once_a_call(device, write, split_ops, mode):
             for state in states:
                 assert ours(x, state).tolist() == [3 * call] * 3
                 assert state.tolist() == [call] * 3
-    assert (report.captures > 0) == (device == "cuda")
+    assert report.captures > 0, report
 
 
 def test_a_replay_bumps_the_version_of_what_it_writes(device):
@@ -208,7 +212,7 @@ def test_strided_inputs(device, view):
     with compile_passes.record() as report:
         for x in [torch.randn(3, 4, device=device) for _ in range(4)]:
             torch.testing.assert_close(ours(view(x)), view(x) * 2)
-    assert_captures(report, device, 1)
+    assert report.captures == 1, report
 
 
 def test_each_instance_uses_its_own_weights(device):
@@ -223,7 +227,7 @@ def test_each_instance_uses_its_own_weights(device):
                 arguments = inputs(9, device=device)
                 assert torch.equal(ours(*arguments), model(*arguments))
     assert report.pieces == 1
-    assert (report.captures > 0) == (device == "cuda")
+    assert report.captures > 0, report
 
 
 def test_no_grad_inside_the_model(device):
@@ -237,7 +241,7 @@ def test_no_grad_inside_the_model(device):
         report = check(model, *inputs(3, device=device), split_ops=SPLIT)
         assert torch.is_grad_enabled()
     assert report.fusions == {"eh_proj": 1, "lm_head_argmax": 1}
-    assert_captures(report, device, 2)
+    assert report.captures == 2, report
 
 
 def test_a_lasting_change_of_grad_mode(device):
@@ -257,18 +261,19 @@ def test_random_numbers_are_fresh(device):
     assert len({tuple(ours(x).tolist()) for _ in range(5)}) == 5
 
 
+@pytest.mark.parametrize("limit", [0, 2])
+def test_captures_are_bounded(device, limit):
+    head = Head().to(device)
+    ours = compiled(head, dynamic=True, max_captures=limit)
+    with compile_passes.record() as report:
+        for count in [2, 3, 4, 5, 70, 300] * 3:
+            arguments = inputs(count, device=device)
+            assert torch.equal(ours(*arguments), head(*arguments))
+    assert report.captures == limit
+
+
 @pytest.mark.cuda
 class TestOnGpu:
-    @pytest.mark.parametrize("limit", [0, 2])
-    def test_captures_are_bounded(self, limit):
-        head = Head().cuda()
-        ours = compiled(head, dynamic=True, max_captures=limit)
-        with compile_passes.record() as report:
-            for count in [2, 3, 4, 5, 70, 300] * 3:
-                arguments = inputs(count, device="cuda")
-                assert torch.equal(ours(*arguments), head(*arguments))
-        assert report.captures == limit
-
     def test_a_freed_model_gives_up_its_captures(self):
         arguments, kept = inputs(2, device="cuda"), Head().cuda()
         first = Head().cuda()

@@ -48,7 +48,8 @@ def test_mtp_model(device, tiny_checkpoint, tmp_path, family, layers, dynamic, s
     arguments = (ids, torch.randn(2, 3, 64, device=device), torch.ones_like(ids), positions, None)
     report = check(head, *arguments, dynamic=dynamic)
     assert report.fusions == {"eh_proj": layers, "lm_head_argmax": layers}, report
-    assert report.misses == []
+    # A layer that feeds another needs all its normed rows, and the head only the last.
+    assert ["takes a slice" in miss for miss in report.misses] == [True] * (layers - 1)
     assert (report.captures > 0) == (device == "cuda"), report
 
 
