@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
@@ -22,6 +23,7 @@ from torch._inductor.pattern_matcher import (
 from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import is_contiguous_or_false as is_contiguous
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
@@ -32,6 +34,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "get_hash_for_files",
+    "is_contiguous",
     "is_cudagraph_unsafe_fx_node",
     "is_dense",
     "stable_topological_sort",
@@ -101,6 +104,23 @@ def depends_on_data(value: Any) -> bool:
     return isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and bool(
         symbolic_shapes.free_unbacked_symbols(value)
     )
+
+
+def evaluator(
+    sizes: Sequence[torch.SymInt], groups: Sequence[Sequence[int | torch.SymInt]]
+) -> Callable[..., list[tuple[int, ...] | None]]:
+    """A function from the values of ``sizes`` to each group's, or None if they do not fix it."""
+    symbols = [size.node.expr for size in sizes]
+    formulas = [
+        [sympy.sympify(n) if isinstance(n, int) else n.node.expr for n in g] for g in groups
+    ]
+
+    def evaluate(*values: int) -> list[tuple[int, ...] | None]:
+        known = {s: sympy.Integer(v) for s, v in zip(symbols, values, strict=True) if s.is_Symbol}
+        results = [[formula.xreplace(known) for formula in group] for group in formulas]
+        return [tuple(map(int, g)) if all(n.is_number for n in g) else None for g in results]
+
+    return evaluate
 
 
 def specialize_floats(floats: Iterable[torch.SymFloat]) -> None:

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule
 
 from compile_passes import _torch_compat as compat
 from compile_passes import findings, floats, hazards, report, splitting
+from compile_passes.boundary import Boundary
 from compile_passes.capture import CapturedPiece, NotCapturable, Signature
 from compile_passes.fusion_pass import FusionPass
 from compile_passes.options import Options, parse
@@ -107,21 +108,28 @@ def _compile_pieces(
         if segment.eager:
             continue
         if not segment.name:
-            return _compile_piece(piece, example_inputs, options, described)
+            return _compile_piece(piece, example_inputs, options, described, None)
         examples = [node.meta["example_value"] for node in piece.graph.find_nodes(op="placeholder")]
+        run = _compile_piece(piece, examples, options, described, Boundary(piece))
         delattr(outer, segment.name)
-        setattr(outer, segment.name, _compile_piece(piece, examples, options, described))
+        setattr(outer, segment.name, run)
     return outer.forward
 
 
 def _compile_piece(
-    module: GraphModule, examples: Sequence[Any], options: Options, described: PieceReport
+    module: GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    described: PieceReport,
+    boundary: Boundary | None,
 ) -> Runner:
     signature = Signature(module)
     inductor_options = {**options.inductor, compat.PRE_PASS_OPTION: FusionPass(options)}
     with findings.collect(module) as found:
         run = compat.compile_with_inductor(module, examples, inductor_options)
     described.fusions, described.misses = found.fusions, found.misses
+    if boundary:
+        run = boundary.enforce(run)
 
     if described.uncaptured_because:
         return run

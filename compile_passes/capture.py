@@ -1,8 +1,8 @@
 """Decides, call by call, whether a compiled piece runs, is captured or is replayed."""
 
+import dataclasses
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ MAX_COPIED_INPUT_BYTES = 1 << 20
 # Past this, copying the results out of the graph costs more than the launches it saves.
 MAX_RESULT_BYTES = 64 << 20
 _MAX_REMEMBERED_CALLS = 4096
+# A capture gives way to a new one only after this long unused, so that captures cannot thrash.
+MAX_IDLE_CALLS = 4096
 
 
 class Inputs(NamedTuple):
@@ -27,9 +29,8 @@ class Inputs(NamedTuple):
     device: int
     numbers: list[int]  # sizes, baked into the capture
     host_scalars: list[int]  # 0-d CPU tensors, baked in too
-    static: list[int]  # parameters and buffers
     written: list[int]
-    pinned: list[int]  # always read in place: static, written, or sharing memory with a written one
+    pinned: list[int]  # always read in place: parameters, buffers, and memory that is written
     others: list[int]  # copied if they are small
 
 
@@ -74,37 +75,33 @@ class Signature:
             else:
                 raise NotCapturable("it takes something other than sizes and plain GPU tensors")
 
-        written, known = self._written(found, on_gpu + scalars)
-        if known and set(written) & set(scalars):
+        written, maybe_written = self._written(found, on_gpu + scalars)
+        if set(maybe_written) & set(scalars):
             raise NotCapturable("it writes a CPU tensor")
-        if not known and scalars:
-            raise NotCapturable("it may write a CPU tensor")
-        written_storages = {compat.storage_id(self._examples[index]) for index in written}
-        static = [index for index in on_gpu if index in self._static]
+        written_storages = {compat.storage_id(self._examples[index]) for index in maybe_written}
         pinned = [
             index
             for index in on_gpu
-            if index in static or compat.storage_id(self._examples[index]) in written_storages
+            if index in self._static or compat.storage_id(self._examples[index]) in written_storages
         ]
         others = [index for index in on_gpu if index not in pinned]
         device = next(iter(self._devices)).index
-        return Inputs(device, numbers, scalars, static, written if known else [], pinned, others)
+        return Inputs(device, numbers, scalars, written, pinned, others)
 
-    def _written(self, found: Findings, tensors: list[int]) -> tuple[list[int], bool]:
-        """The inputs that may be written, and whether that is exact."""
+    def _written(self, found: Findings, tensors: list[int]) -> tuple[list[int], list[int]]:
+        """The inputs known to be written, and those that may be."""
+        if not any(written for _, written in found.writes) and found.writes:
+            return [], []
         if len(found.writes) == 1 and found.writes[0][0] == len(self._examples):
-            # AOTAutograd makes some writes after the graph; those show in the version.
-            bumped = [i for i in tensors if compat.was_written(self._examples[i])]
-            return sorted({*found.writes[0][1], *bumped}), True
-        if found.writes and not any(written for _, written in found.writes):
-            return [i for i in tensors if compat.was_written(self._examples[i])], True
+            return found.writes[0][1], found.writes[0][1]
         # AOTAutograd has merged inputs, or there are subgraphs, so positions do not correspond.
-        return tensors, False
+        return [index for index in tensors if compat.was_written(self._examples[index])], tensors
 
 
-class _Capture(NamedTuple):
+@dataclasses.dataclass
+class _Capture:
     graph: CudaGraph
-    weights: list[weakref.ref[torch.UntypedStorage]]
+    last_call: int
 
 
 class CapturedPiece:
@@ -121,15 +118,21 @@ class CapturedPiece:
         self._in_place: dict[Hashable, list[int]] = {}  # by sizes
         self._met: set[Hashable] = set()
         self._lock = threading.Lock()
+        self._calls = 0
         self.failure: str | None = None
 
     @property
     def captures(self) -> int:
         return len(self._captures)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._captures) >= self._max_captures
+
     def __call__(self, *args: Any) -> Any:
         if self.failure or torch.cuda.is_current_stream_capturing():
             return self._run(*args)
+        self._calls += 1
         inputs = self._inputs
         sizes = tuple([args[index] for index in inputs.numbers])
         in_place = self._in_place.get(sizes)
@@ -145,6 +148,7 @@ class CapturedPiece:
         capture = self._captures.get(key) or self._capture_if_met(key, in_place, args)
         if capture is None:
             return self._run_and_remember(key, args)
+        capture.last_call = self._calls
         if inputs.written:
             torch.autograd.graph.increment_version([args[index] for index in inputs.written])
         return capture.graph.replay(args)
@@ -177,8 +181,7 @@ class CapturedPiece:
         if (key, threading.get_ident()) not in self._met:
             return None
         with self._lock:
-            self._drop_captures_of_freed_weights()
-            if len(self._captures) >= self._max_captures:
+            if not self._make_room():
                 return None
             copied = [index for index in self._inputs.others if index not in in_place]
             try:
@@ -196,11 +199,12 @@ class CapturedPiece:
                     stacklevel=2,
                 )
                 return None
-            weights = [weakref.ref(args[index].untyped_storage()) for index in self._inputs.static]
-            self._captures[key] = _Capture(graph, weights)
+            self._captures[key] = _Capture(graph, self._calls)
             return self._captures[key]
 
-    def _drop_captures_of_freed_weights(self) -> None:
-        for key, capture in list(self._captures.items()):
-            if any(weight() is None for weight in capture.weights):
-                del self._captures[key]
+    def _make_room(self) -> bool:
+        if self.is_full:
+            idlest = min(self._captures, key=lambda key: self._captures[key].last_call)
+            if self._calls - self._captures[idlest].last_call > MAX_IDLE_CALLS:
+                del self._captures[idlest]
+        return not self.is_full

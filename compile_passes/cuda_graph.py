@@ -5,7 +5,6 @@ import functools
 import gc
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +12,6 @@ import torch
 from torch import Tensor
 
 from compile_passes import _torch_compat as compat
-
-# The allocator keeps pointers to a graph whose capture failed, so it must never be freed.
-_FAILED_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
 def span_bytes(tensor: Tensor) -> int:
@@ -40,27 +36,26 @@ class _Lane:
         # Held from copying in to copying out, since any replay may overwrite the pool.
         self.lock = threading.RLock()
         self._capture_stream = torch.cuda.Stream(device)
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._pool: Any = None
+        # Never freed. Every graph here uses the cuBLAS workspace that lies in the first pool, and
+        # the allocator keeps pointers to a graph whose capture failed.
+        self._kept: list[torch.cuda.CUDAGraph] = []
 
     def capture(
         self, run: Callable[..., Any], args: Sequence[Any]
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph = torch.cuda.CUDAGraph()
-        sibling = next(iter(self._graphs), None)  # a pool ends with its last graph
-        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
         with self._on_capture_stream():
-            _begin(graph, pool)
+            if self._pool is None:
+                self._start_pool()
+            self._begin(graph)
             try:
                 results = run(*args)
             except BaseException:
-                self._abandon(graph, pool)
+                with contextlib.suppress(RuntimeError):  # the first error names the cause
+                    self._end(graph)
                 raise
-            try:
-                graph.capture_end()
-            except RuntimeError:
-                self._recover(graph, pool)
-                raise
-        self._graphs.add(graph)
+            self._end(graph)
         return graph, results
 
     @contextlib.contextmanager
@@ -83,26 +78,28 @@ class _Lane:
                 gc.enable()
             callers_stream.wait_stream(self._capture_stream)
 
-    def _abandon(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    def _start_pool(self) -> None:
+        """With an empty graph that keeps it alive."""
+        self._pool = torch.cuda.graph_pool_handle()
+        anchor = torch.cuda.CUDAGraph()
+        self._begin(anchor)
+        anchor.capture_end()
+        self._kept.append(anchor)
+
+    def _begin(self, graph: torch.cuda.CUDAGraph) -> None:
+        # This makes the generator's state tensors, which later calls update in any mode.
+        with torch.inference_mode(False):
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
-            self._recover(graph, pool)
-
-    def _recover(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-        _FAILED_GRAPHS.append(graph)
-        compat.stop_allocating_to_pool(self.device, pool)
-        self._graphs.clear()  # later captures start a new pool
-        # The random generator refuses to run until some capture has ended well.
-        empty = torch.cuda.CUDAGraph()
-        _begin(empty, torch.cuda.graph_pool_handle())
-        empty.capture_end()
-
-
-def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    # This makes the generator's state tensors, which later calls update in any mode.
-    with torch.inference_mode(False):
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            self._kept.append(graph)
+            compat.stop_allocating_to_pool(self.device, self._pool)
+            # Now, because the random generator refuses to run until some capture has ended well.
+            self._start_pool()
+            raise
 
 
 @functools.cache

@@ -23,5 +23,7 @@ def specialize_eps(graph: Graph) -> None:
 
 def _takes_eps(node: Node) -> bool:
     return call_name(node) == "aten::rms_norm" or any(
-        call_name(user) in ("aten::rsqrt", "aten::rsqrt_") for user in node.users
+        call_name(user) in ("aten::rsqrt", "aten::rsqrt_")
+        or (call_name(user) == "aten::pow" and user.args[1:] == (-0.5,))
+        for user in node.users
     )

@@ -14,6 +14,7 @@ from compile_passes import findings
 
 # It calls tolist() and does not say so with a tag.
 _UNTAGGED_SYNCING_OPS = ("transformers::grouped_mm_fallback",)
+_STORAGE_CHANGES = ("aten::set_", "aten::resize_", "inductor::resize_storage_bytes_")
 _CONTROL_FLOW = ("cond", "while_loop")
 _COLLECTIVE_NAMESPACE = "_c10d_functional"
 
@@ -127,6 +128,7 @@ def _blocks_capture(node: Node) -> bool:
     )
     return (
         compat.is_cudagraph_unsafe_fx_node(node)
+        or call_name(node) in _STORAGE_CHANGES
         or works_on_host(node, "val")
         or _mixes_in_host(input_tensors(node, "val"), results)
         or (draws and not all(map(on_gpu, results)))

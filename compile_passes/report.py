@@ -19,7 +19,8 @@ class PieceReport:
 
     def runs_as(self) -> str:
         if self.captured and not self.captured.failure:
-            return f"CUDA graph ({self.captured.captures} captured so far)"
+            limit = ", which is max_captures" if self.captured.is_full else ""
+            return f"CUDA graph ({self.captured.captures} captured so far{limit})"
         reason = self.captured.failure if self.captured else self.uncaptured_because
         return f"{'compiled, not captured' if self.compiled else 'eager'}: {reason}"
 

@@ -45,6 +45,12 @@ class ProductNorm(LlamaNorm):
         return (x * (self.eps + variance).rsqrt()).to(x.dtype) * self.weight
 
 
+class PowerNorm(LlamaNorm):
+    def forward(self, x):
+        mean_square = x.float().pow(2).mean(-1, keepdim=True) + self.eps
+        return (x.float() * torch.pow(mean_square, -0.5) * self.weight.float()).type_as(x)
+
+
 class TorchNorm(nn.RMSNorm):
     def __init__(self, width, eps):
         super().__init__(width, eps)
@@ -59,6 +65,7 @@ NORMS = [
     NarrowOffsetNorm,
     FunctionalNorm,
     ProductNorm,
+    PowerNorm,
 ]
 WIDTH, VOCABULARY = 32, 130
 

@@ -137,6 +137,14 @@ def test_each_style_rounds_where_its_models_do(op_device, style, spelling):
     assert (normed != spelling(unit, norm_weight)).float().mean() < 0.002
 
 
+def test_parameters_with_gradients_on(op_device):
+    layer = torch.nn.Linear(16, 9, device=op_device)
+    hidden = torch.randn(3, 16, device=op_device)
+    with torch.enable_grad():
+        ours = mtp_ops.lm_head_outputs(hidden, layer.weight, bias=layer.bias, logits=True)
+    torch.testing.assert_close(ours.logits, layer(hidden))
+
+
 def test_autocast_does_not_change_the_result(device):
     hidden, weight = torch.randn(200, 16, device=device), torch.randn(9, 16, device=device)
     expected = mtp_ops.lm_head_outputs(hidden, weight, logits=True).logits

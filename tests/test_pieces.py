@@ -1,6 +1,5 @@
 """Splitting and capture. Without a GPU, the graphs are simulated."""
 
-import gc
 import threading
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 from heads import Head, check, compiled, inputs
 
 import compile_passes
+from compile_passes import capture
 from compile_passes.capture import MAX_COPIED_INPUT_BYTES
 
 CALLS = []
@@ -272,22 +272,88 @@ def test_captures_are_bounded(device, limit):
     assert report.captures == limit
 
 
+def test_only_an_idle_capture_gives_way(device, monkeypatch):
+    monkeypatch.setattr(capture, "MAX_IDLE_CALLS", 5)
+    ours = compiled(lambda x: x * 2, dynamic=True, max_captures=1)
+    sizes_captured = []
+    original = capture.CudaGraph
+
+    def recording(run, args, *rest):
+        sizes_captured.append(args[0])
+        return original(run, args, *rest)
+
+    monkeypatch.setattr(capture, "CudaGraph", recording)
+    for size in [2, 3] * 8 + [4] * 8:
+        assert ours(torch.ones(size, device=device)).tolist() == [2] * size
+    assert sizes_captured == [2, 4]
+
+
+def test_a_temporary_written_earlier_is_copied_in(device):
+    def model(x):
+        y = x.sin()
+        y += x
+        return ops.counted(y) + y
+
+    ours, kept = compiled(model, split_ops=SPLIT), []
+    with compile_passes.record() as report:
+        for _ in range(6):
+            kept.append(torch.ones(4, device=device))  # so that addresses change
+            torch.testing.assert_close(ours(kept[-1]), model(kept[-1]))
+    assert report.captures == 2
+
+
+def _scales_by_one(x, state):
+    y = state * 1.0
+    y += ops.counted(x)
+    return y.sum()
+
+
+def _keeps_the_old_state(x, state):
+    old = state * 1
+    state.add_(ops.counted(x))
+    return old + 1
+
+
+def _scales_a_copy_of_the_state(x, state):
+    new = state.index_put((torch.arange(2, device=x.device),), x[:2])
+    state.copy_(new)
+    return new.mul_(ops.counted(x)) + 1
+
+
+def _two_equal_temporaries(x, state):
+    first = x.sin()
+    second = first * 1
+    second += ops.counted(x)
+    return first + second
+
+
+@pytest.mark.parametrize(
+    "model",
+    [_scales_by_one, _keeps_the_old_state, _scales_a_copy_of_the_state, _two_equal_temporaries],
+)
+def test_a_split_makes_no_new_aliases(device, model):
+    ours, x = compiled(model, split_ops=SPLIT), torch.randn(4, device=device)
+    our_state, state = torch.ones_like(x), torch.ones_like(x)
+    for _ in range(4):
+        torch.testing.assert_close((ours(x, our_state), our_state), (model(x, state), state))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fused_results_cross_a_split_with_eagers_strides(device, dynamic):
+    head = Head().to(device)
+
+    def model(hidden):
+        logits = head.logits(hidden)[..., :100]
+        tokens = logits[:, -1].argmax(-1)
+        other = ops.counted(hidden)
+        return logits + 1, tokens + 1, other
+
+    report = check(model, inputs(2, 3, device=device)[1], dynamic=dynamic, split_ops=SPLIT)
+    assert report.fusions == {"lm_head_argmax": 1}
+
+
 @pytest.mark.cuda
 class TestOnGpu:
-    def test_a_freed_model_gives_up_its_captures(self):
-        arguments, kept = inputs(2, device="cuda"), Head().cuda()
-        first = Head().cuda()
-        with compile_passes.record() as report:
-            for _ in range(2):
-                compiled(first, max_captures=1)(*arguments)
-            del first
-            gc.collect()
-            ours = compiled(kept, max_captures=1)
-            for _ in range(2):
-                ours(*arguments)
-        assert report.captures == 1
-        assert "mtp::eh_proj" not in _profiled(lambda: ours(*arguments))
-
     def test_a_large_argument_is_not_copied(self):
         weights = [torch.randn(MAX_COPIED_INPUT_BYTES // 16, 32, device="cuda") for _ in range(2)]
         ours = compiled(lambda x, weight: (x @ weight.T).argmax(-1))

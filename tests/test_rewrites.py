@@ -170,6 +170,24 @@ def test_head_variants(device, model, dynamic):
     assert report.fusions == HEAD
 
 
+def test_tokens_of_some_rows_are_contiguous(device):
+    head = Head().to(device)
+
+    def model(hidden):
+        logits = head.logits(hidden)
+        return logits, *logits[:, :-1].max(-1)
+
+    _, values, tokens = heads.compiled(model)(inputs(2, 3, device=device)[1])
+    assert values.stride() == tokens.stride() == (2, 1)
+
+
+def test_autocast_fuses_the_head_and_explains_the_rest():
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        report = compile_passes.explain(Head(), *inputs(3))
+    assert report.fusions == HEAD
+    assert any(miss.startswith("eh_proj") and "autocast" in miss for miss in report.misses)
+
+
 def test_a_draft_loop_fuses_every_step(device):
     def model(head, ids, hidden):
         drafts = []

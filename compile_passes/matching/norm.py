@@ -34,7 +34,12 @@ class Norm(NamedTuple):
 
 
 def resembles_norm(node: Node) -> bool:
-    return nearby(node, lambda other: is_call(other, aten.rsqrt.default, aten.sqrt.default))
+    return nearby(node, lambda other: _is_rsqrt(other) or is_call(other, aten.sqrt.default))
+
+
+def _is_rsqrt(node: Any) -> bool:
+    as_power = is_call(node, aten.pow.Tensor_Scalar) and node.args[1] == -0.5
+    return as_power or is_call(node, aten.rsqrt.default)
 
 
 def match_norm(output: Node) -> Norm:
@@ -76,7 +81,7 @@ def _unit_operands(node: Any) -> tuple[Node, Node] | None:
     """``x`` and ``r``, if the node is ``x * rsqrt(r)``."""
     if is_call(node, aten.mul.Tensor):
         for rows, inverse in operand_orders(node):
-            if is_tensor(rows) and is_call(inverse, aten.rsqrt.default):
+            if is_tensor(rows) and _is_rsqrt(inverse):
                 return rows, inverse.args[0]
     return None
 

@@ -3,6 +3,7 @@
 import operator
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from compile_passes import _torch_compat as compat
@@ -24,6 +25,8 @@ class Pick(NamedTuple):
             dropped = range(value(old).dim(), value(new).dim())
             if dropped:
                 new = builder.call(aten.squeeze.dims, new, list(dropped))
+            if not compat.is_contiguous(value(new)):  # some rows of the op's result
+                new = builder.call(aten.clone.default, new, memory_format=torch.contiguous_format)
             return builder.cast_like(new, old)
 
         replacements = {old: fitted(tokens, old) for old in self.index_nodes}

@@ -10,12 +10,14 @@ from compile_passes import findings
 from compile_passes.matching import row_views
 from compile_passes.matching.linear import left_operand, match_linear
 from compile_passes.matching.nodes import (
+    CONVERT,
     MATMULS,
     Builder,
     Miss,
     any_depends_on,
     argument,
     aten,
+    describe,
     is_call,
     is_last_dim,
     is_shared,
@@ -37,10 +39,13 @@ def apply(graph: Graph) -> None:
 
 
 def _try_rewrite(matmul: Node) -> None:
-    concat, views = row_views.trace(left_operand(matmul))
+    joined, views = row_views.trace(left_operand(matmul))
+    concat = row_views.trace(argument(joined, 0))[0] if is_call(joined, CONVERT) else joined
     if not is_call(concat, aten.cat.default) or not any(map(resembles_norm, argument(concat, 0))):
         return
     try:
+        if joined is not concat:
+            raise Miss(f"{describe(joined)}, as autocast adds, comes before the projection")
         _rewrite(matmul, concat, views)
     except Miss as miss:
         findings.note_miss(NAME, concat, str(miss))

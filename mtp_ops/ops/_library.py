@@ -35,6 +35,7 @@ def register(
     def checked(implementation: Callable[[Call], Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: implementation(checked_call(*args, **kwargs))
 
-    _LIBRARY.impl(name, checked(reference), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, on_cuda, "CUDA")
+    # The implementations use `out=`, which refuses parameters while gradients are on.
+    _LIBRARY.impl(name, torch.no_grad()(checked(reference)), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.no_grad()(on_cuda), "CUDA")
     torch.library.register_fake(f"mtp::{name}", checked(fake), lib=_LIBRARY)

@@ -23,6 +23,7 @@ _PORTABLE_STAGES = 4
 _SPARE_SHARED_BYTES = 5120
 _PORTABLE_BLOCKS_PER_MULTIPROCESSOR = 4
 _MIN_TILE_ROWS = 8
+_MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of at most 65535
 _MIN_SPLIT_DEPTH = 512
 # Past this many tokens cuBLAS multiplies faster. That outweighs writing the logits, except in a
 # shallow head, whose logits are large beside its weight.
@@ -81,7 +82,7 @@ def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
 def for_projection(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     """None means torch's matmul."""
     rows, depth = weight.shape
-    if not _can_stream(weight):
+    if not _can_stream(weight) or rows > _MAX_PROJECTION_ROWS:
         return None
     if _cuda.requested_path() == "portable":
         return _portable(device, tokens, rows, weight.element_size(), persistent=False)
