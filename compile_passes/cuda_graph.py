@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,9 @@ import torch
 from torch import Tensor
 
 from compile_passes import _torch_compat as compat
+
+# The random generator has one flag for all captures.
+_ONE_CAPTURE_AT_A_TIME = threading.Lock()
 
 
 def span_bytes(tensor: Tensor) -> int:
@@ -45,7 +47,7 @@ class _Lane:
         self, run: Callable[..., Any], args: Sequence[Any]
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph = torch.cuda.CUDAGraph()
-        with self._on_capture_stream():
+        with _ONE_CAPTURE_AT_A_TIME, self._on_capture_stream():
             if self._pool is None:
                 self._start_pool()
             self._begin(graph)
@@ -66,12 +68,7 @@ class _Lane:
         self._capture_stream.wait_stream(callers_stream)
         gc.disable()
         try:
-            with (
-                torch.cuda.device(self.device),
-                torch.cuda.stream(self._capture_stream),
-                warnings.catch_warnings(),
-            ):
-                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            with torch.cuda.device(self.device), torch.cuda.stream(self._capture_stream):
                 yield
         finally:
             if collecting:
@@ -79,10 +76,11 @@ class _Lane:
             callers_stream.wait_stream(self._capture_stream)
 
     def _start_pool(self) -> None:
-        """With an empty graph that keeps it alive."""
+        """With a graph that keeps it alive."""
         self._pool = torch.cuda.graph_pool_handle()
         anchor = torch.cuda.CUDAGraph()
         self._begin(anchor)
+        torch.zeros(1, device=f"cuda:{self.device}")  # torch warns of an empty graph
         anchor.capture_end()
         self._kept.append(anchor)
 

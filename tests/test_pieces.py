@@ -356,6 +356,7 @@ def test_fused_results_cross_a_split_with_eagers_strides(device, dynamic):
 class TestOnGpu:
     def test_a_large_argument_is_not_copied(self):
         weights = [torch.randn(MAX_COPIED_INPUT_BYTES // 16, 32, device="cuda") for _ in range(2)]
+        check(lambda x: x @ x.T, weights[0][:8])  # cuBLAS takes its workspaces now
         ours = compiled(lambda x, weight: (x @ weight.T).argmax(-1))
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
