@@ -42,6 +42,7 @@ __all__ = [
 ]
 
 PRE_PASS_OPTION = "post_grad_custom_pre_pass"
+PADDING_OPTION = "shape_padding"
 
 
 def compile_with_inductor(
@@ -63,9 +64,23 @@ def inductor_option_type(name: str) -> type:
     return declared if testable else object
 
 
+def setting(options: dict[str, Any], name: str) -> Any:
+    """An Inductor option as given, or else as set for the process."""
+    return options.get(name, getattr(inductor_config, name))
+
+
+def pad_matmuls(graph: Graph) -> None:
+    """Inductor's padding of unaligned matmuls, which it normally does before the post-grad hook."""
+    from torch._inductor.fx_passes import joint_graph
+
+    if inductor_config.pattern_matcher:
+        with inductor_config.patch({PADDING_OPTION: True}):
+            joint_graph.patterns.apply(graph)
+
+
 def users_pre_passes(options: dict[str, Any]) -> list[Callable[[Graph], None]]:
     """The passes already in the hook that we take: one on 2.11, or a list from 2.13."""
-    passes = options.get(PRE_PASS_OPTION, getattr(inductor_config, PRE_PASS_OPTION))
+    passes = setting(options, PRE_PASS_OPTION)
     if isinstance(passes, list | tuple):
         return list(passes)
     return [] if passes is None else [passes]

@@ -124,7 +124,7 @@ def _compile_piece(
     boundary: Boundary | None,
 ) -> Runner:
     signature = Signature(module)
-    inductor_options = {**options.inductor, compat.PRE_PASS_OPTION: FusionPass(options)}
+    inductor_options = {**options.inductor, **FusionPass(options).inductor_options()}
     with findings.collect(module) as found:
         run = compat.compile_with_inductor(module, examples, inductor_options)
     described.fusions, described.misses = found.fusions, found.misses

@@ -28,12 +28,19 @@ class FusionPass(compat.CustomGraphPass):
         # Inductor puts its own options in the key.
         self._settings = repr(dataclasses.replace(options, inductor={}))
         self._users_passes = compat.users_pre_passes(options.inductor)
+        self._pads_matmuls = compat.setting(options.inductor, compat.PADDING_OPTION)
+
+    def inductor_options(self) -> dict[str, Any]:
+        """The rewrites do not recognise a padded matmul, so padding waits until they have run."""
+        return {compat.PRE_PASS_OPTION: self, compat.PADDING_OPTION: False}
 
     def __call__(self, graph: Graph) -> None:
         for users_pass in self._users_passes:
             users_pass(graph)
         for name in self._fusions:
             REWRITES[name](graph)
+        if self._pads_matmuls:
+            compat.pad_matmuls(graph)
         hazards.note_capture_facts(graph)
 
     def uuid(self) -> Any:
@@ -42,4 +49,5 @@ class FusionPass(compat.CustomGraphPass):
             users_pass.uuid() if isinstance(users_pass, compat.CustomGraphPass) else None
             for users_pass in self._users_passes
         ]
-        return (_source_hash(), self._settings, *identities) if all(identities) else None
+        key = (_source_hash(), self._settings, self._pads_matmuls, *identities)
+        return key if all(identities) else None

@@ -7,6 +7,7 @@ import torch
 from heads import WIDTH, Head, check, inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._inductor.fx_passes import pad_mm
 
 import compile_passes
 from compile_passes.rewrites.argmax import MIN_WIDTH
@@ -360,3 +361,25 @@ def test_an_input_is_read_before_it_is_overwritten(device):
     ours, function = [tensor.clone() for tensor in eager], heads.compiled(model)
     for _ in range(4):
         torch.testing.assert_close((function(*ours), *ours), (model(*eager), *eager))
+
+
+@pytest.mark.parametrize("padding", [True, False])
+def test_inductor_pads_only_the_matmuls_that_are_left(device, monkeypatch, padding):
+    for gpu_check in ("check_device", "has_triton", "has_triton_for_device", "_pad_pass_measured"):
+        monkeypatch.setattr(pad_mm, gpu_check, lambda *_: True, raising=False)
+    head, other = Head().to(device), torch.nn.Linear(heads.WIDTH, 7, device=device)
+
+    def model(ids, hidden):
+        return head(ids, hidden), other(hidden), hidden @ other.weight.T
+
+    graphs, arguments = [], inputs(3, device=device)
+    ours = heads.compiled(
+        model,
+        shape_padding=padding,
+        force_shape_pad=True,
+        post_grad_custom_post_pass=lambda graph: graphs.append(str(graph)),
+    )
+    with compile_passes.record() as report:
+        torch.testing.assert_close(ours(*arguments), model(*arguments))
+    assert (report.fusions, report.misses) == ({"eh_proj": 1, "lm_head_argmax": 1}, [])
+    assert ("constant_pad_nd" in graphs[0]) == padding
