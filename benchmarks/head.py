@@ -5,7 +5,7 @@ python benchmarks/head.py --shapes qwen3.5-0.8b --tokens 1 64 --json results/hea
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ SHAPES = {
     "deepseek-v3-tp8": Shape(7168, 896, 16160),
     "qwen3.5-0.8b": Shape(1024, 1024, 248320),
 }
-TOKENS = (1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
+TOKENS = (1, 4, 16, 32, 64, 128, 512, 4096)
 TINY = Shape(256, 256, 1024)
 DECODE_TOKENS = 64
 MIN_CALLS = 4
@@ -124,6 +124,17 @@ def compiled_steps() -> dict[str, Step]:
     }
 
 
+def device_times(
+    contenders: Mapping[str, Callable[..., object]], calls: list[tuple[Weights, Inputs]]
+) -> dict[str, float]:
+    return timing.graph_microseconds(
+        {
+            label: [functools.partial(function, *call) for call in calls]
+            for label, function in contenders.items()
+        }
+    )
+
+
 def measure_shape(name: str, token_counts: list[int], results: timing.Results) -> None:
     all_weights = rotating_weights(SHAPES[name])
     read_stem = timing.fastest_read([weights.eh_proj for weights in all_weights])
@@ -140,12 +151,9 @@ def measure_shape(name: str, token_counts: list[int], results: timing.Results) -
         steps = compiled_steps()
         check(steps["mtp"], *calls[0])
         megabytes = extra_megabytes(steps["mtp"], *calls[1])
-        contenders: dict[str, Callable[..., object]] = {"floor": floor, "eager": step, **steps}
-        times = timing.graph_microseconds(
-            {
-                label: [functools.partial(function, *call) for call in calls]
-                for label, function in contenders.items()
-            }
+        # Eager draws less power, which would lend a faster clock to whatever ran after it.
+        times = device_times({"eager": step}, calls) | device_times(
+            {"floor": floor, **steps}, calls
         )
         results.add(
             {

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -44,15 +45,18 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 
 def graph_microseconds(
-    contenders: Mapping[str, Sequence[Call]], rounds: int = 5, replays: int = 5
+    contenders: Mapping[str, Sequence[Call]], rounds: int = 7, replays: int = 3
 ) -> dict[str, float]:
     """The median time of one call, over replays of a graph that holds all of a contender's calls.
 
-    Contenders take turns, so that drift in clocks or temperature falls on all alike.
+    Contenders take turns in shuffled order, because the clock that one gets depends on the power
+    that the one before it drew.
     """
     graphs = {name: capture(calls) for name, calls in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in graphs}
-    for _, (name, graph) in itertools.product(range(rounds), graphs.items()):
+    order = random.Random(0)
+    for name in [name for _ in range(rounds) for name in order.sample(list(graphs), len(graphs))]:
+        graph = graphs[name]
         events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
         graph.replay()  # untimed: lets the host run ahead of the device
         events[0].record()
