@@ -39,8 +39,8 @@ struct NormPart {
   bool unit_offset;
 };
 
-// Rows of the next kernel's weight for rms_norm to ask into L2 (sm_90 and later). Memory would
-// otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
+// The start of the next kernel's weight, for rms_norm to ask into L2 (sm_90 and later). Memory
+// would otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
 struct Prefetch {
   Address data;
   int rows;
@@ -57,6 +57,7 @@ struct StreamPlan {
   int splits;           // blocks along the depth, which form a cluster
   int stages;           // shared-memory stages in flight
   int slabs_per_stage;  // a slab is 128 bytes of depth
+  int early_stages;     // stages whose weights are asked for before the norm has ended
 };
 
 // activations [tokens, depth] times weight [rows, depth] transposed, plus bias [rows].

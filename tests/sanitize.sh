@@ -3,9 +3,12 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
+tool="${1:?name a tool: memcheck or racecheck}"
+files=(test_kernels_alone.py test_argmax.py)
+# These also run cuBLAS, and racecheck stops in them with an internal error.
+[[ $tool == racecheck ]] || files+=(test_eh_proj.py test_lm_head_argmax.py)
+
 # Without torch's cache each tensor is its own allocation, so a stray access is seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1 MTP_OPS_TEST_EXAMPLES="${MTP_OPS_TEST_EXAMPLES:-25}"
-compute-sanitizer --tool "${1:?name a tool: memcheck or racecheck}" --error-exitcode 1 \
-  --kernel-name kns=3mtp \
-  pytest -q -m cuda -k "not opcheck and not across_blocks and not more_rows" "${@:2}" \
-  test_argmax.py test_eh_proj.py test_lm_head_argmax.py
+compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=3mtp \
+  pytest -q -m cuda -k "not opcheck and not across_blocks and not more_rows" "${@:2}" "${files[@]}"

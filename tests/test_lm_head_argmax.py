@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from oracle import DTYPES, Random, assert_could_win, assert_same, assert_within, lay_out
 
 import mtp_ops
+from mtp_ops.ops._linear import Linear
 
 NAN, INF = float("nan"), float("inf")
 shapes = {
@@ -135,6 +136,31 @@ def test_each_style_rounds_where_its_models_do(op_device, style, spelling):
     ).normed
     # The wrong style changes a quarter of the values; the order of the sum, very few.
     assert (normed != spelling(unit, norm_weight)).float().mean() < 0.002
+
+
+@pytest.mark.parametrize("width", [8192, 8200, 16391, 20000])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_wider_than_the_norm_holds_in_registers(op_device, dtype, width):
+    random = Random(3, dtype, op_device)
+    hidden, weight = random.normal(2, width), random.normal(9, width, scale=0.01)
+    hidden[0, 0] = hidden[1, -1] = 100  # so that a part left out of the sum shows
+    norm_weight = random.normal(width)
+    ours = mtp_ops.lm_head_outputs(hidden, weight, norm_weight=norm_weight, normed=True)
+    normed = oracle.norm64(hidden, norm_weight, 1e-6, "cast_then_scale")
+    oracle.assert_within(ours.normed, normed, oracle.norm_bound(normed, dtype))
+    logits = mtp_ops.lm_head_outputs(hidden, weight, logits=True).logits
+    oracle.assert_within(logits, *oracle.linear64(hidden, weight, None))
+
+
+@pytest.mark.parametrize("round_before_bias", [False, True])
+@pytest.mark.parametrize("rows", [7, 8, 9, 31])
+def test_an_odd_vocabulary_is_multiplied_in_two_parts(device, rows, round_before_bias):
+    random = Random(4, torch.bfloat16, device)
+    hidden, weight = random.integers(-2, 2, 5, 16), random.integers(-2, 2, rows, 16)
+    bias = random.integers(-9, 9, rows)
+    logits = Linear(weight, bias, round_before_bias).aligned_matmul(hidden)
+    assert_same(logits, hidden @ weight.T + bias)
+    assert rows < 8 or logits.stride(0) % 8 == 0
 
 
 def test_parameters_with_gradients_on(op_device):

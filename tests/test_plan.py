@@ -43,9 +43,8 @@ def test_plans_cover_the_weight_and_fit_the_device(
         assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes
         assert tokens <= plan.token_tile
         assert 2 <= plan.stages <= 32
-        for size in (_plan.HEAD_PREFETCH, _plan.PROJECTION_PREFETCH):
-            ahead = _plan.prefetch(plan, matrix, size)
-            assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
+        ahead = _plan.prefetch(plan, matrix)
+        assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
 
 
 @pytest.mark.parametrize(

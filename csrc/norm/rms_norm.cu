@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLoadsInFlight = 4;
+constexpr int kBatch = kThreads * kLoadsInFlight;  // packs
 constexpr int kMaxParts = 2;
 constexpr int kCacheLineBytes = 128;
 constexpr int kPieceBytes = 1024;
@@ -46,52 +47,99 @@ __device__ void prefetch_piece(const Prefetch& prefetch, int block) {
 #endif
 }
 
-__device__ int64_t source_row(const NormPart& part, int64_t token) {
-  if (!part.ids) return token;
-  return part.ids_are_int64 ? pointer<int64_t>(part.ids)[token] : pointer<int32_t>(part.ids)[token];
+// Null for an id outside the table. Volatile, because the id is also read before the previous
+// launch has ended, and that value must not stay in L1.
+template <typename T>
+__device__ const T* source_row(const NormPart& part, int64_t token) {
+  int64_t row = token;
+  if (part.ids) {
+    row = part.ids_are_int64 ? pointer<volatile int64_t>(part.ids)[token]
+                             : pointer<volatile int32_t>(part.ids)[token];
+  }
+  if (row < 0 || row >= part.input.rows) return nullptr;
+  return pointer<T>(part.input.data) + row * part.input.row_stride;
 }
 
-// Calls use(index, load(index)) for this thread's packs of a row, with several loads in flight.
-template <typename Load, typename Use>
-__device__ void for_each_pack(int packs, Load load, Use use) {
-  for (int first = threadIdx.x; first < packs; first += kThreads * kLoadsInFlight) {
-    decltype(load(0)) loaded[kLoadsInFlight];
+// Calls use(slot, index) for this thread's packs among the kBatch from `first`.
+template <typename Use>
+__device__ void for_each_in_batch(int first, int packs, Use use) {
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * kThreads < packs) loaded[i] = load(first + i * kThreads);
-    }
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * kThreads < packs) use(first + i * kThreads, loaded[i]);
-    }
+  for (int slot = 0; slot < kLoadsInFlight; ++slot) {
+    const int index = first + slot * kThreads + threadIdx.x;
+    if (index < packs) use(slot, index);
   }
 }
 
-template <typename Weight, typename T, int kPack, typename Load>
-__device__ void scale_row(const NormPart& part, int packs, Load load_input, float inverse_rms,
-                          Pack<T, kPack>* output) {
-  struct Operands {
-    Pack<T, kPack> input;
-    Pack<Weight, kPack> weight;
+template <typename Row>
+__device__ void copy_row(const Row* input, int64_t stride, int packs, Row* output) {
+  for (int first = 0; first < packs; first += kBatch) {
+    Row held[kLoadsInFlight];
+    for_each_in_batch(first, packs, [&](int slot, int at) { held[slot] = input[at * stride]; });
+    for_each_in_batch(first, packs, [&](int slot, int at) { output[at] = held[slot]; });
+  }
+}
+
+__device__ float inverse_rms(const NormPart& part, float thread_squares) {
+  using Reduce = cub::BlockReduce<float, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  __shared__ float result;
+  const float squares = Reduce(storage).Sum(thread_squares);
+  if (threadIdx.x == 0) result = rsqrtf(squares / part.input.columns + part.eps);
+  __syncthreads();
+  return result;
+}
+
+// A row of one batch needs a single trip to memory. That matters because a second trip would queue
+// behind the weight loads of the next kernel.
+template <typename Weight, typename T, int kPack>
+__device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
+                              Pack<T, kPack>* output) {
+  Pack<T, kPack> values[kLoadsInFlight];
+  Pack<Weight, kPack> weights[kLoadsInFlight];
+  const auto load_value = [&](int slot, int at) {
+    values[slot] = input[at * part.input.column_stride];
   };
-  const auto load = [&](int index) {
-    return Operands{load_input(index), pointer<const Pack<Weight, kPack>>(part.weight)[index]};
+  const auto load_weight = [&](int slot, int at) {
+    weights[slot] = pointer<const Pack<Weight, kPack>>(part.weight)[at];
   };
-  for_each_pack(packs, load, [&](int index, const Operands& operands) {
-    Pack<T, kPack> scaled;
+
+  // Sum the squares from the last batch to the first, which then stays in registers.
+  float squares = 0.0f;
+  for_each_in_batch(0, packs, load_weight);
+  for (int first = (packs - 1) / kBatch * kBatch; first >= 0; first -= kBatch) {
+    for_each_in_batch(first, packs, load_value);
+    for_each_in_batch(first, packs, [&](int slot, int) {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      float unit = static_cast<float>(operands.input.get(i)) * inverse_rms;
-      float scale = static_cast<float>(operands.weight.get(i));
-      if (part.unit_offset) scale += 1.0f;
-      if (part.cast_first) {
-        unit = round_to<T>(unit);
-        scale = round_to<Weight>(scale);
+      for (int i = 0; i < kPack; ++i) {
+        const float value = static_cast<float>(values[slot].get(i));
+        squares += value * value;
       }
-      scaled.set(i, static_cast<T>(unit * scale));
+    });
+  }
+  const float factor = inverse_rms(part, squares);
+
+  // Scale and store.
+  for (int first = 0; first < packs; first += kBatch) {
+    if (first > 0) {
+      for_each_in_batch(first, packs, load_value);
+      for_each_in_batch(first, packs, load_weight);
     }
-    output[index] = scaled;
-  });
+    for_each_in_batch(first, packs, [&](int slot, int at) {
+      Pack<T, kPack> scaled;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        float unit = static_cast<float>(values[slot].get(i)) * factor;
+        float scale = static_cast<float>(weights[slot].get(i));
+        if (part.unit_offset) scale += 1.0f;
+        if (part.cast_first) {
+          unit = round_to<T>(unit);
+          scale = round_to<Weight>(scale);
+        }
+        scaled.set(i, static_cast<T>(unit * scale));
+      }
+      output[at] = scaled;
+    });
+  }
 }
 
 // A block for each token (x) and part (y), then blocks that only prefetch.
@@ -99,10 +147,6 @@ template <typename T, int kPack>
 __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     rms_norm_kernel(const __grid_constant__ NormParams p) {
   using Row = Pack<T, kPack>;
-  using Reduce = cub::BlockReduce<float, kThreads>;
-  __shared__ typename Reduce::TempStorage reduce_storage;
-  __shared__ float inverse_rms;
-
   if (blockIdx.x >= p.output.rows) {
     if (blockIdx.y == 0) prefetch_piece(p.prefetch, blockIdx.x - p.output.rows);
     return;
@@ -112,9 +156,14 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
   const int64_t token = blockIdx.x;
   const int packs = part.input.columns / kPack;
 
-  // The next kernel floods memory with weight loads, so ask for the norm's weight ahead of them.
+  // The next kernel floods memory with weight loads, so ask for this one's data ahead of them.
   if (part.weight && token == 0) {
     prefetch_to_l2(part.weight, part.input.columns * (part.weight_is_fp32 ? 4 : sizeof(T)));
+  }
+  if (kPack > 1 && p.prefetch.rows > 0) {
+    if (const T* likely_row = source_row<T>(part, token)) {
+      prefetch_to_l2(reinterpret_cast<Address>(likely_row), part.input.columns * sizeof(T));
+    }
   }
   // In this order: the next kernel counts on everything before this launch having ended.
   wait_for_previous_launch();
@@ -128,41 +177,18 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
 
   T* output_start = pointer<T>(p.output.data) + token * p.output.row_stride +
                     (blockIdx.y ? p.parts[0].input.columns : 0);
-  const int64_t row = source_row(part, token);
-  if (row < 0 || row >= part.input.rows) {
+  Row* output = reinterpret_cast<Row*>(output_start);
+  const Row* input = reinterpret_cast<const Row*>(source_row<T>(part, token));
+  if (!input) {
     for (int64_t i = threadIdx.x; i < part.input.columns; i += kThreads) {
       output_start[i] = static_cast<T>(nanf(""));
     }
-    return;
-  }
-  Row* output = reinterpret_cast<Row*>(output_start);
-  const Row* input =
-      reinterpret_cast<const Row*>(pointer<T>(part.input.data) + row * part.input.row_stride);
-  const auto load = [&](int index) { return input[index * part.input.column_stride]; };
-
-  if (!part.weight) {
-    for_each_pack(packs, load, [&](int index, Row pack) { output[index] = pack; });
-    return;
-  }
-
-  // First pass: the root mean square.
-  float squares = 0.0f;
-  for_each_pack(packs, load, [&](int, Row pack) {
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      const float value = static_cast<float>(pack.get(i));
-      squares += value * value;
-    }
-  });
-  squares = Reduce(reduce_storage).Sum(squares);
-  if (threadIdx.x == 0) inverse_rms = rsqrtf(squares / part.input.columns + part.eps);
-  __syncthreads();
-
-  // Second pass, from L1: scale and store.
-  if (part.weight_is_fp32) {
-    scale_row<float>(part, packs, load, inverse_rms, output);
+  } else if (!part.weight) {
+    copy_row(input, part.input.column_stride, packs, output);
+  } else if (part.weight_is_fp32) {
+    normalise_row<float>(part, input, packs, output);
   } else {
-    scale_row<T>(part, packs, load, inverse_rms, output);
+    normalise_row<T>(part, input, packs, output);
   }
 }
 

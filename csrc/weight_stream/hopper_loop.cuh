@@ -20,6 +20,7 @@ constexpr int kProductBytes = 32;  // depth of one wgmma
 struct Ring {
   int stages;
   int slabs_per_stage;
+  int early_stages;
   int weight_bytes;  // in one slab
   int slab_bytes;
 
@@ -90,15 +91,20 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
     load_slabs(activations, ring.weight_bytes, 0, load, stage, read_often);
   };
 
-  // Fill the ring with weights while the norm still runs, and add its result when it ends.
-  const int early = min(loads, ring.stages);
+  // Ask for some weights while the norm still runs, and fill the ring when it ends. Asking for more
+  // would put the norm's own loads, and then its result, at the back of a long queue.
+  const int first_round = min(loads, ring.stages);
+  const int early = min(first_round, ring.early_stages);
   for (int load = 0; load < early; ++load) load_weights(load, load);
   wait_for_previous_launch();
-  for (int load = 0; load < early; ++load) load_activations(load, load);
+  for (int load = 0; load < first_round; ++load) {
+    if (load >= early) load_weights(load, load);
+    load_activations(load, load);
+  }
 
   // From then on, refill each stage as soon as it is drained.
   RingPosition position;
-  for (int load = early; load < loads; ++load, position.advance(ring)) {
+  for (int load = first_round; load < loads; ++load, position.advance(ring)) {
     wait(base + ring.drained(position.stage), position.parity);
     load_weights(load, position.stage);
     load_activations(load, position.stage);

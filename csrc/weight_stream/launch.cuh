@@ -20,7 +20,7 @@ void launch_hopper(const Queue& queue, const Product& product, const StreamPlan&
                    const typename Epilogue::Params& params) {
   const Tiling tiling = make_tiling(product, plan);
   const int weight_bytes = tiling.groups * kGroupRows * kSlabBytes;
-  const hopper::Ring ring{plan.stages, plan.slabs_per_stage, weight_bytes,
+  const hopper::Ring ring{plan.stages, plan.slabs_per_stage, plan.early_stages, weight_bytes,
                           weight_bytes + kTokens * kSlabBytes};
   require(tiling.groups <= hopper::kMaxGroups<kTokens>, "the plan's tile is too tall");
   require(Epilogue::shared_bytes(tiling) <= ring.data_bytes(), "the plan's ring is too small");

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from mtp_ops.ops import _checks, _cuda
 
+# In 16-bit types, cuBLAS is several times slower unless the weight's rows are a multiple of this.
+_ROW_MULTIPLE = 8
+
 
 class Linear(NamedTuple):
     weight: Tensor
@@ -26,8 +29,25 @@ class Linear(NamedTuple):
             _checks.shape("bias", self.bias, self.weight.shape[:1], "to match weight")
 
     def matmul(self, activations: Tensor) -> Tensor:
-        """``[tokens, rows]`` by torch's matmul, whose ``out=`` forms autocast leaves alone."""
+        """``[tokens, rows]`` by torch's matmul."""
         output = activations.new_empty(activations.shape[0], self.weight.shape[0])
+        return self._matmul_into(output, activations)
+
+    def aligned_matmul(self, activations: Tensor) -> Tensor:
+        """:meth:`matmul`, with an odd vocabulary's last rows apart. The result may have gaps."""
+        rows = self.weight.shape[0]
+        body = rows - rows % _ROW_MULTIPLE
+        if body in (0, rows) or self.weight.element_size() != 2:
+            return self.matmul(activations)
+        output = activations.new_empty(activations.shape[0], body + _ROW_MULTIPLE)[:, :rows]
+        for part in (slice(body), slice(body, rows)):
+            bias = None if self.bias is None else self.bias[part]
+            linear = self._replace(weight=self.weight[part], bias=bias)
+            linear._matmul_into(output[:, part], activations)
+        return output
+
+    def _matmul_into(self, output: Tensor, activations: Tensor) -> Tensor:
+        # Autocast leaves the out= forms alone.
         if self.bias is not None and not self.round_before_bias:
             return torch.addmm(self.bias, activations, self.weight.t(), out=output)
         torch.mm(activations, self.weight.t(), out=output)

@@ -29,6 +29,10 @@ _MIN_SPLIT_DEPTH = 512
 # shallow head, whose logits are large beside its weight.
 _MAX_TOKENS = 64
 _SHALLOW_DEPTH = 2048
+# About what memory delivers in the gap between two kernels.
+_PREFETCH_BYTES = 8 << 20
+_EARLY_HEAD_STAGES = 1
+_EARLY_PROJECTION_STAGES = 2  # its stages are smaller
 
 
 class Plan(NamedTuple):
@@ -41,6 +45,7 @@ class Plan(NamedTuple):
     splits: int = 1
     stages: int = _PORTABLE_STAGES
     slabs_per_stage: int = 1
+    early_stages: int = 0
 
 
 class Prefetch(NamedTuple):
@@ -52,14 +57,7 @@ class Prefetch(NamedTuple):
     row_bytes: int
 
 
-class PrefetchSize(NamedTuple):
-    total_bytes: int
-    row_step: int  # skipping rows keeps memory busy while the stream reads the others from L2
-
-
 NO_PREFETCH = Prefetch(0, 0, 0, 0)
-HEAD_PREFETCH = PrefetchSize(16 << 20, 4)
-PROJECTION_PREFETCH = PrefetchSize(0 << 20, 1)
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -90,12 +88,12 @@ def for_projection(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     return _hopper_projection(device, tokens, rows, depth) if fits else None
 
 
-def prefetch(plan: Plan, weight: Tensor, size: PrefetchSize) -> Prefetch:
+def prefetch(plan: Plan, weight: Tensor) -> Prefetch:
     if not plan.hopper:
         return NO_PREFETCH
     row_bytes = weight.shape[1] * weight.element_size()
-    rows = min(weight.shape[0] // size.row_step, size.total_bytes // row_bytes)
-    pitch_bytes = weight.stride(0) * weight.element_size() * size.row_step
+    rows = min(weight.shape[0], _PREFETCH_BYTES // row_bytes)
+    pitch_bytes = weight.stride(0) * weight.element_size()
     return Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes) if rows else NO_PREFETCH
 
 
@@ -153,7 +151,8 @@ def _hopper_head(device: Device, tokens: int, rows: int) -> Plan:
     token_tile = _hopper_token_tile(tokens)
     tile_rows = _even_tile_rows(rows, device.multiprocessors, _TALLEST_TILE[token_tile])
     blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
-    return Plan(True, token_tile, tile_rows, blocks, 1, *_ring(device, token_tile, tile_rows))
+    ring = _ring(device, token_tile, tile_rows)
+    return Plan(True, token_tile, tile_rows, blocks, 1, *ring, _EARLY_HEAD_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -166,4 +165,5 @@ def _hopper_projection(device: Device, tokens: int, rows: int, depth: int) -> Pl
             break
     tile_rows = max(_even_tile_rows(rows, clusters, _TALLEST_TILE[token_tile]), _GROUP_ROWS)
     ring = _ring(device, token_tile, tile_rows)
-    return Plan(True, token_tile, tile_rows, ceil_div(rows, tile_rows), splits, *ring)
+    tiles = ceil_div(rows, tile_rows)
+    return Plan(True, token_tile, tile_rows, tiles, splits, *ring, _EARLY_PROJECTION_STAGES)

@@ -144,9 +144,7 @@ def _kernel(call: _Call) -> Tensor:
             _norm.launch(queue, call.norms, joined)
             return linear.matmul(joined).view(call.shape)
         output = _fake(call)
-        _norm.launch(
-            queue, call.norms, joined, _plan.prefetch(plan, weight, _plan.PROJECTION_PREFETCH)
-        )
+        _norm.launch(queue, call.norms, joined, _plan.prefetch(plan, weight))
         _cuda.extension.eh_proj(
             queue, linear.product(joined), _cuda.extension.StreamPlan(*plan), output.data_ptr()
         )

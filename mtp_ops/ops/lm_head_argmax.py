@@ -174,13 +174,12 @@ def _kernel(call: _Call) -> HeadOutputs:
                 normed = _norm.flatten_rows(hidden)
             else:
                 _norm.launch(queue, [call.norm], normed)
-            logits = linear.matmul(normed)
+            logits = linear.aligned_matmul(normed)
             argmax.launch(device, logits, outputs.tokens, outputs.values)
             return outputs._replace(logits=logits)
 
         scratch = outputs.tokens.new_empty(count + 1)
-        prefetch = _plan.prefetch(plan, linear.weight, _plan.HEAD_PREFETCH)
-        _norm.launch(queue, [call.norm], normed, prefetch, clear=scratch)
+        _norm.launch(queue, [call.norm], normed, _plan.prefetch(plan, linear.weight), clear=scratch)
         addresses = map(_cuda.address, (outputs.tokens, outputs.values, outputs.logits, scratch))
         _cuda.extension.lm_head_argmax(
             queue,

@@ -1,0 +1,80 @@
+"""Every kernel with no other work on the GPU, against the CPU's results. For racecheck."""
+
+import pytest
+import torch
+from oracle import DTYPES, Random, assert_same
+
+import mtp_ops
+from mtp_ops.ops import _cuda, _norm
+
+pytestmark = pytest.mark.cuda
+
+STREAMS = [
+    *[("auto", dtype, tokens) for dtype in DTYPES[1:] for tokens in (3, 17, 64)],
+    *[("portable", dtype, tokens) for dtype in DTYPES[1:] for tokens in (3, 40)],
+    ("portable", torch.float32, 3),
+]
+
+
+def assert_as_on_cpu(monkeypatch, path, op, *tensors):
+    if path == "auto" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
+    results = op(*(tensor.cuda() for tensor in tensors))
+    exact = op(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors))
+    for result, expected in zip(results, exact, strict=True):
+        assert_same(result.cpu(), expected.to(result.dtype))
+
+
+# One short step, and enough depth to split eight ways and go round the ring.
+@pytest.mark.parametrize(("rows", "width"), [(9, 8), (2111, 72), (70, 7168)])
+@pytest.mark.parametrize(("path", "dtype", "tokens"), STREAMS)
+def test_projection(monkeypatch, path, dtype, tokens, rows, width):
+    random = Random(0, dtype, "cpu")
+
+    def op(ids, bias, *tensors):
+        return [mtp_ops.eh_proj(*tensors, eps=0.0, bias=bias, ids=ids)]
+
+    assert_as_on_cpu(
+        monkeypatch, path, op,
+        random.integers(0, 10, tokens, dtype=torch.int32), random.integers(-1, 1, rows),
+        random.signs(11, width), random.signs(tokens, width),
+        *random.integers(-1, 1, 2, width), random.integers(-1, 1, rows, 2 * width),
+    )  # fmt: skip
+
+
+# One tile, enough depth to go round the ring, and several tiles a block.
+@pytest.mark.parametrize(("rows", "width"), [(7, 8), (130, 2048), (34001, 8)])
+@pytest.mark.parametrize(("path", "dtype", "tokens"), [*STREAMS, ("auto", torch.bfloat16, 100)])
+def test_head(monkeypatch, path, dtype, tokens, rows, width):
+    random = Random(0, dtype, "cpu")
+
+    def op(hidden, norm_weight, weight):
+        return mtp_ops.lm_head_outputs(
+            hidden, weight, norm_weight=norm_weight, eps=0.0, values=True, logits=True, normed=True
+        )
+
+    assert_as_on_cpu(
+        monkeypatch, path, op,
+        random.signs(tokens, width), random.integers(-1, 1, width),
+        random.integers(-1, 1, rows, width),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("width", [7, 128, 8200])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_norm(dtype, width):
+    random = Random(0, dtype, "cpu")
+    table, weight = random.signs(11, width), random.integers(-1, 1, width)
+    ids = random.integers(0, 10, 131, dtype=torch.int64)
+    norm = _norm.Norm(table.cuda(), weight.cuda(), 0.0, _norm.DEFAULT_STYLE, ids.cuda())
+    output = norm.input.new_empty(131, 2 * width)
+    _norm.launch(_cuda.queue(_cuda.device_of(output)), [norm, norm._replace(weight=None)], output)
+    assert_same(output.cpu(), torch.cat([table[ids] / 2 * weight, table[ids]], -1))
+
+
+@pytest.mark.parametrize("width", [33, 40001])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_argmax(dtype, width):
+    logits = Random(0, dtype, "cpu").normal(3, width)
+    assert_same(mtp_ops.argmax(logits.cuda()).cpu(), logits.argmax(-1))
