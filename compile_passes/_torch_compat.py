@@ -73,9 +73,15 @@ def pad_matmuls(graph: Graph) -> None:
     """Inductor's padding of unaligned matmuls, which it normally does before the post-grad hook."""
     from torch._inductor.fx_passes import joint_graph
 
-    if inductor_config.pattern_matcher:
-        with inductor_config.patch({PADDING_OPTION: True}):
-            joint_graph.patterns.apply(graph)
+    if not inductor_config.pattern_matcher:
+        return
+    # Only the matmuls' patterns: a second round of the others would drop casts that round.
+    padding = PatternMatcherPass(pass_name="mtp_padding")
+    for op in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+        root = ("call_function", op.default)
+        padding[root].extend(joint_graph.patterns[root])
+    with inductor_config.patch({PADDING_OPTION: True}):
+        padding.apply(graph)
 
 
 def users_pre_passes(options: dict[str, Any]) -> list[Callable[[Graph], None]]:

@@ -383,3 +383,8 @@ def test_inductor_pads_only_the_matmuls_that_are_left(device, monkeypatch, paddi
         torch.testing.assert_close(ours(*arguments), model(*arguments))
     assert (report.fusions, report.misses) == ({"eh_proj": 1, "lm_head_argmax": 1}, [])
     assert ("constant_pad_nd" in graphs[0]) == padding
+
+
+def test_the_late_padding_drops_no_cast():
+    ours = heads.compiled(lambda x: x.bfloat16().float().half())
+    assert ours(torch.tensor([257.0, 1.0])).tolist() == [256, 1]
