@@ -1,6 +1,6 @@
 """Chooses, from shapes, between the weight stream and torch's matmul, and the stream's tiles.
 
-benchmarks/paths.py measures each choice against the others.
+benchmarks/paths.py times the paths against each other.
 """
 
 import functools
