@@ -1,7 +1,6 @@
 """``mtp_ops.argmax`` on bf16 logits, beside eager, stock Inductor and the read floor."""
 
 import argparse
-import functools
 import itertools
 from collections.abc import Callable
 from pathlib import Path
@@ -38,12 +37,7 @@ def main() -> None:
             "max-autotune": torch.compile(eager, dynamic=False, mode="max-autotune-no-cudagraphs"),
             "mtp": mtp_ops.argmax,
         }
-        times = timing.graph_microseconds(
-            {
-                label: [functools.partial(function, copy) for copy in copies]
-                for label, function in contenders.items()
-            }
-        )
+        times = timing.each_microseconds(contenders, [(copy,) for copy in copies])
         results.add({"width": width, "rows": rows, **times})
 
 

@@ -5,7 +5,7 @@ python benchmarks/head.py --shapes qwen3.5-0.8b --tokens 1 64 --json results/hea
 
 import argparse
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -124,17 +124,6 @@ def compiled_steps() -> dict[str, Step]:
     }
 
 
-def device_times(
-    contenders: Mapping[str, Callable[..., object]], calls: list[tuple[Weights, Inputs]]
-) -> dict[str, float]:
-    return timing.graph_microseconds(
-        {
-            label: [functools.partial(function, *call) for call in calls]
-            for label, function in contenders.items()
-        }
-    )
-
-
 def measure_shape(name: str, token_counts: list[int], results: timing.Results) -> None:
     all_weights = rotating_weights(SHAPES[name])
     read_stem = timing.fastest_read([weights.eh_proj for weights in all_weights])
@@ -152,7 +141,7 @@ def measure_shape(name: str, token_counts: list[int], results: timing.Results) -
         check(steps["mtp"], *calls[0])
         megabytes = extra_megabytes(steps["mtp"], *calls[1])
         # Eager draws less power, which would lend a faster clock to whatever ran after it.
-        times = device_times({"eager": step}, calls) | device_times(
+        times = timing.each_microseconds({"eager": step}, calls) | timing.each_microseconds(
             {"floor": floor, **steps}, calls
         )
         results.add(

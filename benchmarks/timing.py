@@ -71,6 +71,18 @@ def graph_microseconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def each_microseconds(
+    contenders: Mapping[str, Callable[..., object]], calls: Sequence[Sequence[Any]]
+) -> dict[str, float]:
+    """:func:`graph_microseconds`, where every contender gets the same arguments in turn."""
+    return graph_microseconds(
+        {
+            name: [functools.partial(function, *call) for call in calls]
+            for name, function in contenders.items()
+        }
+    )
+
+
 def host_microseconds(contenders: Mapping[str, Call], rounds: int = 15) -> dict[str, float]:
     """The median time until a call returns, in bursts too short to fill the launch queue."""
     burst = 50

@@ -29,10 +29,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
 
+from mtp_ops._torch_compat import current_stream_id
+
 __all__ = [
     "CustomGraphPass",
     "HigherOrderOperator",
     "OpOverload",
+    "current_stream_id",
     "get_hash_for_files",
     "is_contiguous",
     "is_cudagraph_unsafe_fx_node",
@@ -229,16 +232,5 @@ def collective_backend(group: Any) -> str:
     return str(torch.distributed.get_backend(group))
 
 
-def current_stream_id(device_index: int) -> int:
-    """A twentieth of the cost of ``torch.cuda.current_stream``."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
-
 def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(destinations, sources)
-
-
-def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
-    """What ``capture_end`` leaves undone, on some versions, when the capture has failed."""
-    with contextlib.suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(device_index, pool)

@@ -42,10 +42,17 @@ find_package(CUDAToolkit REQUIRED)
 
 pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   bindings.cpp
+  accept/accept_drafts_relaxed.cu
+  accept/accept_drafts_sampled.cu
+  accept/accept_tokens.cu
   argmax/argmax.cu
+  attention/cached_attention.cu
   floor/read_floor.cu
-  head/eh_proj.cu
   head/lm_head_argmax.cu
+  history/prepare_drafter_inputs.cu
+  history/row_offsets.cu
+  history/update_history.cu
+  linear/linear.cu
   norm/rms_norm.cu
   weight_stream/tensor_map.cpp)
 set_target_properties(_mtp_ops_cuda PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17)

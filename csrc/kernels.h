@@ -27,6 +27,16 @@ struct Matrix {
   int64_t column_stride;
 };
 
+struct Values {
+  DType dtype;
+  Matrix matrix;
+};
+
+// Token ids or lengths. A vector has one column.
+struct Ids : Matrix {
+  bool is_int64;
+};
+
 // One block of columns in the output of rms_norm.
 struct NormPart {
   Matrix input;
@@ -37,6 +47,8 @@ struct NormPart {
   float eps;
   bool cast_first;
   bool unit_offset;
+  Address
+      gate;  // if present, laid out as the input, which is multiplied by its SiLU and not normed
 };
 
 // The start of the next kernel's weight, for rms_norm to ask into L2 (sm_90 and later). Memory
@@ -58,6 +70,7 @@ struct StreamPlan {
   int stages;           // shared-memory stages in flight
   int slabs_per_stage;  // a slab is 128 bytes of depth
   int early_stages;     // stages whose weights are asked for before the norm has ended
+  int stagger;          // steps of depth between the starts of neighbouring blocks
 };
 
 // activations [tokens, depth] times weight [rows, depth] transposed, plus bias [rows].
@@ -84,7 +97,9 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
 
 // These two must directly follow the rms_norm that wrote their activations: they read the weight
 // before that launch has ended, which is safe only because it has waited for all earlier work.
-void eh_proj(const Queue& queue, const Product& product, const StreamPlan& plan, Address output);
+// linear takes up to three products of the same activations, and adds `residual` to the first.
+void linear(const Queue& queue, const std::vector<Product>& products, const StreamPlan& plan,
+            const std::vector<Address>& outputs, Address residual);
 void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs);
 
@@ -94,6 +109,107 @@ int resident_clusters(int device, int splits);
 // Each row is cut into `chunks`; with more than one, `scratch` is uint64 [rows, chunks].
 void argmax(const Queue& queue, DType dtype, const Matrix& logits, int chunks, Address scratch,
             Address tokens, Address values);
+
+// The drafts of a packed batch, whose first requests are contexts, and what is accepted of them.
+struct DraftBatch {
+  int64_t contexts;
+  Ids drafts;      // [requests - contexts, K]
+  Ids accepted;    // [requests, K + 1]
+  Address counts;  // int32 [requests]
+};
+
+struct Relaxation {
+  Values deltas;
+  Ids slots;
+  int top_k;
+  float relaxed_delta;
+  int64_t begin_think;
+  int64_t end_think;
+  Ids input_ids;          // optional, with offsets
+  Address offsets;        // from row_offsets
+  Ids next_chunk_tokens;  // optional
+};
+
+// Each setting is an optional array with a value for each request, and a value for when it is
+// absent.
+struct Sampling {
+  Values uniforms;     // [requests, K + 1]
+  Values draft_probs;  // optional, fp32 [generation requests * K, vocabulary]
+  Address temperatures;
+  float temperature;
+  Ids top_ks;
+  int top_k;
+  Address top_ps;
+  float top_p;
+};
+
+void accept_tokens(const Queue& queue, const Ids& targets, const DraftBatch& batch);
+void accept_drafts_relaxed(const Queue& queue, const Values& logits, const DraftBatch& batch,
+                           const Relaxation& relaxation, Address scratch);
+void accept_drafts_sampled(const Queue& queue, const Values& logits, const DraftBatch& batch,
+                           const Sampling& sampling, Address scratch);
+// For either of those two.
+int64_t accept_scratch_bytes(int64_t rows, int64_t columns);
+
+// Fills int64 [requests + 1] with the sums of the earlier lengths. A negative length counts as
+// zero.
+void row_offsets(const Queue& queue, const Ids& lengths, Address offsets);
+
+// A step's packed inputs and the pools of windows.
+struct PackedStep {
+  Ids past_tokens;      // [slots, W]
+  Matrix past_hidden;   // slot 0's [W, H]
+  int64_t slot_stride;  // of past_hidden
+  Ids slots;
+  Ids input_ids;
+  Matrix hidden;
+  int element_bytes;
+  Address offsets;  // from row_offsets
+  Ids counts;
+  int64_t contexts;
+};
+
+struct DrafterInputs {
+  Ids accepted;
+  Ids past_lens;
+  Ids next_chunk_tokens;  // optional
+  // The results.
+  Ids ids;
+  Address hidden;
+  Ids positions;
+  Ids last_rows;
+};
+
+void update_history(const Queue& queue, const PackedStep& step);
+void prepare_drafter_inputs(const Queue& queue, const PackedStep& step,
+                            const DrafterInputs& drafter);
+
+// [tokens, heads, dim], where each head's values are contiguous and start on a 16-byte boundary.
+struct Heads {
+  Address data;
+  int64_t token_stride;
+  int64_t head_stride;
+};
+
+struct Attention {
+  Heads query;             // of request 0
+  int64_t request_stride;  // of the query
+  Heads keys;
+  Heads values;
+  int64_t entries;  // in the cache
+  int query_heads;
+  int kv_heads;
+  int dim;
+  Ids starts;     // [requests]
+  Ids positions;  // [requests, tokens]
+  int64_t max_length;
+  float scale;
+  Address output;  // [requests, tokens, query heads, dim]
+};
+
+// With more than one split, `scratch` has dim + 2 floats for each split of each row of the output.
+void cached_attention(const Queue& queue, DType dtype, const Attention& attention, int splits,
+                      Address scratch);
 
 // Reads `bytes` (a multiple of 16) and does nothing else: the floor in the benchmarks.
 void read_floor(const Queue& queue, Address data, int64_t bytes, int blocks, bool evict_first,

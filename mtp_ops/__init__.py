@@ -1,7 +1,52 @@
-"""CUDA ops for speculative decoding. Importing this registers them as ``torch.ops.mtp.*``."""
+"""Speculative decoding in plain PyTorch. Importing this also registers ``torch.ops.mtp.*``."""
 
+from typing import TYPE_CHECKING, Any
+
+from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.decoding.results import GenerationResult, Statistics
+from mtp_ops.ops import linear as _linear  # noqa: F401  (only the backend calls it)
+from mtp_ops.ops.accept_drafts import accept_drafts, accept_tokens
+from mtp_ops.ops.accept_drafts_relaxed import accept_drafts_relaxed
+from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
 from mtp_ops.ops.argmax import argmax
+from mtp_ops.ops.cached_attention import cached_attention
 from mtp_ops.ops.eh_proj import eh_proj
 from mtp_ops.ops.lm_head_argmax import HeadOutputs, lm_head_argmax, lm_head_outputs
+from mtp_ops.ops.prepare_drafter_inputs import DrafterInputs, prepare_drafter_inputs
+from mtp_ops.ops.update_history import update_history
 
-__all__ = ["HeadOutputs", "argmax", "eh_proj", "lm_head_argmax", "lm_head_outputs"]
+if TYPE_CHECKING:
+    from mtp_ops.hf.decoder import SpeculativeDecoder as SpeculativeDecoder
+
+# Without SpeculativeDecoder, which needs transformers and so is imported on first use.
+__all__ = [
+    "DrafterInputs",
+    "GenerationResult",
+    "HeadOutputs",
+    "SpeculativeConfig",
+    "Statistics",
+    "accept_drafts",
+    "accept_drafts_relaxed",
+    "accept_drafts_sampled",
+    "accept_tokens",
+    "argmax",
+    "cached_attention",
+    "eh_proj",
+    "lm_head_argmax",
+    "lm_head_outputs",
+    "prepare_drafter_inputs",
+    "update_history",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SpeculativeDecoder":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from mtp_ops.hf.decoder import SpeculativeDecoder
+    except ImportError as error:
+        raise ImportError(
+            f"SpeculativeDecoder needs transformers 5.17 or later ({error}): "
+            f"pip install 'mtp-ops[transformers]'"
+        ) from error
+    return SpeculativeDecoder

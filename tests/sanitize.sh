@@ -4,11 +4,14 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 tool="${1:?name a tool: memcheck or racecheck}"
-files=(test_kernels_alone.py test_argmax.py)
+files=(test_kernels_alone.py test_argmax.py test_accept_drafts*.py test_history.py
+  test_cached_attention.py)
 # These also run cuBLAS, and racecheck stops in them with an internal error.
-[[ $tool == racecheck ]] || files+=(test_eh_proj.py test_lm_head_argmax.py)
+[[ $tool == racecheck ]] || files+=(test_eh_proj.py test_lm_head_argmax.py test_linear.py)
+
+slow="opcheck or across_blocks or more_rows or compile or distribution or past_32_bits or torch_path"
 
 # Without torch's cache each tensor is its own allocation, so a stray access is seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1 MTP_OPS_TEST_EXAMPLES="${MTP_OPS_TEST_EXAMPLES:-25}"
 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=3mtp \
-  pytest -q -m cuda -k "not opcheck and not across_blocks and not more_rows" "${@:2}" "${files[@]}"
+  pytest -q -m cuda -k "not ($slow)" "${@:2}" "${files[@]}"

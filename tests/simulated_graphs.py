@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import torch
 
 from compile_passes import _torch_compat as compat
-from compile_passes import cuda_graph, fusion_pass, hazards
+from compile_passes import fusion_pass, hazards
+from mtp_ops.ops import _capture as _capture_module
 
 
 def _storages(values):
@@ -36,7 +37,7 @@ def _capture(run, args):
 
 def install(monkeypatch):
     lane = SimpleNamespace(lock=threading.RLock(), capture=_capture)
-    monkeypatch.setattr(cuda_graph, "_lane", lambda device, stream_id: lane)
+    monkeypatch.setattr(_capture_module, "lane", lambda device, stream_id: lane)
     monkeypatch.setattr(hazards, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(compat, "current_stream_id", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -61,6 +61,25 @@ def test_head(monkeypatch, path, dtype, tokens, rows, width):
     )  # fmt: skip
 
 
+@pytest.mark.parametrize("form", ["three weights", "gate and residual"])
+@pytest.mark.parametrize(("path", "dtype", "tokens"), STREAMS[:6])
+def test_linear(monkeypatch, path, dtype, tokens, form):
+    random = Random(0, dtype, "cpu")
+
+    def op(rows, norm_weight, gate, residual, *weights):
+        if form == "three weights":
+            return torch.ops.mtp.linear(rows, weights, [], norm_weight, eps=0.0)
+        return torch.ops.mtp.linear(rows, weights[:1], [], None, gate, residual)
+
+    # silu gives exactly 0 and 32 for these gates.
+    assert_as_on_cpu(
+        monkeypatch, path, op,
+        random.signs(tokens, 2120) / 64, random.integers(-1, 1, 2120),
+        random.integers(0, 1, tokens, 2120) * 32, random.integers(-1, 1, tokens, 130),
+        *(random.integers(-1, 1, rows, 2120) for rows in (130, 70, 9)),
+    )  # fmt: skip
+
+
 @pytest.mark.parametrize("width", [7, 128, 8200])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_norm(dtype, width):

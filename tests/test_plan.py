@@ -34,7 +34,7 @@ def test_plans_cover_the_weight_and_fit_the_device(
     monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
     matrix = weight(rows, 8 * vectors)
     head = _plan.for_head(device, tokens, matrix)
-    projection = _plan.for_projection(device, tokens, matrix)
+    projection = _plan.for_projection(device, tokens, [matrix])
     assert head.splits == 1
     assert head.row_blocks <= _plan.ceil_div(rows, head.tile_rows)
     assert projection.row_blocks == _plan.ceil_div(rows, projection.tile_rows)

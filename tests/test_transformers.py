@@ -1,29 +1,13 @@
 """transformers' own MtpModel and norms, unedited."""
 
-import importlib.util
-import os
-from pathlib import Path
-
 import pytest
+import shared_files
 import torch
 from heads import Head, check, inputs
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm
-
-SHARED = Path(os.environ.get("MTP_OPS_SHARED", Path(__file__).parents[2] / "shared"))
-
-
-@pytest.fixture(scope="module")
-def tiny_checkpoint():
-    path = SHARED / "tools" / "tiny_checkpoint.py"
-    if not path.exists():
-        pytest.skip(f"the checkpoint writer is not at {path}; set MTP_OPS_SHARED")
-    spec = importlib.util.spec_from_file_location("tiny_checkpoint", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 @pytest.mark.parametrize(
@@ -34,7 +18,8 @@ def tiny_checkpoint():
         ("llama", 2, True, {"unpadded_vocab_size": 200}),
     ],
 )
-def test_mtp_model(device, tiny_checkpoint, tmp_path, family, layers, dynamic, settings):
+def test_mtp_model(device, tmp_path, family, layers, dynamic, settings):
+    tiny_checkpoint = shared_files.tiny_checkpoint()
     tiny_checkpoint.write_tiny_checkpoint(
         family, tmp_path, num_hidden_layers=2, num_mtp_layers=layers
     )

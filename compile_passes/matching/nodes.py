@@ -85,9 +85,13 @@ def describe(node: Node) -> str:
     return f"`{getattr(node.target, '__name__', str(node.target)).partition('.')[0]}`"
 
 
+def readers(node: Node) -> list[Node]:
+    """The users that read its values, and not just its size."""
+    return [user for user in node.users if not is_call(user, *_SIZE_READS)]
+
+
 def is_shared(node: Node) -> bool:
-    """Whether more than one node reads its values."""
-    return sum(not is_call(user, *_SIZE_READS) for user in node.users) > 1
+    return len(readers(node)) > 1
 
 
 def nearby(node: Node, wanted: Callable[[Node], bool]) -> bool:

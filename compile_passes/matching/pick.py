@@ -1,4 +1,4 @@
-"""The three ways to pick a row's best column: ``argmax``, ``max(dim)`` and ``topk(1)``."""
+"""The ways to pick a row's best column: ``argmax``, ``max(dim)``, ``topk(1)`` and our own op."""
 
 import operator
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from torch.fx import Node
 from compile_passes import _torch_compat as compat
 from compile_passes.matching.nodes import Builder, argument, aten, is_call, is_last_dim, value
 
-PICKS = (aten.argmax.default, aten.max.dim, aten.topk.default)
+TORCH_PICKS = (aten.argmax.default, aten.max.dim, aten.topk.default)
+PICKS = (*TORCH_PICKS, torch.ops.mtp.argmax.default)
 
 
 class Pick(NamedTuple):
@@ -40,6 +41,8 @@ def match_pick(node: Node) -> Pick | None:
     logits = argument(node, 0)
     if value(logits).dim() == 0:
         return None
+    if is_call(node, torch.ops.mtp.argmax.default):
+        return Pick(logits, [node], [], True)
     if is_call(node, aten.argmax.default):
         dim = argument(node, 1, "dim")
         one_row = compat.known_equal(value(logits).numel(), value(logits).shape[-1])

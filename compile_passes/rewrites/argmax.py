@@ -7,7 +7,7 @@ from compile_passes import _torch_compat as compat
 from compile_passes import findings
 from compile_passes.matching.linear import check_supported
 from compile_passes.matching.nodes import Builder, Miss, aten, strip_widening, value
-from compile_passes.matching.pick import PICKS, match_pick
+from compile_passes.matching.pick import TORCH_PICKS, match_pick
 
 NAME = "argmax"
 # Narrower rows gain more from Inductor's fusion with the ops around them.
@@ -15,7 +15,7 @@ MIN_WIDTH = 4096
 
 
 def apply(graph: Graph) -> None:
-    compat.for_each_call(graph, PICKS, _rewrite)
+    compat.for_each_call(graph, TORCH_PICKS, _rewrite)
 
 
 def _rewrite(node: Node) -> None:

@@ -27,6 +27,16 @@ __device__ uint32_t rank_of(T value) {
   return raw & Bits::kSign ? Bits::kSign - magnitude : Bits::kSign + magnitude;
 }
 
+template <typename T>
+__device__ typename FloatBits<T>::Raw bits_of_rank(uint32_t rank) {
+  constexpr uint32_t kSign = FloatBits<T>::kSign;
+  return rank >= kSign ? rank - kSign : kSign | (kSign - rank);
+}
+
+__device__ inline float float_of_rank(uint32_t rank) {
+  return __uint_as_float(bits_of_rank<float>(rank));
+}
+
 __device__ inline ArgmaxKey make_key(uint32_t rank, uint32_t index) {
   return static_cast<ArgmaxKey>(rank) << 32 | ~index;
 }
@@ -34,12 +44,8 @@ __device__ inline ArgmaxKey make_key(uint32_t rank, uint32_t index) {
 // Stores the key's index in tokens[row] and, if `values` is present, its value in values[row].
 template <typename T>
 __device__ void store_winner(ArgmaxKey key, int64_t row, Address tokens, Address values) {
-  using Bits = FloatBits<T>;
   pointer<int64_t>(tokens)[row] = ~static_cast<uint32_t>(key);
-  if (!values) return;
-  const uint32_t rank = key >> 32;
-  pointer<typename Bits::Raw>(values)[row] =
-      rank >= Bits::kSign ? rank - Bits::kSign : Bits::kSign | (Bits::kSign - rank);
+  if (values) pointer<typename FloatBits<T>::Raw>(values)[row] = bits_of_rank<T>(key >> 32);
 }
 
 }  // namespace mtp

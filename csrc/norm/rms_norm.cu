@@ -1,4 +1,5 @@
-// Gather, RMSNorm and concat in one launch, rounding where eager PyTorch rounds.
+// Gather, RMSNorm (or a SiLU gate) and concat in one launch, rounding where eager PyTorch rounds.
+#include <algorithm>
 #include <cub/block/block_reduce.cuh>
 
 #include "common/launch.cuh"
@@ -14,6 +15,8 @@ constexpr int kMaxParts = 2;
 constexpr int kCacheLineBytes = 128;
 constexpr int kPieceBytes = 1024;
 constexpr int kMinResidentBlocks = 4;
+constexpr int kShareColumns = kThreads * kVectorSize<__half>;
+constexpr int kMaxShares = 16;
 
 struct NormParams {
   NormPart parts[kMaxParts];
@@ -70,12 +73,24 @@ __device__ void for_each_in_batch(int first, int packs, Use use) {
   }
 }
 
-template <typename Row>
-__device__ void copy_row(const Row* input, int64_t stride, int packs, Row* output) {
-  for (int first = 0; first < packs; first += kBatch) {
-    Row held[kLoadsInFlight];
-    for_each_in_batch(first, packs, [&](int slot, int at) { held[slot] = input[at * stride]; });
-    for_each_in_batch(first, packs, [&](int slot, int at) { output[at] = held[slot]; });
+// Without a norm the blocks along z share a row, a pack for each thread.
+template <typename T, int kPack>
+__device__ void copy_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
+                         Pack<T, kPack>* output) {
+  for (int at = blockIdx.z * kThreads + threadIdx.x; at < packs; at += gridDim.z * kThreads) {
+    const auto* source = input + at * part.input.column_stride;
+    Pack<T, kPack> values = *source;
+    if (part.gate) {
+      const auto gates =
+          *pointer<Pack<T, kPack>>(reinterpret_cast<Address>(source) - part.input.data + part.gate);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        const float gate = static_cast<float>(gates.get(i));
+        const float silu = round_to<T>(gate / (1.0f + expf(-gate)));
+        values.set(i, static_cast<T>(silu * static_cast<float>(values.get(i))));
+      }
+    }
+    output[at] = values;
   }
 }
 
@@ -148,7 +163,8 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     rms_norm_kernel(const __grid_constant__ NormParams p) {
   using Row = Pack<T, kPack>;
   if (blockIdx.x >= p.output.rows) {
-    if (blockIdx.y == 0) prefetch_piece(p.prefetch, blockIdx.x - p.output.rows);
+    if (blockIdx.y == 0)
+      prefetch_piece(p.prefetch, (blockIdx.x - p.output.rows) * gridDim.z + blockIdx.z);
     return;
   }
 
@@ -160,7 +176,7 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
   if (part.weight && token == 0) {
     prefetch_to_l2(part.weight, part.input.columns * (part.weight_is_fp32 ? 4 : sizeof(T)));
   }
-  if (kPack > 1 && p.prefetch.rows > 0) {
+  if (kPack > 1 && p.prefetch.rows > 0 && blockIdx.z == 0) {
     if (const T* likely_row = source_row<T>(part, token)) {
       prefetch_to_l2(reinterpret_cast<Address>(likely_row), part.input.columns * sizeof(T));
     }
@@ -169,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
   wait_for_previous_launch();
   release_next_launch();
 
-  if (token == 0 && blockIdx.y == 0) {
+  if (token == 0 && blockIdx.y == 0 && blockIdx.z == 0) {
     for (int i = threadIdx.x; i < p.scratch_words; i += kThreads) {
       pointer<uint64_t>(p.scratch)[i] = 0;
     }
@@ -184,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
       output_start[i] = static_cast<T>(nanf(""));
     }
   } else if (!part.weight) {
-    copy_row(input, part.input.column_stride, packs, output);
+    copy_row(part, input, packs, output);
   } else if (part.weight_is_fp32) {
     normalise_row<float>(part, input, packs, output);
   } else {
@@ -204,14 +220,19 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
               const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch) {
   require(!parts.empty() && parts.size() <= kMaxParts, "rms_norm takes one or two parts");
   const NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words, prefetch};
-  const int prefetch_blocks = ceil_div(prefetch.rows * pieces_per_row(prefetch), kThreads);
-  const LaunchShape shape{dim3(output.rows + prefetch_blocks, parts.size()), kThreads};
+  const bool copies = parts.size() == 1 && !parts[0].weight && !parts[0].ids;
+  const int shares =
+      copies ? std::clamp<int64_t>(ceil_div<int64_t>(output.columns, kShareColumns), 1, kMaxShares)
+             : 1;
+  const int prefetch_blocks = ceil_div(prefetch.rows * pieces_per_row(prefetch), kThreads * shares);
+  const LaunchShape shape{dim3(output.rows + prefetch_blocks, parts.size(), shares), kThreads};
   select_device(queue.device);
   dispatch_dtype(dtype, [&](auto element) {
     using T = decltype(element);
     bool vectors = has_vector_rows<T>(output);
     for (const NormPart& part : parts) {
-      vectors = vectors && has_vector_rows<T>(part.input) && part.weight % kVectorBytes == 0;
+      vectors = vectors && has_vector_rows<T>(part.input) &&
+                (part.weight | part.gate) % kVectorBytes == 0;
     }
     const auto kernel = vectors ? rms_norm_kernel<T, kVectorSize<T>> : rms_norm_kernel<T, 1>;
     // With another split of L1, the weight stream could not start on the same multiprocessor.

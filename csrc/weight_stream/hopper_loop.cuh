@@ -35,6 +35,10 @@ struct Ring {
   __device__ int drained(int stage) const { return filled(stages + stage); }
 };
 
+struct WeightMaps {
+  CUtensorMap maps[kMaxWeights];
+};
+
 struct RingPosition {
   int stage = 0;
   int parity = 0;
@@ -75,7 +79,8 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
 
   const auto load_slabs = [&](const CUtensorMap& map, int offset, int row, int load, int stage,
                               uint64_t policy) {
-    const int column = (range.first + load % range.steps) * step_columns;
+    const int column =
+        (range.first + (load + tiling.stagger * blockIdx.y) % range.steps) * step_columns;
 #pragma unroll 1
     for (int slab = 0; slab < ring.slabs_per_stage; ++slab) {
       load_box(base + ring.slab(stage, slab) + offset, map, row, column + slab * kSlabColumns,
@@ -85,7 +90,7 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
   const auto load_weights = [&](int load, int stage) {
     arrive_expecting(base + ring.filled(stage),
                      ring.slabs_per_stage * (tiling.tile_rows + tiling.tokens) * kSlabBytes);
-    load_slabs(weights, 0, tiling.first_row(load / range.steps), load, stage, read_once);
+    load_slabs(weights, 0, tiling.first_row_in_weight(load / range.steps), load, stage, read_once);
   };
   const auto load_activations = [&](int load, int stage) {
     load_slabs(activations, ring.weight_bytes, 0, load, stage, read_often);
@@ -147,14 +152,16 @@ __device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t 
 
 template <typename T, int kTokens, typename Epilogue>
 __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
-    weight_stream_kernel(const __grid_constant__ CUtensorMap weights,
+    weight_stream_kernel(const __grid_constant__ WeightMaps weight_maps,
                          const __grid_constant__ CUtensorMap activations, const Tiling tiling,
-                         const Ring ring, const typename Epilogue::Params params) {
+                         const Ring ring,
+                         const __grid_constant__ typename Epilogue::Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ uint8_t unaligned[];
   uint8_t* shared = unaligned + -shared_address(unaligned) % kSwizzleAlignment;
   const uint32_t base = shared_address(shared);
   const int loading_thread = tiling.multiplying_threads();
+  const CUtensorMap& weights = weight_maps.maps[tiling.weight()];
 
   if (threadIdx.x == loading_thread) {
     prefetch_map(weights);

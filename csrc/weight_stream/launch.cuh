@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 
 #include "weight_stream/hopper_loop.cuh"
 #include "weight_stream/portable_loop.cuh"
@@ -9,56 +10,76 @@
 
 namespace mtp {
 
-inline Tiling make_tiling(const Product& product, const StreamPlan& plan) {
-  return {static_cast<int>(product.weight.rows), static_cast<int>(product.weight.columns),
-          static_cast<int>(product.activations.rows), plan.tile_rows,
-          ceil_div(plan.tile_rows, kGroupRows)};
+// Of the same activations.
+using Products = std::vector<Product>;
+
+inline Tiling make_tiling(const Products& products, const StreamPlan& plan) {
+  int first_rows[kMaxWeights] = {0, INT_MAX, INT_MAX};
+  int rows = 0;
+  for (size_t i = 0; i < products.size(); ++i) {
+    first_rows[i] = ceil_div(rows, plan.tile_rows) * plan.tile_rows;
+    rows = first_rows[i] + products[i].weight.rows;
+  }
+  const Matrix& activations = products[0].activations;
+  return {rows,
+          static_cast<int>(activations.columns),
+          static_cast<int>(activations.rows),
+          plan.tile_rows,
+          ceil_div(plan.tile_rows, kGroupRows),
+          plan.stagger,
+          first_rows[1],
+          first_rows[2]};
 }
 
 template <typename T, int kTokens, typename Epilogue>
-void launch_hopper(const Queue& queue, const Product& product, const StreamPlan& plan,
+void launch_hopper(const Queue& queue, const Products& products, const StreamPlan& plan,
                    const typename Epilogue::Params& params) {
-  const Tiling tiling = make_tiling(product, plan);
+  const Tiling tiling = make_tiling(products, plan);
   const int weight_bytes = tiling.groups * kGroupRows * kSlabBytes;
   const hopper::Ring ring{plan.stages, plan.slabs_per_stage, plan.early_stages, weight_bytes,
                           weight_bytes + kTokens * kSlabBytes};
   require(tiling.groups <= hopper::kMaxGroups<kTokens>, "the plan's tile is too tall");
   require(Epilogue::shared_bytes(tiling) <= ring.data_bytes(), "the plan's ring is too small");
   select_device(queue.device);
+  hopper::WeightMaps weights{};
+  for (size_t i = 0; i < products.size(); ++i)
+    weights.maps[i] = slab_map(products[i].weight, plan.tile_rows);
   launch(queue,
          {dim3(plan.splits, plan.row_blocks), tiling.groups * kGroupThreads + kWarpSize,
           ring.shared_bytes(), plan.splits},
-         hopper::weight_stream_kernel<T, kTokens, Epilogue>,
-         slab_map(product.weight, plan.tile_rows), slab_map(product.activations, tiling.tokens),
-         tiling, ring, params);
+         hopper::weight_stream_kernel<T, kTokens, Epilogue>, weights,
+         slab_map(products[0].activations, tiling.tokens), tiling, ring, params);
 }
 
 template <typename T, int kTokens, typename Epilogue>
-void launch_portable(const Queue& queue, const Product& product, const StreamPlan& plan,
+void launch_portable(const Queue& queue, const Products& products, const StreamPlan& plan,
                      const typename Epilogue::Params& params) {
-  const Tiling tiling = make_tiling(product, plan);
-  require(tiling.groups == 1 && plan.splits == 1, "the portable loop has one group and no split");
+  const Tiling tiling = make_tiling(products, plan);
+  require(products.size() == 1 && tiling.groups == 1 && plan.splits == 1,
+          "the portable loop has one weight, one group and no split");
   const int shared_bytes =
       std::max(portable::kStages * portable::kStageBytes<kTokens>, Epilogue::shared_bytes(tiling));
   launch(queue, {dim3(1, plan.row_blocks), kGroupThreads, shared_bytes},
-         portable::weight_stream_kernel<T, kTokens, Epilogue>, product.weight, product.activations,
-         tiling, params);
+         portable::weight_stream_kernel<T, kTokens, Epilogue>, products[0].weight,
+         products[0].activations, tiling, params);
 }
 
 template <typename T, template <typename, int> class Epilogue, typename Params>
-void launch_weight_stream(const Queue& queue, const Product& product, const StreamPlan& plan,
+void launch_weight_stream(const Queue& queue, const Products& products, const StreamPlan& plan,
                           const Params& params) {
-  require(product.activations.rows <= plan.token_tile, "the plan's token tile is too small");
+  require(products[0].activations.rows <= plan.token_tile, "the plan's token tile is too small");
   const auto is = [&](bool hopper, int token_tile) {
     return plan.hopper == hopper && plan.token_tile == token_tile;
   };
-  if (is(false, 16)) return launch_portable<T, 16, Epilogue<T, 16>>(queue, product, plan, params);
+  if (is(false, 16)) return launch_portable<T, 16, Epilogue<T, 16>>(queue, products, plan, params);
   if constexpr (sizeof(T) == 2) {
-    if (is(false, 64)) return launch_portable<T, 64, Epilogue<T, 64>>(queue, product, plan, params);
-    if (is(true, 16)) return launch_hopper<T, 16, Epilogue<T, 16>>(queue, product, plan, params);
-    if (is(true, 32)) return launch_hopper<T, 32, Epilogue<T, 32>>(queue, product, plan, params);
-    if (is(true, 64)) return launch_hopper<T, 64, Epilogue<T, 64>>(queue, product, plan, params);
-    if (is(true, 128)) return launch_hopper<T, 128, Epilogue<T, 128>>(queue, product, plan, params);
+    if (is(false, 64))
+      return launch_portable<T, 64, Epilogue<T, 64>>(queue, products, plan, params);
+    if (is(true, 16)) return launch_hopper<T, 16, Epilogue<T, 16>>(queue, products, plan, params);
+    if (is(true, 32)) return launch_hopper<T, 32, Epilogue<T, 32>>(queue, products, plan, params);
+    if (is(true, 64)) return launch_hopper<T, 64, Epilogue<T, 64>>(queue, products, plan, params);
+    if (is(true, 128))
+      return launch_hopper<T, 128, Epilogue<T, 128>>(queue, products, plan, params);
   }
   require(false, "no kernel is compiled for the plan's token tile");
 }

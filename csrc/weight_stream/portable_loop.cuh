@@ -7,6 +7,7 @@
 #include <cuda/std/type_traits>
 
 #include "common/launch.cuh"
+#include "common/mma.cuh"
 #include "weight_stream/tile.cuh"
 
 namespace mtp::portable {
@@ -47,22 +48,6 @@ __device__ inline void load_fragments(uint32_t (&fragments)[4], const uint8_t* r
                : "memory");
 }
 
-#define MTP_MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-
-// d [16, 8] += a [16, 16] times b [8, 16] transposed.
-template <typename T>
-__device__ void multiply_fragments(float* d, const uint32_t* a, const uint32_t* b) {
-  if constexpr (cuda::std::is_same_v<T, __half>) {
-    MTP_MMA("f16");
-  } else {
-    MTP_MMA("bf16");
-  }
-}
-
 template <typename T, int kTokens>
 __device__ void multiply_slab(TileSums<kTokens>& sums, const uint8_t* weights,
                               const uint8_t* activations) {
@@ -79,8 +64,8 @@ __device__ void multiply_slab(TileSums<kTokens>& sums, const uint8_t* weights,
         uint32_t b[4];
         load_fragments(
             b, activations + slab_offset(token + lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
-        multiply_fragments<T>(sums.value + token / 2, a, b);
-        multiply_fragments<T>(sums.value + token / 2 + 4, a, b + 2);
+        mma_16x8x16<T>(sums.value + token / 2, a, b[0], b[1]);
+        mma_16x8x16<T>(sums.value + token / 2 + 4, a, b[2], b[3]);
       }
     }
   } else {
@@ -105,7 +90,7 @@ __device__ void multiply_slab(TileSums<kTokens>& sums, const uint8_t* weights,
 template <typename T, int kTokens, typename Epilogue>
 __global__ void __launch_bounds__(kGroupThreads)
     weight_stream_kernel(const Matrix weights, const Matrix activations, const Tiling tiling,
-                         const typename Epilogue::Params params) {
+                         const __grid_constant__ typename Epilogue::Params params) {
   extern __shared__ __align__(kSlabBytes) uint8_t shared[];
   constexpr int kTokenOffset = kGroupRows * kSlabBytes;
   const int steps = ceil_div<int>(tiling.depth, kSlabBytes / sizeof(T));

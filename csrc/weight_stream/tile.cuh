@@ -8,8 +8,8 @@
 //   consume(sums, wave)                called by the multiplying threads after each tile
 //   finish()                           called by all threads, once
 //
-// Without a split, every row is summed in the same order whichever block or tile it falls in, so
-// equal rows give equal logits.
+// Without a split or a stagger, every row is summed in the same order whichever block or tile it
+// falls in, so equal rows give equal logits.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -21,12 +21,19 @@ constexpr int kWarpRows = 16;
 constexpr int kGroupRows = 64;
 constexpr int kGroupThreads = 128;
 
+constexpr int kMaxWeights = 3;
+
+// Several weights are tiled as one tall one, in which each starts on a new tile. A block then has
+// only one tile.
 struct Tiling {
   int rows;
   int depth;
   int tokens;
   int tile_rows;
   int groups;  // groups of four warps that multiply, 64 rows each
+  int stagger;
+  int second_weight_row;
+  int third_weight_row;
 
   // The grid is (splits, row blocks); a block's n-th tile is in wave n.
   __device__ int waves() const {
@@ -34,6 +41,12 @@ struct Tiling {
   }
   __device__ int first_row(int wave) const { return (wave * gridDim.y + blockIdx.y) * tile_rows; }
   __device__ int rows_in(int wave) const { return min(tile_rows, rows - first_row(wave)); }
+  __device__ int weight() const {
+    return (first_row(0) >= second_weight_row) + (first_row(0) >= third_weight_row);
+  }
+  __device__ int first_row_in_weight(int wave) const {
+    return first_row(wave) - (weight() == 2 ? third_weight_row : weight() * second_weight_row);
+  }
   __device__ int multiplying_threads() const { return groups * kGroupThreads; }
 };
 
@@ -61,6 +74,7 @@ struct Bias {
   const T* values;
   bool round_first;  // as a matmul followed by an add does; addmm rounds once
 
+  Bias() = default;
   explicit Bias(const Product& product)
       : values(pointer<const T>(product.bias)),
         round_first(product.bias && product.round_before_bias) {}

@@ -1,5 +1,8 @@
 """Argument checks. Each error names the argument and what was passed."""
 
+import numbers
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,6 +27,36 @@ def number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, got {value!r}")
     return float(value)
+
+
+def integer(name: str, value: object, least: int = 0, most: int = 2**63 - 1) -> Any:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    checked: Any = value if isinstance(value, int | torch.SymInt) else int(value)
+    if checked < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    if isinstance(checked, int) and checked > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
+    return checked
+
+
+def dimensions(name: str, tensor: Tensor, *sizes: str) -> None:
+    if tensor.dim() != len(sizes):
+        raise ValueError(f"{name} must have shape [{', '.join(sizes)}], got {list(tensor.shape)}")
+
+
+def ids(name: str, tensor: Tensor, expected: tuple[int, ...], reason: str) -> None:
+    dtype_in(name, tensor, ID_DTYPES)
+    shape(name, tensor, expected, reason)
+
+
+def writable(name: str, tensor: Tensor) -> None:
+    if any(
+        size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        raise ValueError(
+            f"{name} is written, so it must not be expanded; strides {tensor.stride()}"
+        )
 
 
 def dtype_in(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...]) -> None:

@@ -1,8 +1,10 @@
 """The compiled extension, and how tensors, devices and streams are described to it."""
 
+import contextlib
 import functools
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +97,32 @@ def matrix(tensor: Tensor) -> Any:
         row_stride if rows > 1 else columns,
         column_stride if columns > 1 else 1,
     )
+
+
+def values(tensor: Tensor | None) -> Any:
+    """A vector becomes a column."""
+    if tensor is None:
+        return extension.Values(extension.DType.float32, extension.Matrix(0, 0, 0, 0, 0))
+    return extension.Values(dtype(tensor), _as_matrix(tensor))
+
+
+def ids(tensor: Tensor | None) -> Any:
+    """A vector becomes a column."""
+    if tensor is None:
+        return extension.Ids(extension.Matrix(0, 0, 0, 0, 0), False)
+    return extension.Ids(_as_matrix(tensor), tensor.dtype == torch.int64)
+
+
+def _as_matrix(tensor: Tensor) -> Any:
+    return matrix(tensor[:, None] if tensor.dim() == 1 else tensor)
+
+
+@contextlib.contextmanager
+def launching(tensor: Tensor) -> Iterator[Any]:
+    """The queue of the tensor's device, with that device current."""
+    device = device_of(tensor)
+    with torch.cuda.device(device.ordinal):
+        yield queue(device)
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

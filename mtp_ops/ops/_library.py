@@ -39,3 +39,9 @@ def register(
     _LIBRARY.impl(name, torch.no_grad()(checked(reference)), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.no_grad()(on_cuda), "CUDA")
     torch.library.register_fake(f"mtp::{name}", checked(fake), lib=_LIBRARY)
+
+
+def register_composite(schema: str, body: Callable[..., Any]) -> None:
+    """Define an op in terms of others, which are what a compiler sees."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, body, "CompositeImplicitAutograd")

@@ -1,4 +1,4 @@
-"""The projection that ``eh_proj`` and the LM head share."""
+"""The projection that ``eh_proj``, ``linear`` and the LM head share."""
 
 from typing import Any, NamedTuple
 

@@ -36,13 +36,17 @@ def check_style(name: str, style: object) -> None:
 
 
 class Norm(NamedTuple):
-    """RMSNorm of ``input``, or of ``input[ids]``; with no weight, the rows as they are."""
+    """RMSNorm of ``input``, or of ``input[ids]``; with no weight, the rows as they are.
+
+    With a ``gate`` in place of the weight, ``silu(gate) * input``.
+    """
 
     input: Tensor
     weight: Tensor | None
     eps: float
     style: str
     ids: Tensor | None = None
+    gate: Tensor | None = None
 
     def check(self, input_name: str, norm_name: str, eps_name: str) -> None:
         _checks.rows(input_name, self.input)
@@ -59,6 +63,8 @@ class Norm(NamedTuple):
         rows = self.input
         if self.ids is not None:
             rows = torch.nn.functional.embedding(self.ids, rows)
+        if self.gate is not None:
+            rows = torch.nn.functional.silu(self.gate) * rows
         if self.weight is None:
             return flatten_rows(rows)
         style = STYLES[self.style]
@@ -83,6 +89,12 @@ def launch(
 ) -> None:
     """Write the norms side by side into ``output``, and zero the int64 tensor ``clear``."""
     # Any copies must stay alive until the launch is queued.
+    norms = [
+        norm
+        if norm.gate is None
+        else norm._replace(input=norm.input.contiguous(), gate=norm.gate.contiguous())
+        for norm in norms
+    ]
     operands = [
         (flatten_rows(norm.input), _cuda.contiguous(norm.ids), _cuda.contiguous(norm.weight))
         for norm in norms
@@ -96,6 +108,7 @@ def launch(
             weight is not None and weight.dtype == torch.float32,
             norm.eps,
             *STYLES[norm.style],
+            _cuda.address(norm.gate),
         )
         for norm, (rows, ids, weight) in zip(norms, operands, strict=True)
     ]

@@ -4,6 +4,7 @@ benchmarks/paths.py times the paths against each other.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,7 +28,7 @@ _MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of 
 _MIN_SPLIT_DEPTH = 512
 # Past this many tokens cuBLAS multiplies faster. That outweighs writing the logits, except in a
 # shallow head, whose logits are large beside its weight.
-_MAX_TOKENS = 64
+MAX_TOKENS = 64
 _SHALLOW_DEPTH = 2048
 # About what memory delivers in the gap between two kernels.
 _PREFETCH_BYTES = 8 << 20
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     stages: int = _PORTABLE_STAGES
     slabs_per_stage: int = 1
     early_stages: int = 0
+    stagger: int = 0
 
 
 class Prefetch(NamedTuple):
@@ -71,42 +73,58 @@ def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
         return None
     if _cuda.requested_path() == "portable":
         return _portable(device, tokens, rows, weight.element_size(), persistent=True)
-    limit = max(_TALLEST_TILE) if depth <= _SHALLOW_DEPTH else _MAX_TOKENS
+    limit = max(_TALLEST_TILE) if depth <= _SHALLOW_DEPTH else MAX_TOKENS
     return (
         _hopper_head(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
     )
 
 
-def for_projection(device: Device, tokens: int, weight: Tensor) -> Plan | None:
-    """None means torch's matmul."""
-    rows, depth = weight.shape
-    if not _can_stream(weight) or rows > _MAX_PROJECTION_ROWS:
+def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Plan | None:
+    """For weights of one depth. None means torch's matmul."""
+    heights = tuple(weight.shape[0] for weight in weights)
+    weight = weights[0]
+    if not all(map(_can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
         return None
     if _cuda.requested_path() == "portable":
-        return _portable(device, tokens, rows, weight.element_size(), persistent=False)
-    fits = _fits_hopper(device, tokens, _MAX_TOKENS, weight)
-    return _hopper_projection(device, tokens, rows, depth) if fits else None
+        plan = _portable(device, tokens, heights[0], weight.element_size(), persistent=False)
+        return plan if len(weights) == 1 else None
+    fits = _fits_hopper(device, tokens, MAX_TOKENS, weight)
+    return _hopper_projection(device, tokens, heights, weight.shape[1]) if fits else None
 
 
-def prefetch(plan: Plan, weight: Tensor) -> Prefetch:
+def streams_projections(weight: Tensor) -> bool:
+    """Whether, by its device, dtype and strides, a weight that may be fake gets the Hopper loop."""
+    return (
+        weight.is_cuda
+        and _cuda.device_of(weight).hopper
+        and weight.element_size() == 2
+        and _has_vector_strides(weight)
+    )
+
+
+def prefetch(plan: Plan, weight: Tensor, size_bytes: int = _PREFETCH_BYTES) -> Prefetch:
     if not plan.hopper:
         return NO_PREFETCH
     row_bytes = weight.shape[1] * weight.element_size()
-    rows = min(weight.shape[0], _PREFETCH_BYTES // row_bytes)
+    rows = min(weight.shape[0], size_bytes // row_bytes)
     pitch_bytes = weight.stride(0) * weight.element_size()
     return Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes) if rows else NO_PREFETCH
 
 
 def _can_stream(weight: Tensor) -> bool:
     """The main loops copy rows in aligned 16-byte vectors."""
+    aligned = weight.data_ptr() % _VECTOR_BYTES == 0
+    return _cuda.requested_path() != "matmul" and aligned and _has_vector_strides(weight)
+
+
+def _has_vector_strides(weight: Tensor) -> bool:
     depth = weight.shape[1]
     row_stride, column_stride = weight.stride()
     vector = _VECTOR_BYTES // weight.element_size()
     return (
-        _cuda.requested_path() != "matmul"
-        and column_stride == 1
+        column_stride == 1
         and row_stride >= depth > 0
-        and depth % vector == row_stride % vector == weight.data_ptr() % _VECTOR_BYTES == 0
+        and depth % vector == row_stride % vector == 0
     )
 
 
@@ -156,14 +174,29 @@ def _hopper_head(device: Device, tokens: int, rows: int) -> Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def _hopper_projection(device: Device, tokens: int, rows: int, depth: int) -> Plan:
+def _hopper_projection(device: Device, tokens: int, heights: tuple[int, ...], depth: int) -> Plan:
     """Splits the depth until full-height tiles fill the device, or the pieces get too short."""
     token_tile = _hopper_token_tile(tokens)
-    for splits in (2, 4, 8):
-        clusters = max(_cuda.extension.resident_clusters(device.ordinal, splits), 1)
+    rows = sum(heights)
+    splits, clusters = 1, device.multiprocessors
+    for more in (2, 4, 8) if rows < 2 * clusters * _GROUP_ROWS else ():
+        splits, clusters = more, max(_cuda.extension.resident_clusters(device.ordinal, more), 1)
         if rows >= clusters * _GROUP_ROWS or depth <= splits * _MIN_SPLIT_DEPTH:
             break
-    tile_rows = max(_even_tile_rows(rows, clusters, _TALLEST_TILE[token_tile]), _GROUP_ROWS)
+    return _split_projection(device, token_tile, heights, splits, clusters)
+
+
+def _split_projection(
+    device: Device, token_tile: int, heights: tuple[int, ...], splits: int, clusters: int
+) -> Plan:
+    """The lowest tiles that need no more waves than the tallest."""
+
+    def tiles(tile_rows: int) -> int:
+        return sum(ceil_div(height, tile_rows) for height in heights)
+
+    tallest = _TALLEST_TILE[token_tile]
+    most_tiles = ceil_div(tiles(tallest), clusters) * clusters
+    tile_rows = next(n for n in range(_GROUP_ROWS, tallest + 1) if tiles(n) <= most_tiles)
     ring = _ring(device, token_tile, tile_rows)
-    tiles = ceil_div(rows, tile_rows)
-    return Plan(True, token_tile, tile_rows, tiles, splits, *ring, _EARLY_PROJECTION_STAGES)
+    early = _EARLY_PROJECTION_STAGES
+    return Plan(True, token_tile, tile_rows, tiles(tile_rows), splits, *ring, early)

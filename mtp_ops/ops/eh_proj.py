@@ -138,16 +138,15 @@ def _kernel(call: _Call) -> Tensor:
     device = _cuda.device_of(weight)
     with torch.cuda.device(device.ordinal):
         queue = _cuda.queue(device)
-        plan = _plan.for_projection(device, tokens, weight)
+        plan = _plan.for_projection(device, tokens, [weight])
         joined = weight.new_empty(tokens, weight.shape[1])
         if plan is None:
             _norm.launch(queue, call.norms, joined)
-            return linear.matmul(joined).view(call.shape)
+            return linear.aligned_matmul(joined).contiguous().view(call.shape)
         output = _fake(call)
         _norm.launch(queue, call.norms, joined, _plan.prefetch(plan, weight))
-        _cuda.extension.eh_proj(
-            queue, linear.product(joined), _cuda.extension.StreamPlan(*plan), output.data_ptr()
-        )
+        stream_plan = _cuda.extension.StreamPlan(*plan)
+        _cuda.extension.linear(queue, [linear.product(joined)], stream_plan, [output.data_ptr()], 0)
         return output
 
 

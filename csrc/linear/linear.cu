@@ -1,6 +1,6 @@
-// The projection of the MTP stem: the weight stream with an epilogue that stores the product.
-// A projection has too few rows to fill the device, so a cluster of blocks shares each tile's
-// depth.
+// A decoder layer's projections and the MTP stem's: the weight stream with an epilogue that stores
+// the product. Where the rows are too few to fill the device, a cluster of blocks shares each
+// tile's depth.
 #include <cooperative_groups.h>
 
 #include "weight_stream/launch.cuh"
@@ -11,9 +11,16 @@ namespace {
 constexpr int kMaxSplits = 8;
 
 template <typename T>
-struct ProjectionParams {
+struct Destination {
   Bias<T> bias;
   T* output;
+  const T* residual;  // optional, laid out as the output
+  int rows;
+};
+
+template <typename T>
+struct ProjectionParams {
+  Destination<T> of_weight[kMaxWeights];
 };
 
 // For one tile a block.
@@ -27,7 +34,9 @@ class ProjectionEpilogue {
   }
 
   __device__ ProjectionEpilogue(const Params& params, const Tiling& tiling, uint8_t* shared)
-      : params_(params), tiling_(tiling), partial_(reinterpret_cast<float*>(shared)) {}
+      : to_(params.of_weight[tiling.weight()]),
+        tiling_(tiling),
+        partial_(reinterpret_cast<float*>(shared)) {}
 
   // Leaves this block's partial sums in shared memory as [token][row].
   __device__ void consume(TileSums<kTokens>& sums, int) {
@@ -46,7 +55,8 @@ class ProjectionEpilogue {
   // Each block of the cluster adds up a share of the tile, always in the order of the splits.
   __device__ void finish() {
     const int splits = gridDim.x;
-    const int rows = tiling_.rows_in(0);
+    const int first_row = tiling_.first_row_in_weight(0);
+    const int rows = min(tiling_.tile_rows, to_.rows - first_row);
     const int quads = ceil_div(rows, kQuad);
     const int items = tiling_.tokens * quads;
     const int end = items * (blockIdx.x + 1) / splits;
@@ -54,6 +64,14 @@ class ProjectionEpilogue {
     for (int item = items * blockIdx.x / splits + threadIdx.x; item < end; item += blockDim.x) {
       const int token = item / quads;
       const int first = item % quads * kQuad;
+      const int64_t at = int64_t{token} * to_.rows + first_row + first;
+      float biases[kQuad], residuals[kQuad];
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) {
+        if (first + i >= rows) continue;
+        biases[i] = to_.bias.of_row(first_row + first + i);
+        if (to_.residual) residuals[i] = to_.residual[at + i];
+      }
       Quad parts[kMaxSplits] = {};
 #pragma unroll
       for (int split = 0; split < kMaxSplits; ++split) {
@@ -65,9 +83,9 @@ class ProjectionEpilogue {
         float sum = 0.0f;
 #pragma unroll
         for (const Quad& part : parts) sum += part.get(i);
-        const int row = tiling_.first_row(0) + first + i;
-        params_.output[int64_t{token} * tiling_.rows + row] =
-            params_.bias.add(sum, params_.bias.of_row(row));
+        const T product = to_.bias.add(sum, biases[i]);
+        to_.output[at + i] =
+            to_.residual ? static_cast<T>(static_cast<float>(product) + residuals[i]) : product;
       }
     }
     await_other_readers();
@@ -105,21 +123,29 @@ class ProjectionEpilogue {
     return *reinterpret_cast<const Quad*>(source);
   }
 
-  const Params& params_;
+  const Destination<T>& to_;
   const Tiling& tiling_;
   float* partial_;
 };
 
 }  // namespace
 
-void eh_proj(const Queue& queue, const Product& product, const StreamPlan& plan, Address output) {
-  require(plan.row_blocks == ceil_div<int64_t>(product.weight.rows, plan.tile_rows) &&
+void linear(const Queue& queue, const Products& products, const StreamPlan& plan,
+            const std::vector<Address>& outputs, Address residual) {
+  require(!products.empty() && products.size() <= kMaxWeights && outputs.size() == products.size(),
+          "linear takes one to three products, and an output for each");
+  require(plan.row_blocks == ceil_div(make_tiling(products, plan).rows, plan.tile_rows) &&
               plan.splits <= kMaxSplits,
-          "eh_proj needs a block for each tile, and at most eight splits");
-  dispatch_dtype(product.dtype, [&](auto element) {
+          "linear needs a block for each tile, and at most eight splits");
+  dispatch_dtype(products[0].dtype, [&](auto element) {
     using T = decltype(element);
-    launch_weight_stream<T, ProjectionEpilogue>(
-        queue, product, plan, ProjectionParams<T>{Bias<T>(product), pointer<T>(output)});
+    ProjectionParams<T> params{};
+    for (size_t i = 0; i < products.size(); ++i) {
+      params.of_weight[i] = {Bias<T>(products[i]), pointer<T>(outputs[i]),
+                             pointer<T>(i == 0 ? residual : 0),
+                             static_cast<int>(products[i].weight.rows)};
+    }
+    launch_weight_stream<T, ProjectionEpilogue>(queue, products, plan, params);
   });
 }
 

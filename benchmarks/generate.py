@@ -1,0 +1,204 @@
+"""The time of one decoding step against the time to read what it needs, with random weights.
+
+Random weights accept no drafts, which changes no step's work, so this gives no tokens/s; for those
+see small_llama.py. For a cold start, point TORCHINDUCTOR_CACHE_DIR at an empty folder.
+"""
+
+import argparse
+import itertools
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import timing
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.mtp_module import MtpModule
+
+DRAFTS = 3
+SKIPPED_STEPS, TIMED_STEPS = 4, 48
+READ_BYTES = 4 << 30
+MODELS: dict[str, dict[str, Any]] = {
+    "llama-3-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+    },
+    # Its real widths, with 4 of 61 layers and 32 of 256 experts.
+    "deepseek-v3-cut": {
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 32,
+    },
+}
+ROWS = ["1x512", "1x5000", "8x512", "8x5000", "32x512"]
+
+
+def random_model(name: str) -> tuple[Any, MtpModule]:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**MODELS[name], num_mtp_layers=1, eos_token_id=None)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        module = MtpModule(model).eval()
+    for weight in module.parameters():
+        weight.data = (weight.normal_(std=0.02) if weight.dim() > 1 else weight).bfloat16()
+    return model, module
+
+
+def bytes_per_microsecond() -> float:
+    data = torch.randint(256, (READ_BYTES,), dtype=torch.uint8, device="cuda")
+    read = timing.fastest_read([data])
+    return READ_BYTES / timing.each_microseconds({"read": read}, [(data,)])["read"]
+
+
+def bytes_in_a_step(model: Any, module: MtpModule, prompts: list[list[int]]) -> float:
+    """Each weight once for each pass that uses it, the experts that are chosen, and the caches."""
+    read = 0
+
+    def count(part: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+        nonlocal read
+        share = len(inputs[1].unique()) / part.num_experts if len(inputs) == 3 else 1  # type: ignore[operator]
+        read += sum(weight.nbytes for weight in part.parameters(recurse=False)) * share
+
+    config = SpeculativeConfig(max_draft_len=DRAFTS)
+    decoder = SpeculativeDecoder(model, config, mtp_modules=[module], compile=False)
+    steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (DRAFTS + 1))
+    next(steps)
+    parts = [*model.model.layers.modules(), *module.modules(), model.model.norm, model.lm_head]
+    weighted = [part for part in parts if list(part.parameters(recurse=False))]
+    hooks = [part.register_forward_pre_hook(count) for part in weighted]
+    for _ in range(SKIPPED_STEPS):
+        next(steps)
+    for hook in hooks:
+        hook.remove()
+
+    passes = decoder._engine().passes
+    entry_bytes = 2 * sum(heads * size for heads, size in passes.target.layers[0].entry_shapes)
+    length = len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2
+    cached = len(prompts) * length * (len(passes.target.layers) + DRAFTS) * entry_bytes
+    return read / SKIPPED_STEPS + cached
+
+
+def time_steps(decoder: SpeculativeDecoder, prompts: list[list[int]]) -> tuple[float, float]:
+    """Wall-clock microseconds of the prefill, and of a step on average, host included."""
+    torch.cuda.synchronize()
+    moments = [time.perf_counter()]
+    steps = decoder.stream(prompts, (SKIPPED_STEPS + TIMED_STEPS + 2) * (DRAFTS + 1))
+    for _ in range(1 + SKIPPED_STEPS + TIMED_STEPS):
+        next(steps)
+        moments.append(time.perf_counter())
+    step = (moments[-1] - moments[-1 - TIMED_STEPS]) / TIMED_STEPS
+    return (moments[1] - moments[0]) * 1e6, step * 1e6
+
+
+def check(decoder: SpeculativeDecoder, prompt: list[int], tokens: list[int]) -> None:
+    """Each token is the model's best in one plain pass, up to bf16's noise through the layers."""
+    ids = torch.tensor([prompt + tokens[:-1]], device="cuda")
+    logits = decoder.model(ids, logits_to_keep=len(tokens), use_cache=False).logits[0].float()
+    shortfall = logits.amax(1) - logits[range(len(tokens)), tokens]
+    # A near tie in a router can change a token altogether, so a few may be far off.
+    assert shortfall.quantile(0.8) < 0.25 * logits.std(), shortfall
+
+
+def measure(
+    model: Any, module: MtpModule, row: str, bandwidth: float, options: dict[str, Any]
+) -> dict[str, Any]:
+    batch, length = map(int, row.split("x"))
+    prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
+    floor = bytes_in_a_step(model, module, prompts) / bandwidth
+    config = SpeculativeConfig(max_draft_len=DRAFTS)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before, start = torch.cuda.memory_reserved(), time.perf_counter()
+    decoder = SpeculativeDecoder(model, config, mtp_modules=[module], compile_options=options)
+    tokens = decoder.generate(prompts, 16).tokens
+    first_call = time.perf_counter() - start
+    time_steps(decoder, prompts)
+    prefills, steps = zip(*(time_steps(decoder, prompts) for _ in range(3)), strict=True)
+    passes = decoder._engine().passes
+    extra = (
+        torch.cuda.max_memory_reserved()
+        - before
+        - passes.cache.nbytes
+        - passes.drafter.cache.nbytes
+    )
+    check(decoder, prompts[-1], tokens[-1])
+    step = statistics.median(steps)
+    return {
+        "batch": batch,
+        "prompt": length,
+        "floor": floor,
+        "step": step,
+        "step / floor": step / floor,
+        "prefill": statistics.median(prefills),
+        "extra MB": extra / 1e6,
+        "first call, s": first_call,
+    }
+
+
+class Stopwatch:
+    """A streamer: transformers calls it once a step."""
+
+    def __init__(self) -> None:
+        self.moments: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.moments.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def use_mtp_step(model: Any, module: MtpModule, length: int) -> float:
+    """The median microseconds of a step of ``generate(use_mtp=True)``, which has one draft."""
+    prefix = module.layout.module_prefix(model.config, 0)
+    tensors = {prefix + module.stored_name(name): t for name, t in module.state_dict().items()}
+    ids = torch.randint(model.config.vocab_size, (1, length), device="cuda")
+    with tempfile.TemporaryDirectory() as folder:
+        # transformers reads the MTP weights from the model's folder, by these patterns.
+        save_file(tensors, Path(folder, "model.safetensors"), metadata={"format": "pt"})
+        model.config.name_or_path = folder
+        model._keys_to_ignore_on_load_unexpected = {prefix.replace(".", r"\.") + ".*"}
+        model._weight_conversions = []
+        for _ in range(2):  # the first time, cuDNN makes a plan for each length
+            watch = Stopwatch()
+            model.generate(ids, use_mtp=True, max_new_tokens=24, do_sample=False, streamer=watch)
+    return statistics.median(b - a for a, b in itertools.pairwise(watch.moments[3:])) * 1e6
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
+    parser.add_argument("--rows", nargs="+", default=ROWS, metavar="BATCHxPROMPT")
+    parser.add_argument("--fusions", nargs="*", help="the backend's option; default: all")
+    parser.add_argument("--use-mtp", action="store_true", help="also time transformers' step")
+    parser.add_argument("--json", type=Path, help="where to save the rows")
+    arguments = parser.parse_args()
+    results = timing.Results(arguments.json)
+    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    bandwidth = bytes_per_microsecond()
+    model, module = random_model(arguments.model)
+    options = {} if arguments.fusions is None else {"fusions": arguments.fusions}
+    for row in arguments.rows:
+        results.add({"model": arguments.model, **measure(model, module, row, bandwidth, options)})
+    summary = {"read TB/s": bandwidth / 1e6}
+    if arguments.use_mtp:
+        summary["use_mtp step, 1x512"] = use_mtp_step(model, module, 512)
+    results.add({**summary})
+
+
+if __name__ == "__main__":
+    main()

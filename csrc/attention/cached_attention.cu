@@ -1,0 +1,340 @@
+// Attention of a few new tokens over a KV cache. The query heads that share a KV head are the rows
+// of one tensor-core tile, so K and V are read once. They go from memory straight into the
+// registers that mma wants: a dot product does not mind the order of its terms, so each lane takes
+// whichever 16 bytes are adjacent.
+#include "common/ids.cuh"
+#include "common/mma.cuh"
+#include "common/warp.cuh"
+
+namespace mtp {
+namespace {
+
+constexpr int kTileRows = 16;  // these three are mirrored in mtp_ops/ops/cached_attention.py
+constexpr int kWarps = 4;
+constexpr int kMaxSplits = kWarpSize;
+constexpr int kChunkKeys = 16;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kResidentBlocks = 2;
+constexpr int kQuad = 4;  // lanes that share a row of a tile, and floats that move together
+constexpr int kRun = 8;   // 16-bit values in one load
+
+struct AttentionParams {
+  Attention attention;
+  int group;  // query heads for each KV head
+  int row_tiles;
+  int splits;
+  float* partial_sums;    // [query rows, splits, dim]
+  float2* partial_stats;  // [query rows, splits]: the top score and the sum of weights
+
+  __device__ int64_t query_row(int64_t request, int token, int head) const {
+    return (request * attention.positions.columns + token) * attention.query_heads + head;
+  }
+};
+
+// A block's rows: some tokens of one request, by the query heads of one KV head.
+struct Tile {
+  int64_t request;
+  int kv_head;
+  int first_row;
+
+  __device__ explicit Tile(const AttentionParams& p)
+      : request(blockIdx.x / p.row_tiles / p.attention.kv_heads),
+        kv_head(blockIdx.x / p.row_tiles % p.attention.kv_heads),
+        first_row(blockIdx.x % p.row_tiles * kTileRows) {}
+
+  __device__ int token(const AttentionParams& p, int row) const {
+    return (first_row + row) / p.group;
+  }
+  __device__ int head(const AttentionParams& p, int row) const {
+    return kv_head * p.group + (first_row + row) % p.group;
+  }
+};
+
+// Zero for a row that has seen no key yet, so that its weights are 0 and not NaN.
+__device__ float finite_or_zero(float top) { return top == -INFINITY ? 0.0f : top; }
+
+// One warp's running softmax over the chunks of keys that it is given. A lane holds two rows.
+template <typename T, int kDim>
+struct WarpAttention {
+  static constexpr int kKeyLoads = kDim / (kQuad * kRun);
+  static constexpr int kValueLoads = kDim / (kWarpSize / kQuad * kRun);
+
+  uint4 queries[2][kKeyLoads] = {};
+  uint4 keys[2][kKeyLoads];
+  uint4 values[4][kValueLoads];
+  float sums[kValueLoads][kRun][4] = {};
+  float tops[2] = {-INFINITY, -INFINITY};
+  float masses[2] = {};
+  int lengths[2] = {};
+
+  __device__ static int row(int half) { return lane() / kQuad + half * 8; }
+  // Of the four keys in a chunk whose weights this lane holds.
+  __device__ static int held_key(int i) { return lane() % kQuad * 2 + i % 2 + i / 2 * 8; }
+
+  __device__ static void load_runs(const T* source, uint4 (&runs)[kKeyLoads]) {
+#pragma unroll
+    for (int i = 0; i < kKeyLoads; ++i) {
+      runs[i] = reinterpret_cast<const uint4*>(source)[i * kQuad + lane() % kQuad];
+    }
+  }
+
+  // Past the last key, that one is read again: later entries may hold NaN, or lie outside the
+  // cache.
+  __device__ void load_keys(const T* head, int64_t stride, int first, int last) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      load_runs(head + min(first + row(half), last) * stride, keys[half]);
+  }
+
+  __device__ void load_values(const T* head, int64_t stride, int first, int last) {
+#pragma unroll
+    for (int key = 0; key < 4; ++key) {
+      const auto* runs =
+          reinterpret_cast<const uint4*>(head + min(first + held_key(key), last) * stride);
+#pragma unroll
+      for (int i = 0; i < kValueLoads; ++i)
+        values[key][i] = runs[i * kWarpSize / kQuad + lane() / kQuad];
+    }
+  }
+
+  __device__ void score(float (&scores)[2][4]) const {
+#pragma unroll
+    for (int i = 0; i < kKeyLoads; ++i) {
+      const uint4 &upper = queries[0][i], &lower = queries[1][i];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4& key = keys[half][i];
+        mma_16x8x16<T>(scores[half], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
+        mma_16x8x16<T>(scores[half], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
+      }
+    }
+  }
+
+  // Turns the scores into weights, and rescales what has been summed to the new top score.
+  __device__ void weigh(float (&scores)[2][4], int first, float scale, uint32_t (&weights)[4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float held[4];
+      float top = tops[half];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float score = scores[i / 2][half * 2 + i % 2] * scale;
+        held[i] = first + held_key(i) < lengths[half] ? score : -INFINITY;
+        top = max(top, held[i]);
+      }
+      top = warp_max<kQuad>(top);
+      const float fade = fast_exp2(tops[half] - finite_or_zero(top));
+      tops[half] = top;
+      masses[half] *= fade;
+      Pack<T, 4> rounded;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float weight = fast_exp2(held[i] - finite_or_zero(top));
+        masses[half] += weight;
+        rounded.set(i, static_cast<T>(weight));
+      }
+      weights[half] = rounded.words[0];
+      weights[half + 2] = rounded.words[1];
+#pragma unroll
+      for (auto& load : sums) {
+#pragma unroll
+        for (auto& tile : load) tile[half * 2] *= fade, tile[half * 2 + 1] *= fade;
+      }
+    }
+  }
+
+  __device__ void accumulate(const uint32_t (&weights)[4]) {
+    constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632;
+#pragma unroll
+    for (int i = 0; i < kValueLoads; ++i) {
+#pragma unroll
+      for (int element = 0; element < kRun; ++element) {
+        const auto word = [&](int key) {
+          const uint4& run = values[key][i];
+          const uint32_t words[] = {run.x, run.y, run.z, run.w};
+          return words[element / 2];
+        };
+        const uint32_t halves = element % 2 ? kHighHalves : kLowHalves;
+        mma_16x8x16<T>(sums[i][element], weights, __byte_perm(word(0), word(1), halves),
+                       __byte_perm(word(2), word(3), halves));
+      }
+    }
+  }
+
+  // mma's column n of a tile was the run that starts at dimension 8 n.
+  __device__ void store_row(int half, float* destination) const {
+#pragma unroll
+    for (int i = 0; i < kValueLoads; ++i) {
+#pragma unroll
+      for (int column = 0; column < 2; ++column) {
+        Pack<float, kRun> run;
+#pragma unroll
+        for (int element = 0; element < kRun; ++element)
+          run.set(element, sums[i][element][half * 2 + column]);
+        reinterpret_cast<Pack<float, kRun>*>(destination)[i * 8 + lane() % kQuad * 2 + column] =
+            run;
+      }
+    }
+  }
+};
+
+using Quad = Pack<float, kQuad>;
+
+// A row that saw no key gives zeros.
+template <typename T>
+__device__ void store_result(const float (&sums)[kQuad], float mass, T* destination) {
+  Pack<T, kQuad> result;
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i)
+    result.set(i, static_cast<T>(mass == 0.0f ? 0.0f : sums[i] / mass));
+  *reinterpret_cast<Pack<T, kQuad>*>(destination) = result;
+}
+
+// A block for each tile (x) and split (y). The warps of all splits take the chunks in turn, so the
+// work follows the lengths that are in use.
+template <typename T, int kDim>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    attention_kernel(const __grid_constant__ AttentionParams p) {
+  using Warp = WarpAttention<T, kDim>;
+  __shared__ __align__(16) float warp_sums[kWarps][kTileRows][kDim + kQuad];
+  __shared__ float2 warp_stats[kWarps][kTileRows];
+  const Attention& a = p.attention;
+  const Tile tile(p);
+  const int warp = threadIdx.x / kWarpSize;
+  wait_for_previous_launch();
+  release_next_launch();
+
+  // Load the queries, and find how many keys each may see.
+  Warp state;
+  const int64_t start = read(a.starts, tile.request);
+  const int64_t room = start < 0 ? 0 : min(a.max_length, a.entries - start);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = tile.token(p, Warp::row(half));
+    if (token >= a.positions.columns) continue;
+    const int64_t position = read(a.positions, tile.request, token);
+    Warp::load_runs(pointer<T>(a.query.data) + tile.request * a.request_stride +
+                        token * a.query.token_stride +
+                        tile.head(p, Warp::row(half)) * a.query.head_stride,
+                    state.queries[half]);
+    state.lengths[half] = within(position, room) ? position + 1 : 0;
+  }
+  const int last = warp_max(max(state.lengths[0], state.lengths[1])) - 1;
+
+  // Each chunk's loads are issued as soon as their registers are free.
+  const T* keys =
+      pointer<T>(a.keys.data) + start * a.keys.token_stride + tile.kv_head * a.keys.head_stride;
+  const T* values = pointer<T>(a.values.data) + start * a.values.token_stride +
+                    tile.kv_head * a.values.head_stride;
+  const int step = p.splits * kWarps * kChunkKeys;
+  int first = (blockIdx.y * kWarps + warp) * kChunkKeys;
+  if (first <= last) {
+    state.load_keys(keys, a.keys.token_stride, first, last);
+    state.load_values(values, a.values.token_stride, first, last);
+  }
+  for (; first <= last; first += step) {
+    float scores[2][4] = {};
+    uint32_t weights[4];
+    state.score(scores);
+    if (first + step <= last) state.load_keys(keys, a.keys.token_stride, first + step, last);
+    state.weigh(scores, first, a.scale * kLog2E, weights);
+    state.accumulate(weights);
+    if (first + step <= last) state.load_values(values, a.values.token_stride, first + step, last);
+  }
+
+  // Merge the warps, in their order.
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    state.store_row(half, warp_sums[warp][Warp::row(half)]);
+    const float mass = warp_sum<kQuad>(state.masses[half]);
+    if (lane() % kQuad == 0) warp_stats[warp][Warp::row(half)] = {state.tops[half], mass};
+  }
+  __syncthreads();
+#pragma unroll
+  for (int item = threadIdx.x; item < kTileRows * kDim / kQuad; item += kThreads) {
+    const int row = item / (kDim / kQuad);
+    const int dim = item % (kDim / kQuad) * kQuad;
+    if (tile.token(p, row) >= a.positions.columns) break;
+    float top = -INFINITY, mass = 0.0f, sums[kQuad] = {};
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) top = max(top, warp_stats[w][row].x);
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      const float fade = fast_exp2(warp_stats[w][row].x - finite_or_zero(top));
+      const Quad part = *reinterpret_cast<const Quad*>(&warp_sums[w][row][dim]);
+      mass += fade * warp_stats[w][row].y;
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) sums[i] += fade * part.get(i);
+    }
+    const int64_t query_row = p.query_row(tile.request, tile.token(p, row), tile.head(p, row));
+    if (p.splits == 1) {
+      store_result(sums, mass, pointer<T>(a.output) + query_row * kDim + dim);
+      continue;
+    }
+    const int64_t partial = query_row * p.splits + blockIdx.y;
+    *reinterpret_cast<float4*>(p.partial_sums + partial * kDim + dim) = {sums[0], sums[1], sums[2],
+                                                                         sums[3]};
+    if (dim == 0) p.partial_stats[partial] = {top, mass};
+  }
+}
+
+// A warp for each query row; a lane weighs one split, and sums four dimensions.
+template <typename T>
+__global__ void __launch_bounds__(kItemThreads) attention_merge_kernel(const AttentionParams p) {
+  constexpr int kLoadsInFlight = 16;
+  const Attention& a = p.attention;
+  // In this order, so that the next layer's prefetch overlaps the attention too.
+  release_next_launch();
+  wait_for_previous_launch();
+  const int64_t row = warp_item();
+  if (row >= p.query_row(a.positions.rows, 0, 0)) return;
+  const int dim = lane() * kQuad % a.dim;
+  const float2 stats =
+      lane() < p.splits ? p.partial_stats[row * p.splits + lane()] : float2{-INFINITY, 0.0f};
+
+  float fade = 0.0f, sums[kQuad] = {};
+  for (int first = 0; first < p.splits; first += kLoadsInFlight) {
+    Quad parts[kLoadsInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const float* part = p.partial_sums + (row * p.splits + first + i) * a.dim + dim;
+      if (first + i < p.splits) parts[i] = *reinterpret_cast<const Quad*>(part);
+    }
+    fade = fast_exp2(stats.x - finite_or_zero(warp_max(stats.x)));
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const float weight = __shfl_sync(kFullWarp, fade, first + i);
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) sums[j] += weight * parts[i].get(j);
+    }
+  }
+  const float mass = warp_sum(fade * stats.y);
+  if (lane() * kQuad < a.dim) store_result(sums, mass, pointer<T>(a.output) + row * a.dim + dim);
+}
+
+}  // namespace
+
+void cached_attention(const Queue& queue, DType dtype, const Attention& attention, int splits,
+                      Address scratch) {
+  require(dtype != DType::kFloat32 && (attention.dim == 64 || attention.dim == 128) &&
+              splits <= kMaxSplits,
+          "cached_attention takes 16-bit heads of 64 or 128 values, and at most 32 splits");
+  const int group = attention.query_heads / attention.kv_heads;
+  const int row_tiles = ceil_div<int64_t>(attention.positions.columns * group, kTileRows);
+  const int64_t rows =
+      attention.positions.rows * attention.positions.columns * attention.query_heads;
+  AttentionParams params{attention, group, row_tiles, splits, pointer<float>(scratch)};
+  params.partial_stats =
+      reinterpret_cast<float2*>(params.partial_sums + rows * splits * attention.dim);
+  const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
+  dispatch_dtype(dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) == 2) {
+      launch(queue, {grid, kThreads},
+             attention.dim == 64 ? attention_kernel<T, 64> : attention_kernel<T, 128>, params);
+      if (splits > 1) launch(queue, warp_for_each(rows), attention_merge_kernel<T>, params);
+    }
+  });
+}
+
+}  // namespace mtp

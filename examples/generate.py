@@ -1,0 +1,88 @@
+"""Streams a reply from a checkpoint with an MTP head, and compares it with plain generation."""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import chat_prompts
+import torch
+from transformers import AutoTokenizer, TextStreamer
+
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", help="a folder or hub name; see train_mtp_head.py")
+    parser.add_argument("--prompt", default="What makes volcanoes interesting?")
+    parser.add_argument("--drafts", type=int, default=3)
+    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU"
+    )
+    arguments = parser.parse_args()
+    if arguments.max_new_tokens < 1:
+        parser.error(f"--max-new-tokens must be positive, got {arguments.max_new_tokens}")
+    return arguments
+
+
+def timed(generate: Callable[[], Any], prompt_length: int) -> tuple[list[int], float]:
+    """The new tokens, and how many came in a second."""
+    start = time.perf_counter()
+    tokens = generate()[0, prompt_length:].tolist()
+    return tokens, len(tokens) / (time.perf_counter() - start)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    on_cpu = arguments.device == "cpu"
+    try:
+        decoder = SpeculativeDecoder.from_pretrained(
+            arguments.checkpoint,
+            config=SpeculativeConfig(max_draft_len=arguments.drafts),
+            dtype=torch.float32 if on_cpu else None,
+            device=arguments.device,
+            compile=not on_cpu if arguments.compile is None else arguments.compile,
+        )
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot load {arguments.checkpoint}: {error}") from None
+    tokenizer = AutoTokenizer.from_pretrained(arguments.checkpoint, trust_remote_code=False)
+    prompt = chat_prompts.encode(tokenizer, arguments.prompt)
+    ids = torch.tensor([prompt], device=decoder.model.device)
+
+    def generate(**settings: Any) -> Any:
+        return decoder.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            repetition_penalty=1.0,
+            **{"max_new_tokens": arguments.max_new_tokens, **settings},
+        )
+
+    print(f"> {arguments.prompt}\n")
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    generate(custom_generate=decoder, streamer=streamer)  # which also compiles and captures
+    ours, our_speed = timed(lambda: generate(custom_generate=decoder), len(prompt))
+    generate(max_new_tokens=2)
+    plain, plain_speed = timed(generate, len(prompt))
+
+    stats = decoder.last_stats
+    assert stats is not None
+    rates = ", ".join(f"{rate:.0%}" for rate in stats.acceptance_by_position) or "none"
+    print(f"\n{'':<18}{'tokens a step':>14}{'tokens/s':>10}")
+    print(f"{'plain generate':<18}{1:>14.2f}{plain_speed:>10.1f}")
+    print(f"{'with the MTP head':<18}{stats.tokens_per_step:>14.2f}{our_speed:>10.1f}")
+    print(f"Drafts accepted, by position: {rates}")
+    if ours == plain:
+        print(f"Both gave the same {len(ours)} tokens.")
+    else:
+        shared = next(
+            i for i, pair in enumerate(zip(ours, plain, strict=False)) if len(set(pair)) > 1
+        )
+        print(f"They part after {shared} tokens; in 16 bits, a near tie can fall either way.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Every private torch API that this package uses."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+# Dynamo's limits count all compilations of a function, and every decoder in a process shares ours.
+_RECOMPILE_LIMIT = 4096
+
+
+def current_stream_id(device_index: int) -> int:
+    """A twentieth of the cost of ``torch.cuda.current_stream``."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
+    """What ``capture_end`` leaves undone, on some versions, when the capture has failed."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def mark_first_dimensions_dynamic(arguments: Any) -> None:
+    """Of the tensors in nested tuples and lists. Dynamo still specialises a size of 1."""
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, Tensor):
+            torch._dynamo.maybe_mark_dynamic(leaf, 0)
+
+
+def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(
+        recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT
+    )

@@ -1,0 +1,51 @@
+"""Runs a step's parts through the backend.
+
+Each part is compiled alone, with its weights as arguments, so that all layers of one kind share a
+compilation. The whole step is then captured as one CUDA graph.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from mtp_ops import _torch_compat
+from mtp_ops.decoding.kv_cache import LayerCache
+from mtp_ops.decoding.model import Layer
+
+Result = TypeVar("Result")
+
+
+class Runner:
+    """Runs parts as they are."""
+
+    def __call__(self, part: Callable[..., Result], *args: Any) -> Result:
+        return part(*args)
+
+    def layer(self, layer: Layer, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
+        return self(_call_layer, layer, hidden, rotary, cache)
+
+
+class Compiler(Runner):
+    """Only a tensor's first dimension may vary without a new compilation."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = {**options, "cudagraphs": False}
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    def __call__(self, part: Callable[..., Result], *args: Any) -> Result:
+        if part not in self._compiled:
+            self._compiled[part] = torch.compile(
+                part, backend="mtp", fullgraph=True, dynamic=False, options=self._options
+            )
+        _torch_compat.mark_first_dimensions_dynamic(args)
+        with _torch_compat.without_recompile_limit():
+            return self._compiled[part](*args)
+
+
+def _call_layer(layer: Layer, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
+    return layer(hidden, rotary, cache)
+
+
+EAGER = Runner()

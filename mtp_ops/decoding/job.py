@@ -1,0 +1,111 @@
+"""One call's prompts and settings, checked before any work starts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from mtp_ops.ops import _checks
+from mtp_ops.ops.accept_drafts_sampled import check_temperature, check_top_k, check_top_p
+
+_MAX_SEED = 2**64 - 1
+
+
+class Sampling(NamedTuple):
+    """A value for each request."""
+
+    temperatures: list[float]
+    top_ks: list[int]
+    top_ps: list[float]
+    seeds: list[int]
+
+    @classmethod
+    def checked(
+        cls, requests: int, temperature: object, top_k: object, top_p: object, seed: object
+    ) -> "Sampling":
+        if isinstance(seed, Sequence) or hasattr(seed, "tolist"):
+            seeds = _each("seed", seed, requests, _check_seed)
+        else:
+            # One seed starts a different stream for each request, so that equal prompts differ.
+            first = _check_seed(seed)
+            seeds = [None if first is None else (first + i) & _MAX_SEED for i in range(requests)]
+        return cls(
+            _each("temperature", temperature, requests, check_temperature),
+            _each("top_k", top_k, requests, check_top_k),
+            _each("top_p", top_p, requests, check_top_p),
+            [int(torch.randint(2**62, (), device="cpu")) if s is None else s for s in seeds],
+        )
+
+    @property
+    def filters(self) -> bool:
+        return any(self.top_ks) or any(top_p < 1 for top_p in self.top_ps)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    prompts: list[list[int]]
+    budgets: list[int]  # the most new tokens of each
+    stop_ids: list[int]
+    sampling: Sampling | None = None
+
+    @classmethod
+    def checked(
+        cls, prompts: object, max_new_tokens: object, eos_token_id: object, vocabulary: int
+    ) -> "Job":
+        rows = _listed(prompts)
+        if not isinstance(rows, list):
+            raise TypeError(f"prompts must be a list of lists of ids, got {type(prompts).__name__}")
+        checked = [_check_prompt(f"prompts[{i}]", row, vocabulary) for i, row in enumerate(rows)]
+        check_budget = functools.partial(_checks.integer, "max_new_tokens", most=_checks.MAX_SIZE)
+        stops = _listed(eos_token_id)
+        stop_ids = [
+            _checks.integer("eos_token_id", stop)
+            for stop in (stops if isinstance(stops, list) else [stops])
+        ]
+        budgets = _each("max_new_tokens", max_new_tokens, len(checked), check_budget)
+        # A stop id that the model cannot produce never stops it, as in transformers.
+        return cls(checked, budgets, [stop for stop in stop_ids if stop < vocabulary])
+
+    @property
+    def longest_total(self) -> int:
+        pairs = zip(self.prompts, self.budgets, strict=True)
+        return max((len(prompt) + budget for prompt, budget in pairs), default=0)
+
+
+def _listed(value: Any) -> Any:
+    """Tensors, arrays and sequences as lists; anything else as it is."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    is_collection = isinstance(value, Sequence | set) and not isinstance(value, str | bytes)
+    return list(value) if is_collection else value
+
+
+def _each(name: str, value: object, requests: int, check: Callable[[object], Any]) -> list[Any]:
+    values = _listed(value)
+    if not isinstance(values, list):
+        return [check(values)] * requests
+    if len(values) != requests:
+        raise ValueError(
+            f"{name} must be one value or one for each of the {requests} prompts, got {len(values)}"
+        )
+    return [check(each) for each in values]
+
+
+def _check_seed(seed: object) -> int | None:
+    return None if seed is None else _checks.integer("seed", seed, most=_MAX_SEED)
+
+
+def _check_prompt(name: str, prompt: object, vocabulary: int) -> list[int]:
+    ids = _listed(prompt)
+    if not isinstance(ids, list):
+        raise TypeError(
+            f"{name} must be a list of token ids, got {type(prompt).__name__}; "
+            f"tokenize text first, and pass a single prompt as [prompt]"
+        )
+    if not ids:
+        raise ValueError(f"{name} is empty; a prompt needs at least one token")
+    if all(type(token) is int and 0 <= token < vocabulary for token in ids):
+        return ids
+    return [_checks.integer(f"each id in {name}", token, most=vocabulary - 1) for token in ids]

@@ -1,0 +1,171 @@
+"""One generation: prefills the prompts, then queues steps and reads their reports."""
+
+import collections
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mtp_ops.decoding import acceptors
+from mtp_ops.decoding.engine import Engine, bucket, reach_bucket
+from mtp_ops.decoding.job import Job
+from mtp_ops.decoding.results import GenerationResult, Statistics
+
+# Room for this many new tokens is set aside at the start; past that the cache grows.
+_FIRST_ROOM = 1024
+# Fewer rows are no faster, and a single row would need its own compilation.
+_SMALLEST_SHRUNK_BATCH = 4
+_STEPS_PER_DRAW = 64
+
+
+class _Uniforms:
+    """Each request draws from its own stream, so its tokens do not depend on its neighbours."""
+
+    def __init__(self, seeds: list[int], slots: int, width: int, device: torch.device) -> None:
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._shape, self._device = (slots, _STEPS_PER_DRAW, width), device
+        self._steps: list[Tensor] = []
+
+    def fill(self, uniforms: Tensor, slots: Tensor) -> None:
+        if not self._steps:
+            table = torch.zeros(
+                self._shape, dtype=torch.float32, device="cpu", pin_memory=uniforms.is_cuda
+            )
+            for own, generator in zip(table, self._generators, strict=False):
+                own.uniform_(generator=generator)
+            self._steps = list(table.to(self._device, non_blocking=True).unbind(1))
+        torch.index_select(self._steps.pop(), 0, slots, out=uniforms)
+
+
+class _Report:
+    """A step's tokens, on their way to the host."""
+
+    def __init__(self, report: Tensor, requests: list[int]) -> None:
+        self._requests = requests
+        self._copy = report.to("cpu", non_blocking=report.is_cuda, copy=True)
+        self._copied = torch.cuda.current_stream().record_event() if report.is_cuda else None
+
+    def read(self) -> Iterator[tuple[int, list[int], int]]:
+        """For each request that was live: its number, its new tokens and how many were accepted."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        for request, (*tokens, accepted) in zip(self._requests, self._copy.tolist(), strict=True):
+            if tokens[0] >= 0:
+                yield request, [token for token in tokens if token >= 0], accepted
+
+
+class Generation:
+    """Yields each prompt's new tokens, step by step. ``result`` has all of them so far."""
+
+    def __init__(self, engine: Engine, job: Job, prefill_chunk: int) -> None:
+        self._engine, self._job, self._prefill_chunk = engine, job, prefill_chunk
+        self._accept = acceptors.choose(engine.config, job)
+        self._width = engine.config.max_draft_len + 1
+        self._stop_ids = set(job.stop_ids)
+        self._live = {request for request, budget in enumerate(job.budgets) if budget}
+        self._reports: collections.deque[_Report] = collections.deque()
+        # Kept by the engine in place of this object, which would make a cycle.
+        self._claim: object = None
+        stats = Statistics([0] * engine.config.max_draft_len)
+        self.result = GenerationResult([[] for _ in job.prompts], stats)
+
+    def __iter__(self) -> "Generation":
+        return self
+
+    def __next__(self) -> list[list[int]]:
+        if not self._live:
+            raise StopIteration
+        with self._engine.working():
+            if self._claim is None:
+                self._claim = object()
+                self._engine.owner = None
+                self._start()
+            elif self._engine.owner is self._claim:
+                self._engine.owner = None  # stays so if a step fails half-way
+                self._queue_steps()
+            else:
+                raise RuntimeError(
+                    "this stream cannot go on: it failed, or the decoder has since begun another "
+                    "generation, which took over its caches"
+                )
+            new_tokens = self._read_report()
+            self._engine.owner = self._claim
+        if not self._live:
+            self.result.stats.warn_if_useless()
+        return new_tokens
+
+    def _reach(self, new_tokens: int) -> int:
+        """Above every position in a step that starts after so many more tokens. Its drafts go
+        furthest: up to K past the K + 1 tokens that it may accept.
+        """
+        job, tokens = self._job, self.result.tokens
+        longest = max(
+            len(job.prompts[r]) + min(len(tokens[r]) + new_tokens, job.budgets[r])
+            for r in self._live
+        )
+        return reach_bucket(longest + 2 * self._width)
+
+    def _start(self) -> None:
+        engine, job = self._engine, self._job
+        self._slots = bucket(len(job.prompts))
+        capacity = max(
+            self._reach(_FIRST_ROOM), reach_bucket(max(map(len, job.prompts)) + self._width)
+        )
+        if not engine.has_room(self._slots, capacity):
+            engine.resize(0, 0)
+            engine.resize(self._slots, capacity)
+        self._rows, self._requests = engine.rows(self._slots), list(range(self._slots))
+        self._rows.reset(job)
+        self._place_rows()
+        engine.passes.is_stop.zero_()[job.stop_ids] = True
+        self._uniforms = job.sampling and _Uniforms(
+            job.sampling.seeds, self._slots, self._width, engine.device
+        )
+        self._draw_uniforms()
+        self._rows.report.fill_(-1)
+        engine.passes.prefill(self._rows, job.prompts, self._accept, self._prefill_chunk)
+        self._reports.append(_Report(self._rows.report, self._requests))
+
+    def _place_rows(self) -> None:
+        torch.mul(self._rows.slots, self._engine.passes.cache.capacity, out=self._rows.starts)
+
+    def _draw_uniforms(self) -> None:
+        if self._uniforms:
+            self._uniforms.fill(self._rows.uniforms, self._rows.slots)
+
+    def _queue_steps(self) -> None:
+        """A GPU is kept one step ahead of the host, unless that step is sure to be needless."""
+        engine, budgets, tokens = self._engine, self._job.budgets, self.result.tokens
+        most_left = max(budgets[request] - len(tokens[request]) for request in self._live)
+        self._drop_finished_rows()
+        while len(self._reports) < min(2 if engine.captures else 1, most_left):
+            reach = self._reach(len(self._reports) * self._width)
+            if not engine.has_room(self._slots, reach):
+                engine.resize(self._slots, reach)
+                self._place_rows()
+            self._draw_uniforms()
+            engine.step(self._rows, self._accept, reach)
+            self._reports.append(_Report(self._rows.report, self._requests))
+
+    def _drop_finished_rows(self) -> None:
+        size = bucket(max(len(self._live), _SMALLEST_SHRUNK_BATCH))
+        requests = self._requests
+        if 2 * size <= len(requests):
+            kept = sorted(range(len(requests)), key=lambda row: requests[row] not in self._live)[
+                :size
+            ]
+            smaller = self._engine.rows(size)
+            smaller.copy_from(self._rows, kept)
+            self._rows, self._requests = smaller, [requests[row] for row in kept]
+
+    def _read_report(self) -> list[list[int]]:
+        new_tokens: list[list[int]] = [[] for _ in self._job.prompts]
+        for request, tokens, accepted in self._reports.popleft().read():
+            so_far = self.result.tokens[request]
+            if so_far:
+                self.result.stats.add_step(accepted - 1, len(tokens))
+            new_tokens[request] = tokens
+            so_far += tokens
+            if tokens[-1] in self._stop_ids or len(so_far) == self._job.budgets[request]:
+                self._live.remove(request)
+        return new_tokens

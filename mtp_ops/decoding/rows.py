@@ -1,0 +1,90 @@
+"""The state of a batch on the device, and how a step's verdict changes it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.decoding.job import Job
+
+
+class Rows(NamedTuple):
+    """A row for each request. Captured steps read and write these in place."""
+
+    tokens: Tensor  # [B, N]: the newest token, then the drafts
+    lengths: Tensor  # of the target's cache
+    budgets: Tensor  # tokens still to come; 0 in a finished or padding row
+    slots: Tensor  # in the KV cache and the drafter's pools; a request's slot is its number
+    starts: Tensor  # the slot's first entry in the KV cache
+    deltas: Tensor  # of relaxed acceptance
+    temperatures: Tensor
+    top_ks: Tensor
+    top_ps: Tensor
+    uniforms: Tensor  # [B, N]
+    report: Tensor  # [B, N + 1]: the step's new tokens, padded with -1, then how many were accepted
+
+    @classmethod
+    def blank(cls, size: int, width: int, device: torch.device) -> "Rows":
+        floats = ("deltas", "temperatures", "top_ps", "uniforms")
+        columns = {"tokens": [width], "uniforms": [width], "report": [width + 1]}
+        return cls._make(
+            torch.zeros(
+                [size, *columns.get(name, [])],
+                dtype=torch.float32 if name in floats else torch.int64,
+                device=device,
+            )
+            for name in cls._fields
+        )
+
+    def reset(self, job: Job) -> None:
+        for column in self:
+            column.zero_()
+        torch.arange(len(self.slots), out=self.slots)
+        filled: list[tuple[Tensor, list[int] | list[float]]] = [(self.budgets, job.budgets)]
+        if job.sampling:
+            filled += zip(
+                (self.temperatures, self.top_ks, self.top_ps), job.sampling[:3], strict=True
+            )
+        for column, values in filled:
+            column[: len(values)] = torch.tensor(values, dtype=column.dtype, device="cpu")
+
+    def part(self, rows: slice) -> "Rows":
+        """Views, through which writes reach these rows."""
+        return Rows._make(column[rows] for column in self)
+
+    def copy_from(self, other: "Rows", kept: list[int]) -> None:
+        index = torch.tensor(kept, device=self.tokens.device)
+        for ours, theirs in zip(self, other, strict=True):
+            torch.index_select(theirs, 0, index, out=ours)
+
+
+class Prompts(NamedTuple):
+    """The context requests of a prefill pass, as the ops take them."""
+
+    ids: Tensor
+    seq_lens: Tensor
+    next_chunk_tokens: Tensor
+
+
+class Verdict(NamedTuple):
+    hidden: Tensor  # the target's final state at each of its inputs
+    accepted: Tensor  # [B, N], padded with -1
+    counts: Tensor  # [B]
+
+
+def commit(
+    rows: Rows, accepted: Tensor, counts: Tensor, drafts: list[Tensor], is_stop: Tensor
+) -> None:
+    """Report the accepted tokens up to a stop or the budget, rewind, and set up the next step."""
+    counts = counts.long()
+    stops = (is_stop[accepted.clamp(min=0)] & (accepted >= 0)).long()
+    depths = torch.arange(accepted.shape[1], device=accepted.device)
+    # A masked sum, where a cumsum would be a kernel of its own.
+    earlier_stops = (stops[:, None, :] * (depths < depths[:, None])).sum(2)
+    returned = (depths < torch.minimum(counts, rows.budgets)[:, None]) & (earlier_stops == 0)
+    newest = accepted.gather(1, (counts - 1).clamp(min=0)[:, None]).clamp(min=0)
+
+    rows.report.copy_(torch.cat([accepted.where(returned, -1), counts[:, None]], 1))
+    rows.tokens.copy_(torch.cat([newest, *drafts], 1))
+    rows.lengths.add_(counts * (rows.budgets > 0))
+    rows.budgets.copy_((rows.budgets - counts).clamp(min=0) * (stops.sum(1) == 0))

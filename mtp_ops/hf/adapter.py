@@ -1,0 +1,140 @@
+"""Presents a transformers model to the decoding loop, and leaves the model itself as it is."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from mtp_ops.decoding.kv_cache import LayerCache
+from mtp_ops.decoding.model import DraftModule, Target
+from mtp_ops.hf.families import family_of
+from mtp_ops.hf.mtp_module import MtpModule
+
+ATTENTION_NAME = "mtp_ops"
+# batched_mm never waits for the device, but copies an expert for each token that it serves.
+_MAX_COPIED_EXPERT_BYTES = 1 << 20
+_GROUPED_MM_GENERATIONS = (9, 10)
+
+
+class _Bridge:
+    """A layer gets this as its cache and as its mask, so both calls reach the loop's cache."""
+
+    def __init__(self, cache: LayerCache, latent: bool) -> None:
+        self.cache, self.latent = cache, latent
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        self.cache.store(keys.transpose(1, 2), values.transpose(1, 2))
+        # Attention reads the cache itself, so the layer need not expand more than one token.
+        return keys[:, :, :1], values[:, :, :1]
+
+
+def _attend(
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, bridge: _Bridge, **kwargs: Any
+) -> tuple[Tensor, None]:
+    query, scale = query.transpose(1, 2), kwargs["scaling"]
+    if bridge.latent:
+        return bridge.cache.attend_latent(query, module.kv_b_proj.weight, scale), None
+    return bridge.cache.attend(query, scale), None
+
+
+def _view(module: nn.Module, config: Any) -> Any:
+    """The same classes and the same weights, under another config."""
+    view = copy.copy(module)
+    view._modules = {
+        name: None if child is None else _view(child, config)
+        for name, child in module._modules.items()
+    }
+    view.training = False
+    if hasattr(module, "config"):
+        view.config = config
+    if hasattr(module, "layer_idx"):
+        view.layer_idx = 0  # type: ignore[assignment]  # or Dynamo would compile each layer apart
+    return view
+
+
+class _Layer(nn.Module):
+    def __init__(self, layer: nn.Module, config: Any) -> None:
+        super().__init__()
+        self.layer = _view(layer, config)
+        self.latent = family_of(config).latent_attention
+        attention = self.layer.self_attn
+        if self.latent:
+            self.entry_shapes = (1, attention.kv_lora_rank), (1, attention.qk_rope_head_dim)
+        else:
+            shape = (config.num_key_value_heads, attention.head_dim)
+            self.entry_shapes = shape, shape
+        # Renamed after 5.17, where the new name would vanish into **kwargs.
+        parameters = inspect.signature(layer.forward).parameters
+        self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
+
+    def forward(self, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
+        bridge = _Bridge(cache, self.latent)
+        return self.layer(
+            hidden,
+            attention_mask=bridge,
+            position_embeddings=rotary,
+            **{self.cache_keyword: bridge},
+        )
+
+
+def check_model(model: PreTrainedModel) -> None:
+    if not isinstance(model, PreTrainedModel) or not hasattr(model, "lm_head"):
+        raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
+    family_of(model.config)
+    devices = {str(weight.device) for weight in model.parameters()}
+    hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
+    if len(devices) > 1 or hooked or model.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"the model must lie whole on one GPU or on the CPU, with no device_map hooks; "
+            f"it is on {', '.join(sorted(devices))}"
+        )
+    if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(
+            f"the model's dtype must be float32, float16 or bfloat16, got {model.dtype}"
+        )
+    if any(weight.element_size() == 1 for weight in model.parameters()):
+        raise ValueError(
+            "the model is quantised; load it with SpeculativeDecoder.from_pretrained, which "
+            "dequantises block FP8"
+        )
+    for name, module in model.named_modules():
+        if name.endswith("kv_b_proj") and type(module) is not nn.Linear:
+            raise ValueError(f"{name} must be an nn.Linear, got {type(module).__name__}")
+
+
+def _choose_experts(model: PreTrainedModel) -> tuple[str, str | None]:
+    """transformers' implementation of the experts, and why it cannot be captured, if it cannot."""
+    config = model.config
+    if model.device.type != "cuda" or not hasattr(config, "n_routed_experts"):
+        return "grouped_mm", None
+    major, _ = torch.cuda.get_device_capability(model.device)
+    if model.dtype == torch.bfloat16 and major in _GROUPED_MM_GENERATIONS:
+        return "grouped_mm", None
+    expert_bytes = 3 * config.moe_intermediate_size * config.hidden_size * model.dtype.itemsize
+    if expert_bytes <= _MAX_COPIED_EXPERT_BYTES:
+        return "batched_mm", None
+    return "grouped_mm", "experts wait for the device, except in bfloat16 on Hopper or Blackwell"
+
+
+def adapt(model: PreTrainedModel, modules: list[MtpModule]) -> tuple[Target, list[DraftModule]]:
+    AttentionInterface.register(ATTENTION_NAME, _attend)
+    config = copy.deepcopy(model.config)
+    config._attn_implementation = ATTENTION_NAME
+    config._experts_implementation, why_not_captured = _choose_experts(model)
+    trunk = model.get_decoder()
+    target = Target(
+        trunk.embed_tokens,
+        trunk.rotary_emb,
+        [_Layer(layer, config) for layer in trunk.layers[: config.num_hidden_layers]],
+        trunk.norm,
+        model.lm_head,
+        vocabulary=trunk.embed_tokens.weight.shape[0],
+        width=config.hidden_size,
+        dtype=model.dtype,
+        device=model.device,
+        why_not_captured=why_not_captured,
+    )
+    return target, [DraftModule(m.stem, _Layer(m.layer, config), m.norm) for m in modules]

@@ -1,0 +1,202 @@
+"""``model.generate(..., custom_generate=decoder)``: transformers' settings in, its results out."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from mtp_ops.decoding.loop import Generation
+
+# In the order in which the op applies them.
+_WARPERS = {
+    "TemperatureLogitsWarper": "temperature",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+}
+# Settings that are refused, each with the value that turns it off, besides None.
+_REFUSED: dict[str, Any] = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "constraints": None,
+    "force_words_ids": None,
+    "prompt_lookup_num_tokens": None,
+    "assistant_early_exit": None,
+    "output_scores": False,
+    "output_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "guidance_scale": 1,
+    "sequence_bias": None,
+    "bad_words_ids": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "remove_invalid_values": False,
+    "watermarking_config": None,
+}
+_REFUSED_WHEN_SAMPLING: dict[str, Any] = {
+    "min_p": 0,
+    "top_h": None,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
+_MIN_LENGTH_PROCESSORS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
+_CACHE_KEYWORDS = ("cache", "past_key_values")
+_KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *_CACHE_KEYWORDS)
+
+
+def _refuse(what: str, remedy: str = "") -> ValueError:
+    return ValueError(f"SpeculativeDecoder does not support {what}{remedy}")
+
+
+def _sampling_settings(config: Any, processors: list[Any], length: int) -> dict[str, Any]:
+    for name, off in {**_REFUSED, **(_REFUSED_WHEN_SAMPLING if config.do_sample else {})}.items():
+        value = getattr(config, name, None)
+        if value is not None and value != off:
+            raise _refuse(f"{name}={value!r}", f"; pass {name}={off!r}")
+    settings: dict[str, Any] = {}
+    remaining = list(_WARPERS)
+    for processor in processors:
+        kind = type(processor).__name__
+        built_in = type(processor) is getattr(transformers, kind, None)
+        if built_in and kind in _MIN_LENGTH_PROCESSORS:
+            if getattr(processor, "min_length", 0) > length or getattr(
+                processor, "min_new_tokens", 0
+            ):
+                raise _refuse(
+                    "min_new_tokens or min_length", "; eos_token_id=None turns stopping off"
+                )
+        elif built_in and kind in remaining and _is_plain(processor):
+            remaining = remaining[remaining.index(kind) + 1 :]
+            settings[_WARPERS[kind]] = getattr(processor, _WARPERS[kind])
+        elif not (built_in and _changes_nothing(processor)):
+            raise _refuse(f"{kind}, from logits_processor or prefix_allowed_tokens_fn")
+    return {"do_sample": True, **settings} if config.do_sample else {}
+
+
+def _changes_nothing(processor: Any) -> bool:
+    return type(processor) is transformers.LogitNormalization or getattr(processor, "min_p", 1) == 0
+
+
+def _is_plain(warper: Any) -> bool:
+    keeps_one = getattr(warper, "min_tokens_to_keep", 1) == 1
+    return keeps_one and getattr(warper, "filter_value", -torch.inf) == -torch.inf
+
+
+def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> list[list[int]]:
+    for name, value in inputs.items():
+        if name not in _KNOWN_INPUTS and value is not None and value is not False:
+            raise _refuse(f"the model input {name}")
+        if name in _CACHE_KEYWORDS and value is not None and value.get_seq_length() > 0:
+            raise _refuse(f"a filled {name}", "; pass the whole prompt instead")
+    mask = inputs.get("attention_mask")
+    real = (
+        torch.ones_like(input_ids, dtype=torch.bool)
+        if mask is None
+        else mask.to(input_ids.device) != 0
+    )
+    if real.shape != input_ids.shape or (real[:, :-1] & ~real[:, 1:]).any():
+        raise _refuse("an attention_mask with gaps or right padding", "; set padding_side='left'")
+    positions = inputs.get("position_ids")
+    if positions is not None and ((positions.to(real.device) != real.cumsum(1) - 1) & real).any():
+        raise _refuse("position_ids that do not count from 0")
+    return [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
+
+
+def _dropped_arguments() -> dict[str, Any]:
+    """``generate`` does not pass these on, though it has already begun to use the streamer."""
+    code = inspect.unwrap(transformers.GenerationMixin.generate).__code__
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    variables = {} if frame is None else frame.f_locals
+    return {name: variables.get(name) for name in ("streamer", "assistant_model")}
+
+
+def _columns(generation: Generation, stop_ids: list[int], padding: int) -> Iterator[list[int]]:
+    """A token of every row at a time, as soon as the slowest row has it."""
+    rows, column = generation.result.tokens, 0
+    for _ in generation:
+        going = [len(row) for row in rows if row[-1] not in stop_ids]
+        while column < (min(going) if going else max(map(len, rows))):
+            yield [row[column] if column < len(row) else padding for row in rows]
+            column += 1
+
+
+def run(
+    stream: Callable[..., Generation],
+    input_ids: Tensor,
+    processors: list[Any],
+    criteria: list[Any],
+    config: Any,
+    seed: object,
+    inputs: dict[str, Any],
+) -> Any:
+    dropped = _dropped_arguments()
+    streamer = dropped["streamer"]
+    try:
+        if dropped["assistant_model"] is not None:
+            raise _refuse("assistant_model", "; the MTP head is the drafter")
+        length = input_ids.shape[1]
+        stops = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
+        limits = [c for c in criteria if type(c) is transformers.MaxLengthCriteria]
+        others = transformers.StoppingCriteriaList(c for c in criteria if c not in stops + limits)
+        stop_ids = [token for c in stops for token in c.eos_token_id.flatten().tolist()]
+        generation = stream(
+            _prompts(input_ids, inputs),
+            max_new_tokens=max(
+                min([c.max_length for c in limits] or [config.max_length]) - length, 1
+            ),
+            eos_token_id=stop_ids,
+            seed=seed,
+            **_sampling_settings(config, processors, length),
+        )
+        padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        columns = _columns(generation, stop_ids, padding)
+        if others:
+            columns = _until_stopped(columns, input_ids, others, stop_ids, padding)
+        kept = []
+        for column in columns:
+            kept.append(column)
+            if streamer is not None:
+                streamer.put(torch.tensor(column, device="cpu"))
+    finally:
+        if streamer is not None:
+            streamer.end()  # after an error too, or a reader in another thread would wait for ever
+    sequences = torch.cat([input_ids, input_ids.new_tensor(kept).T], 1)
+    wrap = config.return_dict_in_generate
+    return GenerateDecoderOnlyOutput(sequences=sequences) if wrap else sequences
+
+
+def _until_stopped(
+    columns: Iterator[list[int]],
+    sequences: Tensor,
+    criteria: Any,
+    stop_ids: list[int],
+    padding: int,
+) -> Iterator[list[int]]:
+    """Applies the caller's stopping criteria token by token, as transformers does."""
+    stopped = [False] * len(sequences)
+    for column in columns:
+        # transformers pads a stopped row only if there is a stop id.
+        column = [
+            padding if done and stop_ids else t for t, done in zip(column, stopped, strict=True)
+        ]
+        yield column
+        sequences = torch.cat([sequences, sequences.new_tensor(column)[:, None]], 1)
+        verdicts = zip(stopped, criteria(sequences, None).tolist(), column, strict=True)
+        stopped = [before or now or token in stop_ids for before, now, token in verdicts]
+        if all(stopped):
+            return

@@ -1,0 +1,222 @@
+"""The public decoder."""
+
+import dataclasses
+import itertools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.decoding.engine import Engine
+from mtp_ops.decoding.job import Job, Sampling
+from mtp_ops.decoding.loop import Generation
+from mtp_ops.decoding.results import GenerationResult, Statistics
+from mtp_ops.hf import adapter, custom_generate, loading
+from mtp_ops.hf.families import sliding_window
+from mtp_ops.hf.mtp_module import MtpModule
+from mtp_ops.ops import _checks
+
+DEFAULT_PREFILL_CHUNK = 2048
+
+
+class SpeculativeDecoder:
+    """Batched speculative generation for a transformers model with MTP weights.
+
+    Without ``mtp_modules``, they are read from ``config.speculative_model`` or else from the
+    model's own checkpoint. ``compile_options`` go to the ``mtp`` backend. With ``compile=False``
+    nothing is compiled or captured. The model is not changed, and works as before on its own.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: SpeculativeConfig | None = None,
+        *,
+        mtp_modules: Sequence[MtpModule] | None = None,
+        compile: bool = True,
+        compile_options: Mapping[str, Any] | None = None,
+        prefill_chunk_size: int = DEFAULT_PREFILL_CHUNK,
+    ) -> None:
+        config = _check_config(config)
+        adapter.check_model(model)
+        _check_markers(config, model.config.vocab_size)
+        self._options = dict(compile_options or {}) if _checks.flag("compile", compile) else None
+        self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
+        if mtp_modules is None:
+            revision = {"revision": getattr(model.config, "_commit_hash", None)}
+            source = loading.MtpSource(model.config, model.name_or_path, config, revision)
+            mtp_modules = source.load(model)
+        if config.max_draft_len and not mtp_modules:
+            raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
+        self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
+        self.last_stats: Statistics | None = None  # of the latest generation, however it was called
+        self._lock = threading.RLock()
+        self._built: tuple[list[int], Engine] | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        config: SpeculativeConfig | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | int | None = None,
+        compile: bool = True,
+        **options: Any,
+    ) -> "SpeculativeDecoder":
+        """From safetensors, with no remote code. By default in the stored dtype, on a GPU if any.
+
+        ``options`` are the constructor's, or the hub's ``revision``, ``subfolder``, ``token``,
+        ``cache_dir`` and ``local_files_only``.
+        """
+        hub_options = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
+        if unknown := options.keys() - {"compile_options", "prefill_chunk_size"}:
+            raise TypeError(
+                f"from_pretrained does not take {', '.join(sorted(unknown))}; to load a model "
+                f"your own way, pass it to SpeculativeDecoder(model, config)"
+            )
+        config = _check_config(config)
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        model, modules = loading.load(
+            os.fspath(name_or_folder), config, dtype or "auto", torch.device(device), hub_options
+        )
+        return cls(model, config, mtp_modules=modules, compile=compile, **options)
+
+    @property
+    def model(self) -> PreTrainedModel:
+        return self._model
+
+    @property
+    def config(self) -> SpeculativeConfig:
+        return self._config
+
+    @property
+    def mtp_modules(self) -> tuple[MtpModule, ...]:
+        return self._mtp_modules
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int | Sequence[int] = 64,
+        eos_token_id: int | Sequence[int] | None = None,
+        do_sample: bool = False,
+        **sampling: Any,
+    ) -> GenerationResult:
+        """Runs :meth:`stream` to its end. Calls from several threads take turns."""
+        with self._lock:
+            generation = self.stream(prompts, max_new_tokens, eos_token_id, do_sample, **sampling)
+            for _ in generation:
+                pass
+        return generation.result
+
+    def stream(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int | Sequence[int] = 64,
+        eos_token_id: int | Sequence[int] | None = None,
+        do_sample: bool = False,
+        *,
+        temperature: float | Sequence[float] = 1.0,
+        top_k: int | Sequence[int] = 0,
+        top_p: float | Sequence[float] = 1.0,
+        seed: int | Sequence[int | None] | None = None,
+    ) -> Generation:
+        """An iterator over steps. Each item has a list of new ids for each prompt, maybe empty.
+
+        Prompts are lists of ids, without padding. ``eos_token_id`` defaults to the model's, and
+        ``[]`` means none. Other settings take one value, or one for each prompt; a single ``seed``
+        stands for ``seed``, ``seed + 1`` and so on. A later generation ends an unfinished stream.
+        """
+        if eos_token_id is None:
+            eos_token_id = self._model.generation_config.eos_token_id
+        with self._lock:
+            engine = self._engine()
+        stop_ids = [] if eos_token_id is None else eos_token_id
+        job = Job.checked(prompts, max_new_tokens, stop_ids, engine.passes.target.vocabulary)
+        window = sliding_window(self._model.config)
+        if window is not None and job.longest_total - 1 > window:
+            raise ValueError(
+                f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
+                f"decoder does not go past the model's sliding_window of {window}"
+            )
+        if _checks.flag("do_sample", do_sample):
+            sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)
+            job = dataclasses.replace(job, sampling=sampling)
+        else:
+            _check_unused(temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1))
+        generation = Generation(engine, job, self._prefill_chunk)
+        self.last_stats = generation.result.stats
+        return generation
+
+    def __call__(
+        self,
+        model: PreTrainedModel,
+        input_ids: Tensor,
+        logits_processor: list[Any],
+        stopping_criteria: list[Any],
+        generation_config: Any,
+        seed: int | Sequence[int | None] | None = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        """What ``model.generate(..., custom_generate=decoder)`` calls."""
+        if model is not self._model:
+            raise ValueError("this decoder belongs to another model; call decoder.model.generate")
+        with self._lock:
+            return custom_generate.run(
+                self.stream, input_ids, logits_processor, stopping_criteria, generation_config,
+                seed, model_kwargs,
+            )  # fmt: skip
+
+    def _engine(self) -> Engine:
+        """Built again if the model has moved or changed its parts: graphs hold their addresses."""
+        if self._built is None or self._built[0] != self._fingerprint():
+            self._built = None
+            model = self._model
+            adapter.check_model(model)
+            for module in self._mtp_modules:
+                # Not always the dtype: that would round the router's fp32 bias.
+                differs = module.norm.weight.dtype != model.dtype
+                module.to(model.device, model.dtype if differs else None)
+            engine = Engine(
+                *adapter.adapt(model, list(self._mtp_modules)), self._config, self._options
+            )
+            self._built = self._fingerprint(), engine
+        return self._built[1]
+
+    def _fingerprint(self) -> list[int]:
+        marks = []
+        for root in (self._model, *self._mtp_modules):
+            for module in root.modules():
+                marks.append(id(module))
+                for tensor in itertools.chain(
+                    module._parameters.values(), module._buffers.values()
+                ):
+                    if tensor is not None:
+                        marks += [tensor.data_ptr(), id(tensor.dtype)]
+        return marks
+
+
+def _check_config(config: object) -> SpeculativeConfig:
+    if not isinstance(config, SpeculativeConfig | None):
+        raise TypeError(f"config must be a SpeculativeConfig, got {type(config).__name__}")
+    return config or SpeculativeConfig()
+
+
+def _check_markers(config: SpeculativeConfig, vocabulary: int) -> None:
+    if config.use_relaxed_acceptance_for_thinking:
+        for name in ("begin_thinking_phase_token", "end_thinking_phase_token"):
+            if getattr(config, name) >= vocabulary:
+                raise ValueError(
+                    f"{name} is {getattr(config, name)}, but the model has {vocabulary} tokens"
+                )
+
+
+def _check_unused(**settings: tuple[object, float]) -> None:
+    for name, (value, neutral) in settings.items():
+        if not isinstance(value, int | float) or value != neutral:
+            raise ValueError(f"{name}={value!r} has no effect without do_sample=True")

@@ -1,0 +1,120 @@
+"""Loads a target model and its MTP modules, or says why it cannot."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+
+from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_source
+from mtp_ops.hf.families import family_of
+from mtp_ops.hf.mtp_module import MtpModule
+from mtp_ops.hf.mtp_weights import find_modules, load_module
+
+HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+_REPORT_FAULTS = ("MISSING", "MISMATCH", "CONVERSION")
+
+
+@contextlib.contextmanager
+def _without_unused_weights_report() -> Iterator[None]:
+    """transformers lists every MTP tensor as unexpected, but those are loaded next."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        return "LOAD REPORT" not in text or any(fault in text for fault in _REPORT_FAULTS)
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+class MtpSource:
+    """Finds the MTP weights, which is quick, so that their absence shows before a long load."""
+
+    def __init__(
+        self,
+        model_config: Any,
+        source: str,
+        config: SpeculativeConfig,
+        hub_options: Mapping[str, Any],
+    ) -> None:
+        self._count = 0
+        if config.max_draft_len == 0:
+            return
+        if config.speculative_model:
+            source = config.speculative_model
+            hub_options = {
+                k: v for k, v in hub_options.items() if k not in ("revision", "subfolder")
+            }
+        if not source:
+            raise ValueError("the model has no checkpoint; name one in speculative_model")
+        self._checkpoint = Checkpoint(source, hub_options)
+        self._layout, count = find_modules(self._checkpoint, model_config)
+        self._count = min(count, config.max_draft_len)
+
+    def load(self, model: PreTrainedModel) -> list[MtpModule]:
+        return [load_module(self._checkpoint, model, self._layout, i) for i in range(self._count)]
+
+
+def _dequantised(
+    checkpoint: Checkpoint, config: Any, dtype: torch.dtype | str, device: torch.device
+) -> dict[str, Any]:
+    """Arguments that load the target from floats.
+
+    transformers' own dequantiser takes the block size from the shapes. That fails, or is silently
+    wrong, where the last block is cut short, as in DeepSeek-V3's kv_a_proj_with_mqa.
+    """
+    if isinstance(dtype, str):
+        dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else getattr(torch, dtype)
+    if hasattr(config, "quantization_config"):
+        del config.quantization_config
+    layers = tuple(f"model.layers.{index}." for index in range(config.num_hidden_layers))
+    state = {}
+    for name in checkpoint.files:
+        of_target = name.startswith(layers) or "layers." not in name
+        if of_target and not name.endswith(SCALE_SUFFIX):
+            weight = checkpoint.weight(name, device)
+            state[name] = (
+                weight.to("cpu", dtype) if name + SCALE_SUFFIX in checkpoint.files else weight
+            )
+    arguments = {"pretrained_model_name_or_path": None, "state_dict": state, "dtype": dtype}
+    if checkpoint.has_file("generation_config.json"):
+        generation = GenerationConfig.from_pretrained(checkpoint.source, **checkpoint.hub_options)
+        arguments["generation_config"] = generation
+    return arguments
+
+
+def load(
+    source: str,
+    config: SpeculativeConfig,
+    dtype: torch.dtype | str,
+    device: torch.device,
+    hub_options: Mapping[str, Any],
+) -> tuple[PreTrainedModel, list[MtpModule]]:
+    check_source(source)
+    model_config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
+    family_of(model_config)
+    checkpoint = Checkpoint(source, hub_options)
+    mtp = MtpSource(model_config, source, config, hub_options)
+    if checkpoint.is_fp8 or getattr(model_config, "quantization_config", None):
+        arguments = _dequantised(checkpoint, model_config, dtype, device)
+    else:
+        arguments = {"pretrained_model_name_or_path": source, "dtype": dtype, **hub_options}
+
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
+    with _without_unused_weights_report():
+        model, report = model_class.from_pretrained(
+            **arguments, config=model_config, use_safetensors=True, output_loading_info=True
+        )
+    if report["missing_keys"]:
+        raise ValueError(f"{source} lacks weights: {', '.join(sorted(report['missing_keys']))}")
+    model.name_or_path = model.config.name_or_path = source
+    model.to(device)
+    return model, mtp.load(model)

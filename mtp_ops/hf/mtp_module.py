@@ -1,0 +1,48 @@
+"""One MTP module, built from the target's own layer and norm classes."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from mtp_ops.hf.families import DEEPSEEK, Layout
+
+
+class Stem(nn.Module):
+    def __init__(self, norm_class: Any, width: int, eps: float, hidden_first: bool) -> None:
+        super().__init__()
+        self.enorm = norm_class(width, eps=eps)
+        self.hnorm = norm_class(width, eps=eps)
+        self.eh_proj = nn.Linear(2 * width, width, bias=False)
+        self.hidden_first = hidden_first
+
+    def forward(self, embeds: Tensor, hidden: Tensor) -> Tensor:
+        halves = [self.enorm(embeds), self.hnorm(hidden)]
+        return self.eh_proj(torch.cat(halves[::-1] if self.hidden_first else halves, dim=-1))
+
+
+class MtpModule(nn.Module):
+    """A stem, a decoder layer and a norm, with fresh weights. The embedding and head are shared."""
+
+    def __init__(self, model: PreTrainedModel, layout: Layout = DEEPSEEK) -> None:
+        super().__init__()
+        config = copy.deepcopy(model.config)
+        if hasattr(config, "first_k_dense_replace"):
+            config.first_k_dense_replace = 0  # an MTP layer always has experts
+        trunk = model.get_decoder()
+        norm_class = type(trunk.norm)
+        self.layout = layout
+        self.stem = Stem(norm_class, config.hidden_size, config.rms_norm_eps, layout.hidden_first)
+        self.layer = type(trunk.layers[-1])(config, 0)
+        self.norm = norm_class(config.hidden_size, eps=config.rms_norm_eps)
+
+    def forward(self, embeds: Tensor, hidden: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
+        """For training, on whole sequences ``[B, T, H]``; causal with SDPA attention."""
+        return self.norm(self.layer(self.stem(embeds, hidden), position_embeddings=rotary))
+
+    def stored_name(self, name: str) -> str:
+        """A ``state_dict`` key's name in a checkpoint, without the module's prefix."""
+        owner, _, rest = name.removeprefix("stem.").partition(".")
+        return rest if owner == "layer" else f"{getattr(self.layout, owner)}.{rest}"

@@ -1,0 +1,173 @@
+"""Grouped-query attention of a few new tokens over a KV cache, split along the cache."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops import _checks, _cuda, _library
+from mtp_ops.ops._plan import ceil_div
+
+# These mirror csrc/attention/cached_attention.cu.
+_HEAD_SIZES = (64, 128)
+_TILE_ROWS = 16
+_BLOCK_KEYS = 64
+_MAX_SPLITS = 32
+_RESIDENT_BLOCKS = 2
+_VECTOR_BYTES = 16
+
+
+def cached_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    *,
+    max_length: int,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention of ``query`` ``[B, T, heads, D]`` over a cache ``[entries, KV heads, D]``.
+
+    Request b's entries begin at ``starts[b]``, and its token t attends to those up to and including
+    number ``positions[b, t]``. Entries past a request's last position may hold NaN. A token gives
+    zeros if its position is -1, is not below ``max_length``, or lies outside the cache. The result
+    has the query's shape, and ``scale`` defaults to ``D ** -0.5``.
+    """
+    _checks.tensors(query=query, keys=keys, values=values, starts=starts, positions=positions)
+    return torch.ops.mtp.cached_attention(
+        query,
+        keys,
+        values,
+        starts,
+        positions,
+        max_length=_checks.integer("max_length", max_length, most=_checks.MAX_SIZE),
+        scale=None if scale is None else _checks.number("scale", scale),
+    )
+
+
+def visible_entries(
+    starts: Tensor, positions: Tensor, entries: int, max_length: int
+) -> tuple[Tensor, Tensor]:
+    """Each request's entries ``[B, L]``, where its last one repeats, and the mask ``[B, T, L]``."""
+    starts, positions = starts.long()[:, None], positions.long()
+    valid = (starts >= 0) & (positions < max_length) & (positions < entries - starts)
+    positions = positions.where(valid, -1)
+    offsets = torch.arange(max_length, device=starts.device)
+    index = starts + torch.minimum(offsets, positions.amax(1, keepdim=True))
+    return index.clamp(0, entries - 1), offsets <= positions[:, :, None]
+
+
+class _Call(NamedTuple):
+    query: Tensor
+    keys: Tensor
+    values: Tensor
+    starts: Tensor
+    positions: Tensor
+    max_length: int
+    scale: float | None
+
+
+def _checked(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    *,
+    max_length: int,
+    scale: float | None = None,
+) -> _Call:
+    _checks.dtype_in("query", query, _checks.VALUE_DTYPES)
+    _checks.dimensions("query", query, "B", "T", "heads", "D")
+    _checks.dimensions("keys", keys, "entries", "KV heads", "D")
+    for name, cache in (("keys", keys), ("values", values)):
+        _checks.dtype_in(name, cache, (query.dtype,))
+        _checks.shape(name, cache, (*keys.shape[:2], query.shape[3]), "to match query and keys")
+    if keys.shape[1] == 0 or query.shape[2] % keys.shape[1]:
+        raise ValueError(
+            f"the {query.shape[2]} heads of query must be a multiple of the {keys.shape[1]} of keys"
+        )
+    _checks.ids("starts", starts, query.shape[:1], "to match query")
+    _checks.ids("positions", positions, query.shape[:2], "to match query")
+    _checks.integer("max_length", max_length, most=_checks.MAX_SIZE)
+    _checks.within_limit(query_rows=query.shape[0] * query.shape[1] * query.shape[2])
+    _checks.same_device(
+        "query", query, keys=keys, values=values, starts=starts, positions=positions
+    )
+    return _Call(query, keys, values, starts, positions, max_length, scale)
+
+
+def _fake(call: _Call) -> Tensor:
+    return call.query.new_empty(call.query.shape)
+
+
+def _reference(call: _Call) -> Tensor:
+    entries, kv_heads, _ = call.keys.shape
+    length = min(call.max_length, entries)
+    if not call.query.numel() or not length:
+        return _fake(call).zero_()
+    index, visible = visible_entries(call.starts, call.positions, entries, length)
+    # The heads that share K and V become more rows of one head, so that neither is copied out.
+    folded = call.query.unflatten(2, (kv_heads, -1)).transpose(1, 2)
+    mask = visible[:, None, :, None].expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
+    keys, values = (cache[index].transpose(1, 2) for cache in (call.keys, call.values))
+    with torch.autocast(call.query.device.type, enabled=False):
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            folded.flatten(2, 3).contiguous(), keys, values, mask, scale=call.scale
+        )
+    attended = attended.where(mask[..., :1], 0).view(folded.shape).transpose(1, 2)
+    return _fake(call).copy_(attended.flatten(2, 3))
+
+
+def _has_vector_rows(tensor: Tensor) -> bool:
+    *outer, inner = tensor.stride()
+    offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer)]
+    return inner == 1 and all(offset % _VECTOR_BYTES == 0 for offset in offsets)
+
+
+def _splits(device: _cuda.Device, tiles: int, max_length: int) -> int:
+    """As many as run at once, while each has keys for all its warps."""
+    fitting = device.multiprocessors * _RESIDENT_BLOCKS // tiles
+    return max(min(fitting, ceil_div(max_length, _BLOCK_KEYS), _MAX_SPLITS), 1)
+
+
+def _heads(tensor: Tensor) -> Any:
+    return _cuda.extension.Heads(tensor.data_ptr(), tensor.stride(-3), tensor.stride(-2))
+
+
+def _kernel(call: _Call) -> Tensor:
+    query, keys, values = call.query, call.keys, call.values
+    requests, tokens, heads, size = query.shape
+    entries, kv_heads, _ = keys.shape
+    compiled = query.element_size() == 2 and size in _HEAD_SIZES
+    if not (compiled and query.numel() and _has_vector_rows(keys) and _has_vector_rows(values)):
+        return _reference(call)
+    if not _has_vector_rows(query):
+        query = query.clone(memory_format=torch.contiguous_format)
+
+    tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
+    splits = _splits(_cuda.device_of(query), tiles, call.max_length)
+    output = _fake(call)
+    partial_rows = requests * tokens * heads * splits if splits > 1 else 0
+    scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)
+    attention = _cuda.extension.Attention(
+        _heads(query), query.stride(0), _heads(keys), _heads(values), entries,
+        heads, kv_heads, size, _cuda.ids(call.starts), _cuda.ids(call.positions), call.max_length,
+        size**-0.5 if call.scale is None else call.scale, output.data_ptr(),
+    )  # fmt: skip
+    with _cuda.launching(query) as queue:
+        _cuda.extension.cached_attention(
+            queue, _cuda.dtype(query), attention, splits, scratch.data_ptr()
+        )
+    return output
+
+
+_library.register(
+    "cached_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, Tensor positions, *,"
+    " SymInt max_length, float? scale=None) -> Tensor",
+    _checked,
+    fake=_fake,
+    reference=_reference,
+    kernel=_kernel,
+)

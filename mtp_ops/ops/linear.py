@@ -1,0 +1,118 @@
+"""A decoder layer's projections of a few tokens, as the backend's ``linear`` rewrite calls them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mtp_ops.ops import _checks, _cuda, _library, _norm, _plan
+from mtp_ops.ops._linear import Linear
+from mtp_ops.ops._norm import DEFAULT_STYLE, Norm
+
+MAX_WEIGHTS = 3  # kMaxWeights in csrc/weight_stream/tile.cuh
+_PREFETCH = {"norm": 8 << 20, "gate": 8 << 20, "plain": 16 << 20}
+
+
+class _Call(NamedTuple):
+    norm: Norm
+    linears: list[Linear]
+    residual: Tensor | None
+
+
+def _checked(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor],
+    norm_weight: Tensor | None = None,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    norm_style: str = DEFAULT_STYLE,
+) -> _Call:
+    """``[linear(x, weight, bias) for ...]``, where x is ``input`` ``[..., H]``, its RMSNorm, or
+    ``silu(gate) * input``. ``residual`` is added to the only product, after that is rounded.
+    """
+    norm = Norm(input, norm_weight, eps, norm_style, gate=gate)
+    norm.check("input", "norm", "eps")
+    if not 1 <= len(weights) <= MAX_WEIGHTS or len(biases) not in (0, len(weights)):
+        raise ValueError(
+            f"weights must hold 1 to {MAX_WEIGHTS} tensors, and biases as many or none, "
+            f"got {len(weights)} and {len(biases)}"
+        )
+    linears = [Linear(weight, biases[i] if biases else None) for i, weight in enumerate(weights)]
+    for linear in linears:
+        linear.check(input.dtype, input.shape[-1], "input")
+        _checks.same_device("input", input, weight=linear.weight, bias=linear.bias)
+    if gate is not None:
+        if norm_weight is not None:
+            raise ValueError("give either norm_weight or gate, got both")
+        _checks.dtype_in("gate", gate, (input.dtype,))
+        _checks.shape("gate", gate, input.shape, "to match input")
+    if residual is not None:
+        if len(weights) > 1:
+            raise ValueError(f"a residual needs a single weight, got {len(weights)}")
+        _checks.dtype_in("residual", residual, (input.dtype,))
+        shape = (*input.shape[:-1], weights[0].shape[0])
+        _checks.shape("residual", residual, shape, "to match the product")
+    _checks.within_limit(tokens=math.prod(input.shape[:-1]))
+    _checks.same_device("input", input, norm_weight=norm_weight, gate=gate, residual=residual)
+    return _Call(norm, linears, residual)
+
+
+def _fake(call: _Call) -> list[Tensor]:
+    input = call.norm.input
+    return [input.new_empty(*input.shape[:-1], linear.weight.shape[0]) for linear in call.linears]
+
+
+def _by_matmul(call: _Call, activations: Tensor) -> list[Tensor]:
+    leading = call.norm.input.shape[:-1]
+    products = [linear.aligned_matmul(activations).contiguous() for linear in call.linears]
+    products = [product.view(*leading, product.shape[1]) for product in products]
+    return products if call.residual is None else [products[0].add_(call.residual)]
+
+
+def _reference(call: _Call) -> list[Tensor]:
+    return _by_matmul(call, call.norm.reference())
+
+
+def _kernel(call: _Call) -> list[Tensor]:
+    norm, input = call.norm, call.norm.input
+    if not input.numel():
+        return _reference(call)
+    tokens = math.prod(input.shape[:-1])
+    linears = [linear.with_contiguous_bias() for linear in call.linears]
+    residual = _cuda.contiguous(call.residual)
+    plan = _plan.for_projection(_cuda.device_of(input), tokens, [each.weight for each in linears])
+    if plan is None and norm.weight is None and norm.gate is None:
+        return _reference(call)
+
+    activations = input.new_empty(tokens, input.shape[-1])
+    with _cuda.launching(input) as queue:
+        if plan is None:
+            _norm.launch(queue, [norm], activations)
+            return _by_matmul(call, activations)
+        outputs = _fake(call)
+        role = "norm" if norm.weight is not None else "plain" if norm.gate is None else "gate"
+        prefetch = _plan.prefetch(plan, linears[0].weight, _PREFETCH[role])
+        _norm.launch(queue, [norm], activations, prefetch)
+        _cuda.extension.linear(
+            queue,
+            [linear.product(activations) for linear in linears],
+            _cuda.extension.StreamPlan(*plan),
+            [output.data_ptr() for output in outputs],
+            _cuda.address(residual),
+        )
+        return outputs
+
+
+_library.register(
+    "linear(Tensor input, Tensor[] weights, Tensor[] biases, Tensor? norm_weight=None,"
+    " Tensor? gate=None, Tensor? residual=None, *,"
+    f" float eps=1e-6, str norm_style='{DEFAULT_STYLE}') -> Tensor[]",
+    _checked,
+    fake=_fake,
+    reference=_reference,
+    kernel=_kernel,
+)

@@ -1,0 +1,32 @@
+"""Files that are not ours to ship. Tests that need one skip when it is absent."""
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(os.environ.get("MTP_OPS_SHARED", Path(__file__).parents[2] / "shared"))
+
+
+def _find(*parts):
+    path = SHARED.joinpath(*parts)
+    if not path.exists():
+        pytest.skip(f"{path} is absent; set MTP_OPS_SHARED")
+    return path
+
+
+def tiny_checkpoint():
+    spec = importlib.util.spec_from_file_location("tiny", _find("tools", "tiny_checkpoint.py"))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def mtp_vectors(op):
+    """TensorRT-LLM's cases for one op, as (inputs, expected)."""
+    cases = json.loads(_find("vectors", "mtp_vectors.json").read_text())
+    chosen = [(case["inputs"], case["expected"]) for case in cases if case["op"] == op]
+    assert chosen
+    return chosen

@@ -1,0 +1,113 @@
+import dataclasses
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtp_ops import SpeculativeConfig
+
+OPTIONS_FILE = """\
+# Notes, café
+cuda_graph_config:
+  batch_sizes: [1, 2]
+  max_draft_len: 9
+odd: !!python/tuple [1, 2]
+speculative_config:
+    decoding_type: mtp   # any case
+    num_nextn_predict_layers: 4
+
+    use_relaxed_acceptance_for_thinking: True
+    relaxed_topk: 10
+    relaxed_delta: 6e-1
+    speculative_model: null
+kv_cache_config: {free_gpu_memory_fraction: 0.8}
+"""
+EXPECTED = SpeculativeConfig(
+    max_draft_len=4, use_relaxed_acceptance_for_thinking=True, relaxed_topk=10, relaxed_delta=0.6
+)
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    path = tmp_path / "options.yaml"
+    path.write_bytes(text.encode(encoding))
+    return SpeculativeConfig.from_yaml(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
+    assert read(tmp_path, OPTIONS_FILE.replace("\n", ending), encoding) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "speculative_config:\n max_draft_len: 2",
+        "---\n   speculative_config:\n      num_speculative_tokens: 2\n      method: Mtp\n---\n",
+        '{"speculative_config": {"max_draft_len": 2, "num_nextn_predict_layers": 2}}',
+        "base: &b {max_draft_len: 5}\nspeculative_config:\n  <<: *b\n  max_draft_len: 2",
+        "base: &b {speculative_config: {max_draft_len: 2, mtp_eagle_one_model: true}}\n<<: *b",
+    ],
+)
+def test_other_spellings(tmp_path, text):
+    assert read(tmp_path, text) == SpeculativeConfig(max_draft_len=2)
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        ("{max_draft_length: 3}", "'max_draft_length'; did you mean 'max_draft_len'"),
+        ("{relaxed_top_k: null}", "'relaxed_top_k'; did you mean 'relaxed_topk'"),
+        (
+            "{num_speculative_tokens: three}",
+            "num_speculative_tokens must be an integer, got 'three'",
+        ),
+        ("{max_draft_len: -1}", "max_draft_len must be at least 0, got -1"),
+        ("{max_draft_len: 65}", "max_draft_len must be at most 64"),
+        ("{max_draft_len: true}", "max_draft_len must be an integer, got True"),
+        (
+            "{max_draft_len: 2, num_speculative_tokens: 3}",
+            "max_draft_len and num_speculative_tokens",
+        ),
+        ("{max_draft_len: 2, max_draft_len: 3}", "max_draft_len is given 2 times"),
+        ("{decoding_type: Medusa}", "decoding_type must be 'MTP'.*'Medusa'"),
+        ("{relaxed_delta: .nan}", "relaxed_delta .* got nan"),
+        ("{relaxed_topk: 0}", "relaxed_topk must be at least 1"),
+        ("{use_mtp_vanilla: maybe}", "use_mtp_vanilla must be True or False"),
+        ("{end_thinking_phase_token: 128798}", "must differ"),
+        ("{speculative_model: !!python/name:os.getcwd ''}", "not valid YAML"),
+        ("\nmax_draft_len: 3", "must be a block of keys"),
+        ("\n\tmax_draft_len: 3", "(?s)not valid YAML.*line 2"),
+    ],
+)
+def test_faults_are_named(tmp_path, block, message):
+    with pytest.raises(ValueError, match=message) as raised:
+        read(tmp_path, f"speculative_config: {block}")
+    assert "options.yaml" in str(raised.value)
+
+
+@pytest.mark.parametrize("text", ["", "- a list", "speculative_cfg: {}"])
+def test_the_block_must_be_there(tmp_path, text):
+    with pytest.raises(ValueError, match="one top-level speculative_config block, found 0"):
+        read(tmp_path, text)
+
+
+@given(
+    st.builds(
+        SpeculativeConfig,
+        max_draft_len=st.integers(0, 64),
+        speculative_model=st.none() | st.text(min_size=1) | st.sampled_from(["1e3", "null", "no"]),
+        use_mtp_vanilla=st.booleans(),
+        relaxed_delta=st.floats(0, 1),
+    )
+)
+def test_round_trips(tmp_path_factory, config):
+    copies = [
+        read(tmp_path_factory.getbasetemp(), config.to_yaml()),
+        SpeculativeConfig.from_dict(config.to_dict()),
+        pickle.loads(pickle.dumps(config)),
+    ]
+    assert set(copies) == {config}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.max_draft_len = 1

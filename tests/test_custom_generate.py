@@ -1,0 +1,103 @@
+"""``model.generate(..., custom_generate=decoder)`` against the same call without it."""
+
+import pytest
+import torch
+import transformers
+from checkpoints import PROMPTS, Script, checkpoint, greedy, load
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+
+    def put(self, tokens):
+        self.calls.append(tokens.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+class StopAtEven(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return (input_ids[:, -2:] % 2 == 0).all(1)
+
+
+def padded(device="cpu", side="left"):
+    rows = [torch.tensor(prompt, device=device) for prompt in PROMPTS]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def test_results_and_streams_are_transformers(device):
+    texts = greedy(checkpoint("llama"), device, 14)
+    decoder = load(checkpoint("llama"), device)
+    Script(decoder).follow(PROMPTS, texts, 0.3)
+    for settings in (
+        {"max_new_tokens": 14},
+        {"max_length": 30},
+        {"max_new_tokens": 14, "eos_token_id": [texts[0][2], texts[2][6]], "pad_token_id": 90},
+        {"max_new_tokens": 14, "eos_token_id": [text[3] for text in texts]},
+        {"max_new_tokens": 14, "stopping_criteria": [StopAtEven()], "eos_token_id": texts[1][4]},
+        {"max_new_tokens": 14, "stopping_criteria": [StopAtEven()]},
+        {"max_new_tokens": 5, "do_sample": True, "top_k": 1, "temperature": 0.5, "top_p": 0.9},
+    ):
+        ours, theirs = Recorder(), Recorder()
+        result = decoder.model.generate(
+            **padded(device), **settings, streamer=ours, custom_generate=decoder
+        )
+        assert torch.equal(
+            result, decoder.model.generate(**padded(device), **settings, streamer=theirs)
+        )
+        assert ours.calls == theirs.calls
+
+
+def test_sampling_settings_reach_the_decoder():
+    decoder = load(checkpoint("llama"))
+    decoder.model.generation_config.update(do_sample=True, temperature=0.8, top_p=0.9)
+    result = decoder.model.generate(
+        **padded(), max_new_tokens=9, top_k=7, num_return_sequences=2, seed=5,
+        return_dict_in_generate=True, custom_generate=decoder,
+    )  # fmt: skip
+    doubled = [prompt for prompt in PROMPTS for _ in range(2)]
+    expected = decoder.generate(
+        doubled, 9, do_sample=True, temperature=0.8, top_k=7, top_p=0.9, seed=5
+    )
+    assert result.sequences[:, -9:].tolist() == expected.tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"num_beams": 2}, "num_beams"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty"),
+        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
+        ({"bad_words_ids": [[4]]}, "bad_words_ids"),
+        ({"min_new_tokens": 2, "eos_token_id": 1}, "min_new_tokens"),
+        ({"do_sample": True, "min_p": 0.1}, "min_p"),
+        ({"output_scores": True, "return_dict_in_generate": True}, "output_scores"),
+        ({"logits_processor": [lambda ids, scores: scores]}, "logits_processor"),
+        ({"prefix_allowed_tokens_fn": lambda row, ids: [1]}, "prefix_allowed_tokens_fn"),
+        ({"position_ids": torch.arange(5, 28).expand(3, -1)}, "position_ids"),
+        ({"inputs_embeds": torch.zeros(3, 23, 64)}, "inputs_embeds"),
+        (padded(side="right"), "right padding"),
+    ],
+)
+def test_other_settings_are_refused_by_name(settings, name):
+    decoder = load(checkpoint("llama"))
+    with pytest.raises(ValueError, match=f"does not support .*{name}"):
+        decoder.model.generate(**padded() | settings, max_new_tokens=4, custom_generate=decoder)
+
+
+def test_a_filled_cache_an_assistant_and_another_model_are_refused():
+    decoder, other = load(checkpoint("llama")), load(checkpoint("llama")).model
+    ids, streamer = torch.tensor(PROMPTS[:1]), Recorder()
+    cache = other(ids[:, :2], use_cache=True).past_key_values
+    with pytest.raises(ValueError, match="a filled"):
+        decoder.model.generate(
+            ids, past_key_values=cache, streamer=streamer, custom_generate=decoder
+        )
+    assert streamer.calls[-1] == "end"
+    with pytest.raises(ValueError, match="assistant_model"):
+        decoder.model.generate(ids, assistant_model=other, custom_generate=decoder)
+    with pytest.raises(ValueError, match="another model"):
+        other.generate(ids, custom_generate=decoder)

@@ -1,0 +1,157 @@
+"""The ``linear`` op, and the rewrite that inserts it."""
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import Qwen2Config
+from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
+
+import compile_passes
+from compile_passes import fusion_pass
+from compile_passes.rewrites import linear as rewrite
+from mtp_ops.ops import _cuda, _plan
+from mtp_ops.ops import linear as linear_op
+
+
+@given(
+    seed=oracle.seeds, dtype=oracle.dtypes, leading=oracle.leading_shapes, layout=oracle.layouts,
+    width=st.sampled_from([64, 8, 200, 2120, 33]), weight_layout=oracle.weight_layouts,
+    heights=st.lists(st.sampled_from([64, 1, 70, 300, 1031]), min_size=1, max_size=3),
+    before=st.sampled_from(["norm", "gate", None]), bias=st.booleans(), add=st.booleans(),
+)  # fmt: skip
+def test_generated_calls(
+    op_device, seed, dtype, leading, layout, width, weight_layout, heights, before, bias, add
+):
+    random = oracle.Random(seed, dtype, op_device)
+    rows, gate = (oracle.lay_out(random.normal(*leading, width), layout) for _ in range(2))
+    scale = random.normal(width)
+    weights = [
+        oracle.lay_out(random.normal(n, width, scale=width**-0.5), weight_layout) for n in heights
+    ]
+    biases = [random.normal(height) for height in heights if bias]
+    residual = (
+        oracle.lay_out(random.normal(*leading, heights[0]), layout)
+        if add and len(heights) == 1
+        else None
+    )
+    results = torch.ops.mtp.linear(
+        rows,
+        weights,
+        biases,
+        scale if before == "norm" else None,
+        gate if before == "gate" else None,
+        residual,
+    )
+
+    inputs = {
+        "norm": oracle.norm64(rows, scale, 1e-6, "cast_then_scale"),
+        "gate": F.silu(gate.double()) * rows.double(),
+        None: rows.double(),
+    }[before]
+    for result, weight, own_bias in zip(
+        results, weights, biases or [None] * len(weights), strict=True
+    ):
+        exact, bound = oracle.linear64(inputs, weight, own_bias, oracle.norm_bound(inputs, dtype))
+        if residual is not None:
+            exact = exact + residual.double()
+            bound = bound + oracle.roundoff(dtype) * (exact.abs() + bound)
+        oracle.assert_within(result, exact, bound)
+
+
+@pytest.mark.parametrize("heights", [(14336, 14336), (4096, 1024, 1024), (70001,)])
+def test_more_rows_than_one_wave(device, heights):
+    random = oracle.Random(0, torch.bfloat16, device)
+    rows, weights = random.integers(-1, 1, 4, 72), [random.integers(-1, 1, n, 72) for n in heights]
+    for result, weight in zip(torch.ops.mtp.linear(rows, weights, []), weights, strict=True):
+        oracle.assert_same(result.float(), rows.float() @ weight.float().T)
+
+
+def test_opcheck(device):
+    random = oracle.Random(0, torch.bfloat16, device)
+    weights = [random.normal(9, 16), random.normal(5, 16)]
+    torch.library.opcheck(
+        torch.ops.mtp.linear, (random.normal(2, 3, 16), weights, [], random.normal(16))
+    )
+
+
+@pytest.fixture
+def anywhere(monkeypatch):
+    """The rewrite as on Hopper, for any size of weight. Such graphs are cached apart."""
+    monkeypatch.setattr(_plan, "streams_projections", lambda weight: weight.element_size() == 2)
+    monkeypatch.setattr(rewrite, "MIN_WEIGHT_BYTES", 0)
+    source_hash = fusion_pass._source_hash()
+    monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"anywhere")
+
+
+def compiled_calls(monkeypatch, function, *args):
+    """Checks the results. Returns, for each call of the op, its weights and what else it took."""
+    compiled = torch.compile(function, backend="mtp", fullgraph=True, options={"cudagraphs": False})
+    compiled(*args)
+    calls, make_call = [], linear_op._Call
+
+    def spy(norm, linears, residual):
+        options = {"norm": norm.weight, "gate": norm.gate, "bias": linears[0].bias, "add": residual}
+        calls.append(
+            (len(linears), *(name for name, given in options.items() if given is not None))
+        )
+        return make_call(norm, linears, residual)
+
+    monkeypatch.setattr(linear_op, "_Call", spy)
+    torch.testing.assert_close(compiled(*args), function(*args), rtol=0.03, atol=0.03)
+    return calls
+
+
+@pytest.mark.usefixtures("anywhere")
+def test_a_decoder_layer_compiles_to_four_calls(monkeypatch, device):
+    config = Qwen2Config(
+        hidden_size=64, intermediate_size=96, num_attention_heads=4, num_key_value_heads=2
+    )
+    config._attn_implementation = "eager"
+    layer = Qwen2DecoderLayer(config, 0).to(device, torch.bfloat16)
+    hidden, rotary = (
+        torch.randn(2, 3, 64).to(device, torch.bfloat16),
+        torch.rand(2, 1, 3, 16).to(device, torch.bfloat16),
+    )
+    torch._dynamo.mark_dynamic(hidden, 0)
+    calls = compiled_calls(
+        monkeypatch, lambda x: layer(x, position_embeddings=tuple(rotary)), hidden
+    )
+    assert calls == [(3, "norm", "bias"), (1, "add"), (2, "norm"), (1, "gate", "add")]
+
+
+@pytest.mark.usefixtures("anywhere")
+def test_what_others_read_is_still_computed(monkeypatch, device):
+    random = oracle.Random(0, torch.bfloat16, device)
+
+    def function(rows, scale, row, *weights):
+        normed = F.rms_norm(rows, [16], scale)
+        first = F.linear(normed, weights[0])
+        second = F.linear(first + rows, weights[1]) + row
+        return normed, first, F.linear(second, weights[2] * 2)
+
+    weights = [random.normal(16, 16, scale=0.2) for _ in range(3)]
+    calls = compiled_calls(
+        monkeypatch,
+        function,
+        random.normal(3, 16),
+        random.normal(16),
+        random.normal(1, 16),
+        *weights,
+    )
+    assert calls == [(1,), (1,)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(4, torch.bfloat16), (65, torch.bfloat16), (4, torch.float32)]
+)
+def test_it_compiles_in_only_where_it_streams(device, tokens, dtype):
+    layer = torch.nn.Linear(1024, 1024, device=device, dtype=dtype)
+    report = compile_passes.explain(layer, torch.randn(tokens, 1024, device=device, dtype=dtype))
+    hopper = device == "cuda" and _cuda.device_of(layer.weight).hopper
+    assert report.fusions == (
+        {"linear": 1} if hopper and (tokens, dtype) == (4, torch.bfloat16) else {}
+    )
+    assert not report.misses

@@ -1,0 +1,223 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+import shared_files
+import torch
+from checkpoints import MTP, PROMPTS, checkpoint, edited, greedy, load, plain
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import mtp_ops
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_the_released_depths(tmp_path, family):
+    decoder = load(shared_files.tiny_checkpoint().write_tiny_checkpoint(family, tmp_path))
+    assert decoder.generate(PROMPTS[:1], 3).tokens == [plain(decoder.model, PROMPTS[0], 3)]
+
+
+def test_shards_that_are_read_once(tmp_path, caplog):
+    source = checkpoint("glm4_moe")
+    whole = edited(source, tmp_path) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(whole).items()}
+    whole.unlink()
+    tensors[MTP + "embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors[MTP + "shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file(
+            {n: t for n, t in tensors.items() if files[n] == file},
+            tmp_path / file,
+            {"format": "pt"},
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
+
+    logger = logging.getLogger("transformers")
+    logger.addHandler(caplog.handler)
+    try:
+        decoder = load(tmp_path)
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert "UNEXPECTED" not in caplog.text
+    assert_same_weights(decoder.mtp_modules[0], load(source).mtp_modules[0])
+    (tmp_path / "model-1.safetensors").unlink()
+    assert decoder.generate(PROMPTS, 4).tokens == greedy(source, "cpu", 4)
+    with pytest.raises(OSError, match=r"model-1\.safetensors"):
+        load(tmp_path)
+
+
+def test_a_hub_name(tmp_path):
+    repository = tmp_path / "models--someone--tiny"
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    edited(checkpoint("llama"), repository / "snapshots" / ("a" * 40))
+    decoder = mtp_ops.SpeculativeDecoder.from_pretrained(
+        "someone/tiny", device="cpu", compile=False, cache_dir=tmp_path, local_files_only=True
+    )
+    assert_same_weights(decoder.mtp_modules[0], load(checkpoint("llama")).mtp_modules[0])
+
+
+def test_a_loaded_model_and_a_head_from_elsewhere(tmp_path):
+    def remove_head(tensors):
+        for name in [name for name in tensors if name.startswith(MTP)]:
+            del tensors[name]
+
+    source = checkpoint("llama")
+    bare = edited(source, tmp_path, remove_head)
+    with pytest.raises(ValueError, match=r"no MTP weights: model\.layers\.2\.eh_proj\.weight"):
+        load(bare)
+    model = AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager")
+    for decoder in (
+        load(bare, speculative_model=source),
+        mtp_ops.SpeculativeDecoder(model, compile=False),
+    ):
+        assert_same_weights(decoder.mtp_modules[0], load(source).mtp_modules[0])
+        assert decoder.generate(PROMPTS, 4).tokens == greedy(source, "cpu", 4)
+    assert model.config._attn_implementation == "eager"
+    assert model.model.layers[1].self_attn.layer_idx == 1
+
+
+def quantise(tensors, block, keep_scales):
+    """As DeepSeek does; without `keep_scales`, straight back to floats."""
+    for name in [
+        n for n in tensors if "_proj" in n and "eh_proj" not in n and tensors[n].dim() == 2
+    ]:
+        weight = tensors[name].clone()
+        bands = [band.split(block, 1) for band in weight.split(block)]
+        scales = torch.tensor([[tile.abs().max() / 448 for tile in band] for band in bands])
+        for band, band_scales in zip(bands, scales, strict=True):
+            for tile, scale in zip(band, band_scales, strict=True):
+                tile.copy_(
+                    (tile / scale).to(torch.float8_e4m3fn).float() * (1 if keep_scales else scale)
+                )
+        tensors[name] = weight.to(torch.float8_e4m3fn) if keep_scales else weight
+        if keep_scales:
+            tensors[name + "_scale_inv"] = scales
+
+
+# With 128, tiles are cut short at the edges, as in the released kv_a_proj_with_mqa.
+@pytest.mark.parametrize(
+    ("block", "settings"),
+    [(8, {}), (128, {"hidden_size": 256, "kv_lora_rank": 128, "qk_rope_head_dim": 64})],
+)
+def test_block_fp8(tmp_path, device, block, settings):
+    source = checkpoint("deepseek_v3", **settings)
+    quantisation = FP8 | {"weight_block_size": [block, block]}
+    packed = edited(
+        source,
+        tmp_path / "fp8",
+        lambda t: quantise(t, block, True),
+        quantization_config=quantisation,
+    )
+    floats = edited(source, tmp_path / "floats", lambda t: quantise(t, block, False))
+    (packed / "generation_config.json").write_text('{"eos_token_id": 1000}')
+    decoder, expected = load(packed, device, dtype=torch.float32), load(floats, device)
+    assert_same_weights(decoder.mtp_modules[0], expected.mtp_modules[0])
+    assert_same_weights(decoder.model, expected.model)
+    assert decoder.model.generation_config.eos_token_id == 1000
+    assert decoder.generate(PROMPTS, 6).tokens == greedy(floats, device, 6)
+
+
+def put(name, tensor):
+    return lambda tensors: tensors.update({MTP + name: tensor})
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop(MTP + "hnorm.weight"), r"missing .*layers\.2\.hnorm\.weight"),
+        (lambda t: t.pop(MTP + "mlp.experts.3.up_proj.weight"), r"missing .*experts\.3\.up_proj"),
+        (lambda t: t.pop("model.norm.weight"), r"lacks weights: model\.norm\.weight"),
+        (
+            put("eh_proj.weight", torch.zeros(64, 64)),
+            r"eh_proj\.weight has shape \[64, 64\].*\[64, 128\]",
+        ),
+        (put("enorm.weight", torch.zeros(1)), r"enorm\.weight has shape \[1\]"),
+        (put("eh_proj.bias", torch.zeros(64)), r"no place for: model\.layers\.2\.eh_proj\.bias"),
+        (put("eh_proj.qweight", torch.zeros(8).int()), r"quantised .*eh_proj\.qweight"),
+        (put("eh_proj.weight_scale", torch.ones(1)), r"quantised .*weight_scale"),
+        (put("eh_proj.weight", torch.zeros(64, 128).char()), r"quantised as torch\.int8"),
+        (put("eh_proj.weight", torch.zeros(64, 128).to(torch.float8_e4m3fn)), "weight_scale_inv"),
+        (put("eh_proj.weight_scale_inv", torch.ones(2, 2)), r"scale_inv has shape \[2, 2\]"),
+    ],
+)
+def test_faulty_weights_are_named(tmp_path, edit, message):
+    with pytest.raises(ValueError, match=message):
+        load(edited(checkpoint("deepseek_v3"), tmp_path, edit))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_mtp_layers": 2}, r"missing .*model\.layers\.3\."),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "'dynamic' .* rewound",
+        ),
+    ],
+)
+def test_faulty_configs_are_named(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        load(edited(checkpoint("llama"), tmp_path, **settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        ("qwen3_next", "linear_attention layers, whose state cannot be rewound"),
+        ("mamba", "cannot be rewound"),
+        ("gpt2", "'gpt2' is not supported"),
+    ],
+)
+def test_other_models_are_refused_before_any_weight_is_read(tmp_path, family, message):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_no_pickle_and_no_remote_code(tmp_path):
+    stored = edited(checkpoint("llama"), tmp_path / "pickled") / "model.safetensors"
+    torch.save(load_file(stored), stored.with_name("pytorch_model.bin"))
+    stored.unlink()
+    for drafts in (0, 3):
+        with pytest.raises(OSError, match=r"model\.safetensors"):
+            load(stored.parent, drafts=drafts)
+
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    folder = edited(checkpoint("llama"), tmp_path / "coded", auto_map=classes)
+    (folder / "own.py").write_text("raise SystemExit('this ran')")
+    assert type(load(folder).model).__name__ == "LlamaForCausalLM"
+
+
+def test_a_cut_file_and_a_wrong_path(tmp_path):
+    stored = edited(checkpoint("llama"), tmp_path) / "model.safetensors"
+    stored.write_bytes(stored.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="is not a whole safetensors file"):
+        load(tmp_path)
+    with pytest.raises(FileNotFoundError, match="is not a folder"):
+        load(tmp_path / "absent")
+
+
+def test_the_ops_and_the_config_need_no_transformers():
+    code = """
+import sys
+sys.modules["transformers"] = None
+from mtp_ops import *
+SpeculativeConfig()
+from mtp_ops import SpeculativeDecoder
+"""
+    errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "pip install 'mtp-ops[transformers]'" in errors.splitlines()[-1]
