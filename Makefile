@@ -3,14 +3,21 @@ VENV ?= .venv
 # What to install beside the package; .ci/run names other versions here.
 REQUIREMENTS ?= requirements-newest.txt
 TESTS ?= tests
+# Where the demo keeps the head that it trains, and for how long it trains.
+HEAD ?= results/smollm2-mtp
+MINUTES ?= 3
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 CUDA_SOURCES := $(shell find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format install
+.PHONY: demo demo-head test lint format install
 
-demo: install
+demo: demo-head
+	test -f $(HEAD)/config.json || $(BIN)/python examples/train_mtp_head.py --output $(HEAD) --minutes $(MINUTES)
+	$(BIN)/python examples/generate.py $(HEAD)
+
+demo-head: install
 	$(BIN)/python examples/compile_mtp_head.py $(ARGS)
 
 test: install

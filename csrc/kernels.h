@@ -70,7 +70,6 @@ struct StreamPlan {
   int stages;           // shared-memory stages in flight
   int slabs_per_stage;  // a slab is 128 bytes of depth
   int early_stages;     // stages whose weights are asked for before the norm has ended
-  int stagger;          // steps of depth between the starts of neighbouring blocks
 };
 
 // activations [tokens, depth] times weight [rows, depth] transposed, plus bias [rows].
@@ -97,6 +96,7 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
 
 // These two must directly follow the rms_norm that wrote their activations: they read the weight
 // before that launch has ended, which is safe only because it has waited for all earlier work.
+// Any other launch that is known to have done so, and does not write the weight, serves as well.
 // linear takes up to three products of the same activations, and adds `residual` to the first.
 void linear(const Queue& queue, const std::vector<Product>& products, const StreamPlan& plan,
             const std::vector<Address>& outputs, Address residual);

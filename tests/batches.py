@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 def batches(draw):
     """Ties are common, and most drafts are among their row's best."""
     random = oracle.Random(draw(oracle.seeds), draw(oracle.dtypes), "cpu")
-    vocabulary = draw(st.sampled_from([5, 130, 1024, 2056, 3001, 40000, 1, 3]))
+    vocabulary = draw(st.sampled_from([5, 130, 1024, 2056, 3001, 40000, 140008, 1, 3]))
     contexts, generations = draw(st.integers(0, 2)), draw(st.sampled_from([3, 1, 6, 0]))
     depth = draw(st.sampled_from([3, 1, 2, 5, 0, 35] if vocabulary < 2000 else [3, 1]))
     logits = random.normal(contexts + generations * (depth + 1), vocabulary, scale=3.0)

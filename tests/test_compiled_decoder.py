@@ -67,7 +67,7 @@ def test_a_replay_is_the_eager_step_and_never_waits(mode, vanilla):
 
     stream = decoder.stream(PROMPTS, 70, **settings)
     next(stream)
-    decoder._engine().passes.step = None  # only replays are left
+    decoder._engine().passes.step = lambda *args: pytest.fail("a step was not replayed")
     torch.cuda.set_sync_debug_mode("error")
     try:
         list(stream)
@@ -88,7 +88,7 @@ def test_a_replay_is_the_eager_step_and_never_waits(mode, vanilla):
 )
 def test_16_bit_text_differs_only_at_near_ties(family, dtype, settings):
     if "_" in family:  # every expert is used, or a near tie in a router would change the logits
-        settings = settings | {"num_experts_per_tok": 4}
+        settings = settings | {"num_experts_per_tok": 4, "first_k_dense_replace": 0}
     folder = checkpoint(family, **settings)
     decoder = load(folder, "cuda", compile=True, dtype=dtype)
     Script(decoder).follow(PROMPTS, greedy(folder, "cuda", 30), 0.2)

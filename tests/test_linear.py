@@ -44,6 +44,7 @@ def test_generated_calls(
         scale if before == "norm" else None,
         gate if before == "gate" else None,
         residual,
+        settled=seed % 2 == 0,
     )
 
     inputs = {
@@ -92,12 +93,12 @@ def compiled_calls(monkeypatch, function, *args):
     compiled(*args)
     calls, make_call = [], linear_op._Call
 
-    def spy(norm, linears, residual):
+    def spy(norm, linears, residual, settled):
         options = {"norm": norm.weight, "gate": norm.gate, "bias": linears[0].bias, "add": residual}
         calls.append(
             (len(linears), *(name for name, given in options.items() if given is not None))
         )
-        return make_call(norm, linears, residual)
+        return make_call(norm, linears, residual, settled)
 
     monkeypatch.setattr(linear_op, "_Call", spy)
     torch.testing.assert_close(compiled(*args), function(*args), rtol=0.03, atol=0.03)

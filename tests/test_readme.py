@@ -1,13 +1,67 @@
+"""The README's code, and the examples that it points to."""
+
 import re
+import runpy
+import sys
 from pathlib import Path
 
+import pytest
 import torch
+from checkpoints import VOCABULARY, checkpoint, edited
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+ROOT = Path(__file__).parents[1]
+GENERATING, COMPILING = re.findall(
+    r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+)
 
 
-def test_the_readme_example_fuses_and_gives_eagers_tokens(capsys):
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
-    [code] = re.findall(r"```python\n(.*?)```", readme, flags=re.DOTALL)
+def run(code):
     names = {"__name__": __name__}
     exec(compile(code, "README.md", "exec"), names)
+    return names
+
+
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments), "--device", "cpu"])
+    with torch.enable_grad():
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tiny checkpoint with a tokenizer."""
+    words = ["<pad>", "?", "The", "sea", "bake", *map(str, range(VOCABULARY - 5))]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    folder = edited(checkpoint("llama"), tmp_path / "model")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+    return folder
+
+
+def test_the_backend_example_fuses_and_gives_eagers_tokens(capsys):
+    names = run(COMPILING)
     assert torch.equal(names["tokens"], names["head"](names["ids"], names["hidden"]))
     assert "eh_proj x1, lm_head_argmax x1" in capsys.readouterr().out
+
+
+def test_the_decoder_example_gives_transformers_tokens(folder):
+    with torch.compiler.set_stance("force_eager"):
+        names = run(GENERATING.replace("results/smollm2-mtp", str(folder)))
+    expected = names["decoder"].model.generate(**names["inputs"], max_new_tokens=32)
+    assert torch.equal(names["sequences"], expected)
+    assert names["result"].tokens == expected[:, -32:].tolist()
+
+
+def test_a_head_is_trained_and_then_generates(monkeypatch, capsys, folder, tmp_path):
+    prompts, output = tmp_path / "prompts.txt", tmp_path / "trained"
+    prompts.write_bytes(b"\xef\xbb\xbfThe sea\r\n\r\nbake 1 2\r\n")
+    training = ("--model", folder, "--output", output, "--prompts", prompts, "--minutes", 0.01)
+    run_example(monkeypatch, "train_mtp_head.py", *training)
+    run_example(monkeypatch, "generate.py", output, "--max-new-tokens", 9)
+    assert "Both gave the same 9 tokens" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        run_example(monkeypatch, "train_mtp_head.py", *training)
+    assert "is in use" in capsys.readouterr().err

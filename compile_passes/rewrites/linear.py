@@ -117,6 +117,13 @@ def _match_residual(matmul: Node) -> tuple[Node, Node, list[Node]] | None:
     return None
 
 
+def _follows_attention(rows: Node) -> bool:
+    """If so, that kernel lies between the projection and whatever wrote its weight."""
+    while is_call(rows, *row_views.RESHAPES) or row_views.is_row_view(rows):
+        rows = argument(rows, 0)
+    return is_call(rows, torch.ops.mtp.cached_attention.default)
+
+
 def _rewrite(anchor: Node, group: dict[Node, Linear], source: Node, *, sole_reader: bool) -> None:
     builder = Builder(anchor)
 
@@ -134,8 +141,9 @@ def _rewrite(anchor: Node, group: dict[Node, Linear], source: Node, *, sole_read
             pass
         else:
             source, norm_weight = norm.input, norm.weight
-            settings = {"eps": norm.eps, "norm_style": norm.style}
+            settings |= {"eps": norm.eps, "norm_style": norm.style}
 
+    settings["settled"] = _follows_attention(source)
     added = _match_residual(anchor) if len(group) == 1 else None
     op = builder.call(
         torch.ops.mtp.linear.default,

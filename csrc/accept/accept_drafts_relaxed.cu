@@ -19,21 +19,22 @@ struct RelaxedParams {
 __global__ void __launch_bounds__(kItemThreads) relaxed_scan_kernel(const RelaxedParams p) {
   wait_for_previous_launch();
   release_next_launch();
-  const int64_t row = warp_item() / spans_in(p.logits);
-  if (row >= p.logits.matrix.rows) return;
+  const SpanIndex index(spans_in(p.logits));
+  if (!index.exists) return;
+  const int64_t row = index.row;
   const Request request = Request::of_row(p.batch, row);
   const int64_t draft = request.draft(p.batch, row - request.first_row);
-  const Span span(p.logits, row, warp_item() % spans_in(p.logits));
+  const Span span(p.logits, row, index.span);
   const float drafted = within(draft, p.logits.matrix.columns) ? read(p.logits, row, draft) : NAN;
 
-  Summary summary = summarise(span, Softmax{});
+  Summary summary = summarise(span, Softmax{}, true);
 #pragma unroll
   for (int i = 0; i < kLaneColumns; ++i) {
     const bool wins_tie = span.column(i) < static_cast<int>(draft);
     summary.ahead += wins_tie ? span.value[i] >= drafted : span.value[i] > drafted;
   }
-  summary.ahead = warp_sum(summary.ahead);
-  if (lane() == 0) p.spans[warp_item()] = summary;
+  summary.ahead = __reduce_add_sync(kFullWarp, summary.ahead);
+  if (lane() == 0) p.spans[index.flat] = summary;
 }
 
 struct RowVerdict {
@@ -127,7 +128,8 @@ void accept_drafts_relaxed(const Queue& queue, const Values& logits, const Draft
                            const Relaxation& relaxation, Address scratch) {
   require(batch.accepted.columns <= kMaxRequestRows, "a request has too many drafts");
   const RelaxedParams params{logits, batch, relaxation, pointer<Summary>(scratch)};
-  launch(queue, warp_for_each(logits.matrix.rows * spans_in(logits)), relaxed_scan_kernel, params);
+  launch(queue, SpanIndex::shape(logits.matrix.rows, spans_in(logits)), relaxed_scan_kernel,
+         params);
   launch(queue, {dim3(batch.accepted.rows), kThreads}, relaxed_walk_kernel, params);
 }
 

@@ -31,13 +31,14 @@ struct Target {
   Summary summary;
   Softmax softmax;
   bool one_hot;
+  float inverse_mass = 1.0f / summary.mass;
 
   __device__ Target(const Summary& summary, const Softmax& softmax, const Settings& settings)
       : summary(summary), softmax(softmax), one_hot(settings.greedy || !isfinite(summary.top())) {}
 
   __device__ float probability(float logit, int column) const {
     if (one_hot) return column == summary.token();
-    return softmax.weight(logit, summary.top()) * (1.0f / summary.mass);
+    return softmax.weight(logit, summary.top()) * inverse_mass;
   }
 };
 
@@ -56,12 +57,12 @@ __global__ void __launch_bounds__(CutSearch::kThreads)
 __global__ void __launch_bounds__(kItemThreads) sampled_scan_kernel(const SampledParams p) {
   wait_for_previous_launch();
   release_next_launch();
-  const int64_t row = warp_item() / spans_in(p.logits);
-  if (row >= p.logits.matrix.rows) return;
-  const Settings settings(p.sampling, Request::of_row(p.batch, row).index);
-  const Softmax softmax = softmax_of(p, settings, row);
-  const Summary summary = summarise(Span(p.logits, row, warp_item() % spans_in(p.logits)), softmax);
-  if (lane() == 0) p.spans[warp_item()] = summary;
+  const SpanIndex index(spans_in(p.logits));
+  if (!index.exists) return;
+  const Span span(p.logits, index.row, index.span);
+  const Settings settings(p.sampling, Request::of_row(p.batch, index.row).index);
+  const Summary summary = summarise(span, softmax_of(p, settings, index.row), settings.greedy);
+  if (lane() == 0) p.spans[index.flat] = summary;
 }
 
 // A block for each request, and a warp for each row. Leaves the number of tokens in the counts.
@@ -145,14 +146,15 @@ struct LastRowSpan {
 __global__ void __launch_bounds__(kItemThreads) sampled_residual_kernel(const SampledParams p) {
   wait_for_previous_launch();
   release_next_launch();
-  const Request request(p.batch, warp_item() / spans_in(p.logits));
-  if (request.index >= p.batch.accepted.rows) return;
-  const int span = warp_item() % spans_in(p.logits);
+  const SpanIndex index(spans_in(p.logits));
+  if (!index.exists) return;
+  const Request request(p.batch, index.row);
+  const int span = index.span;
   LastRowSpan last(p, request, pointer<int32_t>(p.batch.counts)[request.index] - 1, span);
   const float target_mass = last.mass();
   last.subtract_draft(p, span);
   const float residual_mass = last.mass();
-  if (lane() == 0) p.masses[warp_item()] = {residual_mass, target_mass};
+  if (lane() == 0) p.masses[index.flat] = {residual_mass, target_mass};
 }
 
 // Inverts a cumulative sum, by one warp: finds the last item with any weight that starts at or
@@ -251,9 +253,9 @@ void accept_drafts_sampled(const Queue& queue, const Values& logits, const Draft
     p.cuts = reinterpret_cast<float*>(p.masses + requests * spans);
     launch(queue, {dim3(rows), CutSearch::kThreads}, sampled_cut_kernel, p);
   }
-  launch(queue, warp_for_each(rows * spans), sampled_scan_kernel, p);
+  launch(queue, SpanIndex::shape(rows, spans), sampled_scan_kernel, p);
   launch(queue, {dim3(requests), kJudgeThreads}, sampled_judge_kernel, p);
-  launch(queue, warp_for_each(requests * spans), sampled_residual_kernel, p);
+  launch(queue, SpanIndex::shape(requests, spans), sampled_residual_kernel, p);
   launch(queue, warp_for_each(requests), sampled_draw_kernel, p);
 }
 

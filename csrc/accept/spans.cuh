@@ -18,6 +18,26 @@ __host__ __device__ inline int spans_in(const Values& values) {
   return ceil_div<int>(values.matrix.columns, kSpanColumns);
 }
 
+// For kernels with a warp for each span of each row. No block has spans of two rows.
+struct SpanIndex {
+  uint32_t row;
+  int span;
+  bool exists;
+  int64_t flat;
+
+  static LaunchShape shape(int64_t rows, int spans) {
+    return {dim3(rows * ceil_div(spans, kItemWarps)), kItemThreads};
+  }
+
+  __device__ explicit SpanIndex(int spans) {
+    const uint32_t blocks = ceil_div(spans, kItemWarps);
+    row = blockIdx.x / blocks;
+    span = (blockIdx.x - row * blocks) * kItemWarps + threadIdx.x / kWarpSize;
+    exists = span < spans;
+    flat = int64_t{row} * spans + span;
+  }
+};
+
 __device__ inline float read(const Values& values, int64_t row, int64_t column) {
   const Matrix& matrix = values.matrix;
   const int64_t at = row * matrix.row_stride + column * matrix.column_stride;
@@ -106,21 +126,28 @@ struct alignas(16) Summary {
   __device__ int token() const { return ~static_cast<uint32_t>(best); }
 };
 
-__device__ inline Summary summarise(const Span& span, const Softmax& softmax) {
-  const float lane_top = span.lane_top();
-  int offset = 0;
+// By one warp: the first column that holds `top`, the span's largest value or NaN.
+__device__ inline uint32_t column_of(const Span& span, float top) {
+  constexpr uint32_t kNowhere = 1u << 31;
+  uint32_t offset = kNowhere;
+  if (isnan(top)) {
 #pragma unroll
-  for (int i = kLaneColumns - 1; i >= 0; --i) {
-    if (span.value[i] == lane_top) offset = Span::offset(i);
-  }
-  if (isnan(lane_top)) {
+    for (int i = kLaneColumns - 1; i >= 0; --i)
+      offset = isnan(span.value[i]) ? Span::offset(i) : offset;
+  } else {
 #pragma unroll
-    for (int i = kLaneColumns - 1; i >= 0; --i) {
-      if (isnan(span.value[i])) offset = Span::offset(i);
-    }
+    for (int i = kLaneColumns - 1; i >= 0; --i)
+      offset = span.value[i] == top ? Span::offset(i) : offset;
   }
-  Summary summary{warp_max(make_key(rank_of(lane_top), span.lane_start + offset)), 0.0f, 0};
-  const float top = summary.top();
+  return __reduce_min_sync(kFullWarp, span.lane_start + offset);
+}
+
+// Unless `needs_token` is set, a finite best logit is given without its column.
+__device__ inline Summary summarise(const Span& span, const Softmax& softmax, bool needs_token) {
+  const uint32_t rank = __reduce_max_sync(kFullWarp, rank_of(span.lane_top()));
+  const float top = float_of_rank(rank);
+  Summary summary{make_key(rank, needs_token || !isfinite(top) ? column_of(span, top) : 0), 0.0f,
+                  0};
 #pragma unroll
   for (float logit : span.value) summary.mass += softmax.weight(logit, top);
   summary.mass = warp_sum(summary.mass);
@@ -129,17 +156,27 @@ __device__ inline Summary summarise(const Span& span, const Softmax& softmax) {
 
 // By one warp.
 __device__ inline Summary merge(const Summary* spans, int count, const Softmax& softmax) {
-  Summary row{};
-#pragma unroll 4
-  for (int i = lane(); i < count; i += kWarpSize) row.best = max(row.best, spans[i].best);
-  row.best = warp_max(row.best);
-#pragma unroll 4
-  for (int i = lane(); i < count; i += kWarpSize) {
-    const Summary span = spans[i];
-    row.mass += span.mass * softmax.weight(span.top(), row.top());
-    row.ahead += span.ahead;
+  constexpr int kLoadsInFlight = 4;
+  Summary row{make_key(rank_of(-INFINITY), ~0u), 0.0f, 0};
+  for (int first = lane(); first - lane() < count; first += kLoadsInFlight * kWarpSize) {
+    Summary held[kLoadsInFlight];
+    ArgmaxKey best = row.best;
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      held[i] = spans[min(first + i * kWarpSize, count - 1)];
+      best = max(best, held[i].best);
+    }
+    const float earlier_top = row.top();
+    row.best = warp_max(best);
+    row.mass *= softmax.weight(earlier_top, row.top());
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (first + i * kWarpSize >= count) continue;
+      row.mass += held[i].mass * softmax.weight(held[i].top(), row.top());
+      row.ahead += held[i].ahead;
+    }
   }
-  return {row.best, warp_sum(row.mass), warp_sum(row.ahead)};
+  return {row.best, warp_sum(row.mass), __reduce_add_sync(kFullWarp, row.ahead)};
 }
 
 }  // namespace mtp

@@ -278,38 +278,41 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
 }
 
-// A warp for each query row; a lane weighs one split, and sums four dimensions.
+// A block for each query row, and a warp for each split, so that all loads are in flight at once.
 template <typename T>
-__global__ void __launch_bounds__(kItemThreads) attention_merge_kernel(const AttentionParams p) {
-  constexpr int kLoadsInFlight = 16;
-  const Attention& a = p.attention;
-  // In this order, so that the next layer's prefetch overlaps the attention too.
+__global__ void __launch_bounds__(kMaxSplits* kWarpSize)
+    attention_merge_kernel(const AttentionParams p) {
+  extern __shared__ float4 shares[];  // [splits, dim / 4]
+  const int dim = p.attention.dim;
+  const int split = threadIdx.x / kWarpSize;
+  const int64_t first_split = int64_t{blockIdx.x} * p.splits;
+  // In this order, so that the output projection loads its weight during the attention.
   release_next_launch();
   wait_for_previous_launch();
-  const int64_t row = warp_item();
-  if (row >= p.query_row(a.positions.rows, 0, 0)) return;
-  const int dim = lane() * kQuad % a.dim;
-  const float2 stats =
-      lane() < p.splits ? p.partial_stats[row * p.splits + lane()] : float2{-INFINITY, 0.0f};
 
-  float fade = 0.0f, sums[kQuad] = {};
-  for (int first = 0; first < p.splits; first += kLoadsInFlight) {
-    Quad parts[kLoadsInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const float* part = p.partial_sums + (row * p.splits + first + i) * a.dim + dim;
-      if (first + i < p.splits) parts[i] = *reinterpret_cast<const Quad*>(part);
-    }
-    fade = fast_exp2(stats.x - finite_or_zero(warp_max(stats.x)));
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const float weight = __shfl_sync(kFullWarp, fade, first + i);
-#pragma unroll
-      for (int j = 0; j < kQuad; ++j) sums[j] += weight * parts[i].get(j);
-    }
-  }
+  const float4* sums =
+      reinterpret_cast<const float4*>(p.partial_sums + (first_split + split) * dim);
+  const float4 part = sums[min(lane(), dim / kQuad - 1)];
+  const float2 stats = p.partial_stats[first_split + min(lane(), p.splits - 1)];
+  const float top = finite_or_zero(warp_max(stats.x));
+  const float fade = lane() < p.splits ? fast_exp2(stats.x - top) : 0.0f;
   const float mass = warp_sum(fade * stats.y);
-  if (lane() * kQuad < a.dim) store_result(sums, mass, pointer<T>(a.output) + row * a.dim + dim);
+  const float own = __shfl_sync(kFullWarp, fade, split);
+  if (lane() < dim / kQuad) {
+    shares[split * (dim / kQuad) + lane()] = {own * part.x, own * part.y, own * part.z,
+                                              own * part.w};
+  }
+  __syncthreads();
+
+  if (threadIdx.x >= dim / kQuad) return;
+  float total[kQuad] = {};
+#pragma unroll 8
+  for (int i = 0; i < p.splits; ++i) {
+    const float4 share = shares[i * (dim / kQuad) + threadIdx.x];
+    total[0] += share.x, total[1] += share.y, total[2] += share.z, total[3] += share.w;
+  }
+  store_result(total, mass,
+               pointer<T>(p.attention.output) + int64_t{blockIdx.x} * dim + threadIdx.x * kQuad);
 }
 
 }  // namespace
@@ -332,7 +335,10 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
     if constexpr (sizeof(T) == 2) {
       launch(queue, {grid, kThreads},
              attention.dim == 64 ? attention_kernel<T, 64> : attention_kernel<T, 128>, params);
-      if (splits > 1) launch(queue, warp_for_each(rows), attention_merge_kernel<T>, params);
+      if (splits == 1) return;
+      const int shared_bytes = splits * attention.dim * sizeof(float);
+      launch(queue, {dim3(rows), splits * kWarpSize, shared_bytes}, attention_merge_kernel<T>,
+             params);
     }
   });
 }

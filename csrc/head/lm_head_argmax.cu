@@ -115,9 +115,9 @@ class ArgmaxEpilogue {
 
 void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs) {
-  require(plan.splits == 1 && plan.stagger == 0 &&
+  require(plan.splits == 1 &&
               product.weight.rows <= int64_t{kMaxWaves} * plan.row_blocks * plan.tile_rows,
-          "lm_head_argmax takes no split or stagger, and at most 32768 tiles a block");
+          "lm_head_argmax takes no split, and at most 32768 tiles a block");
   dispatch_dtype(product.dtype, [&](auto element) {
     using T = decltype(element);
     launch_weight_stream<T, ArgmaxEpilogue>(queue, {product}, plan,

@@ -79,8 +79,7 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
 
   const auto load_slabs = [&](const CUtensorMap& map, int offset, int row, int load, int stage,
                               uint64_t policy) {
-    const int column =
-        (range.first + (load + tiling.stagger * blockIdx.y) % range.steps) * step_columns;
+    const int column = (range.first + load % range.steps) * step_columns;
 #pragma unroll 1
     for (int slab = 0; slab < ring.slabs_per_stage; ++slab) {
       load_box(base + ring.slab(stage, slab) + offset, map, row, column + slab * kSlabColumns,

@@ -21,13 +21,8 @@ inline Tiling make_tiling(const Products& products, const StreamPlan& plan) {
     rows = first_rows[i] + products[i].weight.rows;
   }
   const Matrix& activations = products[0].activations;
-  return {rows,
-          static_cast<int>(activations.columns),
-          static_cast<int>(activations.rows),
-          plan.tile_rows,
-          ceil_div(plan.tile_rows, kGroupRows),
-          plan.stagger,
-          first_rows[1],
+  return {rows,           static_cast<int>(activations.columns), static_cast<int>(activations.rows),
+          plan.tile_rows, ceil_div(plan.tile_rows, kGroupRows),  first_rows[1],
           first_rows[2]};
 }
 

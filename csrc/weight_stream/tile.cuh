@@ -8,7 +8,7 @@
 //   consume(sums, wave)                called by the multiplying threads after each tile
 //   finish()                           called by all threads, once
 //
-// Without a split or a stagger, every row is summed in the same order whichever block or tile it
+// Without a split, every row is summed in the same order whichever block or tile it
 // falls in, so equal rows give equal logits.
 #pragma once
 
@@ -31,7 +31,6 @@ struct Tiling {
   int tokens;
   int tile_rows;
   int groups;  // groups of four warps that multiply, 64 rows each
-  int stagger;
   int second_weight_row;
   int third_weight_row;
 

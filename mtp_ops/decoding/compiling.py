@@ -30,8 +30,9 @@ class Runner:
 class Compiler(Runner):
     """Only a tensor's first dimension may vary without a new compilation."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = {**options, "cudagraphs": False}
+    def __init__(self, options: Mapping[str, Any], on_gpu: bool) -> None:
+        # Combo kernels join a layer's rotations and cache writes into one launch.
+        self._options = {"combo_kernels": on_gpu, **options, "cudagraphs": False}
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def __call__(self, part: Callable[..., Result], *args: Any) -> Result:

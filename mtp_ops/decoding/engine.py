@@ -54,7 +54,11 @@ class Engine:
         self.config, self.device = config, target.device
         with torch.inference_mode(False):
             self.passes = Passes(target, _drafter(target, modules, config))
-        self._run = EAGER if compile_options is None else Compiler(compile_options)
+        self._run = (
+            EAGER
+            if compile_options is None
+            else Compiler(compile_options, self.device.type == "cuda")
+        )
         self.captures = (
             compile_options is not None
             and compile_options.get("cudagraphs", True)

@@ -51,7 +51,7 @@ def ids(name: str, tensor: Tensor, expected: tuple[int, ...], reason: str) -> No
 
 
 def writable(name: str, tensor: Tensor) -> None:
-    if any(
+    if 0 not in tensor.shape and any(
         size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         raise ValueError(

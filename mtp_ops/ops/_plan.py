@@ -47,7 +47,6 @@ class Plan(NamedTuple):
     stages: int = _PORTABLE_STAGES
     slabs_per_stage: int = 1
     early_stages: int = 0
-    stagger: int = 0
 
 
 class Prefetch(NamedTuple):
@@ -69,7 +68,7 @@ def ceil_div(value: int, divisor: int) -> int:
 def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     """None means torch's matmul."""
     rows, depth = weight.shape
-    if not _can_stream(weight):
+    if not can_stream(weight):
         return None
     if _cuda.requested_path() == "portable":
         return _portable(device, tokens, rows, weight.element_size(), persistent=True)
@@ -83,7 +82,7 @@ def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Pl
     """For weights of one depth. None means torch's matmul."""
     heights = tuple(weight.shape[0] for weight in weights)
     weight = weights[0]
-    if not all(map(_can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
+    if not all(map(can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
         return None
     if _cuda.requested_path() == "portable":
         plan = _portable(device, tokens, heights[0], weight.element_size(), persistent=False)
@@ -102,16 +101,16 @@ def streams_projections(weight: Tensor) -> bool:
     )
 
 
-def prefetch(plan: Plan, weight: Tensor, size_bytes: int = _PREFETCH_BYTES) -> Prefetch:
+def prefetch(plan: Plan, weight: Tensor) -> Prefetch:
     if not plan.hopper:
         return NO_PREFETCH
     row_bytes = weight.shape[1] * weight.element_size()
-    rows = min(weight.shape[0], size_bytes // row_bytes)
+    rows = min(weight.shape[0], _PREFETCH_BYTES // row_bytes)
     pitch_bytes = weight.stride(0) * weight.element_size()
     return Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes) if rows else NO_PREFETCH
 
 
-def _can_stream(weight: Tensor) -> bool:
+def can_stream(weight: Tensor) -> bool:
     """The main loops copy rows in aligned 16-byte vectors."""
     aligned = weight.data_ptr() % _VECTOR_BYTES == 0
     return _cuda.requested_path() != "matmul" and aligned and _has_vector_strides(weight)
@@ -178,10 +177,12 @@ def _hopper_projection(device: Device, tokens: int, heights: tuple[int, ...], de
     """Splits the depth until full-height tiles fill the device, or the pieces get too short."""
     token_tile = _hopper_token_tile(tokens)
     rows = sum(heights)
+    # With few tokens, reading the activations again costs less than another split's summing.
+    lowest_tile = _GROUP_ROWS * 3 // 4 if token_tile == min(_TALLEST_TILE) else _GROUP_ROWS
     splits, clusters = 1, device.multiprocessors
     for more in (2, 4, 8) if rows < 2 * clusters * _GROUP_ROWS else ():
         splits, clusters = more, max(_cuda.extension.resident_clusters(device.ordinal, more), 1)
-        if rows >= clusters * _GROUP_ROWS or depth <= splits * _MIN_SPLIT_DEPTH:
+        if rows >= clusters * lowest_tile or depth <= splits * _MIN_SPLIT_DEPTH:
             break
     return _split_projection(device, token_tile, heights, splits, clusters)
 

@@ -11,13 +11,13 @@ from mtp_ops.ops._linear import Linear
 from mtp_ops.ops._norm import DEFAULT_STYLE, Norm
 
 MAX_WEIGHTS = 3  # kMaxWeights in csrc/weight_stream/tile.cuh
-_PREFETCH = {"norm": 8 << 20, "gate": 8 << 20, "plain": 16 << 20}
 
 
 class _Call(NamedTuple):
     norm: Norm
     linears: list[Linear]
     residual: Tensor | None
+    settled: bool
 
 
 def _checked(
@@ -30,9 +30,13 @@ def _checked(
     *,
     eps: float = 1e-6,
     norm_style: str = DEFAULT_STYLE,
+    settled: bool = False,
 ) -> _Call:
     """``[linear(x, weight, bias) for ...]``, where x is ``input`` ``[..., H]``, its RMSNorm, or
     ``silu(gate) * input``. ``residual`` is added to the only product, after that is rounded.
+
+    ``settled`` promises that the last kernel in the stream came after any write to the weights.
+    Without a norm or gate, they are then read while that kernel still runs.
     """
     norm = Norm(input, norm_weight, eps, norm_style, gate=gate)
     norm.check("input", "norm", "eps")
@@ -58,7 +62,7 @@ def _checked(
         _checks.shape("residual", residual, shape, "to match the product")
     _checks.within_limit(tokens=math.prod(input.shape[:-1]))
     _checks.same_device("input", input, norm_weight=norm_weight, gate=gate, residual=residual)
-    return _Call(norm, linears, residual)
+    return _Call(norm, linears, residual, settled)
 
 
 def _fake(call: _Call) -> list[Tensor]:
@@ -85,18 +89,21 @@ def _kernel(call: _Call) -> list[Tensor]:
     linears = [linear.with_contiguous_bias() for linear in call.linears]
     residual = _cuda.contiguous(call.residual)
     plan = _plan.for_projection(_cuda.device_of(input), tokens, [each.weight for each in linears])
-    if plan is None and norm.weight is None and norm.gate is None:
+    unchanged = norm.weight is None and norm.gate is None
+    if plan is None and unchanged:
         return _reference(call)
 
-    activations = input.new_empty(tokens, input.shape[-1])
     with _cuda.launching(input) as queue:
+        activations = _norm.flatten_rows(input)
+        if plan and unchanged and call.settled and _plan.can_stream(activations):
+            plan = plan._replace(early_stages=plan.stages)
+        else:
+            activations = activations.new_empty(activations.shape)
+            prefetch = _plan.prefetch(plan, linears[0].weight) if plan else _plan.NO_PREFETCH
+            _norm.launch(queue, [norm], activations, prefetch)
         if plan is None:
-            _norm.launch(queue, [norm], activations)
             return _by_matmul(call, activations)
         outputs = _fake(call)
-        role = "norm" if norm.weight is not None else "plain" if norm.gate is None else "gate"
-        prefetch = _plan.prefetch(plan, linears[0].weight, _PREFETCH[role])
-        _norm.launch(queue, [norm], activations, prefetch)
         _cuda.extension.linear(
             queue,
             [linear.product(activations) for linear in linears],
@@ -110,7 +117,7 @@ def _kernel(call: _Call) -> list[Tensor]:
 _library.register(
     "linear(Tensor input, Tensor[] weights, Tensor[] biases, Tensor? norm_weight=None,"
     " Tensor? gate=None, Tensor? residual=None, *,"
-    f" float eps=1e-6, str norm_style='{DEFAULT_STYLE}') -> Tensor[]",
+    f" float eps=1e-6, str norm_style='{DEFAULT_STYLE}', bool settled=False) -> Tensor[]",
     _checked,
     fake=_fake,
     reference=_reference,
