@@ -28,6 +28,7 @@ lint: $(VENV)/.linters install
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
 	$(BIN)/mypy
+	$(BIN)/mypy examples  # apart, since it and benchmarks each have a generate.py
 	$(BIN)/lint-imports
 
 format: $(VENV)/.linters

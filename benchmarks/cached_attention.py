@@ -64,7 +64,9 @@ def measure(results: timing.Results, batch: int, length: int) -> None:
     contenders = {
         "floor": lambda cache, _: read(cache.flatten()[:used]),
         "sdpa": sdpa,
-        "flex": lambda _, cache: flex(by_head, *cache, block_mask=blocks, enable_gqa=True),
+        "flex": lambda _, cache: flex(
+            by_head, cache[0], cache[1], block_mask=blocks, enable_gqa=True
+        ),
         "mtp": ours,
     }
     results.add({"batch": batch, "length": length, **timing.each_microseconds(contenders, calls)})

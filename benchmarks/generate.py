@@ -5,6 +5,7 @@ see small_llama.py. For a cold start, point TORCHINDUCTOR_CACHE_DIR at an empty 
 """
 
 import argparse
+import gc
 import itertools
 import statistics
 import tempfile
@@ -65,7 +66,7 @@ def bytes_per_microsecond() -> float:
 
 def bytes_in_a_step(model: Any, module: MtpModule, prompts: list[list[int]]) -> float:
     """Each weight once for each pass that uses it, the experts that are chosen, and the caches."""
-    read = 0
+    read: Any = 0
 
     def count(part: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         nonlocal read
@@ -119,21 +120,19 @@ def measure(
     prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
     floor = bytes_in_a_step(model, module, prompts) / bandwidth
     config = SpeculativeConfig(max_draft_len=DRAFTS)
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before, start = torch.cuda.memory_reserved(), time.perf_counter()
+    start = time.perf_counter()
     decoder = SpeculativeDecoder(model, config, mtp_modules=[module], compile_options=options)
     tokens = decoder.generate(prompts, 16).tokens
     first_call = time.perf_counter() - start
     time_steps(decoder, prompts)
     prefills, steps = zip(*(time_steps(decoder, prompts) for _ in range(3)), strict=True)
     passes = decoder._engine().passes
-    extra = (
-        torch.cuda.max_memory_reserved()
-        - before
-        - passes.cache.nbytes
-        - passes.drafter.cache.nbytes
-    )
+    weights = sum(weight.nbytes for part in (model, module) for weight in part.parameters())
+    caches = passes.cache.nbytes + passes.drafter.cache.nbytes
+    extra = torch.cuda.max_memory_reserved() - weights - caches
     check(decoder, prompts[-1], tokens[-1])
     step = statistics.median(steps)
     return {
@@ -190,6 +189,7 @@ def main() -> None:
     results = timing.Results(arguments.json)
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
     bandwidth = bytes_per_microsecond()
+    torch.cuda.empty_cache()  # or weights would be carved from that block, and keep it reserved
     model, module = random_model(arguments.model)
     options = {} if arguments.fusions is None else {"fusions": arguments.fusions}
     for row in arguments.rows:

@@ -21,7 +21,7 @@ from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.mtp_weights import save_with_mtp
 
-VOCABULARY, LAYERS, WIDTH = 4096, 12, 512
+VOCABULARY, WIDTH = 4096, 512
 SEQUENCES, SEQUENCE_TOKENS = 64, 512
 LEARNING_RATE, WARM_UP_SHARE = 1.5e-3, 0.05
 HELD_OUT_EVERY = 12
@@ -68,12 +68,12 @@ def batch_loss(model: Any, module: MtpModule, ids: Tensor) -> Tensor:
     return loss
 
 
-def train(tokens: Tensor, seconds: float, folder: Path) -> None:
+def train(tokens: Tensor, layers: int, seconds: float, folder: Path) -> None:
     config = LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=WIDTH,
         intermediate_size=3 * WIDTH,
-        num_hidden_layers=LAYERS,
+        num_hidden_layers=layers,
         num_attention_heads=8,
         num_key_value_heads=4,
         bos_token_id=None,
@@ -136,18 +136,18 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("results/small-llama"), help="reused")
+    parser.add_argument("--layers", type=timing.positive, default=32, help="Llama-3-8B has 32")
+    parser.add_argument("--folder", type=Path, default=Path("results"), help="keeps the models")
     parser.add_argument("--seconds", type=timing.positive, default=120, help="of training")
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
     results = timing.Results(arguments.json)
     tokens, prompts = read_corpus()
-    if not (arguments.folder / "config.json").exists():
-        train(tokens.cuda(), arguments.seconds, arguments.folder)
-    measure(results, arguments.folder, prompts)
-    measure(
-        results, arguments.folder, prompts[: PROMPTS // 3], do_sample=True, temperature=0.7, seed=0
-    )
+    folder = arguments.folder / f"small-llama-{arguments.layers}-layers-{arguments.seconds}s"
+    if not (folder / "config.json").exists():
+        train(tokens.cuda(), arguments.layers, arguments.seconds, folder)
+    measure(results, folder, prompts)
+    measure(results, folder, prompts[: PROMPTS // 3], do_sample=True, temperature=0.7, seed=0)
 
 
 if __name__ == "__main__":

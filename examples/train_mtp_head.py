@@ -1,7 +1,7 @@
 """Trains an MTP layer for a frozen Llama-style model, on the model's own replies.
 
-Half of the time budget goes to writing replies, and the rest to learning from them. The result is
-a checkpoint that ``SpeculativeDecoder.from_pretrained`` loads.
+Most of the time budget goes to writing replies, since the layer soon learns a few by heart. The
+result is a checkpoint that ``SpeculativeDecoder.from_pretrained`` loads.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from mtp_ops.hf.families import family_of
 from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.mtp_weights import save_with_mtp
 
-WRITING_SHARE = 0.5
+WRITING_SHARE = 0.75
 REPLY_TOKENS = 128
 REPLIES_AT_ONCE = 48
 REPLY_TEMPERATURE = 0.6  # greedy replies repeat themselves, and so teach less
@@ -139,11 +139,9 @@ def train(model: Any, replies: list[Reply], seconds: float) -> MtpModule:
     matrices = [weight for weight in module.parameters() if weight.dim() > 1]
     vectors = [weight for weight in module.parameters() if weight.dim() == 1]
     optimizer = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors}],
-        betas=(0.9, 0.98),
-        weight_decay=0.0,
-        fused=True,
+        matrices, betas=(0.9, 0.98), weight_decay=WEIGHT_DECAY, fused=True
     )
+    optimizer.add_param_group({"params": vectors, "weight_decay": 0.0})
     counts = torch.cat([reply.ids for reply in replies]).bincount(minlength=model.config.vocab_size)
     common_ids = counts.topk(min(SCORED_TOKENS, len(counts))).indices
     order = random.Random(0)

@@ -82,7 +82,7 @@ def test_a_replay_is_the_eager_step_and_never_waits(mode, vanilla):
     [
         ("qwen2", torch.bfloat16, WIDE),
         ("llama", torch.float16, WIDE | {"num_attention_heads": 8}),
-        ("deepseek_v3", torch.bfloat16, WIDE),
+        ("deepseek_v3", torch.bfloat16, WIDE | {"q_lora_rank": 512}),
         ("glm4_moe", torch.bfloat16, WIDE | {"head_dim": 128}),
     ],
 )

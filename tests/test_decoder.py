@@ -172,6 +172,16 @@ def test_seeds_belong_to_requests(device):
     assert sample([[1]]) == first
 
 
+def test_near_and_far_seeds_share_no_stream():
+    decoder = load(checkpoint("llama"))
+    texts = [
+        tuple(tokens)
+        for seed in (0, 1, 2**32, torch.tensor(7))
+        for tokens in decoder.generate([[1]] * 2, 20, do_sample=True, seed=seed).tokens
+    ]
+    assert len(set(texts)) == len(texts)
+
+
 def test_each_step_draws_new_numbers(device):
     """At this temperature every token is as likely, so reused numbers would repeat a token."""
     [tokens] = (
@@ -211,7 +221,7 @@ def test_relaxed_only_while_thinking(device, chunk):
 def test_packs_cover_the_prompts(lengths, chunk, overlap):
     ends = [0] * len(lengths)
     for pack in _packs(lengths, chunk, overlap):
-        assert 0 < sum(piece.count for piece in pack) <= max(chunk, 2 * overlap)
+        assert 0 < sum(piece.size for piece in pack) <= max(chunk, 2 * overlap)
         assert [piece.request - pack[0].request for piece in pack] == list(range(len(pack)))
         assert all(piece.end == lengths[piece.request] for piece in pack[:-1])
         for piece in pack:
@@ -232,6 +242,22 @@ def test_a_later_call_ends_an_unfinished_stream():
     assert decoder.generate(PROMPTS, COUNT).tokens == greedy(checkpoint("llama"), "cpu", COUNT)
     with pytest.raises(RuntimeError, match="another generation"):
         next(stream)
+
+
+def test_a_stream_in_another_thread_waits_for_generate():
+    decoder = load(checkpoint("llama"))
+    stream, drafter = decoder.stream(PROMPTS[:1], COUNT), decoder._engine().passes.drafter
+    after_step = drafter.after_step
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+
+        def start_the_stream(*args):
+            drafter.after_step = after_step
+            pool.submit(next, stream)
+            return after_step(*args)
+
+        drafter.after_step = start_the_stream
+        assert decoder.generate(PROMPTS, 60).tokens == greedy(checkpoint("llama"), "cpu", 60)
+    assert stream.result.tokens[0]
 
 
 def test_threads_and_modes(device):

@@ -2,6 +2,7 @@ import json
 import logging
 import subprocess
 import sys
+import warnings
 
 import pytest
 import shared_files
@@ -89,6 +90,23 @@ def test_a_loaded_model_and_a_head_from_elsewhere(tmp_path):
     assert model.model.layers[1].self_attn.layer_idx == 1
 
 
+def test_unused_weights_are_named_unless_they_are_mtps(tmp_path):
+    source, extra = checkpoint("llama", 2), "model.layers.0.self_attn.q_proj.bias"
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        load(source, drafts=0)
+        mtp_ops.SpeculativeDecoder(load(source, dtype=torch.bfloat16).model, compile=False)
+    with pytest.warns(RuntimeWarning, match=f"not used: {extra}$"):
+        load(edited(source, tmp_path, lambda t: t.update({extra: torch.ones(64)})))
+
+
+def test_a_model_from_a_subfolder_does_not_silently_get_the_roots_head(tmp_path):
+    edited(checkpoint("llama"), tmp_path)
+    edited(checkpoint("llama"), tmp_path / "other", lambda t: t["model.norm.weight"].mul_(2))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, subfolder="other")
+    with pytest.warns(RuntimeWarning, match="whose model is not this one"):
+        mtp_ops.SpeculativeDecoder(model, compile=False)
+
+
 def quantise(tensors, block, keep_scales):
     """As DeepSeek does; without `keep_scales`, straight back to floats."""
     for name in [
@@ -147,6 +165,11 @@ def put(name, tensor):
         (put("enorm.weight", torch.zeros(1)), r"enorm\.weight has shape \[1\]"),
         (put("eh_proj.bias", torch.zeros(64)), r"no place for: model\.layers\.2\.eh_proj\.bias"),
         (put("eh_proj.qweight", torch.zeros(8).int()), r"quantised .*eh_proj\.qweight"),
+        (put("shared_head.head.weight", torch.zeros(8, 64)), r"head\.weight has shape \[8, 64\]"),
+        (
+            lambda t: t.update({"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}),
+            r"quantised .*layers\.0\.mlp",
+        ),
         (put("eh_proj.weight_scale", torch.ones(1)), r"quantised .*weight_scale"),
         (put("eh_proj.weight", torch.zeros(64, 128).char()), r"quantised as torch\.int8"),
         (put("eh_proj.weight", torch.zeros(64, 128).to(torch.float8_e4m3fn)), "weight_scale_inv"),
@@ -162,6 +185,7 @@ def test_faulty_weights_are_named(tmp_path, edit, message):
     ("settings", "message"),
     [
         ({"num_mtp_layers": 2}, r"missing .*model\.layers\.3\."),
+        ({"is_causal": False}, "is_causal=False"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},

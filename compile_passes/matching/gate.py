@@ -27,7 +27,7 @@ def match_gate(product: Node) -> Gate | None:
         gate = (
             strip_widening(_silu_input(activated.args[0])) if is_call(activated, CONVERT) else None
         )
-        if all(_is_like(node, product) for node in (gate, activated, other)):
+        if gate is not None and all(_is_like(node, product) for node in (gate, activated, other)):
             return Gate(gate, other)
     return None
 

@@ -20,6 +20,8 @@ class Acceptor(Protocol):
         """With ``prompts``, every row is a context request."""
         ...
 
+    def __hash__(self) -> int: ...
+
 
 def _drafts(rows: Rows, prompts: Prompts | None) -> tuple[Tensor, int]:
     """And the number of context requests."""

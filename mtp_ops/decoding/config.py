@@ -68,7 +68,7 @@ class SpeculativeConfig:
                 raise ValueError(f"unknown or unsupported key {key!r}; {hint}")
             if value is None:
                 continue
-            if name in keys and settings[keys[name]] != value:
+            if name in keys and not _same(name, settings[keys[name]], value):
                 raise ValueError(
                     f"{keys[name]} and {key} are the same setting, but are "
                     f"{settings[keys[name]]!r} and {value!r}"
@@ -96,6 +96,10 @@ class SpeculativeConfig:
     def to_yaml(self) -> str:
         """The text of an options file that :meth:`from_yaml` reads back."""
         return options_file.format_block(self.to_dict())
+
+
+def _same(name: str, first: object, second: object) -> bool:
+    return str(first).upper() == str(second).upper() if name == "decoding_type" else first == second
 
 
 def _decoding_type(name: str, value: object) -> str:

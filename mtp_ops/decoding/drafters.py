@@ -31,11 +31,11 @@ class Drafter:
         """Tokens of history that it keeps. A prompt's chunks overlap by as many."""
         return 0
 
-    def resize(self, slots: int, capacity: int) -> None:
-        self.cache.resize(slots, capacity)
-        old_pools, self.pools = self.pools, self._new_pools(slots)
-        for new, old in zip(self.pools, old_pools, strict=True):
-            new[: len(old)] = old[: len(new)]
+    def widen_pools(self, slots: int) -> bool:
+        """Whether they had to be replaced."""
+        if too_few := len(self.pools[0]) < slots:
+            self.pools = self._new_pools(slots)
+        return too_few
 
     def after_prompts(
         self, rows: Rows, verdict: Verdict, prompts: Prompts, pack: Pack, reach: Tensor

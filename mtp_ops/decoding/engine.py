@@ -1,10 +1,10 @@
-"""Owns what outlives a call: the caches, each batch size's rows, and the captured steps."""
+"""Owns what outlives a call: the caches, each batch size's rows, and the captured passes."""
 
 import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,14 @@ from mtp_ops.decoding.compiling import EAGER, Compiler
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.drafters import Drafter, ModulePerDraft, ReusedModule
 from mtp_ops.decoding.model import DraftModule, Target
-from mtp_ops.decoding.rows import Rows
+from mtp_ops.decoding.placement import Pack, Piece
+from mtp_ops.decoding.rows import Prompts, Rows
 from mtp_ops.decoding.step import Passes
 from mtp_ops.ops import _capture
 
 MIN_REACH = 256
+# Past the longest, a large model's padding would cost more than its launches.
+_SHORTEST_PADDED, _LONGEST_PADDED = 64, 1024
 
 
 def bucket(size: int) -> int:
@@ -50,10 +53,12 @@ class Engine:
         modules: Sequence[DraftModule],
         config: SpeculativeConfig,
         compile_options: Mapping[str, Any] | None,
+        lock: threading.RLock,
     ) -> None:
         self.config, self.device = config, target.device
         with torch.inference_mode(False):
             self.passes = Passes(target, _drafter(target, modules, config))
+        self._caches = self.passes.drafter.cache, self.passes.cache
         self._run = (
             EAGER
             if compile_options is None
@@ -69,8 +74,9 @@ class Engine:
             message = f"Steps will run without CUDA graphs, because {target.why_not_captured}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         self._rows: dict[int, Rows] = {}
+        self._padded: dict[int, tuple[Prompts, Pack]] = {}
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self.lock = threading.RLock()
+        self._lock = lock
         self.owner: object = None  # the generation whose state the caches hold
         self._stream: torch.cuda.Stream | None = None
 
@@ -79,7 +85,7 @@ class Engine:
         """Whatever the caller's modes, and after the work queued on any earlier stream."""
         on_gpu = self.device.type == "cuda"
         with (
-            self.lock,
+            self._lock,
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast(self.device.type, enabled=False),
@@ -97,25 +103,58 @@ class Engine:
             self._rows[size] = Rows.blank(size, self.config.max_draft_len + 1, self.device)
         return self._rows[size]
 
-    def has_room(self, slots: int, capacity: int) -> bool:
-        caches = (self.passes.cache, self.passes.drafter.cache)
-        return all(cache.slots >= slots and cache.capacity >= capacity for cache in caches)
+    @property
+    def capacity(self) -> int:
+        """Cache entries for each slot."""
+        return self.passes.cache.capacity
+
+    def assign(self, slots: int, capacity: int) -> None:
+        """At least this much room for a new generation. Graphs last unless memory has to move."""
+        if self.passes.drafter.widen_pools(slots):
+            self.graphs.clear()
+        if any(cache.entries < slots * capacity for cache in self._caches):
+            self.resize(0, 0)
+            self.resize(slots, capacity)
+        for cache in self._caches:
+            cache.divide(slots)
 
     def resize(self, slots: int, capacity: int) -> None:
         self.graphs.clear()
-        self.passes.drafter.resize(slots, capacity)
-        self.passes.cache.resize(slots, capacity)
+        for cache in self._caches:
+            cache.resize(slots, capacity)
+
+    def prefill(self, rows: Rows, texts: list[list[int]], accept: Acceptor, chunk: int) -> None:
+        """A lone short prompt is padded and replayed: its launches take longer than its work."""
+        text = texts[0]
+        length = bucket(max(len(text), _SHORTEST_PADDED))
+        if (
+            not self.captures
+            or len(texts) > 1
+            or length > min(_LONGEST_PADDED, chunk, self.capacity)
+        ):
+            return self.passes.prefill(rows, texts, accept, chunk)
+        if length not in self._padded:
+            whole = [Piece(0, 0, length)]
+            blank = Prompts.of(whole, [[0] * length], self.device)
+            self._padded[length] = blank, Pack.of(whole, length, self.device)
+        prompts, pack = self._padded[length]
+        prompts.ids.copy_(torch.tensor(text + [0] * (length - len(text)), device="cpu"))
+        prompts.seq_lens.fill_(len(text))
+        run = functools.partial(self.passes.prefill_pack, rows, prompts, pack, accept)
+        self._replay(("prefill", length, accept), run)
 
     def step(self, rows: Rows, accept: Acceptor, reach: int) -> None:
-        """A new shape runs plainly, which also compiles it, and is then captured for next time."""
-        run_step = functools.partial(self.passes.step, self._run, rows, accept, reach)
+        run = functools.partial(self.passes.step, self._run, rows, accept, reach)
         if not self.captures:
-            return run_step()
+            return run()
+        self._replay(("step", len(rows.tokens), reach, accept), run)
+
+    def _replay(self, key: Hashable, run: Callable[[], None]) -> None:
+        """A new shape runs plainly, which also compiles it, and is then captured for next time."""
         lane = _capture.lane(self.device.index, _torch_compat.current_stream_id(self.device.index))
-        key = (len(rows.tokens), reach, accept)
         if key in self.graphs:
             with lane.lock:
                 return self.graphs[key].replay()
-        run_step()
+        run()
         with lane.lock:
-            self.graphs[key], _ = lane.capture(run_step, ())
+            self.graphs[key], _ = lane.capture(run, ())

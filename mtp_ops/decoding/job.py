@@ -11,6 +11,8 @@ from mtp_ops.ops import _checks
 from mtp_ops.ops.accept_drafts_sampled import check_temperature, check_top_k, check_top_p
 
 _MAX_SEED = 2**64 - 1
+# The caller's number, and which of its independent streams.
+Seed = tuple[int, int]
 
 
 class Sampling(NamedTuple):
@@ -19,23 +21,23 @@ class Sampling(NamedTuple):
     temperatures: list[float]
     top_ks: list[int]
     top_ps: list[float]
-    seeds: list[int]
+    seeds: list[Seed]
 
     @classmethod
     def checked(
         cls, requests: int, temperature: object, top_k: object, top_p: object, seed: object
     ) -> "Sampling":
-        if isinstance(seed, Sequence) or hasattr(seed, "tolist"):
-            seeds = _each("seed", seed, requests, _check_seed)
+        if isinstance(seed := _listed(seed), list):
+            seeds = [(each, 0) for each in _each("seed", seed, requests, _seed_or_random)]
         else:
             # One seed starts a different stream for each request, so that equal prompts differ.
-            first = _check_seed(seed)
-            seeds = [None if first is None else (first + i) & _MAX_SEED for i in range(requests)]
+            shared = _seed_or_random(seed)
+            seeds = [(shared, request) for request in range(requests)]
         return cls(
             _each("temperature", temperature, requests, check_temperature),
             _each("top_k", top_k, requests, check_top_k),
             _each("top_p", top_p, requests, check_top_p),
-            [int(torch.randint(2**62, (), device="cpu")) if s is None else s for s in seeds],
+            seeds,
         )
 
     @property
@@ -93,8 +95,10 @@ def _each(name: str, value: object, requests: int, check: Callable[[object], Any
     return [check(each) for each in values]
 
 
-def _check_seed(seed: object) -> int | None:
-    return None if seed is None else _checks.integer("seed", seed, most=_MAX_SEED)
+def _seed_or_random(seed: object) -> int:
+    if seed is None:
+        return int(torch.randint(2**62, (), device="cpu"))
+    return _checks.integer("seed", seed, most=_MAX_SEED)
 
 
 def _check_prompt(name: str, prompt: object, vocabulary: int) -> list[int]:

@@ -20,9 +20,12 @@ class LayerCache(NamedTuple):
     placement: Grid | Pack
 
     def store(self, keys: Tensor, values: Tensor) -> None:
+        """NaN and infinity become 0. Earlier tokens give a later one no weight, but 0 * NaN would
+        still reach them, and that token may be padding or a wrong draft.
+        """
         entries = self.placement.entries(spare=len(self.keys) - 1)
-        self.keys[entries] = keys
-        self.values[entries] = values
+        self.keys[entries] = keys.nan_to_num(0, 0, 0)
+        self.values[entries] = values.nan_to_num(0, 0, 0)
 
     def attend(self, query: Tensor, scale: float) -> Tensor:
         return self.placement.attend(query, self.keys, self.values, scale)
@@ -44,7 +47,7 @@ class KVCache:
             [torch.zeros(1, *shape, dtype=dtype, device=device) for shape in pair]
             for pair in shapes
         ]
-        self.slots = self.capacity = 0
+        self.entries = self.slots = self.capacity = 0
 
     @property
     def nbytes(self) -> int:
@@ -54,15 +57,20 @@ class KVCache:
         keys, values = self._layers[index]
         return LayerCache(keys, values, placement)
 
+    def divide(self, slots: int) -> None:
+        """Shares the entries out anew. What they hold means nothing after this."""
+        self.slots, self.capacity = slots, self.entries // slots
+
     def resize(self, slots: int, capacity: int) -> None:
         """Keeps the entries that fit. A buffer at a time, so that two caches never coexist."""
         old_shape = (self.slots, self.capacity)
         kept = (slice(min(slots, self.slots)), slice(min(capacity, self.capacity)))
-        self.slots = self.capacity = 0  # what is true if memory runs out on the way
+        used = self.slots * self.capacity
+        self.entries = self.slots = self.capacity = 0  # what is true if memory runs out on the way
         for pair in self._layers:
             for index, old in enumerate(pair):
                 pair[index] = new = old.new_zeros(slots * capacity + 1, *old.shape[1:])
                 if 0 not in (slots, *old_shape):
                     by_slot = new[:-1].unflatten(0, (slots, capacity))
-                    by_slot[kept] = old[:-1].unflatten(0, old_shape)[kept]
-        self.slots, self.capacity = slots, capacity
+                    by_slot[kept] = old[:used].unflatten(0, old_shape)[kept]
+        self.entries, self.slots, self.capacity = slots * capacity, slots, capacity

@@ -3,12 +3,13 @@
 import collections
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mtp_ops.decoding import acceptors
 from mtp_ops.decoding.engine import Engine, bucket, reach_bucket
-from mtp_ops.decoding.job import Job
+from mtp_ops.decoding.job import Job, Seed
 from mtp_ops.decoding.results import GenerationResult, Statistics
 
 # Room for this many new tokens is set aside at the start; past that the cache grows.
@@ -21,8 +22,11 @@ _STEPS_PER_DRAW = 64
 class _Uniforms:
     """Each request draws from its own stream, so its tokens do not depend on its neighbours."""
 
-    def __init__(self, seeds: list[int], slots: int, width: int, device: torch.device) -> None:
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    def __init__(self, seeds: list[Seed], slots: int, width: int, device: torch.device) -> None:
+        self._generators = [
+            np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(branch,)))
+            for seed, branch in seeds
+        ]
         self._shape, self._device = (slots, _STEPS_PER_DRAW, width), device
         self._steps: list[Tensor] = []
 
@@ -31,8 +35,8 @@ class _Uniforms:
             table = torch.zeros(
                 self._shape, dtype=torch.float32, device="cpu", pin_memory=uniforms.is_cuda
             )
-            for own, generator in zip(table, self._generators, strict=False):
-                own.uniform_(generator=generator)
+            for own, generator in zip(table.numpy(), self._generators, strict=False):
+                generator.random(dtype=np.float32, out=own)
             self._steps = list(table.to(self._device, non_blocking=True).unbind(1))
         torch.index_select(self._steps.pop(), 0, slots, out=uniforms)
 
@@ -111,9 +115,7 @@ class Generation:
         capacity = max(
             self._reach(_FIRST_ROOM), reach_bucket(max(map(len, job.prompts)) + self._width)
         )
-        if not engine.has_room(self._slots, capacity):
-            engine.resize(0, 0)
-            engine.resize(self._slots, capacity)
+        engine.assign(self._slots, capacity)
         self._rows, self._requests = engine.rows(self._slots), list(range(self._slots))
         self._rows.reset(job)
         self._place_rows()
@@ -123,11 +125,11 @@ class Generation:
         )
         self._draw_uniforms()
         self._rows.report.fill_(-1)
-        engine.passes.prefill(self._rows, job.prompts, self._accept, self._prefill_chunk)
+        engine.prefill(self._rows, job.prompts, self._accept, self._prefill_chunk)
         self._reports.append(_Report(self._rows.report, self._requests))
 
     def _place_rows(self) -> None:
-        torch.mul(self._rows.slots, self._engine.passes.cache.capacity, out=self._rows.starts)
+        torch.mul(self._rows.slots, self._engine.capacity, out=self._rows.starts)
 
     def _draw_uniforms(self) -> None:
         if self._uniforms:
@@ -140,7 +142,7 @@ class Generation:
         self._drop_finished_rows()
         while len(self._reports) < min(2 if engine.captures else 1, most_left):
             reach = self._reach(len(self._reports) * self._width)
-            if not engine.has_room(self._slots, reach):
+            if reach > engine.capacity:
                 engine.resize(self._slots, reach)
                 self._place_rows()
             self._draw_uniforms()

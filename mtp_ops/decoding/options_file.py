@@ -12,7 +12,7 @@ BLOCK = "speculative_config"
 # YAML 1.2 reads 6e-1 as a number; PyYAML wants a decimal point and a sign.
 _EXPONENT = (
     "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?[0-9.]+[eE][-+]?[0-9]+$"),
+    re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"),
     "-+.0123456789",
 )
 

@@ -62,11 +62,11 @@ class Piece(NamedTuple):
 
     request: int
     first: int
-    count: int
+    size: int
 
     @property
     def end(self) -> int:
-        return self.first + self.count
+        return self.first + self.size
 
 
 class Pack(NamedTuple):
@@ -105,7 +105,7 @@ class Pack(NamedTuple):
         self, query: Tensor, read: Callable[[slice], tuple[Tensor, Tensor]], scale: float
     ) -> Tensor:
         results = []
-        own_rows = query[0].split([piece.count for piece in self.pieces])
+        own_rows = query[0].split([piece.size for piece in self.pieces])
         with sdpa_kernel(_PREFILL_KERNELS):
             for piece, rows in zip(self.pieces, own_rows, strict=True):
                 start = piece.request * self.capacity

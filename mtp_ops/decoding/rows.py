@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.decoding.job import Job
+from mtp_ops.decoding.placement import Piece
 
 
 class Rows(NamedTuple):
@@ -64,6 +65,13 @@ class Prompts(NamedTuple):
     ids: Tensor
     seq_lens: Tensor
     next_chunk_tokens: Tensor
+
+    @classmethod
+    def of(cls, pieces: list[Piece], texts: list[list[int]], device: torch.device) -> "Prompts":
+        ids = [token for p in pieces for token in texts[p.request][p.first : p.end]]
+        following = [(texts[p.request][p.end : p.end + 1] or [-1])[0] for p in pieces]
+        columns = (ids, [p.size for p in pieces], following)
+        return cls._make(torch.tensor(column, device=device) for column in columns)
 
 
 class Verdict(NamedTuple):

@@ -34,34 +34,34 @@ class Passes:
         drafts = self.drafter.after_step(run, rows, verdict, grid)
         run(commit, rows, verdict.accepted, verdict.counts, drafts, self.is_stop)
 
-    def prefill(self, rows: Rows, prompts: list[list[int]], accept: Acceptor, chunk: int) -> None:
+    def prefill(self, rows: Rows, texts: list[list[int]], accept: Acceptor, chunk: int) -> None:
         """Not compiled, since its shapes are new with every prompt."""
-        for pieces in _packs([len(prompt) for prompt in prompts], chunk, self.drafter.window):
-            own_rows = rows.part(slice(pieces[0].request, pieces[-1].request + 1))
-            self._prefill_pack(own_rows, pieces, prompts, accept)
+        device = self.target.device
+        for pieces in _packs([len(text) for text in texts], chunk, self.drafter.window):
+            last = pieces[-1]
+            own_rows = rows.part(slice(pieces[0].request, last.request + 1))
+            own_rows.lengths.copy_(torch.tensor([p.first for p in pieces], device="cpu"))
+            prompts = Prompts.of(pieces, texts, device)
+            pack = Pack.of(pieces, self.cache.capacity, device)
+            goes_on = last.end < len(texts[last.request])
+            self.prefill_pack(own_rows, prompts, pack, accept, goes_on=goes_on)
 
-    def _prefill_pack(
-        self, rows: Rows, pieces: list[Piece], texts: list[list[int]], accept: Acceptor
+    def prefill_pack(
+        self, rows: Rows, prompts: Prompts, pack: Pack, accept: Acceptor, goes_on: bool = False
     ) -> None:
+        """The last prompt may go on in the next pack, or be followed by padding in this one.
+        Nothing here waits for the device.
+        """
         target = self.target
-        ids = [token for p in pieces for token in texts[p.request][p.first : p.end]]
-        following = [(texts[p.request][p.end : p.end + 1] or [-1])[0] for p in pieces]
-        columns = (ids, [p.count for p in pieces], following, [p.first for p in pieces])
-        *fields, firsts = (torch.tensor(column, device=target.device) for column in columns)
-        prompts = Prompts(*fields)
-        pack = Pack.of(pieces, self.cache.capacity, target.device)
-        rows.lengths.copy_(firsts)
-
         hidden = target.embed(prompts.ids[None])
         hidden = self._layers(EAGER, hidden, target.rotary(hidden, pack.positions), pack)
         hidden = target.norm(hidden)
         logits = target.head(hidden[0, prompts.seq_lens.cumsum(0) - 1])
         verdict = Verdict(hidden, *accept(logits, rows, prompts))
-        reach = firsts.new_empty(max(p.end for p in pieces) + self.drafter.depth, 0)
+        reach = rows.starts.new_empty(max(p.end for p in pack.pieces) + self.drafter.depth, 0)
         drafts = self.drafter.after_prompts(rows, verdict, prompts, pack, reach)
 
-        # Only a pack's last prompt can go on in the next.
-        done = slice(len(pieces) - (following[-1] >= 0))
+        done = slice(len(pack.pieces) - goes_on)
         rows.lengths.add_(prompts.seq_lens - 1)
         drafts = [column[done] for column in drafts]
         commit(rows.part(done), verdict.accepted[done], verdict.counts[done], drafts, self.is_stop)

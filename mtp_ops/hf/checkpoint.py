@@ -1,7 +1,8 @@
 """Reads tensors from a safetensors checkpoint, and dequantises block FP8."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ SCALE_SUFFIX = "_scale_inv"
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _DEFAULT_BLOCK = (128, 128)
+_QUANTISED_PARTS = ("qweight", "qzeros", "scale", "g_idx", "packed", "absmax", "quant", "zero")
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -46,6 +48,18 @@ class Checkpoint:
     def names_under(self, prefix: str) -> list[str]:
         return [name for name in self.files if name.startswith(prefix)]
 
+    def refuse_if_quantised(self, unused: list[str]) -> None:
+        """Without such tensors, the weights that they belong to would be wrong."""
+        if names := [name for name in unused if any(part in name for part in _QUANTISED_PARTS)]:
+            raise ValueError(
+                f"weights in {self.source} are quantised ({first_few(names)}); only block FP8 with "
+                f"weight{SCALE_SUFFIX} is supported"
+            )
+
+    def shape(self, name: str) -> list[int]:
+        with self._file_of(name) as file:
+            return list(file.get_slice(name).get_shape())
+
     def weight(self, name: str, device: torch.device) -> Tensor:
         """As it is stored, or, if it has scales, in fp32 on ``device``."""
         weight, scale_name = self._read(name), name + SCALE_SUFFIX
@@ -63,7 +77,9 @@ class Checkpoint:
         scale, block = self._read(scale_name).to(device), self._block
         dims = range(-min(weight.dim(), 2), 0)
         grid = (*weight.shape[:-2], *(-(-weight.shape[dim] // block[dim]) for dim in dims))
-        check_shape(scale_name, scale, grid, f"{list(weight.shape)} in blocks of {list(block)}")
+        check_shape(
+            scale_name, scale.shape, grid, f"{list(weight.shape)} in blocks of {list(block)}"
+        )
         if not scale.is_floating_point():
             raise ValueError(f"{scale_name} must be floating-point, got {scale.dtype}")
         for dim in dims:
@@ -84,8 +100,13 @@ class Checkpoint:
         return block
 
     def _read(self, name: str) -> Tensor:
+        with self._file_of(name) as file:
+            return file.get_tensor(name)
+
+    @contextlib.contextmanager
+    def _file_of(self, name: str) -> Iterator[Any]:
         try:
-            return self._open(self.files[name]).get_tensor(name)
+            yield self._open(self.files[name])
         except SafetensorError as error:
             raise ValueError(f"cannot read {name} from {self.files[name]}: {error}") from error
 
@@ -118,8 +139,11 @@ def check_source(source: str) -> None:
         raise FileNotFoundError(f"{source} is not a folder")
 
 
-def check_shape(name: str, tensor: Tensor, expected: Sequence[int], reason: str) -> None:
-    if list(tensor.shape) != list(expected):
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}, but {reason} needs {list(expected)}"
-        )
+def check_shape(name: str, shape: Sequence[int], expected: Sequence[int], reason: str) -> None:
+    if list(shape) != list(expected):
+        raise ValueError(f"{name} has shape {list(shape)}, but {reason} needs {list(expected)}")
+
+
+def first_few(names: list[str], limit: int = 6) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -50,6 +50,7 @@ class SpeculativeDecoder:
         if mtp_modules is None:
             revision = {"revision": getattr(model.config, "_commit_hash", None)}
             source = loading.MtpSource(model.config, model.name_or_path, config, revision)
+            source.warn_if_for_another(model)
             mtp_modules = source.load(model)
         if config.max_draft_len and not mtp_modules:
             raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
@@ -130,7 +131,7 @@ class SpeculativeDecoder:
 
         Prompts are lists of ids, without padding. ``eos_token_id`` defaults to the model's, and
         ``[]`` means none. Other settings take one value, or one for each prompt; a single ``seed``
-        stands for ``seed``, ``seed + 1`` and so on. A later generation ends an unfinished stream.
+        gives each prompt a stream of its own. A later generation ends an unfinished stream.
         """
         if eos_token_id is None:
             eos_token_id = self._model.generation_config.eos_token_id
@@ -183,7 +184,10 @@ class SpeculativeDecoder:
                 differs = module.norm.weight.dtype != model.dtype
                 module.to(model.device, model.dtype if differs else None)
             engine = Engine(
-                *adapter.adapt(model, list(self._mtp_modules)), self._config, self._options
+                *adapter.adapt(model, list(self._mtp_modules)),
+                self._config,
+                self._options,
+                self._lock,
             )
             self._built = self._fingerprint(), engine
         return self._built[1]

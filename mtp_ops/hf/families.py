@@ -65,6 +65,10 @@ def family_of(config: PreTrainedConfig) -> Family:
         raise ValueError(f"model_type {name!r} is not supported; use one of {', '.join(FAMILIES)}")
     if others:
         raise ValueError(f"the state of {', '.join(sorted(others))} layers cannot be rewound")
+    if not getattr(config, "is_causal", True):
+        raise ValueError(
+            "is_causal=False is not supported: a token must not see the drafts after it"
+        )
     rope_type = config.rope_parameters.get("rope_type", "default")
     if "dynamic" in rope_type or rope_type == "longrope":
         raise ValueError(

@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,18 +11,19 @@ import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from mtp_ops.decoding.config import SpeculativeConfig
-from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_source
+from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_source, first_few
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.mtp_module import MtpModule
-from mtp_ops.hf.mtp_weights import find_modules, load_module
+from mtp_ops.hf.mtp_weights import count_modules, find_modules, load_module
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _REPORT_FAULTS = ("MISSING", "MISMATCH", "CONVERSION")
+_FINAL_NORM = "model.norm.weight"
 
 
 @contextlib.contextmanager
 def _without_unused_weights_report() -> Iterator[None]:
-    """transformers lists every MTP tensor as unexpected, but those are loaded next."""
+    """transformers lists every MTP tensor as unexpected, though those are loaded next."""
 
     def keep(record: logging.LogRecord) -> bool:
         text = record.getMessage()
@@ -45,7 +47,7 @@ class MtpSource:
         config: SpeculativeConfig,
         hub_options: Mapping[str, Any],
     ) -> None:
-        self._count = 0
+        self._count, self._is_models_own = 0, not config.speculative_model
         if config.max_draft_len == 0:
             return
         if config.speculative_model:
@@ -58,6 +60,21 @@ class MtpSource:
         self._checkpoint = Checkpoint(source, hub_options)
         self._layout, count = find_modules(self._checkpoint, model_config)
         self._count = min(count, config.max_draft_len)
+
+    def warn_if_for_another(self, model: PreTrainedModel) -> None:
+        """A model does not remember its ``subfolder``, so its name may lead to other weights."""
+        if not (self._count and self._is_models_own and _FINAL_NORM in self._checkpoint.files):
+            return
+        stored = self._checkpoint.weight(_FINAL_NORM, torch.device("cpu")).float()
+        loaded = model.get_decoder().norm.weight.float().cpu()
+        rounding = torch.finfo(torch.bfloat16).eps
+        if stored.shape != loaded.shape or not torch.allclose(stored, loaded, rounding, rounding):
+            warnings.warn(
+                f"The MTP weights come from {self._checkpoint.source}, whose model is not this "
+                f"one, so few drafts may pass. Name their folder in speculative_model.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def load(self, model: PreTrainedModel) -> list[MtpModule]:
         return [load_module(self._checkpoint, model, self._layout, i) for i in range(self._count)]
@@ -91,6 +108,24 @@ def _dequantised(
     return arguments
 
 
+def _check_unused(checkpoint: Checkpoint, config: Any, unexpected: Iterable[str]) -> None:
+    """Stands in for transformers' report, without the MTP tensors."""
+    of_mtp = tuple(
+        layout.module_prefix(config, index)
+        for layout in family_of(config).layouts
+        for index in range(count_modules(checkpoint, config, layout))
+    )
+    unused = sorted(name for name in unexpected if not name.startswith(of_mtp))
+    checkpoint.refuse_if_quantised(unused)
+    if unused:
+        warnings.warn(
+            f"{checkpoint.source} has weights that its config has no place for, and that are not "
+            f"used: {first_few(unused)}",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
 def load(
     source: str,
     config: SpeculativeConfig,
@@ -115,6 +150,7 @@ def load(
         )
     if report["missing_keys"]:
         raise ValueError(f"{source} lacks weights: {', '.join(sorted(report['missing_keys']))}")
+    _check_unused(checkpoint, model_config, report["unexpected_keys"])
     model.name_or_path = model.config.name_or_path = source
     model.to(device)
     return model, mtp.load(model)

@@ -8,15 +8,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_shape
+from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_shape, first_few
 from mtp_ops.hf.families import Layout, family_of
 from mtp_ops.hf.mtp_module import MtpModule
 
 # Copies of the target's tensors, which released checkpoints store again.
-_SHARED = ("embed_tokens.", "shared_head.head.", "self_attn.rotary_emb.")
-_QUANTISED_PARTS = ("qweight", "qzeros", "scale", "g_idx", "packed", "absmax", "quant", "zero")
+_VOCABULARY_COPIES = ("embed_tokens.", "shared_head.head.")
+_SHARED = (*_VOCABULARY_COPIES, "self_attn.rotary_emb.")
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _COUNT_SETTINGS = ("num_mtp_layers", "num_nextn_predict_layers")
+
+
+def count_modules(checkpoint: Checkpoint, config: PreTrainedConfig, layout: Layout) -> int:
+    count = 0
+    while checkpoint.names_under(layout.module_prefix(config, count)):
+        count += 1
+    return count
 
 
 def find_modules(checkpoint: Checkpoint, config: PreTrainedConfig) -> tuple[Layout, int]:
@@ -24,10 +31,7 @@ def find_modules(checkpoint: Checkpoint, config: PreTrainedConfig) -> tuple[Layo
     layouts = family_of(config).layouts
     declared = [getattr(config, setting, None) or 0 for setting in _COUNT_SETTINGS]
     for layout in layouts:
-        count = 0
-        while checkpoint.names_under(layout.module_prefix(config, count)):
-            count += 1
-        if count:
+        if count := count_modules(checkpoint, config, layout):
             return layout, max(count, *declared)
     expected = " or ".join(
         f"{layout.module_prefix(config, 0)}{layout.eh_proj}.weight" for layout in layouts
@@ -51,6 +55,10 @@ def load_module(
         for name, blank in blanks.items()
     }
     _check_names(checkpoint, prefix, [piece for names in pieces.values() for piece in names])
+    for name in (f"{prefix}{owner}weight" for owner in _VOCABULARY_COPIES):
+        if name in checkpoint.files:
+            expected = model.lm_head.weight.shape
+            check_shape(name, checkpoint.shape(name), expected, "sharing the model's vocabulary")
 
     buffers = dict(module.named_buffers())  # the router's bias, which stays in fp32
     state = {}
@@ -61,7 +69,7 @@ def load_module(
         parts = [state[name]] if whole else state[name].flatten(0, 1).chunk(len(pieces[name]))
         for stored, part in zip(pieces[name], parts, strict=True):
             weight = checkpoint.weight(stored, model.device)
-            check_shape(stored, weight, part.shape, "the model's config")
+            check_shape(stored, weight.shape, part.shape, "the model's config")
             part.copy_(weight)
     module.load_state_dict(state, assign=True)
     # As the target's, so that its layer and theirs share a compilation.
@@ -84,26 +92,14 @@ def _check_names(checkpoint: Checkpoint, prefix: str, needed: list[str]) -> None
         for name in checkpoint.names_under(prefix)
         if name not in known and not name.removeprefix(prefix).startswith(_SHARED)
     ]
-    quantised = [
-        n for n in extra if any(part in n.removeprefix(prefix) for part in _QUANTISED_PARTS)
-    ]
-    if quantised:
-        raise ValueError(
-            f"the MTP weights in {checkpoint.source} are quantised ({_some(quantised)}); only "
-            f"block FP8 with weight{SCALE_SUFFIX} is supported"
-        )
+    checkpoint.refuse_if_quantised(extra)
     if missing := [name for name in needed if name not in checkpoint.files]:
-        raise ValueError(f"MTP weights are missing from {checkpoint.source}: {_some(missing)}")
+        raise ValueError(f"MTP weights are missing from {checkpoint.source}: {first_few(missing)}")
     if extra:
         raise ValueError(
             f"{checkpoint.source} has MTP weights that the model's config has no place for: "
-            f"{_some(extra)}"
+            f"{first_few(extra)}"
         )
-
-
-def _some(names: list[str], limit: int = 6) -> str:
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
 
 
 def save_with_mtp(model: PreTrainedModel, modules: Sequence[MtpModule], folder: str | Path) -> None:

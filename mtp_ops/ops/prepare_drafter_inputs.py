@@ -160,9 +160,10 @@ def _generation_part(call: _Call) -> tuple[Tensor, DrafterInputs]:
 
 
 def _reference(call: _Call) -> tuple[Tensor, ...]:
-    lives, parts = zip(_context_part(call), _generation_part(call), strict=True)
-    live = torch.cat(lives)
-    ids, hidden, positions, last_rows = map(torch.cat, zip(*parts, strict=True))
+    live_contexts, contexts = _context_part(call)
+    live_generations, generations = _generation_part(call)
+    live = torch.cat([live_contexts, live_generations])
+    ids, hidden, positions, last_rows = map(torch.cat, zip(contexts, generations, strict=True))
     filled = (
         ids.clamp(min=0).where(live, 0),
         hidden.where(live[:, None], 0),
