@@ -40,7 +40,8 @@ def prepare_drafter_inputs(
     left by one, and the newest accepted token comes last. ``past_lens`` ``[B]`` counts the tokens
     in the target's cache before the step. Where ``next_chunk_tokens`` ``[C]`` is not -1, the prompt
     goes on with that token, which comes last instead. Window rows from before the sequence's start
-    are masked, and so is a request whose slot, rows or count lie out of range.
+    are masked. So is a request whose slot is out of range, or a context's rows, or a generation's
+    count.
     """
     _checks.tensors(
         past_tokens=past_tokens,
