@@ -29,7 +29,10 @@ def mark_first_dimensions_dynamic(arguments: Any) -> None:
             torch._dynamo.maybe_mark_dynamic(leaf, 0)
 
 
-def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
+def sharing_compilations() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo's settings for a function that is called with many different modules."""
     return torch._dynamo.config.patch(
-        recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT
+        recompile_limit=_RECOMPILE_LIMIT,
+        accumulated_recompile_limit=_RECOMPILE_LIMIT,
+        skip_nnmodule_hook_guards=False,  # or a layer with a hook would run another's code
     )

@@ -6,6 +6,8 @@ from checkpoints import PROMPTS, Script, checkpoint, greedy, load, plain
 
 import compile_passes
 from mtp_ops.decoding import engine
+from mtp_ops.decoding.compiling import Compiler
+from mtp_ops.hf import adapter
 
 COUNT = 14
 WIDE = {"hidden_size": 512, "intermediate_size": 1024}  # so that the layers' projections stream
@@ -47,6 +49,37 @@ def test_text_and_drafts_with_one_compilation_of_each_part(monkeypatch, device, 
     prompts = [PROMPTS[2] * 3, *PROMPTS, [4, 4]]
     assert decoder.generate(prompts, 5).tokens == [plain(decoder.model, p, 5) for p in prompts]
     assert compilations() == before
+
+
+def test_a_layer_with_a_hook_does_not_share_a_compilation():
+    def part(layer, hidden):
+        return layer(hidden)
+
+    run, hidden = Compiler({}, on_gpu=False), torch.ones(2, 4)
+    layers = [torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(2)]
+    layers[1][0].register_forward_hook(lambda _, x, y: y[:, :1])
+    for layer in layers:
+        torch.testing.assert_close(run(part, layer, hidden), layer(hidden))
+
+
+@pytest.mark.cuda
+def test_large_experts_in_fp32_run_uncaptured(monkeypatch):
+    monkeypatch.setattr(adapter, "_MAX_COPIED_EXPERT_BYTES", 0)
+    decoder = load(checkpoint("glm4_moe"), "cuda", compile=True)
+    with pytest.warns(RuntimeWarning, match="without CUDA graphs"):
+        tokens = decoder.generate(PROMPTS, COUNT).tokens
+    assert tokens == greedy(checkpoint("glm4_moe"), "cuda", COUNT)
+
+
+@pytest.mark.cuda
+def test_copies_of_small_experts_are_bounded(monkeypatch):
+    monkeypatch.setattr(adapter, "_MAX_COPIED_PACK_BYTES", 1 << 20)
+    decoder, prompt = load(checkpoint("glm4_moe"), "cuda", chunk=2048), PROMPTS[2] * 80
+    decoder.generate([prompt], 1)
+    torch.cuda.reset_peak_memory_stats()
+    tokens = decoder.generate([prompt], 2).tokens
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 16 << 20  # or 90 MB
+    assert tokens == [plain(decoder.model, prompt, 2)]
 
 
 @pytest.mark.cuda

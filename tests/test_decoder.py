@@ -287,6 +287,23 @@ def test_it_follows_a_model_that_changes(device):
     )
 
 
+def test_it_follows_settings_and_hooks(device):
+    decoder = load(checkpoint("llama"), device)
+    layer, texts, hooks = decoder.model.model.layers[1], [], []
+    for change in (
+        lambda: None,
+        lambda: setattr(layer.self_attn, "scaling", 5.0),  # as adapters are switched
+        lambda: hooks.append(layer.mlp.register_forward_hook(lambda _, x, y: -3 * y)),
+        lambda: hooks.pop().remove(),
+    ):
+        before = decoder._engine()
+        change()
+        texts.append(plain(decoder.model, PROMPTS[0], COUNT))
+        assert decoder.generate(PROMPTS[:1], COUNT).tokens == texts[-1:]
+        assert (decoder._engine() is before) == (len(texts) == 1)
+    assert texts[0] != texts[1] != texts[2] != texts[3]
+
+
 def test_a_sliding_window_is_a_limit(tmp_path):
     decoder = load(edited(checkpoint("mistral"), tmp_path, sliding_window=12))
     assert decoder.generate(PROMPTS[:1], 8).tokens == [plain(decoder.model, PROMPTS[0], 8)]

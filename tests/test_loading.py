@@ -97,6 +97,10 @@ def test_unused_weights_are_named_unless_they_are_mtps(tmp_path):
         mtp_ops.SpeculativeDecoder(load(source, dtype=torch.bfloat16).model, compile=False)
     with pytest.warns(RuntimeWarning, match=f"not used: {extra}$"):
         load(edited(source, tmp_path, lambda t: t.update({extra: torch.ones(64)})))
+    with pytest.warns(RuntimeWarning, match="not used: logit_scale$"):
+        load(edited(source, tmp_path / "a", lambda t: t.update(logit_scale=torch.ones(1))))
+    with pytest.warns(RuntimeWarning, match=r"not used: model\.layers\.1\."):
+        load(edited(source, tmp_path / "b", num_hidden_layers=1), drafts=0)
 
 
 def test_a_model_from_a_subfolder_does_not_silently_get_the_roots_head(tmp_path):
@@ -169,6 +173,10 @@ def put(name, tensor):
         (
             lambda t: t.update({"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}),
             r"quantised .*layers\.0\.mlp",
+        ),
+        (
+            lambda t: t.update({"lm_head.weight": t["lm_head.weight"].char()}),
+            r"lm_head\.weight is quantised as I8",
         ),
         (put("eh_proj.weight_scale", torch.ones(1)), r"quantised .*weight_scale"),
         (put("eh_proj.weight", torch.zeros(64, 128).char()), r"quantised as torch\.int8"),

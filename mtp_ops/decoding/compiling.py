@@ -41,7 +41,7 @@ class Compiler(Runner):
                 part, backend="mtp", fullgraph=True, dynamic=False, options=self._options
             )
         _torch_compat.mark_first_dimensions_dynamic(args)
-        with _torch_compat.without_recompile_limit():
+        with _torch_compat.sharing_compilations():
             return self._compiled[part](*args)
 
 

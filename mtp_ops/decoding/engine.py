@@ -125,7 +125,7 @@ class Engine:
 
     def prefill(self, rows: Rows, texts: list[list[int]], accept: Acceptor, chunk: int) -> None:
         """A lone short prompt is padded and replayed: its launches take longer than its work."""
-        text = texts[0]
+        text, chunk = texts[0], min(chunk, self.passes.target.longest_pack)
         length = bucket(max(len(text), _SHORTEST_PADDED))
         if (
             not self.captures

@@ -1,6 +1,7 @@
 """What the loop needs of a model."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -30,6 +31,7 @@ class Target:
     dtype: torch.dtype
     device: torch.device
     why_not_captured: str | None = None
+    longest_pack: int = sys.maxsize  # the most prompt tokens that it has memory for in one pass
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

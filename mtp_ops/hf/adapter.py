@@ -16,6 +16,7 @@ from mtp_ops.hf.mtp_module import MtpModule
 ATTENTION_NAME = "mtp_ops"
 # batched_mm never waits for the device, but copies an expert for each token that it serves.
 _MAX_COPIED_EXPERT_BYTES = 1 << 20
+_MAX_COPIED_PACK_BYTES = 1 << 28
 _GROUPED_MM_GENERATIONS = (9, 10)
 
 
@@ -105,25 +106,27 @@ def check_model(model: PreTrainedModel) -> None:
             raise ValueError(f"{name} must be an nn.Linear, got {type(module).__name__}")
 
 
-def _choose_experts(model: PreTrainedModel) -> tuple[str, str | None]:
-    """transformers' implementation of the experts, and why it cannot be captured, if it cannot."""
+def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
+    """transformers' implementation of the experts, and the limits that it puts on the target."""
     config = model.config
     if model.device.type != "cuda" or not hasattr(config, "n_routed_experts"):
-        return "grouped_mm", None
+        return "grouped_mm", {}
     major, _ = torch.cuda.get_device_capability(model.device)
     if model.dtype == torch.bfloat16 and major in _GROUPED_MM_GENERATIONS:
-        return "grouped_mm", None
+        return "grouped_mm", {}
     expert_bytes = 3 * config.moe_intermediate_size * config.hidden_size * model.dtype.itemsize
     if expert_bytes <= _MAX_COPIED_EXPERT_BYTES:
-        return "batched_mm", None
-    return "grouped_mm", "experts wait for the device, except in bfloat16 on Hopper or Blackwell"
+        token_bytes = expert_bytes * config.num_experts_per_tok
+        return "batched_mm", {"longest_pack": max(_MAX_COPIED_PACK_BYTES // token_bytes, 1)}
+    reason = "experts wait for the device, except in bfloat16 on Hopper or Blackwell"
+    return "grouped_mm", {"why_not_captured": reason}
 
 
 def adapt(model: PreTrainedModel, modules: list[MtpModule]) -> tuple[Target, list[DraftModule]]:
     AttentionInterface.register(ATTENTION_NAME, _attend)
     config = copy.deepcopy(model.config)
     config._attn_implementation = ATTENTION_NAME
-    config._experts_implementation, why_not_captured = _choose_experts(model)
+    config._experts_implementation, limits = _choose_experts(model)
     trunk = model.get_decoder()
     target = Target(
         trunk.embed_tokens,
@@ -135,6 +138,6 @@ def adapt(model: PreTrainedModel, modules: list[MtpModule]) -> tuple[Target, lis
         width=config.hidden_size,
         dtype=model.dtype,
         device=model.device,
-        why_not_captured=why_not_captured,
+        **limits,
     )
     return target, [DraftModule(m.stem, _Layer(m.layer, config), m.norm) for m in modules]

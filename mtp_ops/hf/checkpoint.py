@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ _INDEX_FILE = "model.safetensors.index.json"
 _DEFAULT_BLOCK = (128, 128)
 _QUANTISED_PARTS = ("qweight", "qzeros", "scale", "g_idx", "packed", "absmax", "quant", "zero")
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_PLAIN_HEADER_DTYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Checkpoint:
@@ -50,11 +51,21 @@ class Checkpoint:
 
     def refuse_if_quantised(self, unused: list[str]) -> None:
         """Without such tensors, the weights that they belong to would be wrong."""
-        if names := [name for name in unused if any(part in name for part in _QUANTISED_PARTS)]:
+        of_linears = [name for name in unused if "_proj" in name or "lm_head" in name]
+        names = [name for name in of_linears if any(part in name for part in _QUANTISED_PARTS)]
+        if names:
             raise ValueError(
                 f"weights in {self.source} are quantised ({first_few(names)}); only block FP8 with "
                 f"weight{SCALE_SUFFIX} is supported"
             )
+
+    def refuse_if_not_floats(self, names: Iterable[str]) -> None:
+        """Reads only the headers."""
+        for name in names:
+            with self._file_of(name) as file:
+                dtype = file.get_slice(name).get_dtype()
+            if dtype not in _PLAIN_HEADER_DTYPES:
+                raise ValueError(f"{name} is quantised as {dtype}; only block FP8 is supported")
 
     def shape(self, name: str) -> list[int]:
         with self._file_of(name) as file:

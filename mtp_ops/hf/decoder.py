@@ -1,7 +1,6 @@
 """The public decoder."""
 
 import dataclasses
-import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from mtp_ops.decoding.loop import Generation
 from mtp_ops.decoding.results import GenerationResult, Statistics
 from mtp_ops.hf import adapter, custom_generate, loading
 from mtp_ops.hf.families import sliding_window
+from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.ops import _checks
 
@@ -57,7 +57,7 @@ class SpeculativeDecoder:
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
         self.last_stats: Statistics | None = None  # of the latest generation, however it was called
         self._lock = threading.RLock()
-        self._built: tuple[list[int], Engine] | None = None
+        self._built: tuple[Fingerprint, Engine] | None = None
 
     @classmethod
     def from_pretrained(
@@ -174,8 +174,8 @@ class SpeculativeDecoder:
             )  # fmt: skip
 
     def _engine(self) -> Engine:
-        """Built again if the model has moved or changed its parts: graphs hold their addresses."""
-        if self._built is None or self._built[0] != self._fingerprint():
+        """Built again if the model has changed, since it holds copies of layers, and graphs."""
+        if self._built is None or not self._built[0].still_holds():
             self._built = None
             model = self._model
             adapter.check_model(model)
@@ -189,20 +189,8 @@ class SpeculativeDecoder:
                 self._options,
                 self._lock,
             )
-            self._built = self._fingerprint(), engine
+            self._built = Fingerprint(model, self._mtp_modules), engine
         return self._built[1]
-
-    def _fingerprint(self) -> list[int]:
-        marks = []
-        for root in (self._model, *self._mtp_modules):
-            for module in root.modules():
-                marks.append(id(module))
-                for tensor in itertools.chain(
-                    module._parameters.values(), module._buffers.values()
-                ):
-                    if tensor is not None:
-                        marks += [tensor.data_ptr(), id(tensor.dtype)]
-        return marks
 
 
 def _check_config(config: object) -> SpeculativeConfig:

@@ -111,9 +111,10 @@ def _dequantised(
 def _check_unused(checkpoint: Checkpoint, config: Any, unexpected: Iterable[str]) -> None:
     """Stands in for transformers' report, without the MTP tensors."""
     of_mtp = tuple(
-        layout.module_prefix(config, index)
+        prefix
         for layout in family_of(config).layouts
         for index in range(count_modules(checkpoint, config, layout))
+        if checkpoint.names_under((prefix := layout.module_prefix(config, index)) + layout.eh_proj)
     )
     unused = sorted(name for name in unexpected if not name.startswith(of_mtp))
     checkpoint.refuse_if_quantised(unused)
@@ -151,6 +152,8 @@ def load(
     if report["missing_keys"]:
         raise ValueError(f"{source} lacks weights: {', '.join(sorted(report['missing_keys']))}")
     _check_unused(checkpoint, model_config, report["unexpected_keys"])
+    if not checkpoint.is_fp8:
+        checkpoint.refuse_if_not_floats(sorted(checkpoint.files.keys() & model.state_dict().keys()))
     model.name_or_path = model.config.name_or_path = source
     model.to(device)
     return model, mtp.load(model)

@@ -1,0 +1,40 @@
+"""Tells whether a model has changed in a way that copies of its layers, or graphs, would miss."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+
+class Fingerprint:
+    """Of the parts, their hooks and settings, such as an adapter's, and of where weights lie.
+
+    Left out are the weights' values, which copies and graphs read in place, and the model's own
+    attributes: ``generate`` sets some, and only the model's parts are called.
+    """
+
+    def __init__(self, model: nn.Module, others: Iterable[nn.Module]) -> None:
+        # Live views, so that a check, which every call makes, need not walk the modules.
+        self._views: list[Iterable[object]] = [model._modules.values()]
+        for root in (*model.children(), *others):
+            for module in root.modules():
+                values = vars(module).values()
+                self._views.append(values)
+                self._views += [value.values() for value in values if isinstance(value, dict)]
+                self._views += [value for value in values if isinstance(value, list)]
+        # Held, so that a new object cannot take the identity of an old one.
+        self._objects = list(itertools.chain(*self._views))
+        self._tensors = [each for each in self._objects if isinstance(each, Tensor)]
+        self._places = self._current_places()
+
+    def still_holds(self) -> bool:
+        objects = list(itertools.chain(*self._views))
+        return (
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
+            and self._current_places() == self._places
+        )
+
+    def _current_places(self) -> list[object]:
+        return [(tensor.data_ptr(), tensor.dtype) for tensor in self._tensors]
