@@ -75,6 +75,8 @@ def main() -> None:
     print(f"{'plain generate':<18}{1:>14.2f}{plain_speed:>10.1f}")
     print(f"{'with the MTP head':<18}{stats.tokens_per_step:>14.2f}{our_speed:>10.1f}")
     print(f"Drafts accepted, by position: {rates}")
+    if on_cpu:
+        print("A CPU pays for every draft that it checks, so there they cost more than they save.")
     if ours == plain:
         print(f"Both gave the same {len(ours)} tokens.")
     else:
