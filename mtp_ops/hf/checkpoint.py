@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
+from mtp_ops.ops._plan import ceil_div
+
 SCALE_SUFFIX = "_scale_inv"
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -87,7 +89,7 @@ class Checkpoint:
 
         scale, block = self._read(scale_name).to(device), self._block
         dims = range(-min(weight.dim(), 2), 0)
-        grid = (*weight.shape[:-2], *(-(-weight.shape[dim] // block[dim]) for dim in dims))
+        grid = (*weight.shape[:-2], *(ceil_div(weight.shape[dim], block[dim]) for dim in dims))
         check_shape(
             scale_name, scale.shape, grid, f"{list(weight.shape)} in blocks of {list(block)}"
         )

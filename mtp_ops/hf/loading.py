@@ -46,18 +46,19 @@ class MtpSource:
         source: str,
         config: SpeculativeConfig,
         hub_options: Mapping[str, Any],
+        opened: Checkpoint | None = None,  # the one at ``source``, if the caller has it
     ) -> None:
         self._count, self._is_models_own = 0, not config.speculative_model
         if config.max_draft_len == 0:
             return
         if config.speculative_model:
-            source = config.speculative_model
+            source, opened = config.speculative_model, None
             hub_options = {
                 k: v for k, v in hub_options.items() if k not in ("revision", "subfolder")
             }
         if not source:
             raise ValueError("the model has no checkpoint; name one in speculative_model")
-        self._checkpoint = Checkpoint(source, hub_options)
+        self._checkpoint = opened or Checkpoint(source, hub_options)
         self._layout, count = find_modules(self._checkpoint, model_config)
         self._count = min(count, config.max_draft_len)
 
@@ -138,7 +139,7 @@ def load(
     model_config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
     family_of(model_config)
     checkpoint = Checkpoint(source, hub_options)
-    mtp = MtpSource(model_config, source, config, hub_options)
+    mtp = MtpSource(model_config, source, config, hub_options, checkpoint)
     if checkpoint.is_fp8 or getattr(model_config, "quantization_config", None):
         arguments = _dequantised(checkpoint, model_config, dtype, device)
     else:
