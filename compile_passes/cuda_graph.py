@@ -58,7 +58,7 @@ class CudaGraph:
     def __init__(
         self, run: Callable[..., Any], args: Sequence[Any], copied: list[int], device: int
     ) -> None:
-        self._lane = _capture.lane(device, compat.current_stream_id(device))
+        self._lane = _capture.lane(device)
         own_args = list(args)
         with torch.inference_mode(False):
             for index in copied:

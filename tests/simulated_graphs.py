@@ -37,7 +37,7 @@ def _capture(run, args):
 
 def install(monkeypatch):
     lane = SimpleNamespace(lock=threading.RLock(), capture=_capture)
-    monkeypatch.setattr(_capture_module, "lane", lambda device, stream_id: lane)
+    monkeypatch.setattr(_capture_module, "lane", lambda device: lane)
     monkeypatch.setattr(hazards, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(compat, "current_stream_id", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -10,7 +10,6 @@ import pytest
 import torch
 from checkpoints import PROMPTS, Script, checkpoint, edited, greedy, load, plain
 
-from mtp_ops import _torch_compat
 from mtp_ops.decoding import engine, loop
 from mtp_ops.ops import _capture
 
@@ -27,8 +26,7 @@ def capturing(monkeypatch, device):
         lane = SimpleNamespace(
             lock=threading.RLock(), capture=lambda run, args: (SimpleNamespace(replay=run), None)
         )
-        monkeypatch.setattr(_capture, "lane", lambda *where: lane)
-        monkeypatch.setattr(_torch_compat, "current_stream_id", lambda index: 0)
+        monkeypatch.setattr(_capture, "lane", lambda device: lane)
 
     def load_capturing(folder, drafts=3, **settings):
         decoder = load(folder, device, drafts, chunk=2048, **settings)

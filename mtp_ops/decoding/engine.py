@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from mtp_ops import _torch_compat
 from mtp_ops.decoding.acceptors import Acceptor
 from mtp_ops.decoding.compiling import EAGER, Compiler
 from mtp_ops.decoding.config import SpeculativeConfig
@@ -151,7 +150,7 @@ class Engine:
 
     def _replay(self, key: Hashable, run: Callable[[], None]) -> None:
         """A new shape runs plainly, which also compiles it, and is then captured for next time."""
-        lane = _capture.lane(self.device.index, _torch_compat.current_stream_id(self.device.index))
+        lane = _capture.lane(self.device.index)
         if key in self.graphs:
             with lane.lock:
                 return self.graphs[key].replay()

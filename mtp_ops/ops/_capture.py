@@ -89,6 +89,11 @@ class Lane:
             raise
 
 
+def lane(device: int) -> Lane:
+    """Of the device's current stream."""
+    return _lane_of_stream(device, _torch_compat.current_stream_id(device))
+
+
 @functools.cache
-def lane(device: int, stream_id: int) -> Lane:
+def _lane_of_stream(device: int, stream_id: int) -> Lane:
     return Lane(device)

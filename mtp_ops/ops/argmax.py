@@ -1,6 +1,7 @@
 """Argmax over wide rows of logits."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,16 +25,16 @@ def argmax(logits: Tensor) -> Tensor:
     return torch.ops.mtp.argmax(logits)
 
 
-def launch(device: _cuda.Device, logits: Tensor, tokens: Tensor, values: Tensor | None) -> None:
+def launch(queue: Any, logits: Tensor, tokens: Tensor, values: Tensor | None) -> None:
     """Fill ``tokens`` and ``values`` from a non-empty ``[rows, V]``."""
     rows, width = logits.shape
     chunks = min(
         ceil_div(width * logits.element_size(), _MIN_CHUNK_BYTES),
-        ceil_div(device.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, rows),
+        ceil_div(_cuda.device_of(logits).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, rows),
     )
     scratch = tokens.new_empty(rows, chunks) if chunks > 1 else None
     _cuda.extension.argmax(
-        _cuda.queue(device),
+        queue,
         _cuda.dtype(logits),
         _cuda.matrix(logits),
         chunks,
@@ -62,8 +63,8 @@ def _reference(logits: Tensor) -> Tensor:
 def _kernel(logits: Tensor) -> Tensor:
     tokens = _fake(logits)
     if tokens.numel():
-        with torch.cuda.device(logits.get_device()):
-            launch(_cuda.device_of(logits), flatten_rows(logits), tokens, None)
+        with _cuda.launching(logits) as queue:
+            launch(queue, flatten_rows(logits), tokens, None)
     return tokens
 
 

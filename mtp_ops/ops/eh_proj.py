@@ -135,10 +135,8 @@ def _kernel(call: _Call) -> Tensor:
     linear = call.linear.with_contiguous_bias()
     weight = linear.weight
     tokens = math.prod(call.shape[:-1])
-    device = _cuda.device_of(weight)
-    with torch.cuda.device(device.ordinal):
-        queue = _cuda.queue(device)
-        plan = _plan.for_projection(device, tokens, [weight])
+    with _cuda.launching(weight) as queue:
+        plan = _plan.for_projection(_cuda.device_of(weight), tokens, [weight])
         joined = weight.new_empty(tokens, weight.shape[1])
         if plan is None:
             _norm.launch(queue, call.norms, joined)

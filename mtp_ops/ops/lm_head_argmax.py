@@ -161,10 +161,8 @@ def _kernel(call: _Call) -> HeadOutputs:
     if count == 0:
         return _fake(call)
     linear = call.linear.with_contiguous_bias()
-    device = _cuda.device_of(hidden)
-    with torch.cuda.device(device.ordinal):
-        queue = _cuda.queue(device)
-        plan = _plan.for_head(device, count, linear.weight)
+    with _cuda.launching(hidden) as queue:
+        plan = _plan.for_head(_cuda.device_of(hidden), count, linear.weight)
         outputs = _allocate(call, logits=call.logits and plan is not None)
         normed = outputs.normed
         assert normed is not None
@@ -175,7 +173,7 @@ def _kernel(call: _Call) -> HeadOutputs:
             else:
                 _norm.launch(queue, [call.norm], normed)
             logits = linear.aligned_matmul(normed)
-            argmax.launch(device, logits, outputs.tokens, outputs.values)
+            argmax.launch(queue, logits, outputs.tokens, outputs.values)
             return outputs._replace(logits=logits)
 
         scratch = outputs.tokens.new_empty(count + 1)
