@@ -44,6 +44,11 @@ MODELS: dict[str, dict[str, Any]] = {
         "n_routed_experts": 32,
     },
 }
+SCREENS: dict[str, dict[str, Any]] = {
+    "off": {},
+    "drafts": {"draft_screen": "int4"},
+    "both": {"draft_screen": "int4", "verify_screen": "int8"},
+}
 ROWS = ["1x512", "1x5000", "8x512", "8x5000", "32x512"]
 
 
@@ -52,9 +57,16 @@ def random_model(name: str) -> tuple[Any, MtpModule]:
     config = AutoConfig.for_model(**MODELS[name], num_mtp_layers=1, eos_token_id=None)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    # Without fp32 weights first, whose gaps in torch's allocator would count as extra memory.
+    with torch.device("meta"):
         module = MtpModule(model).eval()
     for weight in module.parameters():
-        weight.data = (weight.normal_(std=0.02) if weight.dim() > 1 else weight).bfloat16()
+        weight.data = weight.bfloat16()
+    module.to_empty(device="cuda")
+    for weight in module.parameters():
+        weight.normal_(std=0.02) if weight.dim() > 1 else weight.fill_(1)
+    for bias in module.buffers():
+        bias.zero_()
     return model, module
 
 
@@ -114,12 +126,12 @@ def check(decoder: SpeculativeDecoder, prompt: list[int], tokens: list[int]) -> 
 
 
 def measure(
-    model: Any, module: MtpModule, row: str, bandwidth: float, options: dict[str, Any]
+    model: Any, module: MtpModule, row: str, bandwidth: float, options: dict[str, Any], screens: str
 ) -> dict[str, Any]:
     batch, length = map(int, row.split("x"))
     prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
     floor = bytes_in_a_step(model, module, prompts) / bandwidth
-    config = SpeculativeConfig(max_draft_len=DRAFTS)
+    config = SpeculativeConfig(max_draft_len=DRAFTS, **SCREENS[screens])
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -138,6 +150,7 @@ def measure(
     return {
         "batch": batch,
         "prompt": length,
+        "screens": screens,
         "floor": floor,
         "step": step,
         "step / floor": step / floor,
@@ -183,6 +196,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
     parser.add_argument("--rows", nargs="+", default=ROWS, metavar="BATCHxPROMPT")
     parser.add_argument("--fusions", nargs="*", help="the backend's option; default: all")
+    parser.add_argument("--screens", nargs="+", choices=SCREENS, default=["off"])
     parser.add_argument("--use-mtp", action="store_true", help="also time transformers' step")
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
@@ -192,8 +206,12 @@ def main() -> None:
     torch.cuda.empty_cache()  # or weights would be carved from that block, and keep it reserved
     model, module = random_model(arguments.model)
     options = {} if arguments.fusions is None else {"fusions": arguments.fusions}
-    for row in arguments.rows:
-        results.add({"model": arguments.model, **measure(model, module, row, bandwidth, options)})
+    # Screens last, since a copy stays in memory with its weight.
+    for screens, row in itertools.product(
+        sorted(arguments.screens, key=list(SCREENS).index), arguments.rows
+    ):
+        figures = measure(model, module, row, bandwidth, options, screens)
+        results.add({"model": arguments.model, **figures})
     summary = {"read TB/s": bandwidth / 1e6}
     if arguments.use_mtp:
         summary["use_mtp step, 1x512"] = use_mtp_step(model, module, 512)

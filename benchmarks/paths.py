@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-import head
+import head_model as head
 import timing
 import torch
 from torch import Tensor

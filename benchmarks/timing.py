@@ -71,16 +71,15 @@ def graph_microseconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def bound(function: Callable[..., object], calls: Sequence[Sequence[Any]]) -> list[Call]:
+    return [functools.partial(function, *call) for call in calls]
+
+
 def each_microseconds(
     contenders: Mapping[str, Callable[..., object]], calls: Sequence[Sequence[Any]]
 ) -> dict[str, float]:
     """:func:`graph_microseconds`, where every contender gets the same arguments in turn."""
-    return graph_microseconds(
-        {
-            name: [functools.partial(function, *call) for call in calls]
-            for name, function in contenders.items()
-        }
-    )
+    return graph_microseconds({name: bound(each, calls) for name, each in contenders.items()})
 
 
 def host_microseconds(contenders: Mapping[str, Call], rounds: int = 15) -> dict[str, float]:
@@ -129,15 +128,15 @@ def fastest_read(copies: Sequence[Tensor]) -> Callable[[Tensor], None]:
 class Results:
     """Rows of figures, printed as a table and saved after each one."""
 
-    def __init__(self, path: Path | None) -> None:
-        if not torch.cuda.is_available():
+    def __init__(self, path: Path | None, *, needs_gpu: bool = True) -> None:
+        if needs_gpu and not torch.cuda.is_available():
             raise SystemExit("This benchmark needs a GPU.")
-        if reason := _cuda.why_unusable(torch.cuda.current_device()):
+        if needs_gpu and (reason := _cuda.why_unusable(torch.cuda.current_device())):
             raise SystemExit(f"This benchmark cannot run, because {reason}.")
         self._path = path
         self._columns: list[str] = []
         self._document: dict[str, Any] = {
-            "gpu": torch.cuda.get_device_name(),
+            "gpu": torch.cuda.get_device_name() if needs_gpu else "CPU",
             "torch": torch.__version__,
             "rows": [],
         }

@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._higher_order_ops.utils import HigherOrderOperator
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -197,13 +198,24 @@ def writes_arguments(op: OpOverload) -> bool:
     return op._schema.is_mutable
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Of a call of a registered op. Those left at their defaults may be absent."""
+    assert isinstance(node.target, OpOverload)
+    names = [parameter.name for parameter in node.target._schema.arguments]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def input_index(placeholder: Node) -> int | None:
+    """Which of the compiled function's arguments an ATen graph's input is. None in a subgraph."""
+    origin = placeholder.meta.get("desc")
+    return origin.idx if isinstance(origin, PlainAOTInput) else None
+
+
 def written_arguments(node: Node) -> list[Node]:
     """The nodes that an ATen-level call writes in place."""
     if not isinstance(node.target, OpOverload):
         return []
-    parameters = node.target._schema.arguments
-    given = {parameter.name: value for parameter, value in zip(parameters, node.args, strict=False)}
-    given.update(node.kwargs)
+    parameters, given = node.target._schema.arguments, named_arguments(node)
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 

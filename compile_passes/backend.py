@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from compile_passes import _torch_compat as compat
-from compile_passes import findings, floats, hazards, report, splitting
+from compile_passes import findings, floats, hazards, report, screening, splitting
 from compile_passes.boundary import Boundary
 from compile_passes.capture import CapturedPiece, NotCapturable, Signature
 from compile_passes.fusion_pass import FusionPass
@@ -28,7 +28,7 @@ def compile_graph(
     name: str | None = None,  # torch.compile's label for the region, from 2.12
 ) -> Runner:
     settings = parse(mode, options)
-    summary = GraphReport()
+    summary = GraphReport(screen=settings.screen)
     if _needs_gradients(module.graph):
         summary.misses.append(
             "Nothing was fused or captured, because the graph needs gradients: "
@@ -128,6 +128,8 @@ def _compile_piece(
     with findings.collect(module) as found:
         run = compat.compile_with_inductor(module, examples, inductor_options)
     described.fusions, described.misses = found.fusions, found.misses
+    described.screens = found.screens
+    run = screening.watching(run, found.screened_inputs)
     if boundary:
         run = boundary.enforce(run)
 

@@ -13,6 +13,7 @@ from compile_passes import _torch_compat as compat
 from compile_passes import hazards
 from compile_passes.cuda_graph import CudaGraph, span_bytes
 from compile_passes.findings import Findings
+from mtp_ops.ops import _screen_store
 
 # A larger input is read where it lies, and so needs a capture for each address.
 MAX_COPIED_INPUT_BYTES = 1 << 20
@@ -32,6 +33,7 @@ class Inputs(NamedTuple):
     written: list[int]
     pinned: list[int]  # always read in place: parameters, buffers, and memory that is written
     others: list[int]  # copied if they are small
+    screened: list[int]  # pinned weights, whose low-bit copies a replay reads too
 
 
 class NotCapturable(Exception):
@@ -82,11 +84,13 @@ class Signature:
         pinned = [
             index
             for index in on_gpu
-            if index in self._static or compat.storage_id(self._examples[index]) in written_storages
+            if index in self._static
+            or index in found.screened_inputs
+            or compat.storage_id(self._examples[index]) in written_storages
         ]
         others = [index for index in on_gpu if index not in pinned]
         device = next(iter(self._devices)).index
-        return Inputs(device, numbers, scalars, written, pinned, others)
+        return Inputs(device, numbers, scalars, written, pinned, others, found.screened_inputs)
 
     def _written(self, found: Findings, tensors: list[int]) -> tuple[list[int], list[int]]:
         """The inputs known to be written, and those that may be."""
@@ -142,6 +146,7 @@ class CapturedPiece:
             sizes,
             compat.current_stream_id(inputs.device),
             *[args[index].data_ptr() for index in in_place],
+            *[_screen_store.watch(args[index]) for index in inputs.screened],
             # As text, because NaN is unequal to itself and -0.0 is equal to 0.0.
             *[repr(args[index].item()) for index in inputs.host_scalars],
         )

@@ -25,6 +25,8 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 @dataclasses.dataclass
 class Findings:
     fusions: Counter[str] = dataclasses.field(default_factory=Counter)
+    screens: Counter[str] = dataclasses.field(default_factory=Counter)
+    screened_inputs: list[int] = dataclasses.field(default_factory=list)
     misses: list[str] = dataclasses.field(default_factory=list)
     capture_blockers: list[str] = dataclasses.field(default_factory=list)
     # For the graph and each of its subgraphs: how many inputs, and which are written in place.
@@ -37,6 +39,14 @@ def _note(*content: Any) -> None:
 
 def note_fusion(name: str) -> None:
     _note("fusion", name)
+
+
+def note_screen(screen: str) -> None:
+    _note("screen", screen)
+
+
+def note_screened_input(index: int) -> None:
+    _note("screened input", index)
 
 
 def note_miss(fusion: str, node: Node, reason: str) -> None:
@@ -66,6 +76,10 @@ def collect(module: GraphModule) -> Iterator[Findings]:
         match json.loads(name.removeprefix(_PREFIX)):
             case ["fusion", fusion]:
                 found.fusions[fusion] += count
+            case ["screen", screen]:
+                found.screens[screen] += count
+            case ["screened input", index]:
+                found.screened_inputs.append(index)
             case ["miss", fusion, call, reason]:
                 where = location(calls[call]) if call and call in calls else "the graph"
                 found.misses += [f"{fusion} at {where}: {reason}."] * count

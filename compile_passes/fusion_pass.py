@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 import mtp_ops.ops
 from compile_passes import _torch_compat as compat
-from compile_passes import hazards
+from compile_passes import hazards, screening
 from compile_passes.options import Options
 from compile_passes.rewrites import REWRITES
 
@@ -24,7 +24,7 @@ def _source_hash() -> bytes:
 
 class FusionPass(compat.CustomGraphPass):
     def __init__(self, options: Options) -> None:
-        self._fusions = options.fusions
+        self._fusions, self._screen = options.fusions, options.screen
         # Inductor puts its own options in the key.
         self._settings = repr(dataclasses.replace(options, inductor={}))
         self._users_passes = compat.users_pre_passes(options.inductor)
@@ -39,8 +39,11 @@ class FusionPass(compat.CustomGraphPass):
             users_pass(graph)
         for name in self._fusions:
             REWRITES[name](graph)
+        if self._screen:
+            screening.apply(graph, self._screen)
         if self._pads_matmuls:
             compat.pad_matmuls(graph)
+        screening.note_weights(graph)
         hazards.note_capture_facts(graph)
 
     def uuid(self) -> Any:

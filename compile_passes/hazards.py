@@ -14,6 +14,8 @@ from compile_passes import findings
 
 # It calls tolist() and does not say so with a tag.
 _UNTAGGED_SYNCING_OPS = ("transformers::grouped_mm_fallback",)
+# Tagged as unsafe because its weight must be watched, which a captured piece does.
+_WATCHED_OP = "mtp::screened_argmax"
 _STORAGE_CHANGES = ("aten::set_", "aten::resize_", "inductor::resize_storage_bytes_")
 _CONTROL_FLOW = ("cond", "while_loop")
 _COLLECTIVE_NAMESPACE = "_c10d_functional"
@@ -56,7 +58,8 @@ def why_split(node: Node, split_ops: tuple[str, ...], captured: bool) -> str | N
 
 
 def _hazard(node: Node, name: str) -> str | None:
-    if any(torch.Tag.cudagraph_unsafe in op.tags for op in compat.overloads(node.target)):
+    tagged = any(torch.Tag.cudagraph_unsafe in op.tags for op in compat.overloads(node.target))
+    if tagged and name != _WATCHED_OP:
         return "is tagged cudagraph_unsafe"
     inputs = input_tensors(node)
     if name in _UNTAGGED_SYNCING_OPS or _is_syncing_grouped_mm(name, inputs):
@@ -97,15 +100,20 @@ def works_on_host(node: Node, key: str = "example_value") -> bool:
     return any(not on_gpu(tensor) and tensor.dim() > 0 for tensor in tensors_of(node, key))
 
 
-def note_capture_facts(graph: torch.fx.Graph) -> None:
-    """Record which inputs of an ATen graph are written, and anything that rules out a capture."""
-    inputs = graph.find_nodes(op="placeholder")
-    written = {
+def written_storages(graph: torch.fx.Graph) -> set[int]:
+    """Of an ATen graph."""
+    return {
         compat.storage_id(tensor)
         for node in graph.nodes
         for target in compat.written_arguments(node)
         for tensor in filter(compat.is_plain_tensor, tensors_of(target, "val"))
     }
+
+
+def note_capture_facts(graph: torch.fx.Graph) -> None:
+    """Record which inputs of an ATen graph are written, and anything that rules out a capture."""
+    inputs = graph.find_nodes(op="placeholder")
+    written = written_storages(graph)
     findings.note_writes(
         len(inputs),
         [
@@ -127,7 +135,7 @@ def _blocks_capture(node: Node) -> bool:
         torch.Tag.nondeterministic_seeded in op.tags for op in compat.overloads(node.target)
     )
     return (
-        compat.is_cudagraph_unsafe_fx_node(node)
+        (compat.is_cudagraph_unsafe_fx_node(node) and call_name(node) != _WATCHED_OP)
         or call_name(node) in _STORAGE_CHANGES
         or works_on_host(node, "val")
         or _mixes_in_host(input_tensors(node, "val"), results)

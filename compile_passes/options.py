@@ -9,6 +9,7 @@ import torch
 
 from compile_passes import _torch_compat as compat
 from compile_passes.rewrites import REWRITES
+from mtp_ops.ops.screened_argmax import BITS
 
 # Inductor's modes also tune by coordinate descent, which turns a one-row matmul into a sum before
 # the rewrites can see it.
@@ -18,7 +19,7 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"max_autotune": True},
     "max-autotune-no-cudagraphs": {"max_autotune": True, "cudagraphs": False},
 }
-_OWN_NAMES = ("fusions", "cudagraphs", "split_ops", "max_captures")
+_OWN_NAMES = ("fusions", "cudagraphs", "split_ops", "max_captures", "screen")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Options:
     cudagraphs: bool = True
     split_ops: tuple[str, ...] = ()  # as namespace::name
     max_captures: int = 32  # for each piece
+    screen: str | None = None
     inductor: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -47,7 +49,12 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
         raise ValueError(f"option max_captures must not be negative, got {max_captures}")
     fusions = _fusions(_listed("fusions", given.pop("fusions", defaults.fusions)))
     split_ops = {_op_name(op) for op in _listed("split_ops", given.pop("split_ops", ()))}
-    return Options(fusions, cudagraphs, tuple(sorted(split_ops)), max_captures, _inductor(given))
+    screen = given.pop("screen", None)
+    if screen not in (None, *BITS):
+        raise ValueError(f"option screen must be None, 'int8' or 'int4', got {screen!r}")
+    return Options(
+        fusions, cudagraphs, tuple(sorted(split_ops)), max_captures, screen, _inductor(given)
+    )
 
 
 def _typed(name: str, value: Any, expected: type) -> Any:

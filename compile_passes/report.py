@@ -5,6 +5,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
+from compile_passes import screening
 from compile_passes.capture import CapturedPiece
 
 
@@ -13,6 +14,7 @@ class PieceReport:
     calls: int  # in Dynamo's graph
     compiled: bool
     fusions: Counter[str] = dataclasses.field(default_factory=Counter)
+    screens: Counter[str] = dataclasses.field(default_factory=Counter)
     misses: list[str] = dataclasses.field(default_factory=list)
     uncaptured_because: str | None = None
     captured: CapturedPiece | None = None
@@ -29,6 +31,7 @@ class PieceReport:
 class GraphReport:
     pieces: list[PieceReport] = dataclasses.field(default_factory=list)
     misses: list[str] = dataclasses.field(default_factory=list)  # of the graph as a whole
+    screen: str | None = None  # the option
 
 
 class Report:
@@ -46,10 +49,19 @@ class Report:
         return sum((piece.fusions for piece in self._pieces()), Counter())
 
     @property
+    def screens(self) -> Counter[str]:
+        """How many of the fused heads have each kind of screen."""
+        return sum((piece.screens for piece in self._pieces()), Counter())
+
+    @property
     def misses(self) -> list[str]:
         """A sentence for each near match: where, and why it was not fused."""
         of_graphs = [miss for graph in self._graphs for miss in graph.misses]
-        return of_graphs + [miss for piece in self._pieces() for miss in piece.misses]
+        misses = of_graphs + [miss for piece in self._pieces() for miss in piece.misses]
+        explained = self.screens or any(miss.startswith(screening.NAME) for miss in misses)
+        if any(graph.screen for graph in self._graphs) and not explained:
+            misses.append("Nothing was screened, because no LM head was fused with an argmax.")
+        return misses
 
     @property
     def pieces(self) -> int:
@@ -67,7 +79,10 @@ class Report:
         rows = [("graph", "piece", "calls", "fused", "runs as")]
         for graph_number, graph in enumerate(self._graphs, 1):
             for number, piece in enumerate(graph.pieces, 1):
-                fused = ", ".join(f"{name} x{count}" for name, count in piece.fusions.items())
+                screens = {f"{name} screen": count for name, count in piece.screens.items()}
+                fused = ", ".join(
+                    f"{name} x{n}" for name, n in {**piece.fusions, **screens}.items()
+                )
                 rows.append(
                     (
                         str(graph_number),

@@ -54,6 +54,11 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   history/update_history.cu
   linear/linear.cu
   norm/rms_norm.cu
+  screen/cut.cu
+  screen/estimate.cu
+  screen/rescore.cu
+  screen/screened_argmax.cu
+  screen/split_activations.cu
   weight_stream/tensor_map.cpp)
 set_target_properties(_mtp_ops_cuda PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17)
 target_include_directories(_mtp_ops_cuda PRIVATE .)

@@ -24,6 +24,9 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<Product>(module, "Product").def(py::init<DType, Matrix, Matrix, Address, bool>());
   py::class_<HeadOutputs>(module, "HeadOutputs")
       .def(py::init<Address, Address, Address, Address>());
+  py::class_<Screen>(module, "Screen")
+      .def(py::init<int, Matrix, Address, Address, Address, Matrix, Address, Matrix, Address,
+                    Address, Address>());
   py::class_<Values>(module, "Values").def(py::init<DType, Matrix>());
   py::class_<Ids>(module, "Ids").def(py::init<Matrix, bool>());
   py::class_<DraftBatch>(module, "DraftBatch").def(py::init<int64_t, Ids, Ids, Address>());
@@ -43,6 +46,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);
   module.def("lm_head_argmax", &lm_head_argmax);
+  module.def("screened_argmax", &screened_argmax);
   module.def("resident_clusters", &resident_clusters);
   module.def("argmax", &argmax);
   module.def("accept_tokens", &accept_tokens);

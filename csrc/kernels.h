@@ -103,6 +103,26 @@ void linear(const Queue& queue, const std::vector<Product>& products, const Stre
 void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs);
 
+// A head's low-bit copy, and the scratch of one call. docs/screening.md defines the terms.
+struct Screen {
+  int bits;
+  Matrix codes;           // int8 [rows, bytes]; with 4 bits, byte j has columns j and bytes + j
+  Address row_terms;      // fp32 [rows, 4] with 8 bits, [rows, 1] with 4
+  Address mean;           // bf16 [depth]
+  Address column_scales;  // bf16 [depth]
+  Matrix planes;          // int8 [tokens * 2, bytes]; with 4 bits, token_tile / 2 more rows
+  Address token_terms;    // fp32 [tokens, 4]
+  Matrix ceilings;        // ranks, uint16 [tokens, rows], in rows of whole 32 bytes
+  Address block_leaders;  // uint64 [tokens, row_blocks]
+  Address cuts;           // uint64 [tokens]
+  Address survivors;      // optional, int64 [tokens + 1]: for each token, then their union
+};
+
+// lm_head_argmax through a screen, with the same rule about rms_norm. `plan` is for the codes, and
+// with 4 bits at least `guesses` rows are rescored. There are no logits.
+void screened_argmax(const Queue& queue, const Product& product, const Screen& screen,
+                     const StreamPlan& plan, int guesses, const HeadOutputs& outputs);
+
 // How many clusters of `splits` blocks, one block to a multiprocessor, the device runs at once.
 int resident_clusters(int device, int splits);
 

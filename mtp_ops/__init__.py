@@ -13,6 +13,7 @@ from mtp_ops.ops.cached_attention import cached_attention
 from mtp_ops.ops.eh_proj import eh_proj
 from mtp_ops.ops.lm_head_argmax import HeadOutputs, lm_head_argmax, lm_head_outputs
 from mtp_ops.ops.prepare_drafter_inputs import DrafterInputs, prepare_drafter_inputs
+from mtp_ops.ops.screened_head import ScreenedHead, Survivors, refresh_screens
 from mtp_ops.ops.update_history import update_history
 
 if TYPE_CHECKING:
@@ -23,8 +24,10 @@ __all__ = [
     "DrafterInputs",
     "GenerationResult",
     "HeadOutputs",
+    "ScreenedHead",
     "SpeculativeConfig",
     "Statistics",
+    "Survivors",
     "accept_drafts",
     "accept_drafts_relaxed",
     "accept_drafts_sampled",
@@ -35,6 +38,7 @@ __all__ = [
     "lm_head_argmax",
     "lm_head_outputs",
     "prepare_drafter_inputs",
+    "refresh_screens",
     "update_history",
 ]
 

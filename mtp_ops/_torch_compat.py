@@ -22,6 +22,15 @@ def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(device_index, pool)
 
 
+def version(tensor: Tensor) -> int:
+    """Counts writes in place through a tensor and its views. Inference tensors have none."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def mark_first_dimensions_dynamic(arguments: Any) -> None:
     """Of the tensors in nested tuples and lists. Dynamo still specialises a size of 1."""
     for leaf in tree_leaves(arguments):

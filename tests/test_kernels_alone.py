@@ -97,3 +97,21 @@ def test_norm(dtype, width):
 def test_argmax(dtype, width):
     logits = Random(0, dtype, "cpu").normal(3, width)
     assert_same(mtp_ops.argmax(logits.cuda()).cpu(), logits.argmax(-1))
+
+
+# One tile, enough depth to go round the rings, and several tiles a block.
+@pytest.mark.parametrize(("rows", "width"), [(7, 8), (130, 3080), (34001, 8)])
+@pytest.mark.parametrize(("path", "dtype", "tokens"), STREAMS[2:7])
+def test_screen(monkeypatch, path, dtype, tokens, rows, width):
+    random = Random(0, dtype, "cpu")
+
+    def op(hidden, weight):
+        tokens, values, _, counts = torch.ops.mtp.screened_argmax(
+            hidden, weight, values=True, survivors=True
+        )
+        _, guessed, *_ = torch.ops.mtp.screened_argmax(hidden[1:20], weight, bits=4, values=True)
+        return tokens, values, counts[0], guessed
+
+    hidden = random.signs(tokens, width)
+    hidden[0, 0] = torch.nan  # so that every row survives
+    assert_as_on_cpu(monkeypatch, path, op, hidden, random.integers(-1, 1, rows, width))

@@ -42,6 +42,15 @@ int allow_all_shared_memory(int device, Kernel kernel) {
   return limit;
 }
 
+// With another split of L1, a kernel with a large ring could not start on the same multiprocessor.
+template <typename Kernel>
+void leave_room_for_a_ring(int device, Kernel kernel) {
+  select_device(device);
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared),
+             "set the shared-memory carve-out");
+}
+
 inline cudaLaunchAttribute cluster_attribute(int blocks) {
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;

@@ -226,7 +226,6 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
              : 1;
   const int prefetch_blocks = ceil_div(prefetch.rows * pieces_per_row(prefetch), kThreads * shares);
   const LaunchShape shape{dim3(output.rows + prefetch_blocks, parts.size(), shares), kThreads};
-  select_device(queue.device);
   dispatch_dtype(dtype, [&](auto element) {
     using T = decltype(element);
     bool vectors = has_vector_rows<T>(output);
@@ -235,10 +234,7 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
                 (part.weight | part.gate) % kVectorBytes == 0;
     }
     const auto kernel = vectors ? rms_norm_kernel<T, kVectorSize<T>> : rms_norm_kernel<T, 1>;
-    // With another split of L1, the weight stream could not start on the same multiprocessor.
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                    cudaSharedmemCarveoutMaxShared),
-               "set the shared-memory carve-out");
+    leave_room_for_a_ring(queue.device, kernel);
     launch(queue, shape, kernel, params);
   });
 }

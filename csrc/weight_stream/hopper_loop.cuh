@@ -4,6 +4,7 @@
 
 #include "common/launch.cuh"
 #include "weight_stream/hopper_ptx.cuh"
+#include "weight_stream/slab.cuh"
 
 namespace mtp::hopper {
 
@@ -14,7 +15,6 @@ template <int kTokens>
 constexpr int kMaxThreads = kMaxGroups<kTokens> * kGroupThreads + kWarpSize;
 constexpr int kSwizzleAlignment = 8 * kSlabBytes;
 constexpr int kBarrierBytes = 8;
-constexpr int kProductBytes = 32;  // depth of one wgmma
 
 // Shared memory: the stages, each some slabs of weight rows then token rows; then the barriers.
 struct Ring {
@@ -117,6 +117,38 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
   release_next_launch();
 }
 
+// Starts the products of a group's rows in one slab. Every exact logit is summed by this.
+template <typename T, typename Sums>
+__device__ void multiply_slab(Sums& sums, uint64_t weights, uint64_t activations) {
+  begin_products();
+#pragma unroll
+  for (int depth = 0; depth < kSlabBytes; depth += kProductBytes) {
+    multiply<T>(sums, skip_bytes(weights, depth), skip_bytes(activations, depth));
+  }
+  commit_products();
+}
+
+// Tensor cores take no 4-bit values, so these pass through registers. `weights` is the whole tile.
+template <int kTokens>
+__device__ void multiply_packed_slab(TileSums<kTokens, int32_t>& sums, uint32_t weights,
+                                     uint64_t activations) {
+  constexpr int kProducts = kSlabBytes / kProductBytes;
+  uint32_t high[kProducts][4], low[kProducts][4];
+#pragma unroll
+  for (int i = 0; i < kProducts; ++i) {
+    load_weight_fragments(high[i], weights, i);
+    unpack_nibbles(high[i], low[i]);
+  }
+  begin_products();
+#pragma unroll
+  for (int i = 0; i < kProducts; ++i) {
+    multiply(sums, high[i], skip_bytes(activations, i * kProductBytes));
+    multiply(sums, low[i], skip_bytes(activations, i * kProductBytes + kTokens * kSlabBytes));
+  }
+  commit_products();
+  await_products();
+}
+
 template <typename T, int kTokens, typename Epilogue>
 __device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t base,
                                Epilogue& epilogue) {
@@ -125,7 +157,7 @@ __device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t 
   const int waves = tiling.waves();
   RingPosition position;
   for (int wave = 0; wave < waves; ++wave) {
-    TileSums<kTokens> sums{};
+    SumsOf<T, kTokens> sums{};
     for (int step = 0; step < range.steps; ++step, position.advance(ring)) {
       wait(base + ring.filled(position.stage), position.parity);
       pin(sums);
@@ -134,12 +166,11 @@ __device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t 
         const uint64_t slab = slab_descriptor(base + ring.slab(position.stage, index));
         const uint64_t weights = skip_bytes(slab, group_offset);
         const uint64_t activations = skip_bytes(slab, ring.weight_bytes);
-        begin_products();
-#pragma unroll
-        for (int depth = 0; depth < kSlabBytes; depth += kProductBytes) {
-          multiply<T>(sums, skip_bytes(weights, depth), skip_bytes(activations, depth));
+        if constexpr (kIsPacked<T>) {
+          multiply_packed_slab(sums, base + ring.slab(position.stage, index), activations);
+        } else {
+          multiply_slab<T>(sums, weights, activations);
         }
-        commit_products();
       }
       await_products();
       pin(sums);
@@ -169,7 +200,7 @@ __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
   if (threadIdx.x < ring.stages) {
     init_barrier(base + ring.filled(threadIdx.x), 1);
     init_barrier(base + ring.drained(threadIdx.x), tiling.multiplying_threads() / kWarpSize);
-    publish_barriers();
+    publish_shared_writes();
   }
   __syncthreads();
 

@@ -13,8 +13,8 @@ __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes initialised barriers visible to the copy engine.
-__device__ inline void publish_barriers() {
+// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
+__device__ inline void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -84,6 +84,12 @@ __device__ void pin(TileSums<kTokens>& sums) {
   for (float& sum : sums.value) asm volatile("" : "+f"(sum)::"memory");
 }
 
+template <int kTokens>
+__device__ void pin(TileSums<kTokens, int32_t>& sums) {
+#pragma unroll
+  for (int32_t& sum : sums.value) asm volatile("" : "+r"(sum)::"memory");
+}
+
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ inline void commit_products() {
@@ -95,11 +101,11 @@ __device__ inline void await_products() {
 }
 
 // clang-format off
-#define MTP_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define MTP_SUMS_8(i) MTP_SUMS_4(i), MTP_SUMS_4(i + 4)
-#define MTP_SUMS_16(i) MTP_SUMS_8(i), MTP_SUMS_8(i + 8)
-#define MTP_SUMS_32(i) MTP_SUMS_16(i), MTP_SUMS_16(i + 16)
-#define MTP_SUMS_64(i) MTP_SUMS_32(i), MTP_SUMS_32(i + 32)
+#define MTP_SUMS_4(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
+#define MTP_SUMS_8(kind, i) MTP_SUMS_4(kind, i), MTP_SUMS_4(kind, i + 4)
+#define MTP_SUMS_16(kind, i) MTP_SUMS_8(kind, i), MTP_SUMS_8(kind, i + 8)
+#define MTP_SUMS_32(kind, i) MTP_SUMS_16(kind, i), MTP_SUMS_16(kind, i + 16)
+#define MTP_SUMS_64(kind, i) MTP_SUMS_32(kind, i), MTP_SUMS_32(kind, i + 32)
 #define MTP_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define MTP_NAMES_16 MTP_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define MTP_NAMES_32 MTP_NAMES_16 \
@@ -110,12 +116,17 @@ __device__ inline void await_products() {
 #define MTP_WGMMA(type, tokens, count, descriptors)                               \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type \
                " {" MTP_NAMES_##count "}, " descriptors ", 1, 1, 1, 0, 0;"          \
-               : MTP_SUMS_##count(0) : "l"(weights), "l"(activations))
+               : MTP_SUMS_##count("+f", 0) : "l"(weights), "l"(activations))
 #define MTP_WGMMA_OF(type)                                        \
   if constexpr (kTokens == 16) MTP_WGMMA(type, 16, 8, "%8, %9");    \
   if constexpr (kTokens == 32) MTP_WGMMA(type, 32, 16, "%16, %17"); \
   if constexpr (kTokens == 64) MTP_WGMMA(type, 64, 32, "%32, %33"); \
   if constexpr (kTokens == 128) MTP_WGMMA(type, 128, 64, "%64, %65")
+#define MTP_INTEGER_WGMMA(tokens, count, operands, ...)                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32.s8.s8" \
+               " {" MTP_NAMES_##count "}, " operands ", 1;"                \
+               : MTP_SUMS_##count("+r", 0) : __VA_ARGS__, "l"(activations))
+#define MTP_FRAGMENTS "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3])
 // clang-format on
 
 // sums += weights [64, 16] times activations [kTokens, 16] transposed, by the four warps of a
@@ -129,6 +140,30 @@ __device__ void multiply(TileSums<kTokens>& sums, uint64_t weights, uint64_t act
   } else {
     MTP_WGMMA_OF("bf16");
   }
+}
+
+// The same for int8 [64, 32] and [kTokens, 32].
+template <typename T, int kTokens>
+__device__ void multiply(TileSums<kTokens, int32_t>& sums, uint64_t weights, uint64_t activations) {
+  static_assert(kTokens == 16 || kTokens == 32 || kTokens == 64 || kTokens == 128);
+  int32_t* d = sums.value;
+  if constexpr (kTokens == 16) MTP_INTEGER_WGMMA(16, 8, "%8, %9", "l"(weights));
+  if constexpr (kTokens == 32) MTP_INTEGER_WGMMA(32, 16, "%16, %17", "l"(weights));
+  if constexpr (kTokens == 64) MTP_INTEGER_WGMMA(64, 32, "%32, %33", "l"(weights));
+  if constexpr (kTokens == 128) MTP_INTEGER_WGMMA(128, 64, "%64, %65", "l"(weights));
+}
+
+// With the weights in registers, which must not change until the product has ended.
+template <int kTokens>
+__device__ void multiply(TileSums<kTokens, int32_t>& sums, const uint32_t (&weights)[4],
+                         uint64_t activations) {
+  static_assert(kTokens == 16 || kTokens == 32 || kTokens == 64);
+  int32_t* d = sums.value;
+  if constexpr (kTokens == 16) MTP_INTEGER_WGMMA(16, 8, "{%8, %9, %10, %11}, %12", MTP_FRAGMENTS);
+  if constexpr (kTokens == 32)
+    MTP_INTEGER_WGMMA(32, 16, "{%16, %17, %18, %19}, %20", MTP_FRAGMENTS);
+  if constexpr (kTokens == 64)
+    MTP_INTEGER_WGMMA(64, 32, "{%32, %33, %34, %35}, %36", MTP_FRAGMENTS);
 }
 
 }  // namespace mtp::hopper

@@ -38,12 +38,12 @@ void launch_hopper(const Queue& queue, const Products& products, const StreamPla
   select_device(queue.device);
   hopper::WeightMaps weights{};
   for (size_t i = 0; i < products.size(); ++i)
-    weights.maps[i] = slab_map(products[i].weight, plan.tile_rows);
+    weights.maps[i] = slab_map(products[i].weight, sizeof(T), plan.tile_rows);
   launch(queue,
          {dim3(plan.splits, plan.row_blocks), tiling.groups * kGroupThreads + kWarpSize,
           ring.shared_bytes(), plan.splits},
          hopper::weight_stream_kernel<T, kTokens, Epilogue>, weights,
-         slab_map(products[0].activations, tiling.tokens), tiling, ring, params);
+         slab_map(products[0].activations, sizeof(T), tiling.tokens), tiling, ring, params);
 }
 
 template <typename T, int kTokens, typename Epilogue>

@@ -1,5 +1,5 @@
 // The weight stream for any GPU from sm_80 on, and for fp32: four warps both load (cp.async) and
-// multiply (mma for 16-bit values; fused multiply-adds for fp32, which tensor cores would round).
+// multiply (mma up to 16 bits; fused multiply-adds for fp32, which tensor cores would round).
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -8,21 +8,15 @@
 
 #include "common/launch.cuh"
 #include "common/mma.cuh"
-#include "weight_stream/tile.cuh"
+#include "weight_stream/slab.cuh"
 
 namespace mtp::portable {
 
 constexpr int kStages = 4;
-constexpr int kVectorsPerRow = kSlabBytes / kVectorBytes;
 
 // A stage is one slab: 64 weight rows, then the token rows.
 template <int kTokens>
 constexpr int kStageBytes = (kGroupRows + kTokens) * kSlabBytes;
-
-// Swizzled, so that one vector from each of eight rows covers all banks.
-__device__ inline int slab_offset(int row, int vector) {
-  return row * kSlabBytes + (vector ^ row % kVectorsPerRow) * kVectorBytes;
-}
 
 // Copies a slab of `rows` rows from `first_row` on, with zeros past the last column.
 template <typename T>
@@ -41,32 +35,41 @@ __device__ void load_rows(uint8_t* destination, const Matrix& matrix, int first_
   }
 }
 
-__device__ inline void load_fragments(uint32_t (&fragments)[4], const uint8_t* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
-               : "r"(shared_address(row))
-               : "memory");
+// Adds the product of a warp's weight fragments and the same depth of all tokens.
+template <typename T, int kTokens, typename Sum>
+__device__ void multiply_fragments(TileSums<kTokens, Sum>& sums, const uint32_t (&a)[4],
+                                   const uint8_t* activations, int product) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int token = 0; token < kTokens; token += 16) {
+    uint32_t b[4];
+    load_fragments(b, shared_address(activations) + slab_offset(token + lane / 16 * 8 + lane % 8,
+                                                                2 * product + lane / 8 % 2));
+    if constexpr (sizeof(T) == 1) {
+      mma_16x8x32(sums.value + token / 2, a, b[0], b[1]);
+      mma_16x8x32(sums.value + token / 2 + 4, a, b[2], b[3]);
+    } else {
+      mma_16x8x16<T>(sums.value + token / 2, a, b[0], b[1]);
+      mma_16x8x16<T>(sums.value + token / 2 + 4, a, b[2], b[3]);
+    }
+  }
 }
 
-template <typename T, int kTokens>
-__device__ void multiply_slab(TileSums<kTokens>& sums, const uint8_t* weights,
+template <typename T, int kTokens, typename Sum>
+__device__ void multiply_slab(TileSums<kTokens, Sum>& sums, const uint8_t* weights,
                               const uint8_t* activations) {
-  using Sums = TileSums<kTokens>;
-  if constexpr (sizeof(T) == 2) {
-    const int lane = threadIdx.x % kWarpSize;
-    const int warp_row = threadIdx.x / kWarpSize * kWarpRows;
+  using Sums = TileSums<kTokens, Sum>;
+  if constexpr (sizeof(T) <= 2) {
 #pragma unroll
-    for (int vector = 0; vector < kVectorsPerRow; vector += 2) {
+    for (int product = 0; product < kSlabBytes / kProductBytes; ++product) {
       uint32_t a[4];
-      load_fragments(a, weights + slab_offset(warp_row + lane % 16, vector + lane / 16));
-#pragma unroll
-      for (int token = 0; token < kTokens; token += 16) {
-        uint32_t b[4];
-        load_fragments(
-            b, activations + slab_offset(token + lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
-        mma_16x8x16<T>(sums.value + token / 2, a, b[0], b[1]);
-        mma_16x8x16<T>(sums.value + token / 2 + 4, a, b[2], b[3]);
+      load_weight_fragments(a, shared_address(weights), product);
+      if constexpr (kIsPacked<T>) {
+        uint32_t low[4];
+        unpack_nibbles(a, low);
+        multiply_fragments<T>(sums, low, activations + kTokens * kSlabBytes, product);
       }
+      multiply_fragments<T>(sums, a, activations, product);
     }
   } else {
 #pragma unroll
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(kGroupThreads)
 
   Epilogue epilogue(params, tiling, shared);
   for (int wave = 0, load = 0; wave < waves; ++wave) {
-    TileSums<kTokens> sums{};
+    SumsOf<T, kTokens> sums{};
     for (int step = 0; step < steps; ++step, ++load) {
       // After this barrier the stage is complete, and everyone has left the one before it.
       __pipeline_wait_prior(kStages - 2);

@@ -5,8 +5,7 @@
 namespace mtp {
 namespace {
 
-constexpr int kElementBytes = 2;
-constexpr cuuint32_t kBoxColumns = 64;
+constexpr int kBoxRowBytes = 128;
 constexpr int kDriverApiVersion = 12000;
 
 // Looked up at run time, so that the module imports on a machine with no driver.
@@ -21,17 +20,19 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-CUtensorMap slab_map(const Matrix& matrix, int box_rows) {
+CUtensorMap slab_map(const Matrix& matrix, int element_bytes, int box_rows) {
   static const auto encode = find_encoder();
   const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
-  const cuuint64_t row_bytes[] = {cuuint64_t(matrix.row_stride * kElementBytes)};
-  const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows)};
+  const cuuint64_t row_bytes[] = {cuuint64_t(matrix.row_stride * element_bytes)};
+  const cuuint32_t box[] = {cuuint32_t(kBoxRowBytes / element_bytes), cuuint32_t(box_rows)};
   const cuuint32_t element_steps[] = {1, 1};
+  const auto type =
+      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, reinterpret_cast<void*>(matrix.data), sizes,
-      row_bytes, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, type, 2, reinterpret_cast<void*>(matrix.data), sizes, row_bytes, box,
+             element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("mtp-ops could not describe a matrix to the copy engine: CUresult " +
                              std::to_string(status));

@@ -2,6 +2,8 @@
 // tensor cores' tall operand and the tokens their narrow one. This file has what the two main loops
 // (hopper_loop.cuh, portable_loop.cuh) and the epilogues agree on.
 //
+// A weight's elements are floats, or the integer codes of a screen, whose sums are exact.
+//
 // An epilogue is a class template over the element type and the token tile, with
 //   Params                             what the host passes to it
 //   Epilogue(params, tiling, shared)   `shared` is the pipeline's memory, free after the last tile
@@ -51,13 +53,13 @@ struct Tiling {
 
 // A thread's share of a tile, in the register layout that mma and wgmma have in common: two rows
 // (halves) by a quarter of the tokens (slots). Rows and tokens past the tile's hold garbage.
-template <int kTokens>
+template <int kTokens, typename Sum = float>
 struct TileSums {
   static constexpr int kHalves = 2;
   static constexpr int kSlots = kTokens / 4;
   static constexpr int kLanesPerRow = 4;
 
-  float value[kHalves * kSlots];
+  Sum value[kHalves * kSlots];
 
   __device__ static int row(int half) {
     return threadIdx.x / kWarpSize * kWarpRows + threadIdx.x % kWarpSize / kLanesPerRow + 8 * half;
@@ -65,8 +67,19 @@ struct TileSums {
   __device__ static int token(int slot) {
     return slot / 2 * 8 + threadIdx.x % kLanesPerRow * 2 + slot % 2;
   }
-  __device__ float& at(int half, int slot) { return value[slot / 2 * 4 + half * 2 + slot % 2]; }
+  __device__ Sum& at(int half, int slot) { return value[slot / 2 * 4 + half * 2 + slot % 2]; }
 };
+
+// Two 4-bit codes. The upper half of the token tile has the int8 activations for the high nibbles,
+// and the lower half those for the low ones.
+enum class Nibbles : uint8_t {};
+
+template <typename T>
+constexpr bool kIsPacked = cuda::std::is_same_v<T, Nibbles>;
+
+template <typename T, int kTokens>
+using SumsOf = TileSums<kIsPacked<T> ? kTokens / 2 : kTokens,
+                        cuda::std::conditional_t<sizeof(T) == 1, int32_t, float>>;
 
 template <typename T>
 struct Bias {

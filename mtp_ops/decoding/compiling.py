@@ -23,6 +23,14 @@ class Runner:
     def __call__(self, part: Callable[..., Result], *args: Any) -> Result:
         return part(*args)
 
+    def drafting(self, part: Callable[..., Result], *args: Any) -> Result:
+        """For a part whose head picks a draft."""
+        return self(part, *args)
+
+    def verifying(self, part: Callable[..., Result], *args: Any) -> Result:
+        """For a part whose head decides the text."""
+        return self(part, *args)
+
     def layer(self, layer: Layer, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
         return self(_call_layer, layer, hidden, rotary, cache)
 
@@ -30,15 +38,32 @@ class Runner:
 class Compiler(Runner):
     """Only a tensor's first dimension may vary without a new compilation."""
 
-    def __init__(self, options: Mapping[str, Any], on_gpu: bool) -> None:
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        on_gpu: bool,
+        draft_screen: str | None = None,
+        verify_screen: str | None = None,
+    ) -> None:
+        self._draft_screen, self._verify_screen = draft_screen, verify_screen
         # Combo kernels join a layer's rotations and cache writes into one launch.
         self._options = {"combo_kernels": on_gpu, **options, "cudagraphs": False}
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def __call__(self, part: Callable[..., Result], *args: Any) -> Result:
+        return self._run(part, args, None)
+
+    def drafting(self, part: Callable[..., Result], *args: Any) -> Result:
+        return self._run(part, args, self._draft_screen)
+
+    def verifying(self, part: Callable[..., Result], *args: Any) -> Result:
+        return self._run(part, args, self._verify_screen)
+
+    def _run(self, part: Callable[..., Result], args: Any, screen: str | None) -> Result:
         if part not in self._compiled:
+            options = {**self._options, "screen": screen}
             self._compiled[part] = torch.compile(
-                part, backend="mtp", fullgraph=True, dynamic=False, options=self._options
+                part, backend="mtp", fullgraph=True, dynamic=False, options=options
             )
         _torch_compat.mark_first_dimensions_dynamic(args)
         with _torch_compat.sharing_compilations():

@@ -1,4 +1,4 @@
-"""The decoder's settings, under TensorRT-LLM's names."""
+"""The decoder's settings, under TensorRT-LLM's names where it has them."""
 
 import dataclasses
 import difflib
@@ -8,6 +8,7 @@ from typing import Any
 
 from mtp_ops.decoding import options_file
 from mtp_ops.ops import _checks
+from mtp_ops.ops.screened_argmax import BITS
 
 MAX_DRAFT_LEN = 64
 _ALIASES = {
@@ -33,6 +34,8 @@ class SpeculativeConfig:
     relaxed_delta: float = 0.0
     begin_thinking_phase_token: int = 128798
     end_thinking_phase_token: int = 128799
+    draft_screen: str | None = None
+    verify_screen: str | None = None
 
     def __post_init__(self) -> None:
         def check(name: str, checker: Any, **limits: int) -> None:
@@ -47,6 +50,8 @@ class SpeculativeConfig:
         check("relaxed_delta", _probability)
         check("begin_thinking_phase_token", _checks.integer)
         check("end_thinking_phase_token", _checks.integer)
+        check("draft_screen", _screen)
+        check("verify_screen", _certain_screen)
         if self.begin_thinking_phase_token == self.end_thinking_phase_token:
             raise ValueError(
                 f"begin_thinking_phase_token and end_thinking_phase_token must differ, "
@@ -114,6 +119,21 @@ def _source(name: str, value: object) -> str | None:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise TypeError(f"{name} must be a folder or a hub name, got {value!r}")
     return os.fspath(value)
+
+
+def _screen(name: str, value: object) -> str | None:
+    if value is not None and (not isinstance(value, str) or value.lower() not in BITS):
+        raise ValueError(f"{name} must be 'int8' or 'int4', or left out, got {value!r}")
+    return value and value.lower()
+
+
+def _certain_screen(name: str, value: object) -> str | None:
+    if value is not None and (not isinstance(value, str) or value.lower() != "int8"):
+        raise ValueError(
+            f"{name} must be 'int8', or left out, got {value!r}: only int8 is sure to give the "
+            f"model's own token"
+        )
+    return value and value.lower()
 
 
 def _probability(name: str, value: object) -> float:

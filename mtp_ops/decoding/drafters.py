@@ -94,7 +94,9 @@ class ReusedModule(Drafter):
     def _chain(self, run: Runner, hidden: Tensor, grid: Grid) -> list[Tensor]:
         drafts, positions = [], grid.positions
         while True:
-            token, state, positions = run(_pick, self.target, self.modules[0], hidden, positions)
+            token, state, positions = run.drafting(
+                _pick, self.target, self.modules[0], hidden, positions
+            )
             drafts.append(token)
             if len(drafts) == self.depth:
                 return drafts
@@ -130,7 +132,9 @@ class ModulePerDraft(Drafter):
         drafts: list[Tensor] = []
         for index, module in enumerate(self.modules):
             output, _ = self._forward(run, index, ids, hidden, grid)
-            token, ids, hidden = run(_pick_and_shift, self.target, module, output, ids, hidden)
+            token, ids, hidden = run.drafting(
+                _pick_and_shift, self.target, module, output, ids, hidden
+            )
             drafts.append(token)
         return drafts
 

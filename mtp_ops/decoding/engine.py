@@ -17,7 +17,7 @@ from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.decoding.placement import Pack, Piece
 from mtp_ops.decoding.rows import Prompts, Rows
 from mtp_ops.decoding.step import Passes
-from mtp_ops.ops import _capture
+from mtp_ops.ops import _capture, _screen_store
 
 MIN_REACH = 256
 # Past the longest, a large model's padding would cost more than its launches.
@@ -58,10 +58,12 @@ class Engine:
         with torch.inference_mode(False):
             self.passes = Passes(target, _drafter(target, modules, config))
         self._caches = self.passes.drafter.cache, self.passes.cache
+        screens = config.draft_screen, config.verify_screen
+        self._watched = target.head_weights if any(screens) else ()
         self._run = (
             EAGER
             if compile_options is None
-            else Compiler(compile_options, self.device.type == "cuda")
+            else Compiler(compile_options, self.device.type == "cuda", *screens)
         )
         self.captures = (
             compile_options is not None
@@ -146,6 +148,8 @@ class Engine:
         run = functools.partial(self.passes.step, self._run, rows, accept, reach)
         if not self.captures:
             return run()
+        for weight in self._watched:
+            _screen_store.watch(weight)
         self._replay(("step", len(rows.tokens), reach, accept), run)
 
     def _replay(self, key: Hashable, run: Callable[[], None]) -> None:

@@ -26,6 +26,7 @@ class Target:
     layers: Sequence[Layer]
     norm: Callable[[Tensor], Tensor]
     head: Callable[[Tensor], Tensor]
+    head_weights: Sequence[Tensor]  # any that a screen may copy
     vocabulary: int
     width: int
     dtype: torch.dtype

@@ -30,7 +30,7 @@ class Passes:
         hidden, rotary, positions = run(_embed, self.target, rows)
         grid = Grid(rows.starts, positions, positions.new_empty(reach, 0))
         hidden = self._layers(run, hidden, rotary, grid)
-        verdict = Verdict(*run(_verify, self.target, accept, hidden, rows))
+        verdict = Verdict(*run.verifying(_verify, self.target, accept, hidden, rows))
         drafts = self.drafter.after_step(run, rows, verdict, grid)
         run(commit, rows, verdict.accepted, verdict.counts, drafts, self.is_stop)
 

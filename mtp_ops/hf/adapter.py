@@ -134,6 +134,7 @@ def adapt(model: PreTrainedModel, modules: list[MtpModule]) -> tuple[Target, lis
         [_Layer(layer, config) for layer in trunk.layers[: config.num_hidden_layers]],
         trunk.norm,
         model.lm_head,
+        [weight for weight in model.lm_head.parameters() if weight.dim() == 2],
         vocabulary=trunk.embed_tokens.weight.shape[0],
         width=config.hidden_size,
         dtype=model.dtype,

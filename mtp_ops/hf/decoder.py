@@ -46,6 +46,11 @@ class SpeculativeDecoder:
         adapter.check_model(model)
         _check_markers(config, model.config.vocab_size)
         self._options = dict(compile_options or {}) if _checks.flag("compile", compile) else None
+        if (compile_options or {}).get("screen") is not None:
+            raise ValueError(
+                "compile_options cannot set screen, which would apply to drafts and verification "
+                "alike; use the config's draft_screen and verify_screen"
+            )
         self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
         if mtp_modules is None:
             revision = {"revision": getattr(model.config, "_commit_hash", None)}

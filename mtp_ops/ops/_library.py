@@ -20,13 +20,15 @@ def register(
     fake: Callable[[Call], Any],
     reference: Callable[[Call], Any],
     kernel: Callable[[Call], Any],
+    tags: tuple[torch.Tag, ...] = (),
 ) -> None:
     """Define an op that takes any strides and returns new contiguous tensors.
 
     ``checked_call`` takes the schema's arguments, with the same defaults (the dispatcher drops
     arguments that equal theirs), and raises if they are wrong. The implementations get its result.
     """
-    name = _LIBRARY.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    tags = (*tags, torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+    name = _LIBRARY.define(schema, tags=tags)
 
     def on_cuda(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         call = checked_call(first, *args, **kwargs)

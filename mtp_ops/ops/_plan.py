@@ -32,6 +32,10 @@ MAX_TOKENS = 64
 _SHALLOW_DEPTH = 2048
 # About what memory delivers in the gap between two kernels.
 _PREFETCH_BYTES = 8 << 20
+# By bits. A screen's token tile has two planes for each token, and with 4 bits for each nibble.
+MAX_SCREENED_TOKENS = {8: 64, 4: 32}
+SCREEN_PLANES = 2
+_MAX_SCREENED_DEPTH = 1 << 16  # past this the integer sums could overflow
 _EARLY_HEAD_STAGES = 1
 _EARLY_PROJECTION_STAGES = 2  # its stages are smaller
 
@@ -76,6 +80,36 @@ def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     return (
         _hopper_head(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
     )
+
+
+def for_screen(device: Device, tokens: int, weight: Tensor, bits: int) -> Plan | None:
+    """Of the stream over the codes, for a weight that can be screened. None means no screen."""
+    head = for_head(device, tokens, weight)
+    rows_per_token = SCREEN_PLANES * 8 // bits
+    if head is None:
+        return None
+    if head.hopper:
+        return _hopper_head(device, max(tokens, 8) * rows_per_token, weight.shape[0])
+    tile = max(tokens * rows_per_token, *_PORTABLE_TOKEN_TILES[2])
+    return _portable(device, tile, weight.shape[0], weight.element_size(), persistent=True)
+
+
+def why_not_screened(weight: Tensor) -> str | None:
+    """By the device, dtype, shape and strides of a weight that may be fake."""
+    if not 0 < weight.shape[1] <= _MAX_SCREENED_DEPTH:
+        return f"the head's width is not from 1 to {_MAX_SCREENED_DEPTH}"
+    if not weight.is_cuda:
+        return None if weight.is_cpu else f"there is no screen for {weight.device.type}"
+    if reason := _cuda.why_unusable(weight.device.index):
+        return reason
+    # Elsewhere cuBLAS computes the logits, in an order that a rescoring could not follow.
+    if not _cuda.device_of(weight).hopper and _cuda.requested_path() != "portable":
+        return "the GPU does not run the Hopper kernels"
+    if weight.element_size() != 2:
+        return f"on a GPU it takes bfloat16 or float16, not {weight.dtype}"
+    if not _has_vector_strides(weight):
+        return "the weight's rows are not contiguous multiples of 16 bytes"
+    return None
 
 
 def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Plan | None:

@@ -83,7 +83,7 @@ def _check_types(
     _norm.check_style("norm_style", style)
 
 
-class _Call(NamedTuple):
+class HeadCall(NamedTuple):
     norm: Norm
     linear: Linear
     values: bool
@@ -91,7 +91,7 @@ class _Call(NamedTuple):
     normed: bool
 
 
-def _checked(
+def checked_call(
     hidden: Tensor,
     weight: Tensor,
     norm_weight: Tensor | None = None,
@@ -103,7 +103,7 @@ def _checked(
     values: bool = False,
     logits: bool = False,
     normed: bool = False,
-) -> _Call:
+) -> HeadCall:
     norm = Norm(hidden, norm_weight, eps, norm_style)
     linear = Linear(weight, bias, round_before_bias)
     norm.check("hidden", "norm", "eps")
@@ -114,10 +114,10 @@ def _checked(
         raise ValueError("normed=True needs a norm_weight, got None")
     _checks.within_limit(tokens=math.prod(hidden.shape[:-1]))
     _checks.same_device("hidden", hidden, weight=weight, norm_weight=norm_weight, bias=bias)
-    return _Call(norm, linear, values, logits, normed)
+    return HeadCall(norm, linear, values, logits, normed)
 
 
-def _shaped(call: _Call, flat: HeadOutputs) -> tuple[Tensor, ...]:
+def shaped(call: HeadCall, flat: HeadOutputs) -> tuple[Tensor, ...]:
     """The op's results from ``[tokens, ...]`` ones. Those not asked for have no elements."""
     hidden = call.norm.input
     wanted = (True, call.values, call.logits, call.normed)
@@ -129,11 +129,11 @@ def _shaped(call: _Call, flat: HeadOutputs) -> tuple[Tensor, ...]:
     )
 
 
-def _tokens(call: _Call, flat: HeadOutputs) -> Tensor:
+def _tokens(call: HeadCall, flat: HeadOutputs) -> Tensor:
     return flat.tokens.view(call.norm.input.shape[:-1])
 
 
-def _allocate(call: _Call, *, logits: bool) -> HeadOutputs:
+def allocate(call: HeadCall, *, logits: bool) -> HeadOutputs:
     hidden = call.norm.input
     count = math.prod(hidden.shape[:-1])
     return HeadOutputs(
@@ -144,18 +144,18 @@ def _allocate(call: _Call, *, logits: bool) -> HeadOutputs:
     )
 
 
-def _fake(call: _Call) -> HeadOutputs:
-    return _allocate(call, logits=call.logits)
+def _fake(call: HeadCall) -> HeadOutputs:
+    return allocate(call, logits=call.logits)
 
 
-def _reference(call: _Call) -> HeadOutputs:
+def reference(call: HeadCall) -> HeadOutputs:
     normed = call.norm.reference()
     logits = call.linear.matmul(normed)
     values, tokens = logits.max(dim=-1)
     return HeadOutputs(tokens, values, logits, normed)
 
 
-def _kernel(call: _Call) -> HeadOutputs:
+def kernel(call: HeadCall) -> HeadOutputs:
     hidden = call.norm.input
     count = math.prod(hidden.shape[:-1])
     if count == 0:
@@ -163,7 +163,7 @@ def _kernel(call: _Call) -> HeadOutputs:
     linear = call.linear.with_contiguous_bias()
     with _cuda.launching(hidden) as queue:
         plan = _plan.for_head(_cuda.device_of(hidden), count, linear.weight)
-        outputs = _allocate(call, logits=call.logits and plan is not None)
+        outputs = allocate(call, logits=call.logits and plan is not None)
         normed = outputs.normed
         assert normed is not None
 
@@ -194,16 +194,16 @@ _ARGUMENTS = (
 )
 _library.register(
     f"lm_head_argmax({_ARGUMENTS}) -> Tensor",
-    _checked,
+    checked_call,
     fake=lambda call: _tokens(call, _fake(call)),
-    reference=lambda call: _tokens(call, _reference(call)),
-    kernel=lambda call: _tokens(call, _kernel(call)),
+    reference=lambda call: _tokens(call, reference(call)),
+    kernel=lambda call: _tokens(call, kernel(call)),
 )
 _library.register(
     f"lm_head_outputs({_ARGUMENTS}, bool values=False, bool logits=False, bool normed=False)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _checked,
-    fake=lambda call: _shaped(call, _fake(call)),
-    reference=lambda call: _shaped(call, _reference(call)),
-    kernel=lambda call: _shaped(call, _kernel(call)),
+    checked_call,
+    fake=lambda call: shaped(call, _fake(call)),
+    reference=lambda call: shaped(call, reference(call)),
+    kernel=lambda call: shaped(call, kernel(call)),
 )

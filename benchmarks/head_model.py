@@ -1,0 +1,85 @@
+"""An MTP stem and head in plain PyTorch, with random weights at real sizes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import timing
+import torch
+from torch import Tensor, nn
+
+
+class Shape(NamedTuple):
+    hidden: int
+    projected: int
+    vocabulary: int
+
+
+SHAPES = {
+    "deepseek-v3": Shape(7168, 7168, 129280),
+    "deepseek-v3-tp8": Shape(7168, 896, 16160),
+    "qwen3.5-0.8b": Shape(1024, 1024, 248320),
+}
+MIN_CALLS = 4
+
+
+class Weights(NamedTuple):
+    table: Tensor
+    norms: tuple[Tensor, ...]
+    eh_proj: Tensor
+    lm_head: Tensor
+
+
+class Inputs(NamedTuple):
+    ids: Tensor
+    hidden: Tensor
+    gathered: Tensor  # the head's input where the stem gives only a shard of it
+
+
+Step = Callable[[Weights, Inputs], tuple[Tensor, Tensor]]
+
+
+def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def logits_of(weights: Weights, inputs: Inputs, projected: Tensor) -> Tensor:
+    state = projected if projected.shape == inputs.hidden.shape else inputs.gathered
+    return nn.functional.linear(rms_norm(state, weights.norms[2]), weights.lm_head)
+
+
+def step(weights: Weights, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    embeds = nn.functional.embedding(inputs.ids, weights.table)
+    halves = [rms_norm(embeds, weights.norms[0]), rms_norm(inputs.hidden, weights.norms[1])]
+    projected = nn.functional.linear(torch.cat(halves, -1), weights.eh_proj)
+    return projected, logits_of(weights, inputs, projected).argmax(-1)
+
+
+def normal(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def parameter(*shape: int, dtype: torch.dtype) -> Tensor:
+    scale = shape[-1] ** -0.5 if len(shape) == 2 else 1.0
+    return nn.Parameter(normal(*shape, dtype=dtype).mul_(scale), requires_grad=False)
+
+
+def rotating_weights(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> list[Weights]:
+    """Enough copies that even the small projection is never found in L2."""
+    table = parameter(shape.vocabulary, shape.hidden, dtype=dtype)
+    heads = [parameter(shape.vocabulary, shape.hidden, dtype=dtype) for _ in range(2)]
+    copies = max(MIN_CALLS, timing.copies_past_l2(4 * shape.projected * shape.hidden))
+    return [
+        Weights(
+            table,
+            tuple(parameter(shape.hidden, dtype=dtype) for _ in range(3)),
+            parameter(shape.projected, 2 * shape.hidden, dtype=dtype),
+            heads[copy % len(heads)],
+        )
+        for copy in range(copies + copies % len(heads))
+    ]
+
+
+def random_inputs(shape: Shape, tokens: int, dtype: torch.dtype = torch.bfloat16) -> Inputs:
+    ids = torch.randint(shape.vocabulary, (tokens,), device="cuda")
+    return Inputs(ids, *(normal(tokens, shape.hidden, dtype=dtype) for _ in range(2)))

@@ -1,0 +1,131 @@
+// The weight stream over a head's codes. For each row and token it stores a ceiling, the highest
+// logit that the row can have; with 4 bits, just its estimate. Each block also names its leaders.
+#include "head/leaders.cuh"
+#include "screen/screen.cuh"
+#include "weight_stream/launch.cuh"
+
+namespace mtp::screen {
+namespace {
+
+template <typename T>
+struct EstimateParams {
+  Bias<T> bias;
+  Screen screen;
+};
+
+template <typename T, typename Code, int kPlaneRows>
+class EstimateEpilogue {
+ public:
+  using Params = EstimateParams<T>;
+
+  static int shared_bytes(const Tiling& tiling) {
+    return warp_keys_bytes(tiling, kColumns / kPlanes);
+  }
+
+  __device__ EstimateEpilogue(const Params& params, const Tiling& tiling, uint8_t* shared)
+      : params_(params), tiling_(tiling), warp_keys_(reinterpret_cast<ArgmaxKey*>(shared)) {
+    load_rows(0);
+  }
+
+  __device__ void consume(SumsOf<Code, kPlaneRows>& sums, int wave) {
+    const Matrix& ceilings = params_.screen.ceilings;
+#pragma unroll
+    for (int index = 0; index < kOwnTokens; ++index) {
+      const int token = Sums::token(index * kPlanes) / kPlanes;
+      if (token >= ceilings.rows) continue;
+      const TokenTerms terms = pointer<TokenTerms>(params_.screen.token_terms)[token];
+      uint16_t* ranks =
+          pointer<uint16_t>(ceilings.data) + token * ceilings.row_stride + tiling_.first_row(wave);
+#pragma unroll
+      for (int half = 0; half < Sums::kHalves; ++half) {
+        if (Sums::row(half) >= tiling_.rows_in(wave)) continue;
+        const RowTerms& row = rows_[half];
+        // A bias of +inf gives NaN with a sum that rounds to -inf, and NaN is the highest logit.
+        const float bias = biases_[half] == INFINITY ? nanf("") : biases_[half];
+        const float product =
+            fmaf(kPlaneBase, sums.at(half, index * kPlanes), sums.at(half, index * kPlanes + 1));
+        const float sum = fmaf(product, row.scale * terms.step, terms.offset);
+        uint32_t rank = rank_of(params_.bias.add(sum, bias));
+        leaders_[index].offer(rank, wave, half);
+        if constexpr (!kIsPacked<Code>) {
+          const float margin = fmaf(row.error, terms.length, row.mass * terms.step);
+          rank = rank_of(params_.bias.add(sum + margin, bias));
+        }
+        ranks[Sums::row(half)] = rank;
+      }
+    }
+    load_rows(wave + 1);
+  }
+
+  __device__ void finish() {
+    const ArgmaxKey key =
+        max_over_block<kColumns, kPlanes>(tiling_.multiplying_threads(), warp_keys_,
+                                          [&](int index) { return leaders_[index].key(tiling_); });
+    if (threadIdx.x < params_.screen.ceilings.rows) {
+      pointer<ArgmaxKey>(params_.screen.block_leaders)[threadIdx.x * gridDim.y + blockIdx.y] = key;
+    }
+  }
+
+ private:
+  using Sums = SumsOf<Code, kPlaneRows>;
+  static constexpr int kColumns = Sums::kSlots * Sums::kLanesPerRow;
+  static constexpr int kOwnTokens = Sums::kSlots / kPlanes;
+
+  // A tile ahead, or each tile would end with a trip to memory.
+  __device__ void load_rows(int wave) {
+#pragma unroll
+    for (int half = 0; half < Sums::kHalves; ++half) {
+      if (Sums::row(half) >= tiling_.rows_in(wave)) continue;
+      const int row = tiling_.first_row(wave) + Sums::row(half);
+      biases_[half] = params_.bias.of_row(row);
+      if constexpr (kIsPacked<Code>) {
+        rows_[half].scale = pointer<float>(params_.screen.row_terms)[row];
+      } else {
+        rows_[half] = pointer<RowTerms>(params_.screen.row_terms)[row];
+      }
+    }
+  }
+
+  const Params& params_;
+  const Tiling& tiling_;
+  ArgmaxKey* warp_keys_;
+  RowTerms rows_[Sums::kHalves];
+  float biases_[Sums::kHalves];
+  Leader<T> leaders_[kOwnTokens];
+};
+
+template <typename T, typename Code>
+void launch_estimate(const Queue& queue, const StreamPlan& plan, const EstimateParams<T>& params) {
+  const Products products{{{}, params.screen.planes, params.screen.codes}};
+  const auto is = [&](bool hopper, int plane_rows) {
+    return plan.hopper == hopper && plan.token_tile == plane_rows;
+  };
+  if (is(false, 64))
+    return launch_portable<Code, 64, EstimateEpilogue<T, Code, 64>>(queue, products, plan, params);
+  if constexpr (!kIsPacked<Code>) {
+    if (is(true, 16))
+      return launch_hopper<Code, 16, EstimateEpilogue<T, Code, 16>>(queue, products, plan, params);
+  }
+  if (is(true, 32))
+    return launch_hopper<Code, 32, EstimateEpilogue<T, Code, 32>>(queue, products, plan, params);
+  if (is(true, 64))
+    return launch_hopper<Code, 64, EstimateEpilogue<T, Code, 64>>(queue, products, plan, params);
+  if (is(true, 128))
+    return launch_hopper<Code, 128, EstimateEpilogue<T, Code, 128>>(queue, products, plan, params);
+  require(false, "no screen is compiled for the plan's token tile");
+}
+
+}  // namespace
+
+void estimate(const Queue& queue, const Product& product, const Screen& screen,
+              const StreamPlan& plan) {
+  check_leaders_fit(plan, screen.codes.rows);
+  require(screen.planes.rows <= plan.token_tile, "the plan's token tile is too small");
+  dispatch_16_bits(product.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto launch = screen.bits == 8 ? launch_estimate<T, int8_t> : launch_estimate<T, Nibbles>;
+    launch(queue, plan, {Bias<T>(product), screen});
+  });
+}
+
+}  // namespace mtp::screen

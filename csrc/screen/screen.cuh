@@ -1,0 +1,57 @@
+// The four launches of a screened head, and the terms that pass between them. docs/screening.md has
+// the proof, and mtp_ops/ops/_screen_bound.py the same arithmetic in PyTorch.
+#pragma once
+
+#include "common/argmax_key.cuh"
+#include "common/launch.cuh"
+
+namespace mtp::screen {
+
+// An activation is an integer of two signed bytes, in neighbouring rows of the planes.
+constexpr int kPlanes = 2;
+constexpr int kPlaneBase = 256;
+
+// In both, NaN marks values for which the proof does not hold. It makes a ceiling NaN, which beats
+// every cut, and a cut NaN, which is dropped.
+struct alignas(16) RowTerms {
+  float scale;
+  float error;  // times a token's length
+  float mass;   // times its step
+  float drift;  // times its length: how far an fp32 sum can be from the true one
+};
+
+struct alignas(16) TokenTerms {
+  float step;
+  float offset;
+  float length;
+};
+
+void split_activations(const Queue& queue, const Product& product, const Screen& screen);
+void estimate(const Queue& queue, const Product& product, const Screen& screen,
+              const StreamPlan& plan);
+void cut(const Queue& queue, const Product& product, const Screen& screen, int blocks, int guesses);
+void rescore(const Queue& queue, const Product& product, const Screen& screen, bool hopper,
+             const HeadOutputs& outputs);
+
+// Two of the launches have a block for each token, which reads a row in batches.
+constexpr int kTokenThreads = 256;
+constexpr int kLoadsInFlight = 4;
+constexpr int kBatch = kTokenThreads * kLoadsInFlight;
+
+// Calls use(slot, index) for this thread's indices below `end`, among the kBatch from `first`.
+template <typename Use>
+__device__ void for_each_in_batch(int first, int end, Use use) {
+#pragma unroll
+  for (int slot = 0; slot < kLoadsInFlight; ++slot) {
+    const int index = first + slot * kTokenThreads + threadIdx.x;
+    if (index < end) use(slot, index);
+  }
+}
+
+template <typename Body>
+void dispatch_16_bits(DType dtype, Body&& body) {
+  require(dtype != DType::kFloat32, "a screen takes 16-bit values");
+  dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
+}
+
+}  // namespace mtp::screen

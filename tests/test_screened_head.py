@@ -1,0 +1,272 @@
+"""A screen's tokens, its bound, and the rows that it rescores."""
+
+import hard_heads
+import oracle
+import pytest
+import torch
+from hard_heads import INF, NAN, copy_of
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import DTYPES, Random, assert_same, lay_out
+
+import mtp_ops
+from mtp_ops import ScreenedHead
+from mtp_ops.ops import _cuda, _plan, _screen_bound
+from mtp_ops.ops._linear import Linear
+
+HALVES = DTYPES[1:]
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.cuda) for p in _cuda.PATHS[:2])])
+def screening_device(request, monkeypatch):
+    """The CPU, then the GPU on each path that screens."""
+    if request.param == "cpu":
+        return "cpu"
+    if request.param == "auto" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    monkeypatch.setenv(_cuda.PATH_VARIABLE, request.param)
+    return "cuda"
+
+
+def gaussian(device, tokens=5, rows=4099, width=256, dtype=torch.bfloat16):
+    random = Random(0, dtype, device)
+    return random.normal(tokens, width), random.normal(rows, width, scale=width**-0.5)
+
+
+def screened_and_plain(case, bits=8, **settings):
+    arguments = (case.hidden, case.weight, case.norm_weight, case.bias)
+    return (
+        torch.ops.mtp.screened_argmax(*arguments, bits=bits, values=True, **settings),
+        torch.ops.mtp.lm_head_outputs(*arguments, values=True, logits=True, **settings),
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(data=st.data(), round_before_bias=st.booleans())
+def test_8_bits_give_the_unscreened_token(screening_device, dtype, data, round_before_bias):
+    case = data.draw(hard_heads.cases([dtype])).to(screening_device)
+    ours, plain = screened_and_plain(case, round_before_bias=round_before_bias)
+    assert_same(ours[:2], plain[:2])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(data=st.data(), round_before_bias=st.booleans())
+def test_no_logit_is_above_its_ceiling(dtype, data, round_before_bias):
+    hidden, weight, bias, _ = data.draw(hard_heads.cases([dtype]))
+    linear, copy = Linear(weight, bias, round_before_bias), copy_of(weight)
+    ceilings = _screen_bound.ceilings(copy, linear, _screen_bound.estimate(copy, hidden))
+    assert bool(((linear.matmul(hidden) <= ceilings) | ceilings.isnan()).all())
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_shrunken_bound_loses_the_winner(screening_device, dtype):
+    hidden, weight, bias, _ = hard_heads.narrow_win(dtype, screening_device)
+    head = ScreenedHead(weight, bias=bias)
+    assert head.argmax(hidden).item() == 0
+    copy_of(weight).row_terms[:, 1] *= 0.75
+    assert head.argmax(hidden).item() != 0
+
+
+@given(case=hard_heads.cases(HALVES, tokens=(1, 3, 8, 9, 17, 32)))
+def test_a_guess_comes_with_its_exact_logit(screening_device, case):
+    (tokens, values, *_), plain = screened_and_plain(case.to(screening_device), bits=4)
+    assert_same(values, plain[2].gather(1, tokens[:, None])[:, 0])
+
+
+@pytest.mark.parametrize("width", [8, 264, 576, 8200, 16424])
+@pytest.mark.parametrize("tokens", [1, 9, 16])
+def test_guesses_are_right_from_few_rows(screening_device, tokens, width):
+    hidden, weight = gaussian(screening_device, tokens, 1200 if width > 1000 else 9000, width)
+    head = ScreenedHead(weight, bits=4)
+    assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight))
+    counts = head.survivors(hidden).per_token
+    assert _screen_bound.GUESSES <= counts.min() <= counts.max() <= 3 * _screen_bound.GUESSES
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("width", [8, 576, 8200])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 17, 32, 33, 64])
+def test_the_kernels_keep_the_rows_that_the_reference_keeps(screening_device, tokens, width):
+    hidden, weight = gaussian("cpu", tokens, 2051, width)
+    expected = ScreenedHead(weight).survivors(hidden)
+    hidden, weight = hidden.to(screening_device), weight.to(screening_device)
+    if screening_device == "cpu" or not _plan.for_screen(
+        _cuda.device_of(weight), tokens, weight, 8
+    ):
+        pytest.skip("the kernels do not run")
+    for ours, theirs in zip(ScreenedHead(weight).survivors(hidden), expected, strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=1)  # a ceiling on the border
+
+
+def test_survivors_are_few_and_their_union_counts_each_once(screening_device):
+    hidden, weight = gaussian(screening_device)
+    head = ScreenedHead(weight)
+    per_token, union = head.survivors(hidden)
+    assert 1 <= per_token.min() <= per_token.max() < union <= per_token.sum() < len(weight) / 50
+    twice = head.survivors(hidden.expand(2, -1, -1))
+    assert_same(twice, (per_token.expand(2, -1), union))
+
+
+@pytest.mark.parametrize("rows", [3000, 70001, 300001])
+@pytest.mark.parametrize("cause", ["equal rows", "NaN input", "infinite input", "huge input"])
+def test_every_row_can_survive(screening_device, cause, rows):
+    hidden, weight = gaussian(screening_device, 3, rows, 24)
+    if cause == "equal rows":
+        weight[:] = weight[0].clone()
+        hidden[1] = 0
+        hidden[1, :2] = torch.stack([weight[0, 1], -weight[0, 0]])  # a logit of 0 has fine steps
+    else:
+        hidden[1, 3] = {"NaN input": NAN, "infinite input": INF, "huge input": 1e30}[cause]
+    head = ScreenedHead(weight)
+    assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight))
+    per_token, union = head.survivors(hidden)
+    assert per_token[1] == union == rows
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [300, 40000])
+def test_rescoring_sums_in_the_unscreened_order(screening_device, dtype, rows):
+    """Each row is the first one shuffled, so the true logits tie and rounding decides."""
+    random = Random(0, dtype, "cpu")
+    half = random.normal(260) * 2.0 ** random.integers(-10, 10, 260)
+    orders = torch.rand(rows, 520, generator=random.generator).argsort(1)
+    weight = torch.cat([half, -half])[orders].to(screening_device)
+    hidden = random.normal(16, 1).expand(-1, 520).to(screening_device)
+    ours, plain = screened_and_plain(hard_heads.Case(hidden, weight))
+    assert plain[0].max() > 0
+    assert_same(ours[:2], plain[:2])
+
+
+def test_a_zero_token_needs_one_row(screening_device):
+    hidden, weight = gaussian(screening_device)
+    head = ScreenedHead(weight)
+    assert head.argmax(hidden * 0).tolist() == [0] * len(hidden)
+    assert head.survivors(hidden * 0).union == 1
+
+
+def test_a_masked_vocabulary_stays_masked_and_cheap(screening_device):
+    hidden, weight = gaussian(screening_device)
+    bias = torch.zeros_like(weight[:, 0]).index_fill_(0, torch.arange(2000).to(weight.device), -INF)
+    head = ScreenedHead(weight, bias=bias)
+    assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight, bias=bias))
+    assert head.survivors(hidden).union < len(weight) / 50
+
+
+@given(
+    dtype=oracle.dtypes, leading=oracle.leading_shapes, width=oracle.widths | st.just(0),
+    layout=oracle.layouts, weight_layout=oracle.weight_layouts, style=oracle.styles,
+    calibrated=st.booleans(), seed=oracle.seeds,
+)  # fmt: skip
+def test_any_shape_layout_and_path(
+    op_device, dtype, leading, width, layout, weight_layout, style, calibrated, seed
+):
+    random = Random(seed, dtype, op_device)
+    hidden = lay_out(random.normal(*leading, width), layout)
+    weight = lay_out(random.normal(133, width), weight_layout)
+    settings = {"bias": lay_out(random.normal(133), layout), "eps": 0.25, "norm_style": style}
+    settings["norm_weight"] = lay_out(random.normal(width), layout)
+    calibration = random.normal(3, width).exp() if calibrated and width else None
+    head = ScreenedHead(weight, calibration=calibration, **settings)
+    assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight, **settings))
+    per_token, union = head.survivors(hidden)
+    assert per_token.shape == leading
+    assert (union > 0) == (per_token.numel() > 0)
+
+
+@pytest.mark.parametrize("source", ["norm_weight", "calibration"])
+def test_a_hint_about_outlier_channels_tightens_the_bound(source):
+    hidden, weight = gaussian("cpu", 40)
+    sizes = torch.ones_like(hidden[0]).index_fill_(0, torch.arange(4), 16)
+
+    def margin():
+        copy = copy_of(weight)
+        return copy.row_terms[:, 1].mean() * (hidden * sizes * copy.column_scales).float().norm()
+
+    unhinted = margin()
+    if source == "norm_weight":
+        weight = weight.clone()
+        ScreenedHead(weight, norm_weight=sizes)
+    else:
+        other = Random(1, hidden.dtype, "cpu").normal(9, 256) * sizes
+        other[0, 7] = NAN
+        ScreenedHead(weight, calibration=other)
+    assert margin() < 0.8 * unhinted
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_past_the_token_limit_every_row_is_read(device, bits):
+    limit = _plan.MAX_SCREENED_TOKENS[bits]
+    hidden, weight = gaussian(device, limit + 1)
+    head = ScreenedHead(weight, bits=bits)
+    assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight))
+    assert head.survivors(hidden).per_token.min() == len(weight)
+    assert head.survivors(hidden[1:]).per_token.max() < len(weight) / 10
+
+
+def test_an_fp32_matmul_in_fewer_bits_is_not_screened():
+    hidden, weight = gaussian("cpu", dtype=torch.float32)
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        assert ScreenedHead(weight).survivors(hidden).union == len(weight)
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("width", [576, 1024, 7168])
+def test_memory(width):
+    weight = gaussian("cpu", 1, 1024, width)[1]
+    assert 0.5 < ScreenedHead(weight).nbytes / weight.nbytes < 0.52
+    assert 0.25 < ScreenedHead(weight, bits=4).nbytes / weight.nbytes < 0.26
+
+
+@pytest.mark.cuda
+def test_rows_past_32_bits_of_offset():
+    weight = torch.zeros(2**18 + 5, 2**14, dtype=torch.bfloat16, device="cuda")
+    weight[:, :64].normal_()
+    weight[-1, -8:] = 50
+    hidden = torch.ones_like(weight[:2])
+    hidden[1, -8:] = 0
+    expected = mtp_ops.lm_head_argmax(hidden, weight)
+    assert expected[0] == len(weight) - 1
+    for bits in (8, 4):
+        assert_same(ScreenedHead(weight, bits=bits).argmax(hidden), expected)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("wanted", [False, True])
+def test_opcheck(device, bits, wanted):
+    random = Random(0, torch.bfloat16, device)
+    arguments = (random.normal(16, 3).T, random.normal(9, 16), random.normal(16), random.normal(9))
+    settings = dict.fromkeys(("values", "normed", "survivors"), wanted)
+    torch.library.opcheck(torch.ops.mtp.screened_argmax, arguments, {"bits": bits, **settings})
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"weight": None}, TypeError, "weight must be a tensor, got NoneType"),
+        ({"weight": torch.ones(8)}, ValueError, r"weight must have shape \[vocabulary, width\]"),
+        ({"weight": torch.ones(0, 8)}, ValueError, "weight must have at least one row"),
+        ({"weight": torch.ones(4, 8).double()}, TypeError, "weight must have dtype"),
+        ({"bits": 2}, ValueError, "bits must be 8 or 4, got 2"),
+        ({"bits": "int8"}, TypeError, "bits must be an integer, got 'int8'"),
+        ({"eps": -1}, ValueError, "eps must not be negative"),
+        ({"norm_style": "plain"}, ValueError, "norm_style must be one of"),
+        ({"norm_weight": torch.ones(7)}, ValueError, "norm_weight must have shape .* match weight"),
+        ({"bias": torch.ones(5)}, ValueError, r"bias must have shape \[4\]"),
+        ({"bias": torch.ones(4, device="meta")}, ValueError, "bias is on meta, but weight"),
+        ({"calibration": [1.0]}, TypeError, "calibration must be a tensor, got list"),
+        ({"calibration": torch.ones(2, 7)}, ValueError, r"calibration .* got shape \[2, 7\]"),
+        ({"calibration": torch.ones(0, 8)}, ValueError, "calibration must have one or more rows"),
+        ({"calibration": torch.ones(2, 8).long()}, TypeError, "calibration must have dtype"),
+        ({"hidden": torch.ones(2, 7)}, ValueError, "to match hidden"),
+        ({"hidden": torch.ones(2, 8).half()}, TypeError, "weight must have dtype torch.float16"),
+        ({"hidden": [1.0]}, TypeError, "hidden must be a tensor, got list"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    arguments = {"weight": torch.ones(4, 8), "hidden": torch.ones(2, 8), **change}
+    hidden = arguments.pop("hidden")
+    with pytest.raises(error, match=message):
+        ScreenedHead(**arguments).argmax(hidden)
