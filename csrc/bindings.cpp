@@ -25,7 +25,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<HeadOutputs>(module, "HeadOutputs")
       .def(py::init<Address, Address, Address, Address>());
   py::class_<Screen>(module, "Screen")
-      .def(py::init<int, Matrix, Address, Address, Address, Matrix, Address, Matrix, Address,
+      .def(py::init<int, int, Matrix, Address, Address, Address, Matrix, Address, Address, Address,
                     Address, Address>());
   py::class_<Values>(module, "Values").def(py::init<DType, Matrix>());
   py::class_<Ids>(module, "Ids").def(py::init<Matrix, bool>());

@@ -106,13 +106,14 @@ void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan
 // A head's low-bit copy, and the scratch of one call. docs/screening.md defines the terms.
 struct Screen {
   int bits;
+  int tokens;
   Matrix codes;           // int8 [rows, bytes]; with 4 bits, byte j has columns j and bytes + j
   Address row_terms;      // fp32 [rows, 4] with 8 bits, [rows, 1] with 4
   Address mean;           // bf16 [depth]
   Address column_scales;  // bf16 [depth]
   Matrix planes;          // int8 [tokens * 2, bytes]; with 4 bits, token_tile / 2 more rows
   Address token_terms;    // fp32 [tokens, 4]
-  Matrix ceilings;        // ranks, uint16 [tokens, rows], in rows of whole 32 bytes
+  Address ceilings;       // ranks, uint16 [runs of 16 rows, tokens, 16]
   Address block_leaders;  // uint64 [tokens, row_blocks]
   Address cuts;           // uint64 [tokens]
   Address survivors;      // optional, int64 [tokens + 1]: for each token, then their union

@@ -98,6 +98,13 @@ def test_the_kernels_keep_the_rows_that_the_reference_keeps(screening_device, to
         torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=1)  # a ceiling on the border
 
 
+@pytest.mark.parametrize("tokens", [1, 7, 16, 31, 47, 64])
+def test_each_token_of_a_batch_gets_its_own_rows(screening_device, tokens):
+    hidden, weight = gaussian(screening_device, tokens, 34001, 136)
+    ours, plain = screened_and_plain(hard_heads.Case(hidden, weight))
+    assert_same(ours[:2], plain[:2])
+
+
 def test_survivors_are_few_and_their_union_counts_each_once(screening_device):
     hidden, weight = gaussian(screening_device)
     head = ScreenedHead(weight)

@@ -27,6 +27,20 @@ __device__ uint32_t rank_of(T value) {
   return raw & Bits::kSign ? Bits::kSign - magnitude : Bits::kSign + magnitude;
 }
 
+// The ranks of two values rounded to a 16-bit type, the first in the low half. A conversion gives
+// only the positive NaN with all bits set, whose rank is already the highest.
+template <typename T>
+__device__ uint32_t rank_pair(float2 values) {
+  uint32_t raw;
+  if constexpr (cuda::std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(raw) : "f"(values.y), "f"(values.x));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(raw) : "f"(values.y), "f"(values.x));
+  }
+  const uint32_t negative = raw >> 15 & 0x00010001;
+  return (raw ^ (negative * 0x7fff | 0x80008000)) + negative;
+}
+
 template <typename T>
 __device__ typename FloatBits<T>::Raw bits_of_rank(uint32_t rank) {
   constexpr uint32_t kSign = FloatBits<T>::kSign;

@@ -25,7 +25,7 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   int shared_bytes = 0;
-  int cluster_x = 1;
+  dim3 cluster = {};
 };
 
 // Our runtime is linked statically, so it does not share torch's idea of the current device.
@@ -51,10 +51,10 @@ void leave_room_for_a_ring(int device, Kernel kernel) {
              "set the shared-memory carve-out");
 }
 
-inline cudaLaunchAttribute cluster_attribute(int blocks) {
+inline cudaLaunchAttribute cluster_attribute(dim3 blocks) {
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;
-  attribute.val.clusterDim = {static_cast<unsigned>(blocks), 1, 1};
+  attribute.val.clusterDim = {blocks.x, blocks.y, 1};
   return attribute;
 }
 
@@ -70,7 +70,7 @@ void launch(const Queue& queue, const LaunchShape& shape, void (*kernel)(Params.
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster_x > 1) attributes[count++] = cluster_attribute(shape.cluster_x);
+  if (shape.cluster.x * shape.cluster.y > 1) attributes[count++] = cluster_attribute(shape.cluster);
 
   const cudaLaunchConfig_t config{shape.grid,
                                   dim3(shape.threads),

@@ -40,8 +40,9 @@ __global__ void __launch_bounds__(kThreads)
   using Reduce = cub::BlockReduce<float, kThreads>;
   __shared__ typename Reduce::TempStorage storage;
   const int token = blockIdx.x;
-  release_next_launch();
+  // In this order: the rescorer reads the ceilings while this launch runs.
   wait_for_previous_launch();
+  release_next_launch();
 
   // Each warp finds the leader for itself.
   ArgmaxKey leader = 0;
@@ -72,8 +73,8 @@ __global__ void __launch_bounds__(kThreads)
     guessed_cut_kernel(const Screen screen, int blocks, int guesses) {
   extern __shared__ ArgmaxKey leaders[];
   const int token = blockIdx.x;
-  release_next_launch();
   wait_for_previous_launch();
+  release_next_launch();
 
   for (int block = threadIdx.x; block < blocks; block += kThreads) {
     leaders[block] = pointer<ArgmaxKey>(screen.block_leaders)[token * blocks + block];

@@ -28,31 +28,32 @@ class EstimateEpilogue {
   }
 
   __device__ void consume(SumsOf<Code, kPlaneRows>& sums, int wave) {
-    const Matrix& ceilings = params_.screen.ceilings;
+    const Screen& screen = params_.screen;
+    const int warp_row = threadIdx.x / kWarpSize * kWarpRows;
+    if (warp_row >= tiling_.rows_in(wave)) return;
+    const int64_t run = (tiling_.first_row(wave) + warp_row) / kRunRows;
+    uint32_t* words = pointer<uint32_t>(screen.ceilings) + run * screen.tokens * kRunWords +
+                      Sums::row(0) % kRunRows;
+
 #pragma unroll
     for (int index = 0; index < kOwnTokens; ++index) {
       const int token = Sums::token(index * kPlanes) / kPlanes;
-      if (token >= ceilings.rows) continue;
-      const TokenTerms terms = pointer<TokenTerms>(params_.screen.token_terms)[token];
-      uint16_t* ranks =
-          pointer<uint16_t>(ceilings.data) + token * ceilings.row_stride + tiling_.first_row(wave);
+      const TokenTerms terms =
+          pointer<TokenTerms>(screen.token_terms)[min(token, screen.tokens - 1)];
+      float estimates[Sums::kHalves], highest[Sums::kHalves];
 #pragma unroll
       for (int half = 0; half < Sums::kHalves; ++half) {
-        if (Sums::row(half) >= tiling_.rows_in(wave)) continue;
         const RowTerms& row = rows_[half];
-        // A bias of +inf gives NaN with a sum that rounds to -inf, and NaN is the highest logit.
-        const float bias = biases_[half] == INFINITY ? nanf("") : biases_[half];
         const float product =
             fmaf(kPlaneBase, sums.at(half, index * kPlanes), sums.at(half, index * kPlanes + 1));
-        const float sum = fmaf(product, row.scale * terms.step, terms.offset);
-        uint32_t rank = rank_of(params_.bias.add(sum, bias));
-        leaders_[index].offer(rank, wave, half);
-        if constexpr (!kIsPacked<Code>) {
-          const float margin = fmaf(row.error, terms.length, row.mass * terms.step);
-          rank = rank_of(params_.bias.add(sum + margin, bias));
-        }
-        ranks[Sums::row(half)] = rank;
+        estimates[half] = fmaf(product, row.scale * terms.step, terms.offset);
+        highest[half] = fmaf(row.error, terms.length, fmaf(row.mass, terms.step, estimates[half]));
       }
+      const uint32_t ranks = ranks_of(estimates);
+      leaders_[index].offer(ranks & 0xffff, wave, 0);
+      leaders_[index].offer(ranks >> 16, wave, 1);
+      const uint32_t ceilings = kIsPacked<Code> ? ranks : ranks_of(highest);
+      if (token < screen.tokens) words[token * kRunWords] = ceilings;
     }
     load_rows(wave + 1);
   }
@@ -61,7 +62,7 @@ class EstimateEpilogue {
     const ArgmaxKey key =
         max_over_block<kColumns, kPlanes>(tiling_.multiplying_threads(), warp_keys_,
                                           [&](int index) { return leaders_[index].key(tiling_); });
-    if (threadIdx.x < params_.screen.ceilings.rows) {
+    if (threadIdx.x < params_.screen.tokens) {
       pointer<ArgmaxKey>(params_.screen.block_leaders)[threadIdx.x * gridDim.y + blockIdx.y] = key;
     }
   }
@@ -75,6 +76,9 @@ class EstimateEpilogue {
   __device__ void load_rows(int wave) {
 #pragma unroll
     for (int half = 0; half < Sums::kHalves; ++half) {
+      // A row past the end has codes of zero or stale ones, and must not lead.
+      rows_[half] = {};
+      biases_[half] = -INFINITY;
       if (Sums::row(half) >= tiling_.rows_in(wave)) continue;
       const int row = tiling_.first_row(wave) + Sums::row(half);
       biases_[half] = params_.bias.of_row(row);
@@ -84,6 +88,16 @@ class EstimateEpilogue {
         rows_[half] = pointer<RowTerms>(params_.screen.row_terms)[row];
       }
     }
+  }
+
+  // Bias::add and rank_of for both of this thread's rows at once.
+  __device__ uint32_t ranks_of(const float (&sums)[Sums::kHalves]) const {
+    float2 logits{sums[0], sums[1]};
+    if (params_.bias.round_first) logits = {round_to<T>(logits.x), round_to<T>(logits.y)};
+    // A bias of +inf gives NaN with a sum that rounds to -inf, and NaN is the highest logit.
+    logits.x += biases_[0] == INFINITY ? nanf("") : biases_[0];
+    logits.y += biases_[1] == INFINITY ? nanf("") : biases_[1];
+    return rank_pair<T>(logits);
   }
 
   const Params& params_;
@@ -120,6 +134,7 @@ void launch_estimate(const Queue& queue, const StreamPlan& plan, const EstimateP
 void estimate(const Queue& queue, const Product& product, const Screen& screen,
               const StreamPlan& plan) {
   check_leaders_fit(plan, screen.codes.rows);
+  require(plan.tile_rows % kRunRows == 0, "a screen's tiles must be whole runs");
   require(screen.planes.rows <= plan.token_tile, "the plan's token tile is too small");
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);

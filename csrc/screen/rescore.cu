@@ -10,10 +10,11 @@
 namespace mtp::screen {
 namespace {
 
-constexpr int kGroups = 4;
-constexpr int kThreads = kGroups * kGroupThreads;
-// The first group only multiplies: with few survivors, its chain of products is the longest path.
-constexpr int kLoadingThreads = kThreads - kGroupThreads;
+// The first groups multiply, and the others load.
+constexpr int kGroups = 2;
+constexpr int kMultiplyingThreads = kGroups * kGroupThreads;
+constexpr int kLoadingThreads = 256;
+constexpr int kThreads = kMultiplyingThreads + kLoadingThreads;
 constexpr int kStages = 4;
 // So that the launch before this one can run on the same multiprocessor.
 constexpr int kMaxRegisters = 96;
@@ -33,6 +34,7 @@ template <typename T, int kTokens>
 struct Gather {
   static constexpr int kSlabColumns = kSlabBytes / sizeof(T);
 
+  int count;
   int waves;
   int tile_rows;
   int slab_bytes;
@@ -40,7 +42,7 @@ struct Gather {
   int slabs_per_stage;
   int steps;
 
-  __device__ Gather(int count, int depth, int stage_bytes) {
+  __device__ Gather(int count, int depth, int stage_bytes) : count(count) {
     const int room = (stage_bytes / kSlabBytes - kTokens) / kWarpRows * kWarpRows;
     waves = ceil_div(count, min(room, kGroups * kGroupRows));
     tile_rows = ceil_div(count, waves * kWarpRows) * kWarpRows;
@@ -55,37 +57,44 @@ struct Gather {
   }
 };
 
-// With zeros in place of the source unless it is `present`. The hint fetches the next slab as well.
+// With zeros in place of the source unless it is `present`.
 __device__ void copy_vector(uint32_t target, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(present ? kVectorBytes : 0)
                : "memory");
 }
 
-// Eight threads copy one row of a slab.
+// Eight threads copy one row, through all of the stage's slabs.
 template <typename T, int kTokens>
 __device__ void load_stage(uint32_t stage, const Product& product, const Survivors& survivors,
                            const Gather<T, kTokens>& gather, int wave, int step) {
-  const int first = wave * gather.tile_rows;
-  const int rows = min(gather.tile_rows, survivors.count() - first);
-  const int all_rows = rows + product.activations.rows;
-  const int lines = all_rows * gather.slabs_in(step);
+  constexpr int kSlabColumns = Gather<T, kTokens>::kSlabColumns;
+  constexpr int kRowsAtOnce = kLoadingThreads / kVectorsPerRow;
   const int vector = threadIdx.x % kVectorsPerRow;
-  for (int line = (threadIdx.x - kGroupThreads) / kVectorsPerRow; line < lines;
-       line += kLoadingThreads / kVectorsPerRow) {
-    const int slab = line < all_rows ? 0 : line / all_rows;
-    const int index = line - slab * all_rows;
-    const bool is_weight = index < rows;
-    const T* source = is_weight ? pointer<T>(product.weight.data) +
-                                      survivors.row(first + index) * product.weight.row_stride
-                                : pointer<T>(product.activations.data) +
-                                      (index - rows) * product.activations.row_stride;
-    const int column =
-        ((step * gather.slabs_per_stage + slab) * kVectorsPerRow + vector) * kVectorSize<T>;
-    const bool present = column < product.weight.columns;
-    const int slab_row = is_weight ? index : gather.tile_rows + index - rows;
-    copy_vector(stage + slab * gather.slab_bytes + slab_offset(slab_row, vector),
-                source + (present ? column : 0), present);
+  const int column = step * gather.slabs_per_stage * kSlabColumns + vector * kVectorSize<T>;
+  const int slabs = gather.slabs_in(step);
+  // Only a row's last slab can reach past its end.
+  const bool ends_inside = column + (slabs - 1) * kSlabColumns < product.weight.columns;
+  const auto copy_row = [&](const Matrix& matrix, int row, int slab_row) {
+    const T* start = pointer<T>(matrix.data) + row * matrix.row_stride;
+    const T* source = start + column;
+    uint32_t target = stage + slab_offset(slab_row, vector);
+#pragma unroll 1
+    for (int slab = 1; slab < slabs; ++slab, source += kSlabColumns, target += gather.slab_bytes) {
+      copy_vector(target, source, true);
+    }
+    copy_vector(target, ends_inside ? source : start, ends_inside);
+  };
+
+  const int own = (threadIdx.x - kMultiplyingThreads) / kVectorsPerRow;
+  const int first = wave * gather.tile_rows;
+  const int rows = min(gather.tile_rows, gather.count - first);
+  for (int index = own; index < rows; index += kRowsAtOnce) {
+    copy_row(product.weight, survivors.row(first + index), index);
+  }
+  // From the other end, whose threads are idle when there are few rows.
+  for (int token = kRowsAtOnce - 1 - own; token < product.activations.rows; token += kRowsAtOnce) {
+    if (survivors.any_of(token)) copy_row(product.activations, token, gather.tile_rows + token);
   }
 }
 
@@ -100,13 +109,17 @@ __device__ void multiply_stage(TileSums<kTokens>& sums, const uint8_t* stage,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     const int first_row = warp * kWarpRows / kGroupRows * kGroupRows;
     if (first_row >= gather.tile_rows) return;
+    const uint64_t first_slab = hopper::slab_descriptor(shared_address(stage));
+    uint64_t weights = hopper::skip_bytes(first_slab, first_row * kSlabBytes);
+    uint64_t activations = hopper::skip_bytes(first_slab, tokens_offset);
+    // Here rather than in the loading threads, where it would wait for all loads in flight.
+    hopper::publish_shared_writes();
     hopper::pin(sums);
-#pragma unroll 1
+#pragma unroll 4
     for (int index = 0; index < slabs; ++index) {
-      const uint64_t slab =
-          hopper::slab_descriptor(shared_address(stage) + index * gather.slab_bytes);
-      hopper::multiply_slab<T>(sums, hopper::skip_bytes(slab, first_row * kSlabBytes),
-                               hopper::skip_bytes(slab, tokens_offset));
+      hopper::multiply_slab<T>(sums, weights, activations);
+      weights = hopper::skip_bytes(weights, gather.slab_bytes);
+      activations = hopper::skip_bytes(activations, gather.slab_bytes);
     }
     hopper::await_products();
     hopper::pin(sums);
@@ -121,21 +134,21 @@ __device__ void multiply_stage(TileSums<kTokens>& sums, const uint8_t* stage,
   }
 }
 
-// Raises `winners`, a key for each of this thread's slots, with a tile's logits.
+// Raises `winners`, a key for each of this thread's slots, with a tile's logits. A row counts
+// only for the tokens that it survived for, so a guess does not depend on the rest of the batch.
 template <typename T, int kTokens>
 __device__ void offer_tile(TileSums<kTokens>& sums, const Bias<T>& bias, const Survivors& survivors,
-                           int first, int end, ArgmaxKey* winners) {
+                           int first, int end, int tokens, ArgmaxKey* winners) {
   using Sums = TileSums<kTokens>;
 #pragma unroll
   for (int half = 0; half < Sums::kHalves; ++half) {
     const int index = first + Sums::row(half);
     if (index >= end) continue;
     const int row = survivors.row(index);
-    const uint32_t token_bits = survivors.token_bits(index);
     const float row_bias = bias.of_row(row);
 #pragma unroll
     for (int slot = 0; slot < Sums::kSlots; ++slot) {
-      if (!(token_bits & Survivors::bit_of(Sums::token(slot)))) continue;
+      if (Sums::token(slot) >= tokens || !survivors.is_for(index, Sums::token(slot))) continue;
       const T logit = bias.add(sums.at(half, slot), row_bias);
       winners[slot] = max(winners[slot], make_key(rank_of(logit), row));
     }
@@ -151,7 +164,7 @@ __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Sur
   const auto stage_of = [&](int load) { return ring + load % kStages * p.stage_bytes; };
   // Commits even when there is nothing left, so that waiting can count groups.
   const auto start_load = [&](int load) {
-    if (threadIdx.x >= kGroupThreads && load < gather.waves * gather.steps) {
+    if (threadIdx.x >= kMultiplyingThreads && load < gather.waves * gather.steps) {
       load_stage(shared_address(stage_of(load)), p.product, survivors, gather, load / gather.steps,
                  load % gather.steps);
     }
@@ -164,15 +177,13 @@ __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Sur
     for (int step = 0; step < gather.steps; ++step, ++load) {
       // After this barrier the stage is complete, and everyone has left the one before it.
       __pipeline_wait_prior(kStages - 2);
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-      if constexpr (kHopper) hopper::publish_shared_writes();
-#endif
       __syncthreads();
       start_load(load + kStages - 1);
       multiply_stage<T, kTokens, kHopper>(sums, stage_of(load), gather, step);
     }
     const int first = wave * gather.tile_rows;
-    offer_tile(sums, p.bias, survivors, first, min(first + gather.tile_rows, count), winners);
+    offer_tile(sums, p.bias, survivors, first, min(first + gather.tile_rows, count),
+               p.product.activations.rows, winners);
   }
 }
 
@@ -185,15 +196,14 @@ __global__ void __maxnreg__(kMaxRegisters)
   extern __shared__ uint8_t unaligned[];
   uint8_t* ring = unaligned + -shared_address(unaligned) % hopper::kSwizzleAlignment;
   Survivors& survivors = *reinterpret_cast<Survivors*>(ring + kStages * p.stage_bytes);
-  survivors.clear();
-  wait_for_previous_launch();
 
   survivors.find(p.screen);
   ArgmaxKey winners[TileSums<kTokens>::kSlots] = {};
   rescore_list<T, kTokens, kHopper>(p, ring, survivors, winners);
   release_next_launch();
-  const ArgmaxKey key = max_over_block<kTokens>(kThreads, reinterpret_cast<ArgmaxKey*>(ring),
-                                                [&](int slot) { return winners[slot]; });
+  const ArgmaxKey key =
+      max_over_block<kTokens>(kMultiplyingThreads, reinterpret_cast<ArgmaxKey*>(ring),
+                              [&](int slot) { return winners[slot]; });
   merge_winners<T>(key, p.product.activations.rows, gridDim.x, p.outputs);
 }
 

@@ -11,6 +11,10 @@ namespace mtp::screen {
 constexpr int kPlanes = 2;
 constexpr int kPlaneBase = 256;
 
+// Ceilings are stored in runs, each the rows of one warp. A word has the two rows of one thread.
+constexpr int kRunRows = 16;
+constexpr int kRunWords = kRunRows / 2;
+
 // In both, NaN marks values for which the proof does not hold. It makes a ceiling NaN, which beats
 // every cut, and a cut NaN, which is dropped.
 struct alignas(16) RowTerms {

@@ -5,49 +5,55 @@
 
 namespace mtp::screen {
 
-// Rows are dealt to the blocks in short runs, because likely tokens tend to have neighbouring ids.
-constexpr int kRunRows = 16;
-// The most rows that a block is dealt. There is room to list them all.
+// Rows are dealt to the blocks run by run, because likely tokens tend to have neighbouring ids.
+// This is the most that a block gets, and there is room to list them all.
 constexpr int kShareRows = 2048;
+constexpr int kShareRuns = kShareRows / kRunRows;
 constexpr int kMaxTokens = 64;
 
 // Lies in shared memory.
 class Survivors {
  public:
-  __device__ void clear() {
-    for (int i = threadIdx.x; i < kShareRows; i += blockDim.x) token_bits_[i] = 0;
+  // Called by all threads, whose number is a power of two from 256. Waits for the launch that finds
+  // the cuts. The list's order varies, which changes no row's logit.
+  __device__ void find(const Screen& screen) {
+    const int tokens = screen.tokens, rows = screen.codes.rows;
+    const int runs = ceil_div<int>(ceil_div(rows, kRunRows) - blockIdx.x, gridDim.x);
+
+    // A thread has one token and one half of each of its runs.
+    const int run_shift = 32 - __clz(kPacksPerRun * tokens - 1);
+    const int run_step = blockDim.x >> run_shift;
+    const int pack = threadIdx.x & ((1 << run_shift) - 1);
+    const int token = pack / kPacksPerRun;
+    Ranks ranks[kLoadsInFlight];
+    const auto for_each_run = [&](int first, auto use) {
+#pragma unroll
+      for (int slot = 0; slot < kLoadsInFlight; ++slot) {
+        const int run = first + slot * run_step + (threadIdx.x >> run_shift);
+        if (run < runs && token < tokens) use(ranks[slot], run);
+      }
+    };
+    const auto load = [&](Ranks& loaded, int run) {
+      const int64_t stored_run = run * gridDim.x + blockIdx.x;
+      loaded = pointer<Ranks>(screen.ceilings)[stored_run * tokens * kPacksPerRun + pack];
+    };
+
+    for_each_run(0, load);
+    if (threadIdx.x < kShareRuns * kPacksPerRun) listed_[threadIdx.x] = 0;
     if (threadIdx.x < kMaxTokens) token_counts_[threadIdx.x] = 0;
     if (threadIdx.x == 0) count_ = 0;
-  }
+    __syncthreads();
+    wait_for_previous_launch();
 
-  // Called by all threads. The list's order varies, which changes no row's logit.
-  __device__ void find(const Screen& screen) {
-    const int tokens = screen.ceilings.rows;
-    if (threadIdx.x < tokens) cuts_[threadIdx.x] = pointer<ArgmaxKey>(screen.cuts)[threadIdx.x];
-    const int runs =
-        ceil_div<int>(ceil_div<int>(screen.ceilings.columns, kRunRows) - blockIdx.x, gridDim.x);
-    const int packs_per_token = runs * kRunRows / kPack;
-    const int packs = tokens * packs_per_token;
-
-    for (int first = 0; first < packs; first += kLoadsInFlight * blockDim.x) {
-      Ranks ranks[kLoadsInFlight];
-      const auto for_each_pack = [&](auto use) {
-#pragma unroll
-        for (int slot = 0; slot < kLoadsInFlight; ++slot) {
-          const int pack = first + slot * blockDim.x + threadIdx.x;
-          if (pack < packs)
-            use(ranks[slot], pack / packs_per_token, pack % packs_per_token * kPack);
-        }
-      };
-      for_each_pack([&](Ranks& loaded, int token, int place) {
-        loaded =
-            *reinterpret_cast<const Ranks*>(pointer<uint16_t>(screen.ceilings.data) +
-                                            token * screen.ceilings.row_stride + row_at(place));
-      });
-      if (first == 0) __syncthreads();  // for the cuts, which have travelled with these loads
-      for_each_pack([&](const Ranks& loaded, int token, int place) {
-        if (highest(loaded) >= cuts_[token] >> 32)
-          admit(loaded, token, place, screen.ceilings.columns);
+    const ArgmaxKey cut = pointer<ArgmaxKey>(screen.cuts)[min(token, tokens - 1)];
+    for (int first = 0; first < runs; first += kLoadsInFlight * run_step) {
+      if (first > 0) for_each_run(first, load);
+      for_each_run(first, [&](const Ranks& loaded, int run) {
+        const int own_pack = run * kPacksPerRun + pack % kPacksPerRun;
+        const uint32_t passed =
+            highest(loaded) < cut >> 32 ? 0 : reaching(loaded, cut, own_pack, rows);
+        passed_[run][pack] = passed;
+        if (passed) admit(passed, token, own_pack);
       });
     }
     __syncthreads();
@@ -60,17 +66,24 @@ class Survivors {
 
   __device__ int count() const { return count_; }
   __device__ int row(int index) const { return row_at(places_[index]); }
-  // So that a guess does not depend on the rest of the batch. Tokens 32 apart share a bit.
-  __device__ uint32_t token_bits(int index) const { return token_bits_[places_[index]]; }
-  __device__ static uint32_t bit_of(int token) { return 1u << token % 32; }
+  __device__ bool any_of(int token) const { return token_counts_[token] > 0; }
+  __device__ bool is_for(int index, int token) const {
+    const int place = places_[index];
+    return passed_[place / kRunRows][token * kPacksPerRun + place / kPack % kPacksPerRun] >>
+               place % kPack &
+           1;
+  }
 
  private:
   static constexpr int kPack = 8;
+  static constexpr int kPacksPerRun = kRunRows / kPack;
   static constexpr int kLoadsInFlight = 8;
   using Ranks = Pack<uint16_t, kPack>;
 
+  // A place counts this block's ceilings of one token, in the order that they are stored.
   __device__ static int row_at(int place) {
-    return (place / kRunRows * gridDim.x + blockIdx.x) * kRunRows + place % kRunRows;
+    return (place / kRunRows * gridDim.x + blockIdx.x) * kRunRows + place % kRunRows / 2 +
+           place % 2 * kRunWords;
   }
 
   __device__ static uint32_t highest(const Ranks& ranks) {
@@ -79,23 +92,28 @@ class Survivors {
     return max(pair >> 16, pair & 0xffff);
   }
 
-  __device__ void admit(const Ranks& ranks, int token, int first_place, int rows) {
-    const int first_row = row_at(first_place);
+  // A bit for each of a pack's rows.
+  __device__ static uint32_t reaching(const Ranks& ranks, ArgmaxKey cut, int pack, int rows) {
+    const int first_row = row_at(pack * kPack);
     uint32_t passed = 0;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      passed |= (first_row + i < rows && make_key(ranks.get(i), first_row + i) >= cuts_[token])
-                << i;
+      const int row = first_row + i / 2 + i % 2 * kRunWords;
+      passed |= (row < rows && make_key(ranks.get(i), row) >= cut) << i;
     }
+    return passed;
+  }
+
+  __device__ void admit(uint32_t passed, int token, int pack) {
     atomicAdd(&token_counts_[token], __popc(passed));
-    for (; passed; passed &= passed - 1) {
-      const int place = first_place + __ffs(passed) - 1;
-      if (atomicOr(&token_bits_[place], bit_of(token)) == 0) places_[atomicAdd(&count_, 1)] = place;
+    uint32_t unlisted = passed & ~atomicOr(&listed_[pack], passed);
+    for (int index = atomicAdd(&count_, __popc(unlisted)); unlisted; unlisted &= unlisted - 1) {
+      places_[index++] = pack * kPack + __ffs(unlisted) - 1;
     }
   }
 
-  ArgmaxKey cuts_[kMaxTokens];
-  uint32_t token_bits_[kShareRows];
+  uint8_t passed_[kShareRuns][kMaxTokens * kPacksPerRun];
+  uint32_t listed_[kShareRuns * kPacksPerRun];
   uint16_t places_[kShareRows];
   int token_counts_[kMaxTokens];
   int count_;

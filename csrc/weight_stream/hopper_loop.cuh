@@ -62,17 +62,28 @@ struct DepthRange {
   }
 };
 
+// Every block reads all activations from L2, whose speed is not far above memory's. Where they are
+// many beside the weight's bytes, two blocks form a pair that reads them once, and moves in step.
+template <typename T, int kTokens>
+constexpr int kPairSize = sizeof(T) == 1 && kTokens >= 32 ? 2 : 1;
+
+// The second block of a pair may end on a tile past the last row, which loads no weights.
+template <int kPair>
+__device__ int waves_of_pair(const Tiling& tiling) {
+  return tiling.waves(blockIdx.y - blockIdx.y % kPair);
+}
+
 // The shuffle tells the compiler that the value is uniform, as wgmma's operands and branches must
 // be.
 __device__ inline int first_thread_of_warp() { return __shfl_sync(kFullWarp, threadIdx.x, 0); }
 
-template <typename T>
+template <typename T, int kPair>
 __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activations,
                            const Tiling& tiling, const Ring& ring, uint32_t base) {
   constexpr int kSlabColumns = kSlabBytes / sizeof(T);
   const int step_columns = ring.slabs_per_stage * kSlabColumns;
   const DepthRange range(tiling.depth, step_columns);
-  const int loads = tiling.waves() * range.steps;
+  const int loads = waves_of_pair<kPair>(tiling) * range.steps;
   // The weight is read once, so it should not push the activations or anything else out of L2.
   const uint64_t read_once = evict_first_policy();
   const uint64_t read_often = evict_normal_policy();
@@ -92,7 +103,14 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
     load_slabs(weights, 0, tiling.first_row_in_weight(load / range.steps), load, stage, read_once);
   };
   const auto load_activations = [&](int load, int stage) {
-    load_slabs(activations, ring.weight_bytes, 0, load, stage, read_often);
+    if constexpr (kPair == 1)
+      return load_slabs(activations, ring.weight_bytes, 0, load, stage, read_often);
+    const int column = load % range.steps * step_columns;
+#pragma unroll 1
+    for (int slab = (blockIdx.y + load) % kPair; slab < ring.slabs_per_stage; slab += kPair) {
+      load_box_for_pair(base + ring.slab(stage, slab) + ring.weight_bytes, activations, 0,
+                        column + slab * kSlabColumns, base + ring.filled(stage));
+    }
   };
 
   // Ask for some weights while the norm still runs, and fill the ring when it ends. Asking for more
@@ -154,7 +172,8 @@ __device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t 
                                Epilogue& epilogue) {
   const DepthRange range(tiling.depth, ring.slabs_per_stage * kSlabBytes / sizeof(T));
   const int group_offset = first_thread_of_warp() / kGroupThreads * kGroupRows * kSlabBytes;
-  const int waves = tiling.waves();
+  constexpr int kPair = kPairSize<T, kTokens>;
+  const int waves = waves_of_pair<kPair>(tiling);
   RingPosition position;
   for (int wave = 0; wave < waves; ++wave) {
     SumsOf<T, kTokens> sums{};
@@ -174,7 +193,10 @@ __device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t 
       }
       await_products();
       pin(sums);
-      if (threadIdx.x % kWarpSize == 0) arrive(base + ring.drained(position.stage));
+      if (const int lane = threadIdx.x % kWarpSize; lane < kPair) {
+        const uint32_t drained = base + ring.drained(position.stage);
+        kPair == 1 ? arrive(drained) : arrive_in_block(drained, lane);
+      }
     }
     epilogue.consume(sums, wave);
   }
@@ -187,6 +209,7 @@ __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
                          const Ring ring,
                          const __grid_constant__ typename Epilogue::Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kPair = kPairSize<T, kTokens>;
   extern __shared__ uint8_t unaligned[];
   uint8_t* shared = unaligned + -shared_address(unaligned) % kSwizzleAlignment;
   const uint32_t base = shared_address(shared);
@@ -199,21 +222,30 @@ __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
   }
   if (threadIdx.x < ring.stages) {
     init_barrier(base + ring.filled(threadIdx.x), 1);
-    init_barrier(base + ring.drained(threadIdx.x), tiling.multiplying_threads() / kWarpSize);
+    init_barrier(base + ring.drained(threadIdx.x),
+                 kPair * tiling.multiplying_threads() / kWarpSize);
     publish_shared_writes();
   }
   __syncthreads();
+  if constexpr (kPair > 1) {
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+  }
 
   Epilogue epilogue(params, tiling, shared);
   if (first_thread_of_warp() < loading_thread) {
     wait_for_previous_launch();
     multiply_tiles<T, kTokens>(tiling, ring, base, epilogue);
   } else {
-    if (threadIdx.x == loading_thread) load_tiles<T>(weights, activations, tiling, ring, base);
+    if (threadIdx.x == loading_thread)
+      load_tiles<T, kPair>(weights, activations, tiling, ring, base);
     __syncwarp();
     wait_for_previous_launch();
   }
+  // A block must not end while its partner can still signal it.
+  if constexpr (kPair > 1) __cluster_barrier_arrive();
   epilogue.finish();
+  if constexpr (kPair > 1) __cluster_barrier_wait();
 #else
   __trap();
 #endif

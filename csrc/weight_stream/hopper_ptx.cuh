@@ -13,7 +13,8 @@ __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
+// Makes the writes to shared memory that this thread can see visible to the copy engine and to
+// wgmma.
 __device__ inline void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -62,6 +63,24 @@ __device__ inline void load_box(uint32_t destination, const CUtensorMap& map, in
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
       "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// To the same places in both blocks of a cluster of two.
+__device__ inline void load_box_for_pair(uint32_t destination, const CUtensorMap& map, int row,
+                                         int column, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+__device__ inline void arrive_in_block(uint32_t barrier, int cluster_rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(cluster_rank)
       : "memory");
 }
 

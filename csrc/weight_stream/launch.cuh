@@ -35,13 +35,15 @@ void launch_hopper(const Queue& queue, const Products& products, const StreamPla
                           weight_bytes + kTokens * kSlabBytes};
   require(tiling.groups <= hopper::kMaxGroups<kTokens>, "the plan's tile is too tall");
   require(Epilogue::shared_bytes(tiling) <= ring.data_bytes(), "the plan's ring is too small");
+  constexpr int kPair = hopper::kPairSize<T, kTokens>;
+  require(plan.row_blocks % kPair == 0, "the plan's blocks do not pair up");
   select_device(queue.device);
   hopper::WeightMaps weights{};
   for (size_t i = 0; i < products.size(); ++i)
     weights.maps[i] = slab_map(products[i].weight, sizeof(T), plan.tile_rows);
   launch(queue,
          {dim3(plan.splits, plan.row_blocks), tiling.groups * kGroupThreads + kWarpSize,
-          ring.shared_bytes(), plan.splits},
+          ring.shared_bytes(), dim3(plan.splits, kPair)},
          hopper::weight_stream_kernel<T, kTokens, Epilogue>, weights,
          slab_map(products[0].activations, sizeof(T), tiling.tokens), tiling, ring, params);
 }

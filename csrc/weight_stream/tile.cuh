@@ -37,8 +37,8 @@ struct Tiling {
   int third_weight_row;
 
   // The grid is (splits, row blocks); a block's n-th tile is in wave n.
-  __device__ int waves() const {
-    return ceil_div<int>(ceil_div(rows, tile_rows) - blockIdx.y, gridDim.y);
+  __device__ int waves(unsigned block = blockIdx.y) const {
+    return ceil_div<int>(ceil_div(rows, tile_rows) - block, gridDim.y);
   }
   __device__ int first_row(int wave) const { return (wave * gridDim.y + blockIdx.y) * tile_rows; }
   __device__ int rows_in(int wave) const { return min(tile_rows, rows - first_row(wave)); }

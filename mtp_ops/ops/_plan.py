@@ -35,6 +35,8 @@ _PREFETCH_BYTES = 8 << 20
 # By bits. A screen's token tile has two planes for each token, and with 4 bits for each nibble.
 MAX_SCREENED_TOKENS = {8: 64, 4: 32}
 SCREEN_PLANES = 2
+RUN_ROWS = 16  # a screen's tiles are multiples of this
+_TALLEST_SCREEN_TILE = {8: 192, 4: 256}
 _MAX_SCREENED_DEPTH = 1 << 16  # past this the integer sums could overflow
 _EARLY_HEAD_STAGES = 1
 _EARLY_PROJECTION_STAGES = 2  # its stages are smaller
@@ -89,9 +91,9 @@ def for_screen(device: Device, tokens: int, weight: Tensor, bits: int) -> Plan |
     if head is None:
         return None
     if head.hopper:
-        return _hopper_head(device, max(tokens, 8) * rows_per_token, weight.shape[0])
+        return _hopper_screen(device, max(tokens, 8) * rows_per_token, weight.shape[0], bits)
     tile = max(tokens * rows_per_token, *_PORTABLE_TOKEN_TILES[2])
-    return _portable(device, tile, weight.shape[0], weight.element_size(), persistent=True)
+    return _portable(device, tile, weight.shape[0], 2, persistent=True, multiple=RUN_ROWS)
 
 
 def why_not_screened(weight: Tensor) -> str | None:
@@ -165,14 +167,20 @@ def _fits_hopper(device: Device, tokens: int, limit: int, weight: Tensor) -> boo
     return device.hopper and weight.element_size() == 2 and tokens <= limit
 
 
-def _even_tile_rows(rows: int, blocks: int, tallest: int) -> int:
+def _even_tile_rows(rows: int, blocks: int, tallest: int, multiple: int = 1) -> int:
     """The height that gives every block the same number of tiles, so that none idles at the end."""
     waves = ceil_div(rows, blocks * tallest)
-    return max(ceil_div(rows, blocks * waves), _MIN_TILE_ROWS)
+    return max(ceil_div(rows, blocks * waves * multiple) * multiple, _MIN_TILE_ROWS)
 
 
 def _portable(
-    device: Device, tokens: int, rows: int, element_bytes: int, *, persistent: bool
+    device: Device,
+    tokens: int,
+    rows: int,
+    element_bytes: int,
+    *,
+    persistent: bool,
+    multiple: int = 1,
 ) -> Plan | None:
     token_tile = next((n for n in _PORTABLE_TOKEN_TILES[element_bytes] if tokens <= n), None)
     if token_tile is None:
@@ -180,7 +188,7 @@ def _portable(
     block_bytes = _PORTABLE_STAGES * (_GROUP_ROWS + token_tile) * _SLAB_BYTES
     resident = min(device.shared_bytes // block_bytes, _PORTABLE_BLOCKS_PER_MULTIPROCESSOR)
     blocks = device.multiprocessors * resident
-    tile_rows = _even_tile_rows(rows, blocks, _GROUP_ROWS)
+    tile_rows = _even_tile_rows(rows, blocks, _GROUP_ROWS, multiple)
     tiles = ceil_div(rows, tile_rows)
     return Plan(False, token_tile, tile_rows, min(blocks, tiles) if persistent else tiles)
 
@@ -204,6 +212,18 @@ def _hopper_head(device: Device, tokens: int, rows: int) -> Plan:
     blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
     ring = _ring(device, token_tile, tile_rows)
     return Plan(True, token_tile, tile_rows, blocks, 1, *ring, _EARLY_HEAD_STAGES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _hopper_screen(device: Device, plane_rows: int, rows: int, bits: int) -> Plan:
+    token_tile = _hopper_token_tile(plane_rows)
+    tallest = min(_TALLEST_TILE[token_tile], _TALLEST_SCREEN_TILE[bits])
+    tile_rows = _even_tile_rows(rows, device.multiprocessors, tallest, RUN_ROWS)
+    pairs = min(
+        device.multiprocessors // 2, ceil_div(rows, 2 * tile_rows)
+    )  # the loop may pair blocks
+    ring = _ring(device, token_tile, tile_rows)
+    return Plan(True, token_tile, tile_rows, 2 * pairs, 1, *ring, _EARLY_HEAD_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,6 @@ from mtp_ops.ops._screen_copy import LowBitCopy
 from mtp_ops.ops.lm_head_argmax import HeadCall
 
 BITS = {"int8": 8, "int4": 4}
-_CEILING_ROW_MULTIPLE = 16
 
 
 class _Call(NamedTuple):
@@ -113,15 +112,14 @@ def _kernel(call: _Call) -> tuple[Tensor, ...]:
     assert flat.normed is not None
     counts = flat.tokens.new_empty(call.tokens + 1) if call.survivors else None
     keys = flat.tokens.new_empty(call.tokens + 1)
-    planes, token_terms, ceilings, block_leaders, cuts = _scratch(copy, plan, call.tokens)
+    planes, *scratch = _scratch(copy, plan, call.tokens)
     screen = _cuda.extension.Screen(
         call.bits,
+        call.tokens,
         _cuda.matrix(copy.codes),
         *map(_cuda.address, (copy.row_terms, copy.mean, copy.column_scales)),
         _cuda.matrix(planes),
-        token_terms.data_ptr(),
-        _cuda.matrix(ceilings),
-        *map(_cuda.address, (block_leaders, cuts, counts)),
+        *map(_cuda.address, (*scratch, counts)),
     )
     outputs = _cuda.extension.HeadOutputs(
         *map(_cuda.address, (flat.tokens, flat.values, None, keys))
@@ -144,11 +142,10 @@ def _scratch(copy: LowBitCopy, plan: _plan.Plan, tokens: int) -> tuple[Tensor, .
     """As ``Screen`` in csrc/kernels.h describes it."""
     (rows, row_bytes), new = copy.codes.shape, copy.codes.new_empty
     low_nibbles_row = plan.token_tile // 2 if copy.bits == 4 else 0
-    padded_rows = _plan.ceil_div(rows, _CEILING_ROW_MULTIPLE) * _CEILING_ROW_MULTIPLE
     return (
         new(low_nibbles_row + _plan.SCREEN_PLANES * tokens, row_bytes),
         new(tokens, 4, dtype=torch.float32),
-        new(tokens, padded_rows, dtype=torch.int16)[:, :rows],
+        new(_plan.ceil_div(rows, _plan.RUN_ROWS), tokens, _plan.RUN_ROWS, dtype=torch.int16),
         new(tokens, plan.row_blocks, dtype=torch.int64),
         new(tokens, dtype=torch.int64),
     )
