@@ -11,8 +11,10 @@ from checkpoints import VOCABULARY, checkpoint, edited
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import compile_passes
+
 ROOT = Path(__file__).parents[1]
-GENERATING, COMPILING = re.findall(
+GENERATING, COMPILING, SCREENING = re.findall(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
 )
 
@@ -45,6 +47,13 @@ def test_the_backend_example_fuses_and_gives_eagers_tokens(capsys):
     names = run(COMPILING)
     assert torch.equal(names["tokens"], names["head"](names["ids"], names["hidden"]))
     assert "eh_proj x1, lm_head_argmax x1" in capsys.readouterr().out
+
+
+def test_the_screening_example_gives_the_same_tokens():
+    with compile_passes.record() as report:
+        names = run(COMPILING + "unscreened = tokens\n" + SCREENING)
+    assert torch.equal(names["tokens"], names["unscreened"])
+    assert report.screens == {"int8": 1}
 
 
 def test_the_decoder_example_gives_transformers_tokens(folder):

@@ -3,19 +3,16 @@
 #include <algorithm>
 
 #include "head/leaders.cuh"
-#include "screen/survivors.cuh"
+#include "screen/gather.cuh"
 #include "weight_stream/hopper_loop.cuh"
 #include "weight_stream/portable_loop.cuh"
 
 namespace mtp::screen {
 namespace {
 
-// The first groups multiply, and the others load.
-constexpr int kGroups = 2;
-constexpr int kMultiplyingThreads = kGroups * kGroupThreads;
-constexpr int kLoadingThreads = 256;
-constexpr int kThreads = kMultiplyingThreads + kLoadingThreads;
-constexpr int kStages = 4;
+// The first threads multiply, and the others gather.
+constexpr int kMultiplyingThreads = kTallestGather / kGroupRows * kGroupThreads;
+constexpr int kThreads = kMultiplyingThreads + kGatherThreads;
 // So that the launch before this one can run on the same multiprocessor.
 constexpr int kMaxRegisters = 96;
 constexpr int kSpareSharedBytes = 4096;
@@ -29,106 +26,38 @@ struct RescoreParams {
   int stage_bytes;
 };
 
-// Equal tiles over a block's list. The lower they are, the more of the depth a stage holds.
-template <typename T, int kTokens>
-struct Gather {
-  static constexpr int kSlabColumns = kSlabBytes / sizeof(T);
-
-  int count;
-  int waves;
-  int tile_rows;
-  int slab_bytes;
-  int slabs;
-  int slabs_per_stage;
-  int steps;
-
-  __device__ Gather(int count, int depth, int stage_bytes) : count(count) {
-    const int room = (stage_bytes / kSlabBytes - kTokens) / kWarpRows * kWarpRows;
-    waves = ceil_div(count, min(room, kGroups * kGroupRows));
-    tile_rows = ceil_div(count, waves * kWarpRows) * kWarpRows;
-    slab_bytes = (tile_rows + kTokens) * kSlabBytes;
-    slabs = ceil_div(depth, kSlabColumns);
-    slabs_per_stage = stage_bytes / slab_bytes;
-    steps = ceil_div(slabs, slabs_per_stage);
-  }
-
-  __device__ int slabs_in(int step) const {
-    return min(slabs_per_stage, slabs - step * slabs_per_stage);
-  }
-};
-
-// With zeros in place of the source unless it is `present`.
-__device__ void copy_vector(uint32_t target, const void* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(present ? kVectorBytes : 0)
-               : "memory");
-}
-
-// Eight threads copy one row, through all of the stage's slabs.
-template <typename T, int kTokens>
-__device__ void load_stage(uint32_t stage, const Product& product, const Survivors& survivors,
-                           const Gather<T, kTokens>& gather, int wave, int step) {
-  constexpr int kSlabColumns = Gather<T, kTokens>::kSlabColumns;
-  constexpr int kRowsAtOnce = kLoadingThreads / kVectorsPerRow;
-  const int vector = threadIdx.x % kVectorsPerRow;
-  const int column = step * gather.slabs_per_stage * kSlabColumns + vector * kVectorSize<T>;
-  const int slabs = gather.slabs_in(step);
-  // Only a row's last slab can reach past its end.
-  const bool ends_inside = column + (slabs - 1) * kSlabColumns < product.weight.columns;
-  const auto copy_row = [&](const Matrix& matrix, int row, int slab_row) {
-    const T* start = pointer<T>(matrix.data) + row * matrix.row_stride;
-    const T* source = start + column;
-    uint32_t target = stage + slab_offset(slab_row, vector);
-#pragma unroll 1
-    for (int slab = 1; slab < slabs; ++slab, source += kSlabColumns, target += gather.slab_bytes) {
-      copy_vector(target, source, true);
-    }
-    copy_vector(target, ends_inside ? source : start, ends_inside);
-  };
-
-  const int own = (threadIdx.x - kMultiplyingThreads) / kVectorsPerRow;
-  const int first = wave * gather.tile_rows;
-  const int rows = min(gather.tile_rows, gather.count - first);
-  for (int index = own; index < rows; index += kRowsAtOnce) {
-    copy_row(product.weight, survivors.row(first + index), index);
-  }
-  // From the other end, whose threads are idle when there are few rows.
-  for (int token = kRowsAtOnce - 1 - own; token < product.activations.rows; token += kRowsAtOnce) {
-    if (survivors.any_of(token)) copy_row(product.activations, token, gather.tile_rows + token);
-  }
-}
+// After this, a stage is complete, and the one before it is free. The two kinds of thread meet here
+// from different code.
+__device__ void sync_on_stage() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
 // A group reads 64 rows even of a lower tile. What lies past it gives sums that nobody uses.
 template <typename T, int kTokens, bool kHopper>
 __device__ void multiply_stage(TileSums<kTokens>& sums, const uint8_t* stage,
-                               const Gather<T, kTokens>& gather, int step) {
-  const int tokens_offset = gather.tile_rows * kSlabBytes;
-  const int warp = hopper::first_thread_of_warp() / kWarpSize;
-  const int slabs = gather.slabs_in(step);
+                               const GatherPlan& plan, int warp, int slabs) {
+  const int tokens_offset = plan.tile_rows * kSlabBytes;
   if constexpr (kHopper) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    const int first_row = warp * kWarpRows / kGroupRows * kGroupRows;
-    if (first_row >= gather.tile_rows) return;
+    const int first_row = warp * kWarpRows & -kGroupRows;
+    if (first_row >= plan.tile_rows) return;
     const uint64_t first_slab = hopper::slab_descriptor(shared_address(stage));
     uint64_t weights = hopper::skip_bytes(first_slab, first_row * kSlabBytes);
     uint64_t activations = hopper::skip_bytes(first_slab, tokens_offset);
-    // Here rather than in the loading threads, where it would wait for all loads in flight.
     hopper::publish_shared_writes();
     hopper::pin(sums);
-#pragma unroll 4
+#pragma unroll 2
     for (int index = 0; index < slabs; ++index) {
       hopper::multiply_slab<T>(sums, weights, activations);
-      weights = hopper::skip_bytes(weights, gather.slab_bytes);
-      activations = hopper::skip_bytes(activations, gather.slab_bytes);
+      weights = hopper::skip_bytes(weights, plan.slab_bytes);
+      activations = hopper::skip_bytes(activations, plan.slab_bytes);
     }
     hopper::await_products();
     hopper::pin(sums);
 #else
     __trap();
 #endif
-  } else if (warp * kWarpRows < gather.tile_rows) {
+  } else if (warp * kWarpRows < plan.tile_rows) {
     for (int index = 0; index < slabs; ++index) {
-      const uint8_t* slab = stage + index * gather.slab_bytes;
+      const uint8_t* slab = stage + index * plan.slab_bytes;
       portable::multiply_slab<T>(sums, slab, slab + tokens_offset);
     }
   }
@@ -160,30 +89,34 @@ __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Sur
                              ArgmaxKey* winners) {
   const int count = __shfl_sync(kFullWarp, survivors.count(), 0);  // as a uniform value
   if (count == 0) return;
-  const Gather<T, kTokens> gather(count, p.product.weight.columns, p.stage_bytes);
-  const auto stage_of = [&](int load) { return ring + load % kStages * p.stage_bytes; };
-  // Commits even when there is nothing left, so that waiting can count groups.
-  const auto start_load = [&](int load) {
-    if (threadIdx.x >= kMultiplyingThreads && load < gather.waves * gather.steps) {
-      load_stage(shared_address(stage_of(load)), p.product, survivors, gather, load / gather.steps,
-                 load % gather.steps);
-    }
-    __pipeline_commit();
-  };
+  const GatherPlan plan(count, p.stage_bytes, kTokens, p.product.weight.columns * sizeof(T));
+  const int warp = hopper::first_thread_of_warp() / kWarpSize;
 
-  for (int load = 0; load < kStages - 1; ++load) start_load(load);
-  for (int wave = 0, load = 0; wave < gather.waves; ++wave) {
-    TileSums<kTokens> sums{};
-    for (int step = 0; step < gather.steps; ++step, ++load) {
-      // After this barrier the stage is complete, and everyone has left the one before it.
-      __pipeline_wait_prior(kStages - 2);
-      __syncthreads();
-      start_load(load + kStages - 1);
-      multiply_stage<T, kTokens, kHopper>(sums, stage_of(load), gather, step);
+  if (warp >= kMultiplyingThreads / kWarpSize) {
+    Gather<T, kTokens> gather(plan, p.product, survivors, shared_address(ring),
+                              threadIdx.x - kMultiplyingThreads);
+#pragma unroll 1
+    for (int stage = 1; stage < kGatherStages; ++stage) gather.start_stage();
+    for (int first = 0; first < count; first += plan.tile_rows) {
+      for (int slab = 0; slab < plan.slabs; slab += plan.slabs_per_stage) {
+        __pipeline_wait_prior(kGatherStages - 2);
+        sync_on_stage();
+        gather.start_stage();
+      }
     }
-    const int first = wave * gather.tile_rows;
-    offer_tile(sums, p.bias, survivors, first, min(first + gather.tile_rows, count),
-               p.product.activations.rows, winners);
+    return;
+  }
+
+  uint32_t stage = 0;
+  for (int first = 0; first < count; first += plan.tile_rows) {
+    TileSums<kTokens> sums{};
+    for (int slab = 0; slab < plan.slabs; slab += plan.slabs_per_stage, ++stage) {
+      sync_on_stage();
+      multiply_stage<T, kTokens, kHopper>(sums, ring + stage % kGatherStages * p.stage_bytes, plan,
+                                          warp, min(plan.slabs_per_stage, plan.slabs - slab));
+    }
+    offer_tile(sums, p.bias, survivors, first, min(first + plan.tile_rows, count), p.screen.tokens,
+               winners);
   }
 }
 
@@ -195,7 +128,7 @@ __global__ void __maxnreg__(kMaxRegisters)
     rescore_kernel(const __grid_constant__ RescoreParams<T> p) {
   extern __shared__ uint8_t unaligned[];
   uint8_t* ring = unaligned + -shared_address(unaligned) % hopper::kSwizzleAlignment;
-  Survivors& survivors = *reinterpret_cast<Survivors*>(ring + kStages * p.stage_bytes);
+  Survivors& survivors = *reinterpret_cast<Survivors*>(ring + kGatherStages * p.stage_bytes);
 
   survivors.find(p.screen);
   ArgmaxKey winners[TileSums<kTokens>::kSlots] = {};
@@ -228,13 +161,14 @@ void rescore(const Queue& queue, const Product& product, const Screen& screen, b
   constexpr int kFixedBytes = hopper::kSwizzleAlignment + sizeof(Survivors);
   const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device) -
                    kFixedBytes - kSpareSharedBytes;
-  const int stage_bytes = room / kStages / hopper::kSwizzleAlignment * hopper::kSwizzleAlignment;
+  const int stage_bytes =
+      room / kGatherStages / hopper::kSwizzleAlignment * hopper::kSwizzleAlignment;
   const int rows = product.weight.rows;
   const int blocks = std::clamp(device_attribute(cudaDevAttrMultiProcessorCount, queue.device),
                                 ceil_div(rows, kShareRows), ceil_div(rows, kRunRows));
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);
-    launch(queue, {dim3(blocks), kThreads, kFixedBytes + kStages * stage_bytes},
+    launch(queue, {dim3(blocks), kThreads, kFixedBytes + kGatherStages * stage_bytes},
            choose_kernel<T>(hopper, product.activations.rows),
            RescoreParams<T>{product, Bias<T>(product), screen, outputs, stage_bytes});
   });
