@@ -129,7 +129,7 @@ def _compile_piece(
         run = compat.compile_with_inductor(module, examples, inductor_options)
     described.fusions, described.misses = found.fusions, found.misses
     described.screens = found.screens
-    run = screening.watching(run, found.screened_inputs)
+    run = screening.watching(run, found)
     if boundary:
         run = boundary.enforce(run)
 

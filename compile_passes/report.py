@@ -60,7 +60,7 @@ class Report:
         misses = of_graphs + [miss for piece in self._pieces() for miss in piece.misses]
         explained = self.screens or any(miss.startswith(screening.NAME) for miss in misses)
         if any(graph.screen for graph in self._graphs) and not explained:
-            misses.append("Nothing was screened, because no LM head was fused with an argmax.")
+            misses.append("The screen option is unused: no LM head was fused with an argmax.")
         return misses
 
     @property

@@ -43,15 +43,18 @@ def note_weights(graph: Graph) -> None:
             findings.note_screened_input(index)
 
 
-def watching(run: Callable[..., Any], indices: list[int]) -> Callable[..., Any]:
+def watching(run: Callable[..., Any], found: findings.Findings) -> Callable[..., Any]:
     """Inductor may pass the op an alias of its weight, which would not show writes to it."""
 
     def watch_and_run(*args: Any) -> Any:
-        for index in indices:
-            _screen_store.watch(args[index])
+        for index in found.screened_inputs:
+            # Only a real tensor shows that it cannot be watched.
+            if _screen_store.watch(args[index]) is None and found.screens:
+                found.screens.clear()
+                found.misses.append(f"{NAME}: not used, because {_screen_store.UNWATCHABLE}.")
         return run(*args)
 
-    return watch_and_run if indices else run
+    return watch_and_run if found.screened_inputs else run
 
 
 def _weight(head: Node) -> torch.Tensor:

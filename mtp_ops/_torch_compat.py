@@ -27,8 +27,17 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+def version_key(tensor: Tensor) -> int:
+    """The same for a tensor and its views. Another tensor may get it when they are gone."""
+    return (tensor if tensor._base is None else tensor._base)._cdata
+
+
+def version_proxy(tensor: Tensor) -> Tensor:
+    """An empty tensor with the same count of writes. A weak reference would stop a swap."""
+    with torch.inference_mode(False):
+        proxy = tensor.detach()
+        proxy.data = proxy.new_empty(0)
+    return proxy
 
 
 def mark_first_dimensions_dynamic(arguments: Any) -> None:

@@ -23,6 +23,7 @@ class Case(NamedTuple):
 
 
 def copy_of(weight, bits=8):
+    _screen_store.watch(weight)
     return _screen_store.copy_of(weight, bits, lambda: None)
 
 
@@ -114,6 +115,21 @@ def narrow_win(dtype, device="cpu"):
     case = Case(hidden, weight, bias).to(device)
     assert mtp_ops.lm_head_argmax(case.hidden, case.weight, bias=case.bias).item() == 0
     return case
+
+
+def coarse_activations(dtype):
+    """The weights quantise exactly, and one huge channel leaves the others a step or two."""
+    random = Random(0, dtype, "cpu")
+    weight, hidden = random.signs(200, 8) / 2, random.normal(64, 8)
+    hidden[:, 0] = 3e4
+    return Case(hidden, torch.cat([weight, -weight]))
+
+
+def nearly_equal_rows(dtype):
+    """The rows differ by less than the rounding of their sums."""
+    random = Random(0, dtype, "cpu")
+    row = random.normal(512).bfloat16().to(dtype)
+    return Case(random.normal(64, 512), row * (1 + random.normal(400, 512, scale=1e-7)))
 
 
 @st.composite

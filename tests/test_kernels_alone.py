@@ -106,6 +106,7 @@ def test_screen(monkeypatch, path, dtype, tokens, rows, width):
     random = Random(0, dtype, "cpu")
 
     def op(hidden, weight):
+        weight = torch.nn.Parameter(weight)
         tokens, values, _, counts = torch.ops.mtp.screened_argmax(
             hidden, weight, values=True, survivors=True
         )

@@ -60,9 +60,9 @@ def _write_in_inference_mode(layer):
         layer.weight.neg_()
 
 
-def _optimise(layer):
+def _optimise(layer, fused=False):
     layer.weight.grad = torch.randn_like(layer.weight)
-    torch.optim.SGD(layer.parameters(), lr=1).step()
+    torch.optim.SGD(layer.parameters(), lr=1, fused=fused).step()
 
 
 def _write_unseen(layer):
@@ -72,6 +72,7 @@ def _write_unseen(layer):
 
 WRITES = [
     _load, _write_in_inference_mode, _optimise, _write_unseen,
+    lambda layer: _optimise(layer, fused=True),
     lambda layer: layer.weight[100:].mul_(-2),
     lambda layer: layer.state_dict()["weight"].neg_(),
 ]  # fmt: skip
@@ -173,6 +174,58 @@ def test_a_weight_that_cannot_be_watched_is_not_screened(device):
         _load(layer)
         assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, layer.weight))
         assert (head.nbytes, head.survivors(hidden).union) == (0, ROWS)
+
+
+def test_a_weight_that_cannot_be_watched_is_reported():
+    with torch.inference_mode(), pytest.warns(RuntimeWarning, match="inference_mode"):
+        layer, hidden = layer_and_hidden("cpu")
+        report = compile_passes.explain(_by_option(layer, ROWS), hidden)
+    assert not report.screens
+    assert ["inference_mode" in miss for miss in report.misses] == [True]
+
+
+def test_a_buffer_of_compiled_code_gets_no_copy():
+    (first, hidden), (second, _) = layer_and_hidden("cpu"), layer_and_hidden("cpu")
+
+    @torch.compile
+    def run(hidden):
+        tokens = torch.ops.mtp.screened_argmax(hidden, first.weight * 2)[0]
+        return torch.ops.mtp.screened_argmax(hidden, second.weight * (tokens[0] >= 0))[0]
+
+    with pytest.warns(RuntimeWarning, match="neither a parameter nor"):
+        assert_same(run(hidden), mtp_ops.lm_head_argmax(hidden, second.weight))
+
+
+def test_a_screened_parameter_can_still_be_swapped():
+    layer, hidden = layer_and_hidden("cpu")
+    head = ScreenedHead(layer.weight)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        for change in (_load, nn.Module.half, _load):
+            change(layer)
+            hidden = hidden.to(layer.weight)
+            assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, layer.weight))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def test_a_refresh_waits_for_an_offloaded_weight_to_return():
+    layer, hidden = layer_and_hidden("cpu")
+    head, storage = ScreenedHead(layer.weight), layer.weight.untyped_storage()
+    storage.resize_(0)
+    mtp_ops.refresh_screens()
+    assert storage.nbytes() == 0
+    storage.resize_(layer.weight.nbytes)
+    layer.weight.data.normal_()
+    assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, layer.weight))
+
+
+def test_an_optimiser_leaves_the_copy_of_a_frozen_weight_alone(builds):
+    layer, hidden = layer_and_hidden("cpu")
+    head = ScreenedHead(layer.weight)
+    torch.optim.SGD(layer.parameters(), fused=True).step()
+    head.argmax(hidden)
+    assert builds == [8]
 
 
 def test_a_failed_build_is_not_used(monkeypatch):

@@ -11,7 +11,7 @@ from oracle import DTYPES, Random, assert_same, lay_out
 
 import mtp_ops
 from mtp_ops import ScreenedHead
-from mtp_ops.ops import _cuda, _plan, _screen_bound
+from mtp_ops.ops import _cuda, _plan, _screen_bound, _screen_store
 from mtp_ops.ops._linear import Linear
 
 HALVES = DTYPES[1:]
@@ -34,6 +34,7 @@ def gaussian(device, tokens=5, rows=4099, width=256, dtype=torch.bfloat16):
 
 
 def screened_and_plain(case, bits=8, **settings):
+    _screen_store.watch(case.weight)
     arguments = (case.hidden, case.weight, case.norm_weight, case.bias)
     return (
         torch.ops.mtp.screened_argmax(*arguments, bits=bits, values=True, **settings),
@@ -51,11 +52,40 @@ def test_8_bits_give_the_unscreened_token(screening_device, dtype, data, round_b
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @given(data=st.data(), round_before_bias=st.booleans())
-def test_no_logit_is_above_its_ceiling(dtype, data, round_before_bias):
+def test_no_logit_is_above_its_ceiling_or_below_its_cut(dtype, data, round_before_bias):
     hidden, weight, bias, _ = data.draw(hard_heads.cases([dtype]))
     linear, copy = Linear(weight, bias, round_before_bias), copy_of(weight)
-    ceilings = _screen_bound.ceilings(copy, linear, _screen_bound.estimate(copy, hidden))
-    assert bool(((linear.matmul(hidden) <= ceilings) | ceilings.isnan()).all())
+    logits, estimates = linear.matmul(hidden), _screen_bound.estimate(copy, hidden)
+    ceilings = _screen_bound.ceilings(copy, linear, estimates)
+    assert bool(((logits <= ceilings) | ceilings.isnan()).all())
+    rows = torch.arange(len(hidden))[:, None] % len(weight)
+    cuts = _screen_bound.cuts(copy, linear, hidden, estimates, rows)
+    assert not (logits.gather(1, rows) < cuts).any()
+
+
+@pytest.mark.parametrize(
+    ("make_case", "term"),
+    [(hard_heads.coarse_activations, "mass"), (hard_heads.nearly_equal_rows, "drift")],
+)
+def test_a_bound_without_one_of_its_small_terms_loses_winners(make_case, term):
+    case = make_case(torch.float32)
+    assert_same(*(results[0] for results in screened_and_plain(case)))
+    _, error, mass, drift = copy_of(case.weight).row_terms.unbind(1)
+    if term == "mass":
+        mass.zero_()
+    else:
+        error.sub_(drift)
+        drift.zero_()
+    assert not torch.equal(*(results[0] for results in screened_and_plain(case)))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_row_past_the_end_never_leads(screening_device, bits):
+    """Every sum overflows fp16, as the mean row's alone would."""
+    weight = Random(0, torch.float16, screening_device).normal(1001, 64, scale=0.1) + 8
+    case = hard_heads.Case(torch.full_like(weight[:1], 200), weight, weight[:, 0] * 0)
+    ours, plain = screened_and_plain(case, bits, round_before_bias=True)
+    assert_same(ours[:2], plain[:2])
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -242,9 +272,11 @@ def test_rows_past_32_bits_of_offset():
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("wanted", [False, True])
+@pytest.mark.filterwarnings("ignore:A head is not screened")  # opcheck copies some weights
 def test_opcheck(device, bits, wanted):
     random = Random(0, torch.bfloat16, device)
-    arguments = (random.normal(16, 3).T, random.normal(9, 16), random.normal(16), random.normal(9))
+    weight = torch.nn.Parameter(random.normal(9, 16), requires_grad=False)
+    arguments = (random.normal(16, 3).T, weight, random.normal(16), random.normal(9))
     settings = dict.fromkeys(("values", "normed", "survivors"), wanted)
     torch.library.opcheck(torch.ops.mtp.screened_argmax, arguments, {"bits": bits, **settings})
 

@@ -83,8 +83,7 @@ __device__ void merge_winners(ArgmaxKey key, int tokens, int blocks, const HeadO
   using DeviceWord = cuda::atomic_ref<ArgmaxKey, cuda::thread_scope_device>;
   ArgmaxKey* device_keys = pointer<ArgmaxKey>(outputs.scratch);
   const int token = threadIdx.x;
-  if (token < tokens && key)
-    DeviceWord(device_keys[token]).fetch_max(key, cuda::memory_order_relaxed);
+  if (token < tokens) DeviceWord(device_keys[token]).fetch_max(key, cuda::memory_order_relaxed);
   __syncthreads();
 
   // The last block to arrive turns the keys into tokens.

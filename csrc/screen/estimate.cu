@@ -31,6 +31,9 @@ class EstimateEpilogue {
     const Screen& screen = params_.screen;
     const int warp_row = threadIdx.x / kWarpSize * kWarpRows;
     if (warp_row >= tiling_.rows_in(wave)) return;
+    // A row past the end gets rank zero, below any real row's, so that it cannot lead.
+    const uint32_t real_rows = (Sums::row(0) < tiling_.rows_in(wave) ? 0x0000ffff : 0) |
+                               (Sums::row(1) < tiling_.rows_in(wave) ? 0xffff0000 : 0);
     const int64_t run = (tiling_.first_row(wave) + warp_row) / kRunRows;
     uint32_t* words = pointer<uint32_t>(screen.ceilings) + run * screen.tokens * kRunWords +
                       Sums::row(0) % kRunRows;
@@ -49,7 +52,7 @@ class EstimateEpilogue {
         estimates[half] = fmaf(product, row.scale * terms.step, terms.offset);
         highest[half] = fmaf(row.error, terms.length, fmaf(row.mass, terms.step, estimates[half]));
       }
-      const uint32_t ranks = ranks_of(estimates);
+      const uint32_t ranks = ranks_of(estimates) & real_rows;
       leaders_[index].offer(ranks & 0xffff, wave, 0);
       leaders_[index].offer(ranks >> 16, wave, 1);
       const uint32_t ceilings = kIsPacked<Code> ? ranks : ranks_of(highest);
@@ -76,9 +79,6 @@ class EstimateEpilogue {
   __device__ void load_rows(int wave) {
 #pragma unroll
     for (int half = 0; half < Sums::kHalves; ++half) {
-      // A row past the end has codes of zero or stale ones, and must not lead.
-      rows_[half] = {};
-      biases_[half] = -INFINITY;
       if (Sums::row(half) >= tiling_.rows_in(wave)) continue;
       const int row = tiling_.first_row(wave) + Sums::row(half);
       biases_[half] = params_.bias.of_row(row);
@@ -103,8 +103,8 @@ class EstimateEpilogue {
   const Params& params_;
   const Tiling& tiling_;
   ArgmaxKey* warp_keys_;
-  RowTerms rows_[Sums::kHalves];
-  float biases_[Sums::kHalves];
+  RowTerms rows_[Sums::kHalves] = {};
+  float biases_[Sums::kHalves] = {};
   Leader<T> leaders_[kOwnTokens];
 };
 

@@ -42,6 +42,15 @@ def ceilings(copy: LowBitCopy, linear: Linear, estimates: Estimates) -> Tensor:
     return _logits(linear, estimates.sums + margins, slice(None), side=1)
 
 
+def cuts(
+    copy: LowBitCopy, linear: Linear, activations: Tensor, estimates: Estimates, leaders: Tensor
+) -> Tensor:
+    """The lowest logits that the head can give the rows ``leaders``; both are ``[tokens, 1]``."""
+    sums = (linear.weight[leaders[:, 0]].float() * activations.float()).sum(1, keepdim=True)
+    drift = copy.row_terms[leaders, 3]
+    return _logits(linear, sums - 2 * drift * estimates.lengths, leaders, side=-1)
+
+
 def survivors(copy: LowBitCopy, linear: Linear, activations: Tensor) -> Tensor:
     """A ``[tokens, V]`` mask. With 8 bits it holds the winner for certain."""
     estimates = estimate(copy, activations)
@@ -51,12 +60,10 @@ def survivors(copy: LowBitCopy, linear: Linear, activations: Tensor) -> Tensor:
         return torch.zeros_like(guesses, dtype=torch.bool).scatter_(1, best, True)
 
     leaders = guesses.argmax(1, keepdim=True)
-    sums = (linear.weight[leaders[:, 0]].float() * activations.float()).sum(1, keepdim=True)
-    lowest_sums = sums - 2 * copy.row_terms[leaders, 3] * estimates.lengths
-    cuts = _logits(linear, lowest_sums, leaders, side=-1)
+    lowest = cuts(copy, linear, activations, estimates, leaders)
     highest = ceilings(copy, linear, estimates)
     loses_ties = torch.arange(highest.shape[1], device=leaders.device) > leaders
-    return ~((highest < cuts) | ((highest == cuts) & loses_ties))
+    return ~((highest < lowest) | ((highest == lowest) & loses_ties))
 
 
 def _logits(linear: Linear, sums: Tensor, rows: slice | Tensor, side: int) -> Tensor:

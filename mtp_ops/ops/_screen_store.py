@@ -1,14 +1,16 @@
 """Keeps each weight's low-bit copies for as long as its memory lives, and keeps them current."""
 
+import functools
 import itertools
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from mtp_ops import _torch_compat
 from mtp_ops.ops._screen_copy import LowBitCopy
@@ -18,6 +20,8 @@ UNWATCHABLE = (
     "make it outside"
 )
 _NOT_READY = "its copy cannot be built during a CUDA graph capture; call the head once beforehand"
+_NOT_WATCHED = "its weight is neither a parameter nor the weight of a ScreenedHead"
+_MAX_WATCHED_TENSORS = 16  # for one storage, against a new alias in each call
 _LOCK = threading.RLock()
 _SERIAL_NUMBERS = itertools.count()
 
@@ -42,58 +46,85 @@ class _Place(NamedTuple):
 class _Entry:
     """Of one storage, to which it holds no reference."""
 
-    def __init__(self) -> None:
+    def __init__(self, storage: UntypedStorage) -> None:
         self.serial_number = next(_SERIAL_NUMBERS)
+        self.storage_bytes = storage.nbytes()
         self.copies: dict[tuple[_Place, int], LowBitCopy] = {}
         self.stale = False
-        # Writes are counted by tensor, and compiled code passes aliases that count from zero. So
-        # every tensor through which the memory has been seen is watched.
-        self.versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        # torch counts writes by tensor, and tensors that share memory may each have a count.
+        self._watched: dict[int, tuple[Tensor, int]] = {}
 
-    def notice_writes(self, weight: Tensor) -> None:
-        watched = [(reference(), version) for reference, version in self.versions.values()]
-        alive = [(tensor, version) for tensor, version in watched if tensor is not None]
-        tensors = [tensor for tensor, _ in alive]
-        self.stale |= not alive or any(_torch_compat.version(t) != seen for t, seen in alive)
-        if not weight.is_inference():
-            tensors.append(_torch_compat.base_of(weight))
-            self.stale |= _torch_compat.version(weight) not in (0, *(seen for _, seen in alive))
-        self.versions = {id(t): (weakref.ref(t), _torch_compat.version(t)) for t in tensors}
+    def watch(self, weight: Tensor) -> None:
+        self.notice_writes()
+        if weight.is_inference():
+            return
+        key, version = _torch_compat.version_key(weight), _torch_compat.version(weight)
+        if key in self._watched and self._watched[key][1] == version:
+            return
+        self.stale |= version not in (0, *(seen for _, seen in self._watched.values()))
+        if len(self._watched) >= _MAX_WATCHED_TENSORS:
+            self._watched.popitem()
+        self._watched[key] = _torch_compat.version_proxy(weight), version
+
+    def notice_writes(self) -> None:
+        for key, (proxy, seen) in self._watched.items():
+            if (version := _torch_compat.version(proxy)) != seen:
+                self.stale, self._watched[key] = True, (proxy, version)
 
     def catch_up(self, storage: UntypedStorage) -> None:
-        if not self.stale or (self.copies and _is_capturing(storage.device)):
-            return
-        if self.copies and storage.device.type == "cuda":
-            torch.cuda.synchronize(storage.device)  # another stream may still read the old copies
-        for (place, _), copy in self.copies.items():
-            _fill(copy, place.weight_in(storage))
+        if self.stale and self.copies:
+            # Offloading frees a weight's memory by resizing it.
+            if _is_capturing(storage.device) or storage.nbytes() < self.storage_bytes:
+                return
+            if storage.device.type == "cuda":
+                torch.cuda.synchronize(storage.device)  # another stream may still read the copies
+            for (place, _), copy in self.copies.items():
+                _fill(copy, place.weight_in(storage))
         self.stale = False
 
 
 _ENTRIES: weakref.WeakKeyDictionary[UntypedStorage, _Entry] = weakref.WeakKeyDictionary()
 
 
-def watch(weight: Tensor) -> int:
-    """Brings the copies up to date, as is needed before a graph that reads them is replayed.
+def watch(weight: Tensor) -> int | None:
+    """Lets the weight have copies, and brings them up to date, as a replay of a graph needs.
 
-    Returns a number that tells this memory apart from any other that had the same address.
+    Returns a number that tells this memory apart from any other that had the same address, or None
+    if the weight cannot be watched.
     """
     with _LOCK:
-        return _current_entry(weight).serial_number
+        storage = weight.untyped_storage()
+        if storage not in _ENTRIES:
+            if weight.is_inference():
+                return None
+            _ENTRIES[storage] = _Entry(storage)
+        entry = _ENTRIES[storage]
+        entry.watch(weight)
+        entry.catch_up(storage)
+        return entry.serial_number
 
 
 def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> LowBitCopy | None:
-    """Built at the first call, with ``hint()``. Warns and gives None if it could be stale."""
+    """Built at the first call, with ``hint()``. Warns and gives None if it could be stale.
+
+    Unless it is a parameter, the weight must lie in memory that is watched. That rules out the
+    buffers of compiled code, which are written again without a trace.
+    """
     with _LOCK:
-        entry, key = _current_entry(weight), (_Place.of(weight), bits)
-        if entry.versions and key not in entry.copies and not _is_capturing(weight.device):
-            with torch.inference_mode(False):
-                copy = LowBitCopy.empty(weight, bits)
-            _fill(copy, weight, hint())
-            entry.copies[key] = copy
-        if entry.versions and key in entry.copies and not entry.stale:
-            return entry.copies[key]
-    reason = _NOT_READY if entry.versions else UNWATCHABLE
+        if isinstance(weight, torch.nn.Parameter):
+            watch(weight)
+        storage, key = weight.untyped_storage(), (_Place.of(weight), bits)
+        if entry := _ENTRIES.get(storage):
+            entry.notice_writes()
+            entry.catch_up(storage)
+            if key not in entry.copies and not _is_capturing(weight.device):
+                entry.copies[key], entry.storage_bytes = (
+                    _build(weight, bits, hint()),
+                    storage.nbytes(),
+                )
+            if key in entry.copies and not entry.stale:
+                return entry.copies[key]
+    reason = _NOT_READY if entry else UNWATCHABLE if weight.is_inference() else _NOT_WATCHED
     warnings.warn(f"A head is not screened, because {reason}.", RuntimeWarning, stacklevel=2)
     return None
 
@@ -101,8 +132,8 @@ def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> Low
 def recondition(weight: Tensor, bits: int, hint: Tensor) -> None:
     """Gives the copy, if there is one yet, another hint."""
     with _LOCK:
-        entry = _current_entry(weight)
-        if copy := entry.copies.get((_Place.of(weight), bits)):
+        entry = _ENTRIES.get(weight.untyped_storage())
+        if entry and (copy := entry.copies.get((_Place.of(weight), bits))):
             copy.hint.copy_(hint)
             refresh(weight)
 
@@ -116,12 +147,29 @@ def refresh(weight: Tensor | None) -> None:
                 entry.catch_up(storage)
 
 
-def _current_entry(weight: Tensor) -> _Entry:
-    storage = weight.untyped_storage()
-    entry = _ENTRIES.get(storage) or _ENTRIES.setdefault(storage, _Entry())
-    entry.notice_writes(weight)
-    entry.catch_up(storage)
-    return entry
+@functools.cache
+def _watch_optimisers() -> None:
+    """torch does not count the writes of a fused optimiser, unless it is compiled."""
+
+    def mark_stale(optimiser: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        with _LOCK:
+            for group in optimiser.param_groups if _ENTRIES else ():
+                for weight in group["params"]:
+                    stepped = weight.grad is not None and weight.layout == torch.strided
+                    if stepped and (entry := _ENTRIES.get(weight.untyped_storage())):
+                        entry.stale = True
+
+    register_optimizer_step_post_hook(mark_stale)
+
+
+def _build(weight: Tensor, bits: int, hint: Tensor | None) -> LowBitCopy:
+    _watch_optimisers()
+    with torch.inference_mode(False):
+        copy = LowBitCopy.empty(weight, bits)
+    _fill(copy, weight, hint)
+    return copy
 
 
 def _is_capturing(device: torch.device) -> bool:

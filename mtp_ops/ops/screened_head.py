@@ -79,6 +79,8 @@ class ScreenedHead:
     def _run(self, hidden: Tensor, *, survivors: bool) -> tuple[Tensor, ...]:
         _checks.tensors(hidden=hidden)
         device = self._tensors[0].device
+        if not torch.compiler.is_compiling():
+            _screen_store.watch(self._tensors[0])
         if self._hint is not None and self._hint.device != device:
             self._hint = self._hint.to(device)
         return torch.ops.mtp.screened_argmax(
@@ -99,6 +101,7 @@ class ScreenedHead:
         return head.checked_call(weight, *self._tensors, eps=self._eps, norm_style=self._norm_style)
 
     def _copy(self) -> LowBitCopy | None:
+        _screen_store.watch(self._tensors[0])
         return screened_argmax.copy_for(self._call(), self._bits, self._hint)
 
     @torch.no_grad()
