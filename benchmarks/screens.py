@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import compile_passes
 from mtp_ops import ScreenedHead
-from mtp_ops.ops._plan import MAX_SCREENED_TOKENS
+from mtp_ops.ops._plan import max_screened_tokens
 
 TOKENS = (1, 4, 8, 16, 32, 64, 128)
 Pick = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -32,7 +32,8 @@ def check(picks: dict[str, Pick], hidden: Tensor, *weights: Tensor) -> None:
         with compile_passes.record() as report:
             # On Gaussian rows a wrong guess is too rare to be met here.
             assert torch.equal(picks[screen](hidden, *weights), tokens), screen
-        assert report.screens[screen] == (len(hidden) <= MAX_SCREENED_TOKENS[bits]), report
+        limit = max_screened_tokens(bits, True, weights[-1].nbytes)
+        assert report.screens[screen] == (len(hidden) <= limit), report
 
 
 def compiled_picks() -> dict[str, Pick]:
@@ -65,10 +66,9 @@ def measure_shape(name: str, token_counts: list[int], results: timing.Results) -
         contenders = {"floor": lambda hidden, norm_weight, weight: read(weight), **picks}
         graphs = {name: timing.bound(function, calls) for name, function in contenders.items()}
 
-        # One NaN token makes every row survive, and leaves the others' work as it was.
-        first = torch.zeros(1, dtype=torch.int64, device="cuda")
-        spoilt = [(hidden.index_fill(0, first, torch.nan), *rest) for hidden, *rest in calls]
-        assert copies[0].survivors(spoilt[0][0]).union == rows
+        # The worst case: every row survives for every token.
+        spoilt = [(hidden * torch.nan, *rest) for hidden, *rest in calls]
+        assert copies[0].survivors(spoilt[0][0]).per_token.min() == rows
         graphs["int8, all survive"] = timing.bound(picks["int8"], spoilt)
 
         times = timing.each_microseconds({"eager": pick}, calls) | timing.graph_microseconds(graphs)

@@ -17,6 +17,9 @@ from mtp_ops.ops import _cuda
 
 Call = Callable[[], object]
 
+# Past its limit on recompiles, Dynamo would quietly run a contender eagerly.
+torch._dynamo.config.fail_on_recompile_limit_hit = True
+
 _L2_MULTIPLE = 4
 _FLOOR_BLOCK_BYTES = 32768
 

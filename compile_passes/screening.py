@@ -86,10 +86,9 @@ def _check(head: Node, screen: str) -> None:
     if compat.storage_id(weight) in hazards.written_storages(head.graph):
         raise Miss("the graph writes its weight")
 
-    tokens, limit = (
-        math.prod(value(arguments["hidden"]).shape[:-1]),
-        _plan.MAX_SCREENED_TOKENS[BITS[screen]],
-    )
+    tokens = math.prod(value(arguments["hidden"]).shape[:-1])
+    weight_bytes = math.prod(map(compat.size_hint, weight.shape)) * weight.element_size()
+    limit = _plan.max_screened_tokens(BITS[screen], weight.is_cuda, weight_bytes)
     if compat.size_hint(tokens) > limit:
         reason = f"it has {compat.size_hint(tokens)} tokens, and {screen} pays up to {limit}"
         if isinstance(tokens, int):

@@ -5,7 +5,7 @@ import torch
 from oracle import DTYPES, Random, assert_same
 
 import mtp_ops
-from mtp_ops.ops import _cuda, _norm
+from mtp_ops.ops import _cuda, _norm, _plan
 
 pytestmark = pytest.mark.cuda
 
@@ -113,6 +113,7 @@ def test_screen(monkeypatch, path, dtype, tokens, rows, width):
         _, guessed, *_ = torch.ops.mtp.screened_argmax(hidden[1:20], weight, bits=4, values=True)
         return tokens, values, counts[0], guessed
 
+    monkeypatch.setattr(_plan, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
     hidden = random.signs(tokens, width)
     hidden[0, 0] = torch.nan  # so that every row survives
     assert_as_on_cpu(monkeypatch, path, op, hidden, random.integers(-1, 1, rows, width))

@@ -47,6 +47,21 @@ def test_plans_cover_the_weight_and_fit_the_device(
         assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
 
 
+@pytest.mark.parametrize(("device", "path"), [(H100, "auto"), (A10, "portable")])
+@given(data=st.data(), bits=st.sampled_from([8, 4]), rows=st.integers(1, 10**6))
+def test_a_screens_plan_fits_its_kernels(monkeypatch, device, path, data, bits, rows):
+    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
+    tokens = data.draw(st.integers(1, _plan.max_screened_tokens(bits, True, 2**31)))
+    plan = _plan.for_screen(device, tokens, weight(rows, 64), bits)
+    slab_rows = _plan.ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
+    assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes
+    assert tokens * 16 // bits <= plan.token_tile
+    assert plan.tile_rows % 16 == 0
+    # A pair may have one block without rows, and no more.
+    assert plan.row_blocks <= _plan.ceil_div(rows, plan.tile_rows) + plan.hopper
+    assert not plan.hopper or (plan.row_blocks % 2 == 0 and plan.slabs_per_stage >= 2)
+
+
 @pytest.mark.parametrize(
     ("device", "tokens", "matrix", "streams"),
     [
@@ -68,3 +83,12 @@ def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv(_cuda.PATH_VARIABLE, "fast")
     with pytest.raises(ValueError, match=r"MTP_OPS_PATH must be one of .* got 'fast'"):
         _plan.for_head(H100, 1, weight(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("path", "megabytes", "limits"),
+    [("auto", 1853, [64, 32]), ("auto", 509, [32, 32]), ("portable", 1853, [32, 16])],
+)
+def test_a_screens_token_limits(monkeypatch, path, megabytes, limits):
+    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
+    assert [_plan.max_screened_tokens(bits, True, megabytes * 10**6) for bits in (8, 4)] == limits

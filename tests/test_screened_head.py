@@ -25,6 +25,7 @@ def screening_device(request, monkeypatch):
     if request.param == "auto" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     monkeypatch.setenv(_cuda.PATH_VARIABLE, request.param)
+    monkeypatch.setattr(_plan, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
     return "cuda"
 
 
@@ -115,15 +116,15 @@ def test_guesses_are_right_from_few_rows(screening_device, tokens, width):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("width", [8, 576, 8200])
-@pytest.mark.parametrize("tokens", [1, 8, 9, 17, 32, 33, 64])
+@pytest.mark.parametrize(
+    ("screening_device", "tokens"),
+    [*(("auto", count) for count in (1, 8, 9, 17, 32, 33, 64)), ("portable", 1), ("portable", 32)],
+    indirect=["screening_device"],
+)
 def test_the_kernels_keep_the_rows_that_the_reference_keeps(screening_device, tokens, width):
     hidden, weight = gaussian("cpu", tokens, 2051, width)
     expected = ScreenedHead(weight).survivors(hidden)
     hidden, weight = hidden.to(screening_device), weight.to(screening_device)
-    if screening_device == "cpu" or not _plan.for_screen(
-        _cuda.device_of(weight), tokens, weight, 8
-    ):
-        pytest.skip("the kernels do not run")
     for ours, theirs in zip(ScreenedHead(weight).survivors(hidden), expected, strict=True):
         torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=1)  # a ceiling on the border
 
@@ -232,7 +233,7 @@ def test_a_hint_about_outlier_channels_tightens_the_bound(source):
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_past_the_token_limit_every_row_is_read(device, bits):
-    limit = _plan.MAX_SCREENED_TOKENS[bits]
+    limit = 64 if (device, bits) == ("cpu", 8) else 32
     hidden, weight = gaussian(device, limit + 1)
     head = ScreenedHead(weight, bits=bits)
     assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight))

@@ -4,13 +4,12 @@
 
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
+#include "common/row_batches.cuh"
 
 namespace mtp {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kLoadsInFlight = 4;
-constexpr int kBatch = kThreads * kLoadsInFlight;  // packs
+constexpr int kThreads = kRowThreads;
 constexpr int kMaxParts = 2;
 constexpr int kCacheLineBytes = 128;
 constexpr int kPieceBytes = 1024;
@@ -63,16 +62,6 @@ __device__ const T* source_row(const NormPart& part, int64_t token) {
   return pointer<T>(part.input.data) + row * part.input.row_stride;
 }
 
-// Calls use(slot, index) for this thread's packs among the kBatch from `first`.
-template <typename Use>
-__device__ void for_each_in_batch(int first, int packs, Use use) {
-#pragma unroll
-  for (int slot = 0; slot < kLoadsInFlight; ++slot) {
-    const int index = first + slot * kThreads + threadIdx.x;
-    if (index < packs) use(slot, index);
-  }
-}
-
 // Without a norm the blocks along z share a row, a pack for each thread.
 template <typename T, int kPack>
 __device__ void copy_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
@@ -109,8 +98,8 @@ __device__ float inverse_rms(const NormPart& part, float thread_squares) {
 template <typename Weight, typename T, int kPack>
 __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
                               Pack<T, kPack>* output) {
-  Pack<T, kPack> values[kLoadsInFlight];
-  Pack<Weight, kPack> weights[kLoadsInFlight];
+  Pack<T, kPack> values[kRowLoads];
+  Pack<Weight, kPack> weights[kRowLoads];
   const auto load_value = [&](int slot, int at) {
     values[slot] = input[at * part.input.column_stride];
   };
@@ -121,7 +110,7 @@ __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input,
   // Sum the squares from the last batch to the first, which then stays in registers.
   float squares = 0.0f;
   for_each_in_batch(0, packs, load_weight);
-  for (int first = (packs - 1) / kBatch * kBatch; first >= 0; first -= kBatch) {
+  for (int first = (packs - 1) / kRowBatch * kRowBatch; first >= 0; first -= kRowBatch) {
     for_each_in_batch(first, packs, load_value);
     for_each_in_batch(first, packs, [&](int slot, int) {
 #pragma unroll
@@ -134,7 +123,7 @@ __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input,
   const float factor = inverse_rms(part, squares);
 
   // Scale and store.
-  for (int first = 0; first < packs; first += kBatch) {
+  for (int first = 0; first < packs; first += kRowBatch) {
     if (first > 0) {
       for_each_in_batch(first, packs, load_value);
       for_each_in_batch(first, packs, load_weight);

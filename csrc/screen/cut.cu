@@ -1,6 +1,7 @@
 // Finds each token's cut: the key that a row's ceiling must reach for the row to be rescored.
 #include <cub/block/block_reduce.cuh>
 
+#include "common/row_batches.cuh"
 #include "common/warp.cuh"
 #include "screen/screen.cuh"
 #include "weight_stream/tile.cuh"
@@ -8,7 +9,7 @@
 namespace mtp::screen {
 namespace {
 
-constexpr int kThreads = kTokenThreads;
+constexpr int kThreads = kRowThreads;
 constexpr int kMaxLeaders = 1024;
 
 // This thread's share of a dot product.
@@ -17,8 +18,8 @@ __device__ float partial_dot(const T* first_row, const T* second_row, int depth)
   using Vector = Pack<T, kVectorSize<T>>;
   const int vectors = depth / kVectorSize<T>;
   float sum = 0.0f;
-  for (int first = 0; first < vectors; first += kBatch) {
-    Vector a[kLoadsInFlight], b[kLoadsInFlight];
+  for (int first = 0; first < vectors; first += kRowBatch) {
+    Vector a[kRowLoads], b[kRowLoads];
     for_each_in_batch(first, vectors, [&](int slot, int at) {
       a[slot] = reinterpret_cast<const Vector*>(first_row)[at];
       b[slot] = reinterpret_cast<const Vector*>(second_row)[at];
@@ -100,9 +101,11 @@ void cut(const Queue& queue, const Product& product, const Screen& screen, int b
   const dim3 grid(product.activations.rows);
   if (screen.bits == 4) {
     require(blocks <= kMaxLeaders && guesses > 0, "a guess takes at most 1024 blocks, and a row");
+    // In whole vectors, since the compiler reads the keys in pairs.
+    const int shared_bytes = ceil_div<int>(blocks * sizeof(ArgmaxKey), kVectorBytes) * kVectorBytes;
     leave_room_for_a_ring(queue.device, guessed_cut_kernel);
-    return launch(queue, {grid, kThreads, blocks * int{sizeof(ArgmaxKey)}}, guessed_cut_kernel,
-                  screen, blocks, guesses);
+    return launch(queue, {grid, kThreads, shared_bytes}, guessed_cut_kernel, screen, blocks,
+                  guesses);
   }
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);

@@ -37,21 +37,6 @@ void cut(const Queue& queue, const Product& product, const Screen& screen, int b
 void rescore(const Queue& queue, const Product& product, const Screen& screen, bool hopper,
              const HeadOutputs& outputs);
 
-// Two of the launches have a block for each token, which reads a row in batches.
-constexpr int kTokenThreads = 256;
-constexpr int kLoadsInFlight = 4;
-constexpr int kBatch = kTokenThreads * kLoadsInFlight;
-
-// Calls use(slot, index) for this thread's indices below `end`, among the kBatch from `first`.
-template <typename Use>
-__device__ void for_each_in_batch(int first, int end, Use use) {
-#pragma unroll
-  for (int slot = 0; slot < kLoadsInFlight; ++slot) {
-    const int index = first + slot * kTokenThreads + threadIdx.x;
-    if (index < end) use(slot, index);
-  }
-}
-
 template <typename Body>
 void dispatch_16_bits(DType dtype, Body&& body) {
   require(dtype != DType::kFloat32, "a screen takes 16-bit values");

@@ -1,12 +1,13 @@
 // Conditions each token's activations, rounds them to 16-bit integers and splits those into bytes.
 #include <cub/block/block_reduce.cuh>
 
+#include "common/row_batches.cuh"
 #include "screen/screen.cuh"
 
 namespace mtp::screen {
 namespace {
 
-constexpr int kThreads = kTokenThreads;
+constexpr int kThreads = kRowThreads;
 constexpr int kPack = 8;
 constexpr float kLargestInteger = 127 * kPlaneBase + 127;
 constexpr float kTiny = 0x1p-48f;
@@ -43,8 +44,8 @@ __global__ void __launch_bounds__(kThreads)
   const int token = blockIdx.x;
   const int packs = activations.columns / kPack;
 
-  Column scales[kLoadsInFlight], means[kLoadsInFlight];
-  Pack<T, kPack> inputs[kLoadsInFlight];
+  Column scales[kRowLoads], means[kRowLoads];
+  Pack<T, kPack> inputs[kRowLoads];
   const auto load_columns = [&](int slot, int at) {
     scales[slot] = pointer<Column>(screen.column_scales)[at];
     means[slot] = pointer<Column>(screen.mean)[at];
@@ -57,14 +58,14 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   // The norm has waited for all earlier work, so the copy can be read, here and by the next launch.
-  const int last_batch = (packs - 1) / kBatch * kBatch;
+  const int last_batch = (packs - 1) / kRowBatch * kRowBatch;
   for_each_in_batch(last_batch, packs, load_columns);
   release_next_launch();
   wait_for_previous_launch();
 
   // Measure the row from the last batch to the first, which then stays in registers.
   Totals totals{};
-  for (int first = last_batch; first >= 0; first -= kBatch) {
+  for (int first = last_batch; first >= 0; first -= kRowBatch) {
     if (first < last_batch) for_each_in_batch(first, packs, load_columns);
     for_each_in_batch(first, packs, load_input);
     for_each_in_batch(first, packs, [&](int slot, int) {
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
   const int packs_per_row = screen.planes.columns / kPack;
   const int low_nibbles_row = screen.planes.rows - kPlanes * gridDim.x;
   const int padded_packs = packs_per_row * 8 / screen.bits;
-  for (int first = 0; first < padded_packs; first += kBatch) {
+  for (int first = 0; first < padded_packs; first += kRowBatch) {
     if (first > 0) {
       for_each_in_batch(first, packs, load_columns);
       for_each_in_batch(first, packs, load_input);

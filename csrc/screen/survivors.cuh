@@ -35,17 +35,20 @@ class Survivors {
     };
     const auto load = [&](Ranks& loaded, int run) {
       const int64_t stored_run = run * gridDim.x + blockIdx.x;
-      loaded = pointer<Ranks>(screen.ceilings)[stored_run * tokens * kPacksPerRun + pack];
+      // Past L1, since the first loads come before the wait.
+      loaded = cuda::std::bit_cast<Ranks>(
+          __ldcg(pointer<uint4>(screen.ceilings) + stored_run * tokens * kPacksPerRun + pack));
     };
 
     for_each_run(0, load);
-    if (threadIdx.x < kShareRuns * kPacksPerRun) listed_[threadIdx.x] = 0;
+    if (threadIdx.x < kSharePacks) needed_[threadIdx.x] = 0;
     if (threadIdx.x < kMaxTokens) token_counts_[threadIdx.x] = 0;
     if (threadIdx.x == 0) count_ = 0;
     __syncthreads();
     wait_for_previous_launch();
 
     const ArgmaxKey cut = pointer<ArgmaxKey>(screen.cuts)[min(token, tokens - 1)];
+    int passes = 0;
     for (int first = 0; first < runs; first += kLoadsInFlight * run_step) {
       if (first > 0) for_each_run(first, load);
       for_each_run(first, [&](const Ranks& loaded, int run) {
@@ -53,9 +56,13 @@ class Survivors {
         const uint32_t passed =
             highest(loaded) < cut >> 32 ? 0 : reaching(loaded, cut, own_pack, rows);
         passed_[run][pack] = passed;
-        if (passed) admit(passed, token, own_pack);
+        if (passed) atomicOr(&needed_[own_pack], passed);
+        passes += __popc(passed);
       });
     }
+    if (passes) atomicAdd(&token_counts_[token], passes);
+    __syncthreads();
+    if (threadIdx.x < kSharePacks) list_pack(threadIdx.x);
     __syncthreads();
 
     if (screen.survivors && threadIdx.x <= tokens) {
@@ -69,14 +76,14 @@ class Survivors {
   __device__ bool any_of(int token) const { return token_counts_[token] > 0; }
   __device__ bool is_for(int index, int token) const {
     const int place = places_[index];
-    return passed_[place / kRunRows][token * kPacksPerRun + place / kPack % kPacksPerRun] >>
-               place % kPack &
-           1;
+    const int pack = token * kPacksPerRun + place / kPack % kPacksPerRun;
+    return passed_[place / kRunRows][pack] >> place % kPack & 1;
   }
 
  private:
   static constexpr int kPack = 8;
   static constexpr int kPacksPerRun = kRunRows / kPack;
+  static constexpr int kSharePacks = kShareRuns * kPacksPerRun;
   static constexpr int kLoadsInFlight = 8;
   using Ranks = Pack<uint16_t, kPack>;
 
@@ -104,16 +111,16 @@ class Survivors {
     return passed;
   }
 
-  __device__ void admit(uint32_t passed, int token, int pack) {
-    atomicAdd(&token_counts_[token], __popc(passed));
-    uint32_t unlisted = passed & ~atomicOr(&listed_[pack], passed);
-    for (int index = atomicAdd(&count_, __popc(unlisted)); unlisted; unlisted &= unlisted - 1) {
-      places_[index++] = pack * kPack + __ffs(unlisted) - 1;
+  __device__ void list_pack(int pack) {
+    uint32_t rows = needed_[pack];
+    if (!rows) return;
+    for (int index = atomicAdd(&count_, __popc(rows)); rows; rows &= rows - 1) {
+      places_[index++] = pack * kPack + __ffs(rows) - 1;
     }
   }
 
   uint8_t passed_[kShareRuns][kMaxTokens * kPacksPerRun];
-  uint32_t listed_[kShareRuns * kPacksPerRun];
+  uint32_t needed_[kSharePacks];  // passed_, over all tokens
   uint16_t places_[kShareRows];
   int token_counts_[kMaxTokens];
   int count_;

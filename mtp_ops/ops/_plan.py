@@ -32,11 +32,12 @@ MAX_TOKENS = 64
 _SHALLOW_DEPTH = 2048
 # About what memory delivers in the gap between two kernels.
 _PREFETCH_BYTES = 8 << 20
-# By bits. A screen's token tile has two planes for each token, and with 4 bits for each nibble.
-MAX_SCREENED_TOKENS = {8: 64, 4: 32}
+# A screen's token tile has two planes for each token, and with 4 bits for each nibble.
 SCREEN_PLANES = 2
 RUN_ROWS = 16  # a screen's tiles are multiples of this
 _TALLEST_SCREEN_TILE = {8: 192, 4: 256}
+# A smaller head's screen gains nothing past this many tokens.
+_LARGE_HEAD_BYTES, _SMALL_HEAD_TOKENS = 768 << 20, 32
 _MAX_SCREENED_DEPTH = 1 << 16  # past this the integer sums could overflow
 _EARLY_HEAD_STAGES = 1
 _EARLY_PROJECTION_STAGES = 2  # its stages are smaller
@@ -84,16 +85,28 @@ def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     )
 
 
+def max_screened_tokens(bits: int, on_gpu: bool, weight_bytes: int) -> int:
+    """As many as fit a token tile, and pay."""
+    portable = on_gpu and _cuda.requested_path() == "portable"
+    fitting = max(_PORTABLE_TOKEN_TILES[2] if portable else _TALLEST_TILE) // _plane_rows(1, bits)
+    small = on_gpu and weight_bytes < _LARGE_HEAD_BYTES
+    return min(fitting, _SMALL_HEAD_TOKENS) if small else fitting
+
+
+def _plane_rows(tokens: int, bits: int) -> int:
+    return tokens * SCREEN_PLANES * 8 // bits
+
+
 def for_screen(device: Device, tokens: int, weight: Tensor, bits: int) -> Plan | None:
-    """Of the stream over the codes, for a weight that can be screened. None means no screen."""
-    head = for_head(device, tokens, weight)
-    rows_per_token = SCREEN_PLANES * 8 // bits
+    """Of the stream over the codes, within :func:`max_screened_tokens`. None means no screen."""
+    head, rows = for_head(device, tokens, weight), weight.shape[0]
     if head is None:
         return None
     if head.hopper:
-        return _hopper_screen(device, max(tokens, 8) * rows_per_token, weight.shape[0], bits)
-    tile = max(tokens * rows_per_token, *_PORTABLE_TOKEN_TILES[2])
-    return _portable(device, tile, weight.shape[0], 2, persistent=True, multiple=RUN_ROWS)
+        return _hopper_screen(device, _plane_rows(max(tokens, 8), bits), rows, bits)
+    return _portable(
+        device, max(_PORTABLE_TOKEN_TILES[2]), rows, 2, persistent=True, multiple=RUN_ROWS
+    )
 
 
 def why_not_screened(weight: Tensor) -> str | None:

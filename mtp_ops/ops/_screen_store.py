@@ -118,10 +118,8 @@ def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> Low
             entry.notice_writes()
             entry.catch_up(storage)
             if key not in entry.copies and not _is_capturing(weight.device):
-                entry.copies[key], entry.storage_bytes = (
-                    _build(weight, bits, hint()),
-                    storage.nbytes(),
-                )
+                entry.copies[key] = _build(weight, bits, hint())
+                entry.storage_bytes = storage.nbytes()
             if key in entry.copies and not entry.stale:
                 return entry.copies[key]
     reason = _NOT_READY if entry else UNWATCHABLE if weight.is_inference() else _NOT_WATCHED

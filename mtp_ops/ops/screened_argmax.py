@@ -77,7 +77,8 @@ def _fake(call: _Call) -> tuple[Tensor, ...]:
 
 
 def _pays(call: _Call) -> bool:
-    return 0 < call.tokens <= _plan.MAX_SCREENED_TOKENS[call.bits]
+    weight = call.head.linear.weight
+    return 0 < call.tokens <= _plan.max_screened_tokens(call.bits, weight.is_cuda, weight.nbytes)
 
 
 def _sums_in_fp32(weight: Tensor) -> bool:
