@@ -19,6 +19,7 @@ from head_model import (
     Shape,
     Step,
     Weights,
+    check_tokens,
     logits_of,
     random_inputs,
     rotating_weights,
@@ -37,9 +38,7 @@ def check(ours: Step, weights: Weights, inputs: Inputs) -> None:
         projected, tokens = ours(weights, inputs)
     assert report.fusions == {"eh_proj": 1, "lm_head_argmax": 1}, report
     torch.testing.assert_close(projected, step(weights, inputs)[0], rtol=0.02, atol=0.02)
-    logits = logits_of(weights, inputs, projected)
-    chosen = logits.gather(-1, tokens[:, None])[:, 0]
-    torch.testing.assert_close(chosen, logits.amax(-1), rtol=2**-7, atol=0)  # one bf16 step
+    check_tokens(tokens, logits_of(weights, inputs, projected))
 
 
 def extra_megabytes(ours: Step, weights: Weights, inputs: Inputs) -> float:

@@ -55,6 +55,11 @@ def step(weights: Weights, inputs: Inputs) -> tuple[Tensor, Tensor]:
     return projected, logits_of(weights, inputs, projected).argmax(-1)
 
 
+def check_tokens(tokens: Tensor, logits: Tensor) -> None:
+    chosen = logits.gather(-1, tokens[:, None])[:, 0]
+    torch.testing.assert_close(chosen, logits.amax(-1), rtol=2**-7, atol=0)  # one bf16 step
+
+
 def normal(*shape: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype)
 

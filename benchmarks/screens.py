@@ -5,7 +5,7 @@ from typing import Any
 
 import timing
 import torch
-from head_model import MIN_CALLS, SHAPES, normal, parameter, rms_norm
+from head_model import MIN_CALLS, SHAPES, check_tokens, normal, parameter, rms_norm
 from torch import Tensor, nn
 
 import compile_passes
@@ -25,9 +25,8 @@ def pick(hidden: Tensor, norm_weight: Tensor, weight: Tensor) -> Tensor:
 
 
 def check(picks: dict[str, Pick], hidden: Tensor, *weights: Tensor) -> None:
-    logits, tokens = logits_of(hidden, *weights), picks["fused"](hidden, *weights)
-    chosen = logits.gather(-1, tokens[:, None])[:, 0]
-    torch.testing.assert_close(chosen, logits.amax(-1), rtol=2**-7, atol=0)  # one bf16 step
+    tokens = picks["fused"](hidden, *weights)
+    check_tokens(tokens, logits_of(hidden, *weights))
     for screen, bits in (("int8", 8), ("int4", 4)):
         with compile_passes.record() as report:
             # On Gaussian rows a wrong guess is too rare to be met here.

@@ -100,13 +100,18 @@ def works_on_host(node: Node, key: str = "example_value") -> bool:
     return any(not on_gpu(tensor) and tensor.dim() > 0 for tensor in tensors_of(node, key))
 
 
+def storages_of(node: Node) -> list[int]:
+    """Of the plain tensors that a node of an ATen graph gives."""
+    return list(map(compat.storage_id, filter(compat.is_plain_tensor, tensors_of(node, "val"))))
+
+
 def written_storages(graph: torch.fx.Graph) -> set[int]:
     """Of an ATen graph."""
     return {
-        compat.storage_id(tensor)
+        storage
         for node in graph.nodes
         for target in compat.written_arguments(node)
-        for tensor in filter(compat.is_plain_tensor, tensors_of(target, "val"))
+        for storage in storages_of(target)
     }
 
 
@@ -119,8 +124,8 @@ def note_capture_facts(graph: torch.fx.Graph) -> None:
         [
             index
             for index, node in enumerate(inputs)
-            for tensor in filter(compat.is_plain_tensor, tensors_of(node, "val"))
-            if compat.storage_id(tensor) in written
+            for storage in storages_of(node)
+            if storage in written
         ],
     )
     for node in graph.nodes:

@@ -65,9 +65,7 @@ def _input_index(head: Node) -> int | None:
     """Of the piece's input in which the weight lies."""
     storage = compat.storage_id(_weight(head))
     for node in head.graph.find_nodes(op="placeholder"):
-        if storage in map(
-            compat.storage_id, filter(compat.is_plain_tensor, hazards.tensors_of(node, "val"))
-        ):
+        if storage in hazards.storages_of(node):
             return compat.input_index(node)
     return None
 

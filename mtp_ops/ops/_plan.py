@@ -232,9 +232,8 @@ def _hopper_screen(device: Device, plane_rows: int, rows: int, bits: int) -> Pla
     token_tile = _hopper_token_tile(plane_rows)
     tallest = min(_TALLEST_TILE[token_tile], _TALLEST_SCREEN_TILE[bits])
     tile_rows = _even_tile_rows(rows, device.multiprocessors, tallest, RUN_ROWS)
-    pairs = min(
-        device.multiprocessors // 2, ceil_div(rows, 2 * tile_rows)
-    )  # the loop may pair blocks
+    # The loop may pair its blocks.
+    pairs = min(device.multiprocessors // 2, ceil_div(rows, 2 * tile_rows))
     ring = _ring(device, token_tile, tile_rows)
     return Plan(True, token_tile, tile_rows, 2 * pairs, 1, *ring, _EARLY_HEAD_STAGES)
 

@@ -31,7 +31,7 @@ def check_bits(bits: object) -> None:
 
 
 def copy_for(call: HeadCall, bits: int, hint: Tensor | None) -> LowBitCopy | None:
-    """None if the weight cannot be screened. Without a hint, the norm's scale is one."""
+    """None if the weight cannot be screened. The norm's scale stands in for a missing hint."""
 
     def sizes() -> Tensor | None:
         if hint is not None or call.norm.weight is None:
