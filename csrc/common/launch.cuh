@@ -31,12 +31,16 @@ struct LaunchShape {
 // Our runtime is linked statically, so it does not share torch's idea of the current device.
 inline void select_device(int device) { check_cuda(cudaSetDevice(device), "select the device"); }
 
+inline int device_attribute(cudaDeviceAttr attribute, int device) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, device), "read a property of the device");
+  return value;
+}
+
 // Always the device's limit, so that threads with different needs cannot undo each other's request.
 template <typename Kernel>
 int allow_all_shared_memory(int device, Kernel kernel) {
-  int limit = 0;
-  check_cuda(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-             "read the shared-memory limit");
+  const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
              "raise the shared-memory limit");
   return limit;

@@ -140,12 +140,6 @@ __global__ void __maxnreg__(kMaxRegisters)
   merge_winners<T>(key, p.product.activations.rows, gridDim.x, p.outputs);
 }
 
-int device_attribute(cudaDeviceAttr attribute, int device) {
-  int value = 0;
-  check_cuda(cudaDeviceGetAttribute(&value, attribute, device), "read a property of the device");
-  return value;
-}
-
 template <typename T>
 auto choose_kernel(bool hopper, int tokens) {
   require(tokens <= (hopper ? kMaxTokens : 32), "there are too many tokens to rescore");
