@@ -59,6 +59,14 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   screen/rescore.cu
   screen/screened_argmax.cu
   screen/split_activations.cu
+  tree/cache_compact.cu
+  tree/draft_inputs.cu
+  tree/sample_targets.cu
+  tree/topk_logprobs.cu
+  tree/tree_accept.cu
+  tree/tree_grow.cu
+  tree/tree_mask.cu
+  tree/tree_prune.cu
   weight_stream/tensor_map.cpp)
 set_target_properties(_mtp_ops_cuda PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17)
 target_include_directories(_mtp_ops_cuda PRIVATE .)

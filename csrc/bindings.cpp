@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "kernels.h"
+#include "tree/tree.h"
 
 namespace py = pybind11;
 
@@ -42,6 +43,18 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<Attention>(module, "Attention")
       .def(py::init<Heads, int64_t, Heads, Heads, int64_t, int, int, int, Ids, Ids, int64_t, float,
                     Address>());
+  py::class_<TreeMask>(module, "TreeMask").def(py::init<Address, int64_t, int64_t, int, Ids>());
+  py::class_<Typical>(module, "Typical").def(py::init<Address, float, Address, float>());
+  py::class_<Paths>(module, "Paths").def(py::init<Ids, Ids, Ids>());
+  py::class_<Pool>(module, "Pool").def(py::init<Ids, Ids, Values>());
+  py::class_<Frontier>(module, "Frontier").def(py::init<Ids, Values, Address>());
+  py::class_<Growth>(module, "Growth")
+      .def(py::init<Values, Ids, Frontier, Pool, int, int, int, Pool, Frontier, Ids, Ids>());
+  py::class_<DraftInputs>(module, "DraftInputs")
+      .def(py::init<Ids, Ids, Ids, Paths, Ids, int64_t, Ids, Ids, Ids, Ids>());
+  py::class_<CacheLayout>(module, "CacheLayout")
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                    int64_t>());
 
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);
@@ -57,5 +70,13 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("update_history", &update_history);
   module.def("prepare_drafter_inputs", &prepare_drafter_inputs);
   module.def("cached_attention", &cached_attention);
+  module.def("topk_logprobs", &topk_logprobs);
+  module.def("sample_targets", &sample_targets);
+  module.def("tree_mask", &tree_mask);
+  module.def("tree_accept", &tree_accept);
+  module.def("tree_grow", &tree_grow);
+  module.def("tree_prune", &tree_prune);
+  module.def("draft_inputs", &draft_inputs);
+  module.def("cache_compact", &cache_compact);
   module.def("read_floor", &read_floor);
 }

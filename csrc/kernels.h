@@ -228,9 +228,18 @@ struct Attention {
   Address output;  // [requests, tokens, query heads, dim]
 };
 
+// Hides entry first + j of a request from each token whose bit j is clear or missing.
+struct TreeMask {
+  Address bits;  // optional, int32 [requests, tokens, words]
+  int64_t request_stride;
+  int64_t token_stride;
+  int words;
+  Ids firsts;  // [requests]
+};
+
 // With more than one split, `scratch` has dim + 2 floats for each split of each row of the output.
-void cached_attention(const Queue& queue, DType dtype, const Attention& attention, int splits,
-                      Address scratch);
+void cached_attention(const Queue& queue, DType dtype, const Attention& attention,
+                      const TreeMask& tree, int splits, Address scratch);
 
 // Reads `bytes` (a multiple of 16) and does nothing else: the floor in the benchmarks.
 void read_floor(const Queue& queue, Address data, int64_t bytes, int blocks, bool evict_first,

@@ -1,5 +1,6 @@
 // Rejection sampling from logits. No probability is written to memory: one read of the logits gives
 // each row's normaliser, and only the row that a request draws from is read again.
+#include "accept/draw.cuh"
 #include "accept/sampling.cuh"
 
 namespace mtp {
@@ -157,46 +158,6 @@ __global__ void __launch_bounds__(kItemThreads) sampled_residual_kernel(const Sa
   if (lane() == 0) p.masses[index.flat] = {residual_mass, target_mass};
 }
 
-// Inverts a cumulative sum, by one warp: finds the last item with any weight that starts at or
-// before the threshold. So no rounding can pick an item of weight zero.
-class Draw {
- public:
-  __device__ explicit Draw(float threshold) : threshold_(threshold) {}
-
-  // The next items, kCount from each lane in the order of the lanes.
-  template <int kCount>
-  __device__ void offer(const float* weights, int first_item) {
-    float through = 0.0f;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) through += weights[i];
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const float earlier = __shfl_up_sync(kFullWarp, through, step);
-      if (lane() >= step) through += earlier;
-    }
-    const float earlier = __shfl_up_sync(kFullWarp, through, 1);
-    float start = offered_ + (lane() > 0 ? earlier : 0.0f);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (weights[i] > 0.0f && start <= threshold_) {
-        pick_ = static_cast<Pick>(first_item + i) << 32 | __float_as_uint(threshold_ - start);
-      }
-      start += weights[i];
-    }
-    offered_ += __shfl_sync(kFullWarp, through, kWarpSize - 1);
-  }
-
-  __device__ void finish() { pick_ = warp_max(pick_); }
-  __device__ int item() const { return pick_ >> 32; }
-  __device__ float threshold_in_item() const { return __uint_as_float(pick_); }
-
- private:
-  using Pick = unsigned long long;
-  float threshold_;
-  float offered_ = 0.0f;
-  Pick pick_ = 0;
-};
-
 // A warp for each request.
 __global__ void __launch_bounds__(kItemThreads) sampled_draw_kernel(const SampledParams p) {
   wait_for_previous_launch();
@@ -228,13 +189,7 @@ __global__ void __launch_bounds__(kItemThreads) sampled_draw_kernel(const Sample
   span.finish();
   LastRowSpan last(p, request, count - 1, span.item());
   if (from_residual) last.subtract_draft(p, span.item());
-  Draw column(span.threshold_in_item());
-#pragma unroll
-  for (int i = 0; i < kLaneColumns; i += kRunColumns) {
-    column.offer<kRunColumns>(last.weights.value + i, last.weights.column(i));
-  }
-  column.finish();
-  write_accepted(p.batch, request, count, column.item());
+  write_accepted(p.batch, request, count, draw_column(last.weights, span.threshold_in_item()));
 }
 
 }  // namespace
@@ -244,12 +199,10 @@ void accept_drafts_sampled(const Queue& queue, const Values& logits, const Draft
   const int64_t rows = logits.matrix.rows;
   const int64_t requests = batch.accepted.rows;
   const int spans = spans_in(logits);
-  const bool filters =
-      sampling.top_ks.data || sampling.top_ps || sampling.top_k > 0 || sampling.top_p < 1.0f;
   SampledParams p{logits, batch, sampling, pointer<Summary>(scratch)};
   p.rows = p.spans + rows * spans;
   p.masses = reinterpret_cast<float2*>(p.rows + rows);
-  if (filters) {
+  if (has_filters(sampling)) {
     p.cuts = reinterpret_cast<float*>(p.masses + requests * spans);
     launch(queue, {dim3(rows), CutSearch::kThreads}, sampled_cut_kernel, p);
   }

@@ -8,16 +8,21 @@
 
 namespace mtp {
 
+inline bool has_filters(const Sampling& sampling) {
+  return sampling.top_ks.data || sampling.top_ps || sampling.top_k > 0 || sampling.top_p < 1.0f;
+}
+
 struct Settings {
   bool greedy;
   float scale;
   int64_t top_k;
   float top_p;
 
-  __device__ Settings(const Sampling& sampling, int64_t request) {
+  // A temperature below `coldest` is greedy too.
+  __device__ Settings(const Sampling& sampling, int64_t request, float coldest = 0.0f) {
     const float temperature = sampling.temperatures ? pointer<float>(sampling.temperatures)[request]
                                                     : sampling.temperature;
-    greedy = !(temperature > 0.0f);
+    greedy = !(coldest > 0.0f ? temperature >= coldest : temperature > 0.0f);
     // Finite and above zero, so that its product with any gap between logits is a number.
     scale = fminf(fmaxf(kLog2E / temperature, FLT_MIN), FLT_MAX);
     top_k = sampling.top_ks.data ? read(sampling.top_ks, request) : sampling.top_k;
@@ -77,7 +82,6 @@ class CutSearch {
     return cut;
   }
 
- private:
   template <typename Visit>
   __device__ void for_each_span(Visit visit) const {
     for (int span = threadIdx.x / kWarpSize; span < spans_in(logits_);
@@ -86,6 +90,7 @@ class CutSearch {
     }
   }
 
+ private:
   __device__ void find_tops() {
     if (threadIdx.x == 0) shared_.highest_top = 0, shared_.lowest_top = ~0u;
     __syncthreads();

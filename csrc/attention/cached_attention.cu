@@ -25,6 +25,7 @@ struct AttentionParams {
   int splits;
   float* partial_sums;    // [query rows, splits, dim]
   float2* partial_stats;  // [query rows, splits]: the top score and the sum of weights
+  TreeMask tree;
 
   __device__ int64_t query_row(int64_t request, int token, int head) const {
     return (request * attention.positions.columns + token) * attention.query_heads + head;
@@ -47,6 +48,29 @@ struct Tile {
   }
   __device__ int head(const AttentionParams& p, int row) const {
     return kv_head * p.group + (first_row + row) % p.group;
+  }
+};
+
+// One token's row of a tree mask.
+struct TreeRow {
+  static constexpr int kWordBits = 32;
+  const uint32_t* bits;
+  int first;
+
+  TreeRow() = default;
+  __device__ TreeRow(const AttentionParams& p, int64_t request, int token) {
+    constexpr int64_t kFar = 1 << 30;  // past every key, and no difference overflows
+    const int64_t row = min(int64_t{token}, p.attention.positions.columns - 1);
+    bits = pointer<uint32_t>(p.tree.bits) + request * p.tree.request_stride +
+           row * p.tree.token_stride;
+    first = min(max(read(p.tree.firsts, request), -kFar), kFar);
+  }
+
+  // Bit i is set if the mask shows entry `key` + i.
+  __device__ uint32_t shown_from(int key, int words) const {
+    const int column = key - first, index = column >> 5;  // rounded down, also below zero
+    const auto word = [&](int i) { return i < 0 ? ~0u : (i < words ? bits[i] : 0); };
+    return __funnelshift_r(word(index), word(index + 1), column & (kWordBits - 1));
   }
 };
 
@@ -111,7 +135,8 @@ struct WarpAttention {
   }
 
   // Turns the scores into weights, and rescales what has been summed to the new top score.
-  __device__ void weigh(float (&scores)[2][4], int first, float scale, uint32_t (&weights)[4]) {
+  __device__ void weigh(float (&scores)[2][4], int first, const uint32_t (&shown)[2], float scale,
+                        uint32_t (&weights)[4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float held[4];
@@ -119,7 +144,8 @@ struct WarpAttention {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float score = scores[i / 2][half * 2 + i % 2] * scale;
-        held[i] = first + held_key(i) < lengths[half] ? score : -INFINITY;
+        const bool hidden = ~shown[half] >> held_key(i) & 1;
+        held[i] = first + held_key(i) < lengths[half] && !hidden ? score : -INFINITY;
         top = max(top, held[i]);
       }
       top = warp_max<kQuad>(top);
@@ -192,7 +218,7 @@ __device__ void store_result(const float (&sums)[kQuad], float mass, T* destinat
 
 // A block for each tile (x) and split (y). The warps of all splits take the chunks in turn, so the
 // work follows the lengths that are in use.
-template <typename T, int kDim>
+template <typename T, int kDim, bool kTree>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_kernel(const __grid_constant__ AttentionParams p) {
   using Warp = WarpAttention<T, kDim>;
@@ -208,6 +234,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   Warp state;
   const int64_t start = read(a.starts, tile.request);
   const int64_t room = start < 0 ? 0 : min(a.max_length, a.entries - start);
+  const auto tree_row = [&](int half) {
+    return kTree ? TreeRow(p, tile.request, tile.token(p, Warp::row(half))) : TreeRow();
+  };
+  const TreeRow tree[2] = {tree_row(0), tree_row(1)};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = tile.token(p, Warp::row(half));
@@ -235,9 +265,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for (; first <= last; first += step) {
     float scores[2][4] = {};
     uint32_t weights[4];
+    const uint32_t shown[2] = {kTree ? tree[0].shown_from(first, p.tree.words) : ~0u,
+                               kTree ? tree[1].shown_from(first, p.tree.words) : ~0u};
     state.score(scores);
     if (first + step <= last) state.load_keys(keys, a.keys.token_stride, first + step, last);
-    state.weigh(scores, first, a.scale * kLog2E, weights);
+    state.weigh(scores, first, shown, a.scale * kLog2E, weights);
     state.accumulate(weights);
     if (first + step <= last) state.load_values(values, a.values.token_stride, first + step, last);
   }
@@ -315,10 +347,15 @@ __global__ void __launch_bounds__(kMaxSplits* kWarpSize)
                pointer<T>(p.attention.output) + int64_t{blockIdx.x} * dim + threadIdx.x * kQuad);
 }
 
+template <typename T, bool kTree>
+auto kernel_for(int dim) {
+  return dim == 64 ? attention_kernel<T, 64, kTree> : attention_kernel<T, 128, kTree>;
+}
+
 }  // namespace
 
-void cached_attention(const Queue& queue, DType dtype, const Attention& attention, int splits,
-                      Address scratch) {
+void cached_attention(const Queue& queue, DType dtype, const Attention& attention,
+                      const TreeMask& tree, int splits, Address scratch) {
   require(dtype != DType::kFloat32 && (attention.dim == 64 || attention.dim == 128) &&
               splits <= kMaxSplits,
           "cached_attention takes 16-bit heads of 64 or 128 values, and at most 32 splits");
@@ -329,12 +366,14 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
   AttentionParams params{attention, group, row_tiles, splits, pointer<float>(scratch)};
   params.partial_stats =
       reinterpret_cast<float2*>(params.partial_sums + rows * splits * attention.dim);
+  params.tree = tree;
   const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
   dispatch_dtype(dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) == 2) {
       launch(queue, {grid, kThreads},
-             attention.dim == 64 ? attention_kernel<T, 64> : attention_kernel<T, 128>, params);
+             tree.bits ? kernel_for<T, true>(attention.dim) : kernel_for<T, false>(attention.dim),
+             params);
       if (splits == 1) return;
       const int shared_bytes = splits * attention.dim * sizeof(float);
       launch(queue, {dim3(rows), splits * kWarpSize, shared_bytes}, attention_merge_kernel<T>,

@@ -1,0 +1,99 @@
+// Packs the drafter's first pass: a context's rows, and each generation request's accepted path.
+#include <cub/block/block_scan.cuh>
+
+#include "tree/links.cuh"
+
+namespace mtp {
+namespace {
+
+constexpr int kThreads = 128;
+
+// A request's rows in the step's input and in the output.
+struct Extent {
+  int64_t source;
+  int64_t length;
+  int64_t first;
+  int64_t count;
+};
+
+// By the whole block, so that one launch is enough. Past the last request come the unused rows.
+__device__ Extent find_extent(const DraftInputs& p, int64_t wanted) {
+  using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage sources, firsts;
+  __shared__ Extent found;
+  const int64_t rows = p.input_ids.rows;
+  int64_t earlier_sources = 0, earlier_rows = 0;
+  for (int64_t base = 0; base <= wanted; base += kThreads) {
+    const int64_t request = base + threadIdx.x;
+    Extent own{};
+    int64_t accepted = 0, total;
+    if (request < p.seq_lens.rows) {
+      accepted = read(p.accepted.counts, request);
+      own.length = min(max(read(p.seq_lens, request), int64_t{0}), rows + 1);
+    }
+    Scan(sources).ExclusiveSum(own.length, own.source, total);
+    own.source += earlier_sources;
+    earlier_sources += total;
+    if (own.source + own.length <= rows) {
+      const bool fits = within(accepted - 1, min(own.length, p.accepted.tokens.columns));
+      own.count = request < p.contexts ? own.length : (fits ? accepted : 0);
+    }
+    Scan(firsts).ExclusiveSum(own.count, own.first, total);
+    own.first += earlier_rows;
+    earlier_rows += total;
+    if (request == wanted) found = own;
+    __syncthreads();
+  }
+  return found;
+}
+
+__device__ int64_t context_token(const DraftInputs& p, int64_t request, const Extent& own,
+                                 int64_t row) {
+  if (row + 1 < own.count) return read(p.input_ids, own.source + row + 1);
+  const int64_t next = p.next_chunk_tokens.data ? read(p.next_chunk_tokens, request) : kAbsent;
+  return next >= 0 ? next : read(p.accepted.tokens, request);
+}
+
+__device__ void store_row(const DraftInputs& p, int64_t row, int64_t token, int64_t hidden_row,
+                          int64_t position) {
+  write(p.ids, row, 0, token);
+  write(p.hidden_rows, row, 0, hidden_row);
+  write(p.positions, row, 0, position);
+}
+
+// A block for each request, and one for the unused rows.
+__global__ void __launch_bounds__(kThreads)
+    draft_inputs_kernel(const __grid_constant__ DraftInputs p) {
+  wait_for_previous_launch();
+  release_next_launch();
+  const int64_t request = blockIdx.x;
+  const bool is_request = request < p.seq_lens.rows;
+  const int64_t past = is_request ? read(p.past_lens, request) : 0;
+  const Extent own = find_extent(p, request);
+  if (!is_request) {
+    for (int64_t row = own.first + threadIdx.x; row < p.ids.rows; row += kThreads) {
+      store_row(p, row, kAbsent, kAbsent, kAbsent);
+    }
+    return;
+  }
+
+  const bool is_context = request < p.contexts;
+  for (int64_t row = threadIdx.x; row < own.count; row += kThreads) {
+    const int64_t node = is_context ? row : read(p.accepted.nodes, request, row);
+    const int64_t token =
+        is_context ? context_token(p, request, own, row) : read(p.accepted.tokens, request, row);
+    store_row(p, own.first + row, token, within(node, own.length) ? own.source + node : kAbsent,
+              past + row);
+  }
+  if (threadIdx.x == 0) {
+    write(p.last_rows, request, 0, own.count ? own.first + own.count - 1 : kAbsent);
+  }
+}
+
+}  // namespace
+
+void draft_inputs(const Queue& queue, const DraftInputs& inputs) {
+  launch(queue, {dim3(inputs.seq_lens.rows + 1), kThreads}, draft_inputs_kernel, inputs);
+}
+
+}  // namespace mtp

@@ -1,0 +1,146 @@
+// Draws a token from each row of logits. Every filter is a cut: a logit below which none is drawn.
+#include <cub/block/block_reduce.cuh>
+
+#include "accept/draw.cuh"
+#include "accept/sampling.cuh"
+#include "tree/tree.h"
+
+namespace mtp {
+namespace {
+
+constexpr float kColdest = 1e-6f;  // mirrored in mtp_ops/ops/sample_targets.py
+
+struct TargetParams {
+  Values logits;
+  Sampling sampling;
+  Typical typical;
+  uint32_t request_rows;
+  int64_t* tokens;
+  Summary* spans;  // [rows, spans]
+  float* cuts;     // [rows]; null if no request filters
+
+  __device__ Settings settings(uint32_t row) const {
+    return {sampling, row / request_rows, kColdest};
+  }
+  __device__ Softmax softmax(const Settings& settings, uint32_t row) const {
+    return {settings.scale, cuts ? cuts[row] : -FLT_MAX};
+  }
+};
+
+// By a block; the result is in thread 0. Raises the softmax's cut until what is left has a
+// probability of at least min(threshold, alpha / e^entropy), but not past the top.
+__device__ float typical_cut(const CutSearch& search, const Softmax& softmax, float alpha,
+                             float threshold) {
+  using Reduce = cub::BlockReduce<float, CutSearch::kThreads>;
+  __shared__ Reduce::TempStorage storage[3];
+  __shared__ float top;
+  float own_top = -INFINITY;
+  search.for_each_span([&](const Span& span) { own_top = fmaxf(own_top, span.lane_top()); });
+  own_top = Reduce(storage[0]).Reduce(own_top, [](float a, float b) { return fmaxf(a, b); });
+  if (threadIdx.x == 0) top = own_top;
+  __syncthreads();
+
+  // In bits: the entropy is log2(mass) less the mean exponent.
+  float mass = 0.0f, exponents = 0.0f;
+  search.for_each_span([&](const Span& span) {
+#pragma unroll
+    for (float logit : span.value) {
+      const float weight = softmax.weight(logit, top);
+      mass += weight;
+      if (weight > 0.0f) exponents += weight * ((logit - top) * softmax.scale);
+    }
+  });
+  mass = Reduce(storage[1]).Sum(mass);
+  exponents = Reduce(storage[2]).Sum(exponents);
+  const float least = fminf(log2f(threshold * mass), log2f(alpha) + exponents / mass);
+  return fmaxf(softmax.cut, fminf(top + least / softmax.scale, top));
+}
+
+// A block for each row.
+__global__ void __launch_bounds__(CutSearch::kThreads)
+    targets_cut_kernel(const __grid_constant__ TargetParams p) {
+  __shared__ CutSearch::Shared shared;
+  wait_for_previous_launch();
+  release_next_launch();
+  const Typical& typical = p.typical;
+  const uint32_t request = blockIdx.x / p.request_rows;
+  const float alpha = typical.alphas ? pointer<float>(typical.alphas)[request] : typical.alpha;
+  const float threshold =
+      typical.thresholds ? pointer<float>(typical.thresholds)[request] : typical.threshold;
+  const Settings settings = p.settings(blockIdx.x);
+  CutSearch search(p.logits, blockIdx.x, shared);
+  float cut = search.run(settings);
+  if (!settings.greedy && alpha > 0.0f && threshold > 0.0f) {
+    cut = typical_cut(search, {settings.scale, cut}, alpha, threshold);
+  }
+  if (threadIdx.x == 0) p.cuts[blockIdx.x] = cut;
+}
+
+// A warp for each span of each row.
+__global__ void __launch_bounds__(kItemThreads) targets_scan_kernel(const TargetParams p) {
+  wait_for_previous_launch();
+  release_next_launch();
+  const SpanIndex index(spans_in(p.logits));
+  if (!index.exists) return;
+  const Span span(p.logits, index.row, index.span);
+  const Settings settings = p.settings(index.row);
+  const Summary summary = summarise(span, p.softmax(settings, index.row), settings.greedy);
+  if (lane() == 0) p.spans[index.flat] = summary;
+}
+
+// By one warp: a span, then a column in it.
+__device__ int draw_token(const TargetParams& p, int64_t row, const Softmax& softmax,
+                          const Summary& whole) {
+  const int spans = spans_in(p.logits);
+  const Summary* summaries = p.spans + row * spans;
+  // Just below, so that a running sum which reaches the number exactly still counts.
+  const float share = __saturatef(read(p.sampling.uniforms, row, 0));
+  Draw span(nextafterf(share * whole.mass, 0.0f));
+  for (int first = 0; first < spans; first += kWarpSize) {
+    const int i = first + lane();
+    const float mass =
+        i < spans ? summaries[i].mass * softmax.weight(summaries[i].top(), whole.top()) : 0.0f;
+    span.offer<1>(&mass, i);
+  }
+  span.finish();
+  Span weights(p.logits, row, span.item());
+#pragma unroll
+  for (float& value : weights.value) value = softmax.weight(value, whole.top());
+  return draw_column(weights, span.threshold_in_item());
+}
+
+// A warp for each row.
+__global__ void __launch_bounds__(kItemThreads) targets_draw_kernel(const TargetParams p) {
+  wait_for_previous_launch();
+  release_next_launch();
+  const int64_t row = warp_item();
+  if (row >= p.logits.matrix.rows) return;
+  const Settings settings = p.settings(row);
+  const Softmax softmax = p.softmax(settings, row);
+  const Summary whole = merge(p.spans + row * spans_in(p.logits), spans_in(p.logits), softmax);
+  const bool one_hot = settings.greedy || !isfinite(whole.top());
+  const int token = one_hot ? whole.token() : draw_token(p, row, softmax, whole);
+  if (lane() == 0) p.tokens[row] = token;
+}
+
+}  // namespace
+
+void sample_targets(const Queue& queue, const Values& logits, const Sampling& sampling,
+                    const Typical& typical, int request_rows, Address tokens, Address scratch) {
+  const int64_t rows = logits.matrix.rows;
+  const int spans = spans_in(logits);
+  TargetParams p{logits,
+                 sampling,
+                 typical,
+                 static_cast<uint32_t>(request_rows),
+                 pointer<int64_t>(tokens),
+                 pointer<Summary>(scratch)};
+  if (has_filters(sampling) || typical.thresholds || typical.threshold > 0.0f) {
+    p.cuts = reinterpret_cast<float*>(p.spans + rows * spans);
+    launch(queue, {dim3(rows), CutSearch::kThreads}, targets_cut_kernel, p);
+  }
+  launch(queue, SpanIndex::shape(rows, spans), targets_scan_kernel, p);
+  launch(queue, warp_for_each(rows), targets_draw_kernel, p);
+}
+
+}  // namespace mtp
