@@ -3,17 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 from mtp_ops.decoding.config import SpeculativeConfig
-from mtp_ops.decoding.results import GenerationResult, Statistics
+from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
 from mtp_ops.ops import linear as _linear  # noqa: F401  (only the backend calls it)
 from mtp_ops.ops.accept_drafts import accept_drafts, accept_tokens
 from mtp_ops.ops.accept_drafts_relaxed import accept_drafts_relaxed
 from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
 from mtp_ops.ops.argmax import argmax
+from mtp_ops.ops.cache_compact import cache_compact
 from mtp_ops.ops.cached_attention import cached_attention
+from mtp_ops.ops.draft_inputs import DraftInputs, draft_inputs
+from mtp_ops.ops.draft_tree import DraftTree
 from mtp_ops.ops.eh_proj import eh_proj
 from mtp_ops.ops.lm_head_argmax import HeadOutputs, lm_head_argmax, lm_head_outputs
 from mtp_ops.ops.prepare_drafter_inputs import DrafterInputs, prepare_drafter_inputs
+from mtp_ops.ops.sample_targets import sample_targets
 from mtp_ops.ops.screened_head import ScreenedHead, Survivors, refresh_screens
+from mtp_ops.ops.topk_logprobs import topk_logprobs
+from mtp_ops.ops.tree_accept import AcceptedPaths, tree_accept
+from mtp_ops.ops.tree_grow import Growth, tree_grow
+from mtp_ops.ops.tree_mask import additive_tree_mask, tree_mask
+from mtp_ops.ops.tree_prune import tree_prune
 from mtp_ops.ops.update_history import update_history
 
 if TYPE_CHECKING:
@@ -21,24 +30,38 @@ if TYPE_CHECKING:
 
 # Without SpeculativeDecoder, which needs transformers and so is imported on first use.
 __all__ = [
+    "AcceptedPaths",
+    "DraftInputs",
+    "DraftTree",
     "DrafterInputs",
     "GenerationResult",
+    "Growth",
     "HeadOutputs",
     "ScreenedHead",
     "SpeculativeConfig",
     "Statistics",
+    "StepTree",
     "Survivors",
     "accept_drafts",
     "accept_drafts_relaxed",
     "accept_drafts_sampled",
     "accept_tokens",
+    "additive_tree_mask",
     "argmax",
+    "cache_compact",
     "cached_attention",
+    "draft_inputs",
     "eh_proj",
     "lm_head_argmax",
     "lm_head_outputs",
     "prepare_drafter_inputs",
     "refresh_screens",
+    "sample_targets",
+    "topk_logprobs",
+    "tree_accept",
+    "tree_grow",
+    "tree_mask",
+    "tree_prune",
     "update_history",
 ]
 

@@ -25,8 +25,16 @@ def tiny_checkpoint():
 
 
 def mtp_vectors(op):
-    """TensorRT-LLM's cases for one op, as (inputs, expected)."""
-    cases = json.loads(_find("vectors", "mtp_vectors.json").read_text())
+    return _vectors("mtp_vectors.json", op)
+
+
+def eagle_vectors(op):
+    return _vectors("eagle_vectors.json", op)
+
+
+def _vectors(file, op):
+    """Other engines' cases for one op, as (inputs, expected)."""
+    cases = json.loads(_find("vectors", file).read_text())
     chosen = [(case["inputs"], case["expected"]) for case in cases if case["op"] == op]
     assert chosen
     return chosen

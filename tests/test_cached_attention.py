@@ -99,6 +99,47 @@ def test_warps_that_take_several_chunks(device, lengths):
     check(device, oracle.Random(0, torch.bfloat16, "cpu"), lengths, 4, 2, 4, 128)
 
 
+@given(
+    **SHAPES,
+    dtype=oracle.dtypes,
+    size=st.sampled_from([64, 128]),
+    layout=st.sampled_from(["dense", "padded", "stepped"]),
+    words=st.integers(1, 3),
+)
+def test_a_tree_mask(
+    device, seed, dtype, lengths, tokens, kv_heads, group, size, layout, id_dtype, words
+):
+    """Against float64. The mask starts anywhere, and may end before a token's position."""
+    random, requests = oracle.Random(seed, dtype, "cpu"), len(lengths)
+    capacity = max(lengths, default=0) + 100
+    query = random.normal(requests, tokens, kv_heads * group, size, scale=2.0)
+    keys, values = random.normal(2, requests, capacity, kv_heads, size)
+    firsts = torch.tensor(lengths, dtype=id_dtype) - 2
+    positions = firsts[:, None] + random.integers(1, 99, requests, tokens, dtype=id_dtype)
+    mask = random.integers(-(2**31), 2**31 - 1, requests, tokens, words, dtype=torch.int32)
+    expected = torch.zeros_like(query, dtype=torch.float64)
+    for request, first in enumerate(firsts.tolist()):
+        for token, row in enumerate(mask[request].tolist()):
+            bits = sum(word % 2**32 << 32 * i for i, word in enumerate(row))
+            reach = range(positions[request, token] + 1)
+            seen = [entry for entry in reach if entry < first or bits >> entry - first & 1]
+            own = (x[request, seen].double().repeat_interleave(group, 1) for x in (keys, values))
+            scores = torch.einsum("hd,lhd->hl", query[request, token].double(), next(own))
+            weights = (scores * size**-0.5).softmax(1)
+            expected[request, token] = torch.einsum("hl,lhd->hd", weights, next(own))
+
+    starts = torch.arange(requests) * capacity
+    tensors = (query, keys.flatten(0, 1), values.flatten(0, 1), starts, positions)
+    result = mtp_ops.cached_attention(
+        *(tensor.to(device) for tensor in tensors),
+        max_length=capacity,
+        tree_mask=oracle.lay_out(mask.to(device), layout),
+        tree_starts=firsts.to(device),
+    )
+    tolerance = 4 * oracle.roundoff(dtype) + 2e-5
+    torch.testing.assert_close(result.cpu().double(), expected, rtol=tolerance, atol=tolerance)
+
+
 def test_positions_and_starts_out_of_range_give_zeros(device):
     query, cache = torch.ones(4, 2, 2, 64).half(), torch.ones(10, 1, 64).half()
     starts = torch.tensor([0, 8, -1, 2**40])
@@ -119,6 +160,8 @@ def test_opcheck(device):
         positions,
     )
     torch.library.opcheck(torch.ops.mtp.cached_attention, arguments, {"max_length": 9})
+    tree = positions.int()[:, :, None], starts
+    torch.library.opcheck(torch.ops.mtp.cached_attention, arguments + tree, {"max_length": 9})
 
 
 def test_heads_that_do_not_divide_are_refused():

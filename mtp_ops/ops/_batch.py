@@ -14,17 +14,25 @@ Accepted = tuple[Tensor, Tensor]
 
 
 def check_logits(logits: Tensor) -> None:
-    _checks.dtype_in("logits", logits, _checks.VALUE_DTYPES)
     _checks.dimensions("logits", logits, "rows", "V")
-    if logits.shape[1] == 0:
-        raise ValueError(f"logits must have at least one column, got shape {list(logits.shape)}")
-    _checks.within_limit(rows=logits.shape[0], columns=logits.shape[1])
+    _checks.logits(logits)
+
+
+def check_contexts(contexts: int, requests: int) -> None:
+    if not 0 <= contexts <= requests:
+        raise ValueError(f"num_contexts must be from 0 to the {requests} requests, got {contexts}")
 
 
 def check_next_chunk_tokens(tokens: Tensor | None, contexts: int, requests: int) -> None:
     if tokens is not None:
         size = requests if tokens.shape == (requests,) else contexts
         _checks.ids("next_chunk_tokens", tokens, (size,), "to match the context requests")
+
+
+def span_scratch(logits: Tensor) -> Tensor:
+    """For the kernels that summarise ``[rows, V]`` span by span."""
+    size = _cuda.extension.accept_scratch_bytes(*logits.shape)
+    return logits.new_empty(size, dtype=torch.uint8)
 
 
 def row_offsets(queue: Any, seq_lens: Tensor) -> Tensor:
@@ -87,10 +95,6 @@ class DraftBatch(NamedTuple):
         return _cuda.extension.DraftBatch(
             self.contexts, _cuda.ids(self.drafts), _cuda.ids(accepted), counts.data_ptr()
         )
-
-    def scratch(self, logits: Tensor) -> Tensor:
-        size = _cuda.extension.accept_scratch_bytes(*logits.shape)
-        return logits.new_empty(size, dtype=torch.uint8)
 
     # The references work on [B, K + 1] grids, in which a context request repeats its one row.
 

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument and what was passed."""
 
+import math
 import numbers
 from typing import Any
 
@@ -70,6 +71,14 @@ def rows(name: str, tensor: Tensor) -> None:
     dtype_in(name, tensor, VALUE_DTYPES)
     if tensor.dim() == 0:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
+
+
+def logits(tensor: Tensor) -> None:
+    """``[..., V]``, with something to pick."""
+    rows("logits", tensor)
+    if tensor.shape[-1] == 0:
+        raise ValueError(f"logits must have at least one column, got shape {list(tensor.shape)}")
+    within_limit(rows=math.prod(tensor.shape[:-1]), columns=tensor.shape[-1])
 
 
 def shape(name: str, tensor: Tensor, expected: tuple[int, ...], reason: str) -> None:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mtp_ops.ops import _checks, _cuda
+from mtp_ops.ops import _batch, _checks, _cuda
 
 
 class PackedStep(NamedTuple):
@@ -32,10 +32,7 @@ class PackedStep(NamedTuple):
         _checks.dimensions("slots", self.slots, "B")
         _checks.ids("seq_lens", self.seq_lens, self.slots.shape, "to match slots")
         _checks.ids("num_accepted", self.num_accepted, self.slots.shape, "to match slots")
-        if not 0 <= self.contexts <= self.requests:
-            raise ValueError(
-                f"num_contexts must be from 0 to the {self.requests} requests, got {self.contexts}"
-            )
+        _batch.check_contexts(self.contexts, self.requests)
         _checks.within_limit(tokens=self.hidden.shape[0], requests=self.requests)
         tensors = {name: value for name, value in self._asdict().items() if name != "contexts"}
         _checks.same_device("hidden", self.hidden, **tensors)

@@ -1,6 +1,6 @@
 """Registration of an op in the ``mtp`` namespace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +41,13 @@ def register(
     _LIBRARY.impl(name, torch.no_grad()(checked(reference)), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.no_grad()(on_cuda), "CUDA")
     torch.library.register_fake(f"mtp::{name}", checked(fake), lib=_LIBRARY)
+
+
+def filled(
+    blanks: Iterable[torch.Tensor], values: Iterable[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
+    """A reference's results, with the fake's dtypes and strides."""
+    return tuple(blank.copy_(each) for blank, each in zip(blanks, values, strict=True))
 
 
 def register_composite(schema: str, body: Callable[..., Any]) -> None:

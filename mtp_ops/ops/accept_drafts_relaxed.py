@@ -188,7 +188,7 @@ def _kernel(call: _Call) -> Accepted:
             _cuda.address(offsets),
             _cuda.ids(call.next_chunk_tokens),
         )
-        scratch = batch.scratch(logits)
+        scratch = _batch.span_scratch(logits)
         _cuda.extension.accept_drafts_relaxed(
             queue, _cuda.values(logits), batch.native(results), relaxation, scratch.data_ptr()
         )

@@ -1,13 +1,13 @@
 """Rejection sampling from logits: the tokens follow the target's distribution for any drafter."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mtp_ops.ops import _batch, _checks, _cuda, _library
+from mtp_ops.ops import _batch, _checks, _cuda, _library, _sampling
 from mtp_ops.ops._batch import Accepted, DraftBatch
+from mtp_ops.ops._sampling import Filters, FloatSetting, IntSetting
 
 
 def accept_drafts_sampled(
@@ -15,9 +15,9 @@ def accept_drafts_sampled(
     draft_tokens: Tensor,
     *,
     draft_probs: Tensor | None = None,
-    temperature: float | Sequence[float] | Tensor = 1.0,
-    top_k: int | Sequence[int] | Tensor = 0,
-    top_p: float | Sequence[float] | Tensor = 1.0,
+    temperature: FloatSetting = 1.0,
+    top_k: IntSetting = 0,
+    top_p: FloatSetting = 1.0,
     num_contexts: int = 0,
     generator: torch.Generator | None = None,
     uniforms: Tensor | None = None,
@@ -35,68 +35,22 @@ def accept_drafts_sampled(
     _checks.tensors(logits=logits, draft_tokens=draft_tokens)
     _checks.optional_tensors(draft_probs=draft_probs, uniforms=uniforms)
     contexts = _checks.integer("num_contexts", num_contexts)
-    if not isinstance(generator, torch.Generator | None):
-        raise TypeError(f"generator must be a torch.Generator, got {generator!r}")
-    temperatures, temperature = _setting(temperature, check_temperature, 1.0, logits)
-    top_ks, top_k = _setting(top_k, check_top_k, 0, logits)
-    top_ps, top_p = _setting(top_p, check_top_p, 1.0, logits)
-    if uniforms is None:
-        _checks.dimensions("draft_tokens", draft_tokens, "G", "K")
-        shape = (contexts + draft_tokens.shape[0], draft_tokens.shape[1] + 1)
-        if generator is None:
-            uniforms = torch.rand(shape, dtype=torch.float32, device=logits.device)
-        else:
-            drawn = torch.rand(
-                shape, dtype=torch.float32, device=generator.device, generator=generator
-            )
-            uniforms = drawn.to(logits.device)
-    elif generator is not None:
-        raise ValueError("give either generator or uniforms, got both")
+    filters = Filters.of(logits, temperature, top_k, top_p)
+    _checks.dimensions("draft_tokens", draft_tokens, "G", "K")
+    shape = (contexts + draft_tokens.shape[0], draft_tokens.shape[1] + 1)
     return torch.ops.mtp.accept_drafts_sampled(
         logits,
         draft_tokens,
-        uniforms,
+        _sampling.given_or_drawn(uniforms, generator, shape, logits.device),
         draft_probs,
-        temperatures,
-        top_ks,
-        top_ps,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
+        filters.temperatures,
+        filters.top_ks,
+        filters.top_ps,
+        temperature=filters.temperature,
+        top_k=filters.top_k,
+        top_p=filters.top_p,
         num_contexts=contexts,
     )
-
-
-def check_temperature(value: object) -> float:
-    temperature = _checks.number("temperature", value)
-    if not temperature >= 0:
-        raise ValueError(f"temperature must not be negative, got {value}")
-    return temperature
-
-
-def check_top_k(value: object) -> int:
-    return min(_checks.integer("top_k", value), _checks.MAX_SIZE)
-
-
-def check_top_p(value: object) -> float:
-    top_p = _checks.number("top_p", value)
-    if not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, got {value}")
-    return top_p
-
-
-def _setting(
-    value: object, check: Callable[[object], Any], neutral: float, logits: Tensor
-) -> tuple[Tensor | None, Any]:
-    """As the op takes it: a value for each request, or else one number."""
-    if isinstance(value, Tensor):
-        return value, neutral
-    if isinstance(value, list | tuple):
-        dtype = torch.float32 if isinstance(neutral, float) else torch.int32
-        return torch.tensor(
-            [check(each) for each in value], dtype=dtype, device=logits.device
-        ), neutral
-    return None, check(value)
 
 
 class _Call(NamedTuple):
@@ -104,12 +58,7 @@ class _Call(NamedTuple):
     batch: DraftBatch
     uniforms: Tensor
     draft_probs: Tensor | None
-    temperatures: Tensor | None
-    top_ks: Tensor | None
-    top_ps: Tensor | None
-    temperature: float
-    top_k: int
-    top_p: float
+    filters: Filters
 
     def draft_rows(self) -> Tensor | None:
         """fp32 ``[G * K, V]``. Rounded to 16 bits, a row no longer sums to 1 as its draws did."""
@@ -143,47 +92,16 @@ def _checked(
         _checks.dtype_in("draft_probs", draft_probs, _checks.VALUE_DTYPES)
         shape = (*draft_tokens.shape, logits.shape[1])
         _checks.shape("draft_probs", draft_probs, shape, "to match draft_tokens and logits")
-    settings = {"temperature": temperatures, "top_k": top_ks, "top_p": top_ps}
-    for name, each in settings.items():
-        if each is not None:
-            floats = (*_checks.VALUE_DTYPES, torch.float64)
-            _checks.dtype_in(name, each, _checks.ID_DTYPES if name == "top_k" else floats)
-            _checks.shape(name, each, (batch.requests,), "to match the requests")
-    _checks.same_device("logits", logits, uniforms=uniforms, draft_probs=draft_probs, **settings)
-    return _Call(
-        logits, batch, uniforms, draft_probs, temperatures, top_ks, top_ps,
-        check_temperature(temperature), check_top_k(top_k), check_top_p(top_p),
-    )  # fmt: skip
-
-
-def _target_probabilities(call: _Call) -> Tensor:
-    """float64 ``[rows, V]``."""
-    batch, logits = call.batch, call.logits.double()
-    width = logits.shape[1]
-
-    def column(each: Tensor | None, number: float) -> Tensor:
-        if each is None:
-            return logits.new_full((len(logits), 1), number)
-        return batch.per_row(each[:, None].expand(-1, batch.width))[:, None].double()
-
-    top, best = logits.max(1, keepdim=True)
-    temperature = column(call.temperatures, call.temperature)
-    weights = ((logits - top) / temperature).exp().where(logits > -torch.inf, 0.0)
-    if call.top_ks is not None or call.top_ps is not None or call.top_k or call.top_p < 1:
-        top_k, top_p = column(call.top_ks, call.top_k).long(), column(call.top_ps, call.top_p)
-        ranked, order = logits.sort(1, descending=True)
-        kept = top_k.where(top_k > 0, width).clamp(max=width)
-        weights = weights.where(logits >= ranked.gather(1, kept - 1), 0.0)
-        running = weights.gather(1, order).cumsum(1)
-        last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=width - 1)
-        weights = weights.where((logits >= ranked.gather(1, last)) | ~(top_p < 1), 0.0)
-    one_hot = torch.zeros_like(weights).scatter_(1, best, 1.0)
-    sampled = (temperature > 0) & top.isfinite()
-    return torch.where(sampled, weights / weights.sum(1, keepdim=True), one_hot)
+    _checks.same_device("logits", logits, uniforms=uniforms, draft_probs=draft_probs)
+    filters = Filters(temperatures, top_ks, top_ps, temperature, top_k, top_p)
+    return _Call(logits, batch, uniforms, draft_probs, filters.checked(logits, batch.requests))
 
 
 def _reference(call: _Call) -> Accepted:
-    batch, target = call.batch, _target_probabilities(call)
+    batch = call.batch
+    requests = torch.arange(batch.requests, device=call.logits.device)
+    owners = batch.per_row(requests[:, None].expand(-1, batch.width))
+    target = call.filters.probabilities(call.logits, owners)
     uniforms = call.uniforms.double().nan_to_num(0.0).clamp(0, 1)
     draft = batch.per_row(batch.draft_grid())[:, None]
     column = draft.clamp(0, target.shape[1] - 1)
@@ -213,22 +131,8 @@ def _kernel(call: _Call) -> Accepted:
     results = batch.allocate()
     if not batch.requests:
         return results
-    draft_rows = call.draft_rows()
-    temperatures, top_ps = (
-        None if each is None else each.float().contiguous()
-        for each in (call.temperatures, call.top_ps)
-    )
-    sampling = _cuda.extension.Sampling(
-        _cuda.values(call.uniforms),
-        _cuda.values(draft_rows),
-        _cuda.address(temperatures),
-        call.temperature,
-        _cuda.ids(call.top_ks),
-        call.top_k,
-        _cuda.address(top_ps),
-        call.top_p,
-    )
-    scratch = batch.scratch(logits)
+    draft_rows, filters = call.draft_rows(), call.filters.dense()
+    sampling, scratch = filters.native(call.uniforms, draft_rows), _batch.span_scratch(logits)
     with _cuda.launching(logits) as queue:
         _cuda.extension.accept_drafts_sampled(
             queue, _cuda.values(logits), batch.native(results), sampling, scratch.data_ptr()

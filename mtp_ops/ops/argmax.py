@@ -1,6 +1,5 @@
 """Argmax over wide rows of logits."""
 
-import math
 from typing import Any
 
 import torch
@@ -45,10 +44,7 @@ def launch(queue: Any, logits: Tensor, tokens: Tensor, values: Tensor | None) ->
 
 
 def _checked(logits: Tensor) -> Tensor:
-    _checks.rows("logits", logits)
-    if logits.shape[-1] == 0:
-        raise ValueError(f"logits must have at least one column, got shape {list(logits.shape)}")
-    _checks.within_limit(rows=math.prod(logits.shape[:-1]), columns=logits.shape[-1])
+    _checks.logits(logits)
     return logits
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mtp_ops.ops import _checks, _cuda, _library
+from mtp_ops.ops import _checks, _cuda, _library, _tree
 from mtp_ops.ops._plan import ceil_div
 
 # These mirror csrc/attention/cached_attention.cu.
@@ -17,6 +17,11 @@ _RESIDENT_BLOCKS = 2
 _VECTOR_BYTES = 16
 
 
+class TreeMask(NamedTuple):
+    bits: Tensor  # int32 [B, T, words]
+    firsts: Tensor  # [B]: the position that bit 0 stands for
+
+
 def cached_attention(
     query: Tensor,
     keys: Tensor,
@@ -26,6 +31,8 @@ def cached_attention(
     *,
     max_length: int,
     scale: float | None = None,
+    tree_mask: Tensor | None = None,
+    tree_starts: Tensor | None = None,
 ) -> Tensor:
     """Attention of ``query`` ``[B, T, heads, D]`` over a cache ``[entries, KV heads, D]``.
 
@@ -33,21 +40,27 @@ def cached_attention(
     number ``positions[b, t]``. Entries past a request's last position may hold NaN. A token gives
     zeros if its position is -1, is not below ``max_length``, or lies outside the cache. The result
     has the query's shape, and ``scale`` defaults to ``D ** -0.5``.
+
+    ``tree_mask``, packed as ``[B, T, words]``, narrows that: from ``tree_starts`` ``[B]`` on, a
+    token sees entry ``tree_starts[b] + j`` only if its bit j is set. Hidden entries must be finite.
     """
     _checks.tensors(query=query, keys=keys, values=values, starts=starts, positions=positions)
+    _checks.optional_tensors(tree_mask=tree_mask, tree_starts=tree_starts)
     return torch.ops.mtp.cached_attention(
         query,
         keys,
         values,
         starts,
         positions,
+        tree_mask,
+        tree_starts,
         max_length=_checks.integer("max_length", max_length, most=_checks.MAX_SIZE),
         scale=None if scale is None else _checks.number("scale", scale),
     )
 
 
 def visible_entries(
-    starts: Tensor, positions: Tensor, entries: int, max_length: int
+    starts: Tensor, positions: Tensor, entries: int, max_length: int, tree: TreeMask | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each request's entries ``[B, L]``, where its last one repeats, and the mask ``[B, T, L]``."""
     starts, positions = starts.long()[:, None], positions.long()
@@ -55,7 +68,10 @@ def visible_entries(
     positions = positions.where(valid, -1)
     offsets = torch.arange(max_length, device=starts.device)
     index = starts + torch.minimum(offsets, positions.amax(1, keepdim=True))
-    return index.clamp(0, entries - 1), offsets <= positions[:, :, None]
+    visible = offsets <= positions[:, :, None]
+    if tree is not None:
+        visible = visible & _tree.shown_entries(tree.bits, tree.firsts, max_length)
+    return index.clamp(0, entries - 1), visible
 
 
 class _Call(NamedTuple):
@@ -66,6 +82,7 @@ class _Call(NamedTuple):
     positions: Tensor
     max_length: int
     scale: float | None
+    tree: TreeMask | None
 
 
 def _checked(
@@ -74,6 +91,8 @@ def _checked(
     values: Tensor,
     starts: Tensor,
     positions: Tensor,
+    tree_mask: Tensor | None = None,
+    tree_starts: Tensor | None = None,
     *,
     max_length: int,
     scale: float | None = None,
@@ -95,7 +114,21 @@ def _checked(
     _checks.same_device(
         "query", query, keys=keys, values=values, starts=starts, positions=positions
     )
-    return _Call(query, keys, values, starts, positions, max_length, scale)
+    tree = _checked_tree(query, tree_mask, tree_starts)
+    return _Call(query, keys, values, starts, positions, max_length, scale, tree)
+
+
+def _checked_tree(query: Tensor, bits: Tensor | None, firsts: Tensor | None) -> TreeMask | None:
+    if bits is None and firsts is None:
+        return None
+    if bits is None or firsts is None:
+        raise ValueError("give both tree_mask and tree_starts, or neither")
+    _checks.dtype_in("tree_mask", bits, (torch.int32,))
+    _checks.dimensions("tree_mask", bits, "B", "T", "words")
+    _checks.shape("tree_mask", bits, (*query.shape[:2], max(bits.shape[2], 1)), "to match query")
+    _checks.ids("tree_starts", firsts, query.shape[:1], "to match query")
+    _checks.same_device("query", query, tree_mask=bits, tree_starts=firsts)
+    return TreeMask(bits, firsts)
 
 
 def _fake(call: _Call) -> Tensor:
@@ -107,7 +140,7 @@ def _reference(call: _Call) -> Tensor:
     length = min(call.max_length, entries)
     if not call.query.numel() or not length:
         return _fake(call).zero_()
-    index, visible = visible_entries(call.starts, call.positions, entries, length)
+    index, visible = visible_entries(call.starts, call.positions, entries, length, call.tree)
     # The heads that share K and V become more rows of one head, so that neither is copied out.
     folded = call.query.unflatten(2, (kv_heads, -1)).transpose(1, 2)
     mask = visible[:, None, :, None].expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
@@ -116,7 +149,7 @@ def _reference(call: _Call) -> Tensor:
         attended = torch.nn.functional.scaled_dot_product_attention(
             folded.flatten(2, 3).contiguous(), keys, values, mask, scale=call.scale
         )
-    attended = attended.where(mask[..., :1], 0).view(folded.shape).transpose(1, 2)
+    attended = attended.where(mask.any(-1, keepdim=True), 0).view(folded.shape).transpose(1, 2)
     return _fake(call).copy_(attended.flatten(2, 3))
 
 
@@ -136,6 +169,15 @@ def _heads(tensor: Tensor) -> Any:
     return _cuda.extension.Heads(tensor.data_ptr(), tensor.stride(-3), tensor.stride(-2))
 
 
+def _native_tree(tree: TreeMask | None) -> Any:
+    if tree is None:
+        return _cuda.extension.TreeMask(0, 0, 0, 0, _cuda.ids(None))
+    bits, firsts = tree
+    return _cuda.extension.TreeMask(
+        bits.data_ptr(), *bits.stride()[:2], bits.shape[2], _cuda.ids(firsts)
+    )
+
+
 def _kernel(call: _Call) -> Tensor:
     query, keys, values = call.query, call.keys, call.values
     requests, tokens, heads, size = query.shape
@@ -145,6 +187,9 @@ def _kernel(call: _Call) -> Tensor:
         return _reference(call)
     if not _has_vector_rows(query):
         query = query.clone(memory_format=torch.contiguous_format)
+    tree = call.tree
+    if tree is not None and tree.bits.stride(2) != 1:
+        tree = tree._replace(bits=tree.bits.contiguous())
 
     tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
     splits = _splits(_cuda.device_of(query), tiles, call.max_length)
@@ -158,14 +203,15 @@ def _kernel(call: _Call) -> Tensor:
     )  # fmt: skip
     with _cuda.launching(query) as queue:
         _cuda.extension.cached_attention(
-            queue, _cuda.dtype(query), attention, splits, scratch.data_ptr()
+            queue, _cuda.dtype(query), attention, _native_tree(tree), splits, scratch.data_ptr()
         )
     return output
 
 
 _library.register(
-    "cached_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, Tensor positions, *,"
-    " SymInt max_length, float? scale=None) -> Tensor",
+    "cached_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, Tensor positions,"
+    " Tensor? tree_mask=None, Tensor? tree_starts=None, *, SymInt max_length, float? scale=None)"
+    " -> Tensor",
     _checked,
     fake=_fake,
     reference=_reference,

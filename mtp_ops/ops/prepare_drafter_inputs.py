@@ -171,7 +171,7 @@ def _reference(call: _Call) -> tuple[Tensor, ...]:
         positions.clamp(min=MASKED).where(live, MASKED),
         last_rows,
     )
-    return tuple(blank.copy_(result) for blank, result in zip(_fake(call), filled, strict=True))
+    return _library.filled(_fake(call), filled)
 
 
 def _kernel(call: _Call) -> tuple[Tensor, ...]:

@@ -1,0 +1,142 @@
+"""The target's token at each node of a tree: its argmax, a sample, or a typical sample."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops import _batch, _checks, _cuda, _library, _sampling
+from mtp_ops.ops._norm import flatten_rows
+from mtp_ops.ops._sampling import Filters, FloatSetting, IntSetting
+
+COLDEST = 1e-6  # kColdest in csrc/tree/sample_targets.cu
+
+check_alpha = functools.partial(_sampling.check_not_negative, "alpha")
+check_threshold = functools.partial(_sampling.check_not_negative, "threshold")
+
+
+def sample_targets(
+    logits: Tensor,
+    temperature: FloatSetting = 0.0,
+    alpha: FloatSetting = 1.0,
+    threshold: FloatSetting = 0.0,
+    uniforms: Tensor | None = None,
+    *,
+    top_k: IntSetting = 0,
+    top_p: FloatSetting = 1.0,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """An int64 token ``[B, ...]`` for each row of ``logits`` ``[B, ..., V]``.
+
+    Each setting is a number or has a value for each of the B. A temperature below 1e-6 gives the
+    argmax, and so does a row whose top logit is NaN or infinite. After temperature, top-k and
+    top-p, tokens less likely than ``min(threshold, alpha * exp(-entropy))`` are dropped, but never
+    the best. The token is the first whose running sum of probabilities reaches the row's number in
+    ``uniforms`` ``[B, ...]``. Without those they are drawn, from ``generator`` if there is one.
+    """
+    _checks.tensors(logits=logits)
+    _checks.optional_tensors(uniforms=uniforms)
+    filters = Filters.of(logits, temperature, top_k, top_p)
+    alphas, alpha = _sampling.setting(alpha, check_alpha, 1.0, logits)
+    thresholds, threshold = _sampling.setting(threshold, check_threshold, 0.0, logits)
+    if filters.temperatures is None and filters.temperature < COLDEST:
+        return torch.ops.mtp.argmax(logits)  # which the backend can fuse with an LM head
+    uniforms = _sampling.given_or_drawn(uniforms, generator, logits.shape[:-1], logits.device)
+    return torch.ops.mtp.sample_targets(
+        logits, uniforms, filters.temperatures, filters.top_ks, filters.top_ps, alphas, thresholds,
+        temperature=filters.temperature, top_k=filters.top_k, top_p=filters.top_p,
+        alpha=alpha, threshold=threshold,
+    )  # fmt: skip
+
+
+class _Call(NamedTuple):
+    logits: Tensor
+    uniforms: Tensor
+    filters: Filters
+    alphas: Tensor | None
+    thresholds: Tensor | None
+    alpha: float
+    threshold: float
+
+    @property
+    def request_rows(self) -> int:
+        return math.prod(self.uniforms.shape[1:])
+
+
+def _checked(
+    logits: Tensor,
+    uniforms: Tensor,
+    temperatures: Tensor | None = None,
+    top_ks: Tensor | None = None,
+    top_ps: Tensor | None = None,
+    alphas: Tensor | None = None,
+    thresholds: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    alpha: float = 1.0,
+    threshold: float = 0.0,
+) -> _Call:
+    _checks.logits(logits)
+    _checks.dtype_in("uniforms", uniforms, _checks.VALUE_DTYPES)
+    _checks.shape("uniforms", uniforms, logits.shape[:-1], "to match logits")
+    _checks.same_device("logits", logits, uniforms=uniforms)
+    requests = logits.shape[0] if logits.dim() > 1 else 1
+    _sampling.check_settings(logits, requests, alpha=alphas, threshold=thresholds)
+    filters = Filters(temperatures, top_ks, top_ps, temperature, top_k, top_p)
+    return _Call(
+        logits, uniforms, filters.checked(logits, requests), alphas, thresholds,
+        check_alpha(alpha), check_threshold(threshold),
+    )  # fmt: skip
+
+
+def _fake(call: _Call) -> Tensor:
+    return call.logits.new_empty(call.logits.shape[:-1], dtype=torch.int64)
+
+
+def _reference(call: _Call) -> Tensor:
+    logits = flatten_rows(call.logits)
+    owners = torch.arange(len(logits), device=logits.device) // max(call.request_rows, 1)
+    weights = call.filters.probabilities(logits, owners, COLDEST)
+    entropy = torch.special.entr(weights).sum(1, keepdim=True)
+    least = torch.minimum(
+        _sampling.column(call.thresholds, call.threshold, owners),
+        _sampling.column(call.alphas, call.alpha, owners) * (-entropy).exp(),
+    )
+    weights = weights.where(~(weights < least.minimum(weights.amax(1, keepdim=True))), 0.0)
+    running = weights.cumsum(1)
+    shares = call.uniforms.reshape(-1, 1).double().nan_to_num(0.0).clamp(0, 1)
+    reached = (weights > 0) & (running >= shares * running[:, -1:])
+    return reached.byte().argmax(1).view(call.uniforms.shape)
+
+
+def _kernel(call: _Call) -> Tensor:
+    tokens = _fake(call)
+    if not tokens.numel():
+        return tokens
+    logits, uniforms = flatten_rows(call.logits), call.uniforms.reshape(-1)
+    filters, scratch = call.filters.dense(), _batch.span_scratch(logits)
+    alphas, thresholds = map(_sampling.dense_floats, (call.alphas, call.thresholds))
+    typical = _cuda.extension.Typical(
+        _cuda.address(alphas), call.alpha, _cuda.address(thresholds), call.threshold
+    )
+    with _cuda.launching(logits) as queue:
+        _cuda.extension.sample_targets(
+            queue, _cuda.values(logits), filters.native(uniforms), typical, call.request_rows,
+            tokens.data_ptr(), scratch.data_ptr(),
+        )  # fmt: skip
+    return tokens
+
+
+_library.register(
+    "sample_targets(Tensor logits, Tensor uniforms, Tensor? temperatures=None, Tensor? top_ks=None,"
+    " Tensor? top_ps=None, Tensor? alphas=None, Tensor? thresholds=None, *, float temperature=1.0,"
+    " SymInt top_k=0, float top_p=1.0, float alpha=1.0, float threshold=0.0) -> Tensor",
+    _checked,
+    fake=_fake,
+    reference=_reference,
+    kernel=_kernel,
+)

@@ -1,0 +1,68 @@
+"""The best tokens of wide rows of logits, with their log-probabilities."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops import _batch, _checks, _cuda, _library, _tree
+from mtp_ops.ops._norm import flatten_rows
+
+
+def topk_logprobs(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The fp32 log-softmax and int64 ids ``[..., k]`` of the top of ``logits[..., V]``, best first.
+
+    The lower id wins a tie, and NaN beats every number. No log-probability is above 0. As in torch,
+    they are all NaN in a row whose best logit is NaN or infinite.
+    """
+    _checks.tensors(logits=logits)
+    return torch.ops.mtp.topk_logprobs(logits, _checks.integer("k", k))
+
+
+class _Call(NamedTuple):
+    logits: Tensor
+    k: int
+
+
+def _checked(logits: Tensor, k: int) -> _Call:
+    _checks.logits(logits)
+    _checks.integer("k", k, most=_tree.MAX_BRANCHING)
+    if isinstance(logits.shape[-1], int) and k > logits.shape[-1]:
+        raise ValueError(f"k must be at most the {logits.shape[-1]} columns of logits, got {k}")
+    return _Call(logits, k)
+
+
+def _fake(call: _Call) -> tuple[Tensor, ...]:
+    shape = (*call.logits.shape[:-1], call.k)
+    return tuple(call.logits.new_empty(shape, dtype=each) for each in (torch.float32, torch.int64))
+
+
+def _reference(call: _Call) -> tuple[Tensor, ...]:
+    # torch.topk leaves ties open, so it gets keys that all differ: a rank above a column.
+    logits = call.logits.float()
+    bits = logits.view(torch.int32)
+    ranks = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).where(~logits.isnan(), 0x7FFFFFFF)
+    keys = (ranks.long() << 32) - torch.arange(logits.shape[-1], device=logits.device)
+    ids = keys.topk(call.k).indices
+    return _library.filled(_fake(call), (logits.log_softmax(-1).gather(-1, ids).clamp(max=0), ids))
+
+
+def _kernel(call: _Call) -> tuple[Tensor, ...]:
+    logprobs, ids = results = _fake(call)
+    if ids.numel():
+        logits = flatten_rows(call.logits)
+        scratch = _batch.span_scratch(logits)
+        with _cuda.launching(logits) as queue:
+            _cuda.extension.topk_logprobs(
+                queue, _cuda.values(logits), call.k, *map(_cuda.address, (logprobs, ids, scratch))
+            )
+    return results
+
+
+_library.register(
+    "topk_logprobs(Tensor logits, SymInt k) -> (Tensor, Tensor)",
+    _checked,
+    fake=_fake,
+    reference=_reference,
+    kernel=_kernel,
+)

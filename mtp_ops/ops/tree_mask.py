@@ -1,0 +1,80 @@
+"""A tree's depths and attention mask."""
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops import _checks, _cuda, _library, _tree
+
+
+def tree_mask(parents: Tensor) -> tuple[Tensor, Tensor]:
+    """The depths ``[B, N]``, in ``parents``' dtype, and the packed mask, int32 ``[B, N, words]``.
+
+    Bit j % 32 of word j // 32 in row i is set if j is node i or one of its ancestors. Node 0 is the
+    root. Any other is absent unless its parent is an earlier node that is present; it then has
+    depth -1 and a row of zeros.
+    """
+    _checks.tensors(parents=parents)
+    return torch.ops.mtp.tree_mask(parents)
+
+
+def additive_tree_mask(
+    packed_mask: Tensor,
+    past_lens: Tensor | int = 0,
+    length: int | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """``[B, 1, N, length]``, as SDPA and transformers take it: 0, or ``dtype``'s lowest value.
+
+    Each node sees the ``past_lens`` cached tokens (a number, or ``[B]``), which the tree follows.
+    ``length`` defaults to the end of the tree, and is needed if ``past_lens`` is a tensor.
+    """
+    _checks.tensors(packed_mask=packed_mask)
+    _checks.dtype_in("packed_mask", packed_mask, (torch.int32,))
+    _checks.dimensions("packed_mask", packed_mask, "B", "N", "words")
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise TypeError(f"dtype must be a floating-point dtype, got {dtype!r}")
+    if not isinstance(past_lens, Tensor):
+        past = _checks.integer("past_lens", past_lens)
+        length = past + packed_mask.shape[1] if length is None else length
+        past_lens = packed_mask.new_full(packed_mask.shape[:1], past, dtype=torch.int64)
+    _checks.ids("past_lens", past_lens, packed_mask.shape[:1], "to match packed_mask")
+    _checks.same_device("packed_mask", packed_mask, past_lens=past_lens)
+    shown = _tree.shown_entries(packed_mask, past_lens, _checks.integer("length", length))
+    return torch.zeros_like(shown, dtype=dtype).masked_fill(~shown, torch.finfo(dtype).min)[:, None]
+
+
+def _checked(parents: Tensor) -> Tensor:
+    _tree.check_parents(parents)
+    return parents
+
+
+def _fake(parents: Tensor) -> tuple[Tensor, Tensor]:
+    words = _tree.mask_words(parents.shape[1])
+    return parents.new_empty(parents.shape), parents.new_empty(
+        *parents.shape, words, dtype=torch.int32
+    )
+
+
+def _reference(parents: Tensor) -> tuple[Tensor, Tensor]:
+    links, (depths, mask) = _tree.links_of(parents), _fake(parents)
+    depths.copy_(_tree.depths_of(links))
+    mask.copy_(_tree.pack_bits(torch.eye(links.shape[1], dtype=torch.bool, device=links.device)))
+    _, mask = _tree.climb(links[:, :, None].expand_as(mask), mask, torch.bitwise_or)
+    return depths, mask.where(depths[:, :, None] >= 0, 0).contiguous()
+
+
+def _kernel(parents: Tensor) -> tuple[Tensor, Tensor]:
+    depths, mask = _fake(parents)
+    if len(parents):
+        with _cuda.launching(parents) as queue:
+            _cuda.extension.tree_mask(queue, _cuda.ids(parents), _cuda.ids(depths), mask.data_ptr())
+    return depths, mask
+
+
+_library.register(
+    "tree_mask(Tensor parents) -> (Tensor, Tensor)",
+    _checked,
+    fake=_fake,
+    reference=_reference,
+    kernel=_kernel,
+)
