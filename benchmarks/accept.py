@@ -111,7 +111,7 @@ def flashinfer_contenders() -> dict[str, Contender]:
     return {name: functools.partial(chain, normalise=way) for name, way in ways.items()}
 
 
-def inductor_contenders(*functions: Contender) -> dict[str, Contender]:
+def inductor_contenders(*functions: Callable[[Any], Any]) -> dict[str, Contender]:
     return {
         f"{index} {mode}": torch.compile(function, dynamic=False, mode=mode)
         for index, function in enumerate(functions)

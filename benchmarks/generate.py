@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +53,18 @@ SCREENS: dict[str, dict[str, Any]] = {
 ROWS = ["1x512", "1x5000", "8x512", "8x5000", "32x512"]
 
 
-def random_model(name: str) -> tuple[Any, MtpModule]:
+def random_model(name: str) -> Any:
+    torch.cuda.empty_cache()  # or weights would be carved from a free block, and keep it reserved
     torch.manual_seed(0)
     config = AutoConfig.for_model(**MODELS[name], num_mtp_layers=1, eos_token_id=None)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def random_module(build: Callable[[], Any]) -> Any:
     # Without fp32 weights first, whose gaps in torch's allocator would count as extra memory.
     with torch.device("meta"):
-        module = MtpModule(model).eval()
+        module = build().eval()
     for weight in module.parameters():
         weight.data = weight.bfloat16()
     module.to_empty(device="cuda")
@@ -67,7 +72,7 @@ def random_model(name: str) -> tuple[Any, MtpModule]:
         weight.normal_(std=0.02) if weight.dim() > 1 else weight.fill_(1)
     for bias in module.buffers():
         bias.zero_()
-    return model, module
+    return module
 
 
 def bytes_per_microsecond() -> float:
@@ -76,7 +81,9 @@ def bytes_per_microsecond() -> float:
     return READ_BYTES / timing.each_microseconds({"read": read}, [(data,)])["read"]
 
 
-def bytes_in_a_step(model: Any, module: MtpModule, prompts: list[list[int]]) -> float:
+def bytes_in_a_step(
+    model: Any, module: Any, prompts: list[list[int]], config: SpeculativeConfig
+) -> float:
     """Each weight once for each pass that uses it, the experts that are chosen, and the caches."""
     read: Any = 0
 
@@ -85,9 +92,9 @@ def bytes_in_a_step(model: Any, module: MtpModule, prompts: list[list[int]]) -> 
         share = len(inputs[1].unique()) / part.num_experts if len(inputs) == 3 else 1  # type: ignore[operator]
         read += sum(weight.nbytes for weight in part.parameters(recurse=False)) * share
 
-    config = SpeculativeConfig(max_draft_len=DRAFTS)
+    depth = config.max_draft_len
     decoder = SpeculativeDecoder(model, config, mtp_modules=[module], compile=False)
-    steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (DRAFTS + 1))
+    steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (depth + 1))
     next(steps)
     parts = [*model.model.layers.modules(), *module.modules(), model.model.norm, model.lm_head]
     weighted = [part for part in parts if list(part.parameters(recurse=False))]
@@ -100,7 +107,7 @@ def bytes_in_a_step(model: Any, module: MtpModule, prompts: list[list[int]]) -> 
     passes = decoder._engine().passes
     entry_bytes = 2 * sum(heads * size for heads, size in passes.target.layers[0].entry_shapes)
     length = len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2
-    cached = len(prompts) * length * (len(passes.target.layers) + DRAFTS) * entry_bytes
+    cached = len(prompts) * length * (len(passes.target.layers) + depth) * entry_bytes
     return read / SKIPPED_STEPS + cached
 
 
@@ -108,7 +115,8 @@ def time_steps(decoder: SpeculativeDecoder, prompts: list[list[int]]) -> tuple[f
     """Wall-clock microseconds of the prefill, and of a step on average, host included."""
     torch.cuda.synchronize()
     moments = [time.perf_counter()]
-    steps = decoder.stream(prompts, (SKIPPED_STEPS + TIMED_STEPS + 2) * (DRAFTS + 1))
+    width = decoder.config.max_draft_len + 1
+    steps = decoder.stream(prompts, (SKIPPED_STEPS + TIMED_STEPS + 2) * width)
     for _ in range(1 + SKIPPED_STEPS + TIMED_STEPS):
         next(steps)
         moments.append(time.perf_counter())
@@ -126,12 +134,16 @@ def check(decoder: SpeculativeDecoder, prompt: list[int], tokens: list[int]) -> 
 
 
 def measure(
-    model: Any, module: MtpModule, row: str, bandwidth: float, options: dict[str, Any], screens: str
+    model: Any,
+    module: Any,
+    row: str,
+    bandwidth: float,
+    options: dict[str, Any],
+    config: SpeculativeConfig,
 ) -> dict[str, Any]:
     batch, length = map(int, row.split("x"))
     prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
-    floor = bytes_in_a_step(model, module, prompts) / bandwidth
-    config = SpeculativeConfig(max_draft_len=DRAFTS, **SCREENS[screens])
+    floor = bytes_in_a_step(model, module, prompts, config) / bandwidth
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -150,7 +162,6 @@ def measure(
     return {
         "batch": batch,
         "prompt": length,
-        "screens": screens,
         "floor": floor,
         "step": step,
         "step / floor": step / floor,
@@ -203,15 +214,16 @@ def main() -> None:
     results = timing.Results(arguments.json)
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
     bandwidth = bytes_per_microsecond()
-    torch.cuda.empty_cache()  # or weights would be carved from that block, and keep it reserved
-    model, module = random_model(arguments.model)
+    model = random_model(arguments.model)
+    module = random_module(lambda: MtpModule(model))
     options = {} if arguments.fusions is None else {"fusions": arguments.fusions}
     # Screens last, since a copy stays in memory with its weight.
     for screens, row in itertools.product(
         sorted(arguments.screens, key=list(SCREENS).index), arguments.rows
     ):
-        figures = measure(model, module, row, bandwidth, options, screens)
-        results.add({"model": arguments.model, **figures})
+        config = SpeculativeConfig(max_draft_len=DRAFTS, **SCREENS[screens])
+        figures = measure(model, module, row, bandwidth, options, config)
+        results.add({"model": arguments.model, "screens": screens, **figures})
     summary = {"read TB/s": bandwidth / 1e6}
     if arguments.use_mtp:
         summary["use_mtp step, 1x512"] = use_mtp_step(model, module, 512)

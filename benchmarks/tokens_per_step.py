@@ -6,15 +6,42 @@ This counts and does not time, so it needs no GPU.
 import argparse
 import runpy
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from looping import is_looping
 from timing import positive
 from transformers import AutoTokenizer
 
-from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder, Statistics
 
 PROMPTS = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "chat_prompts.py"))
+
+
+class Replies(NamedTuple):
+    tokens: list[list[int]]
+    steps: list[int]
+    stats: Statistics
+
+    def chosen(self, with_loops: bool) -> list[int]:
+        return [i for i, tokens in enumerate(self.tokens) if with_loops or not is_looping(tokens)]
+
+    def per_step(self, with_loops: bool) -> float:
+        chosen = self.chosen(with_loops)
+        tokens = sum(len(self.tokens[i]) - 1 for i in chosen)
+        return tokens / max(sum(self.steps[i] for i in chosen), 1)
+
+
+def generate(checkpoint: str, config: SpeculativeConfig, count: int, length: int) -> Replies:
+    decoder = SpeculativeDecoder.from_pretrained(checkpoint, config, torch.float32, compile=False)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    prompts = [PROMPTS["encode"](tokenizer, text) for text in PROMPTS["HELD_OUT"][:count]]
+    generation = decoder.stream(prompts, length)
+    next(generation)  # the prompts' own tokens
+    steps = [0] * len(prompts)
+    for new_tokens in generation:
+        steps = [taken + bool(new) for taken, new in zip(steps, new_tokens, strict=True)]
+    return Replies(generation.result.tokens, steps, generation.result.stats)
 
 
 def main() -> None:
@@ -25,23 +52,10 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=positive, default=128)
     arguments = parser.parse_args()
     config = SpeculativeConfig(max_draft_len=arguments.drafts)
-    decoder = SpeculativeDecoder.from_pretrained(
-        arguments.checkpoint, config, torch.float32, compile=False
-    )
-    tokenizer = AutoTokenizer.from_pretrained(arguments.checkpoint)
-    prompts = [PROMPTS["encode"](tokenizer, t) for t in PROMPTS["HELD_OUT"][: arguments.prompts]]
-
-    generation = decoder.stream(prompts, arguments.max_new_tokens)
-    next(generation)  # the prompts' own tokens
-    steps = [0] * len(prompts)
-    for new_tokens in generation:
-        steps = [count + bool(new) for count, new in zip(steps, new_tokens, strict=True)]
-    replies = list(zip(generation.result.tokens, steps, strict=True))
-    kept = [(tokens, count) for tokens, count in replies if not is_looping(tokens)]
-    for label, chosen in (("all replies", replies), ("without looping replies", kept)):
-        tokens, count = sum(len(t) - 1 for t, _ in chosen), sum(count for _, count in chosen)
-        print(f"{label}: {len(chosen)}, {tokens} tokens, {tokens / max(count, 1):.3f} a step")
-    rates = generation.result.stats.acceptance_by_position
+    replies = generate(arguments.checkpoint, config, arguments.prompts, arguments.max_new_tokens)
+    for label, loops in (("all replies", True), ("without looping replies", False)):
+        print(f"{label}: {len(replies.chosen(loops))}, {replies.per_step(loops):.3f} a step")
+    rates = replies.stats.acceptance_by_position
     print("accepted by position, all replies:", ", ".join(f"{rate:.1%}" for rate in rates))
 
 

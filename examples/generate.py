@@ -1,6 +1,7 @@
-"""Streams a reply from a checkpoint with an MTP head, and compares it with plain generation."""
+"""Streams a reply from an MTP head or an EAGLE drafter, and compares it with plain generation."""
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,17 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", help="a folder or hub name; see train_mtp_head.py")
     parser.add_argument("--prompt", default="What makes volcanoes interesting?")
-    parser.add_argument("--drafts", type=int, default=3)
+    parser.add_argument(
+        "--drafts", type=int, default=3, help="the depth of a chain or dynamic tree"
+    )
+    parser.add_argument("--speculative-model", help="an EAGLE drafter, or another MTP head")
+    parser.add_argument("--eagle-choices", help="a static tree, such as '[[0], [0, 0], [1]]'")
+    parser.add_argument("--use-dynamic-tree", action="store_true")
+    parser.add_argument("--dynamic-tree-max-topk", type=int, help="its children for each node")
+    parser.add_argument("--max-total-draft-tokens", type=int, help="its nodes, without the root")
+    parser.add_argument(
+        "--show-tree", type=int, nargs="?", const=1, metavar="STEP", help="print that step's tree"
+    )
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
@@ -25,6 +36,19 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.max_new_tokens < 1:
         parser.error(f"--max-new-tokens must be positive, got {arguments.max_new_tokens}")
+    if arguments.show_tree is not None and arguments.show_tree < 1:
+        parser.error(f"--show-tree counts steps from 1, got {arguments.show_tree}")
+    try:
+        arguments.config = SpeculativeConfig(
+            max_draft_len=arguments.drafts,
+            speculative_model=arguments.speculative_model,
+            eagle_choices=arguments.eagle_choices,
+            use_dynamic_tree=arguments.use_dynamic_tree,
+            dynamic_tree_max_topK=arguments.dynamic_tree_max_topk,
+            max_total_draft_tokens=arguments.max_total_draft_tokens,
+        )
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
     return arguments
 
 
@@ -35,13 +59,23 @@ def timed(generate: Callable[[], Any], prompt_length: int) -> tuple[list[int], f
     return tokens, len(tokens) / (time.perf_counter() - start)
 
 
+def show_tree(generation: Any, tokenizer: Any, step: int) -> None:
+    for _ in itertools.islice(generation, 1 + step):  # the first token comes from the prompt
+        pass
+    [trees] = generation.result.trees
+    if not trees:
+        return print("\nThe reply ended before its first step, so there is no tree.")
+    print(f"\nStep {len(trees)}, with a star on the accepted path:")
+    print(trees[-1].format(lambda token: repr(tokenizer.decode([token]))))
+
+
 def main() -> None:
     arguments = parse_arguments()
     on_cpu = arguments.device == "cpu"
     try:
         decoder = SpeculativeDecoder.from_pretrained(
             arguments.checkpoint,
-            config=SpeculativeConfig(max_draft_len=arguments.drafts),
+            config=arguments.config,
             dtype=torch.float32 if on_cpu else None,
             device=arguments.device,
             compile=not on_cpu if arguments.compile is None else arguments.compile,
@@ -73,7 +107,7 @@ def main() -> None:
     rates = ", ".join(f"{rate:.0%}" for rate in stats.acceptance_by_position) or "none"
     print(f"\n{'':<18}{'tokens a step':>14}{'tokens/s':>10}")
     print(f"{'plain generate':<18}{1:>14.2f}{plain_speed:>10.1f}")
-    print(f"{'with the MTP head':<18}{stats.tokens_per_step:>14.2f}{our_speed:>10.1f}")
+    print(f"{'with drafts':<18}{stats.tokens_per_step:>14.2f}{our_speed:>10.1f}")
     print(f"Drafts accepted, by position: {rates}")
     if on_cpu:
         print("A CPU pays for every draft that it checks, so there they cost more than they save.")
@@ -84,6 +118,9 @@ def main() -> None:
             i for i, pair in enumerate(zip(ours, plain, strict=False)) if len(set(pair)) > 1
         )
         print(f"They part after {shared} tokens; in 16 bits, a near tie can fall either way.")
+    if arguments.show_tree:
+        generation = decoder.stream([prompt], arguments.max_new_tokens, record_trees=True)
+        show_tree(generation, tokenizer, arguments.show_tree)
 
 
 if __name__ == "__main__":

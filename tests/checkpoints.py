@@ -128,5 +128,6 @@ class Script:
         return self
 
     def _replace(self, drafts, rows, newest):
-        self.real_drafts = torch.cat(drafts, 1)
-        return [self.texts[rows.slots, newest + depth + 1, None] for depth in range(len(drafts))]
+        self.real_drafts = torch.cat(drafts.tokens, 1)
+        ahead = torch.arange(self.real_drafts.shape[1], device=newest.device) + 1
+        return drafts._replace(tokens=[self.texts[rows.slots[:, None], newest[:, None] + ahead]])

@@ -73,6 +73,29 @@ def test_other_spellings(tmp_path, text):
         ),
         ("{max_draft_len: 2, max_draft_len: 3}", "max_draft_len is given 2 times"),
         ("{decoding_type: Medusa}", "decoding_type must be 'MTP'.*'Medusa'"),
+        ("{decoding_type: Eagle3}", "'Eagle3' needs a speculative_model"),
+        (
+            "{eagle_choices: [[0, 0]]}",
+            r"eagle_choices has \[0, 0\], but its prefix \[0\] is missing",
+        ),
+        ("{eagle_choices: [0, 1]}", r"eagle_choices\[0\] must be a list of integers"),
+        ("{eagle_choices: '[[0]'}", "eagle_choices must be a list such as"),
+        ("{eagle_choices: []}", "eagle_choices must be from 1 to 64 deep"),
+        ("{eagle_choices: [[64]]}", "ranks below 64"),
+        ("{eagle_choices: [[0]], use_dynamic_tree: true}", "use_dynamic_tree must be off"),
+        ("{eagle_choices: [[0]], max_total_draft_tokens: 2}", "eagle_choices has 1 drafts"),
+        ("{max_total_draft_tokens: 9}", "only with use_dynamic_tree"),
+        ("{dynamic_tree_max_topK: 4}", "no effect without use_dynamic_tree"),
+        ("{dynamic_tree_max_topk: 4}", "did you mean 'dynamic_tree_max_topK'"),
+        ("{use_dynamic_tree: true, max_total_draft_tokens: 2}", "too few for a max_draft_len of 3"),
+        ("{use_dynamic_tree: true, max_total_draft_tokens: 1024}", "at most 1023"),
+        ("{use_dynamic_tree: true, dynamic_tree_max_topK: 64}", "8256 candidates"),
+        (
+            "{use_dynamic_tree: true, use_mtp_vanilla: true}",
+            "use_mtp_vanilla works only on a chain",
+        ),
+        ("{use_dynamic_tree: true, draft_screen: int4}", "draft_screen works only on a chain"),
+        ("{posterior_threshold: 0.1}", "posterior_threshold needs eagle_choices"),
         ("{relaxed_delta: .nan}", "relaxed_delta .* got nan"),
         ("{relaxed_delta: 1.2.3e4}", "relaxed_delta must be a number"),
         ("{relaxed_topk: 0}", "relaxed_topk must be at least 1"),
@@ -89,6 +112,22 @@ def test_faults_are_named(tmp_path, block, message):
     assert "options.yaml" in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("block", "depth", "nodes"),
+    [
+        ("{eagle_choices: [[0], [1], [0, 0]], max_total_draft_tokens: 3}", 2, 4),
+        ("{eagle_choices: '[[0], [0, 0], [0, 0, 0], [0, 0, 0, 0]]'}", 4, 5),
+        ("{eagle_choices: [[0]], max_draft_len: 0}", 0, 1),
+        ("{use_dynamic_tree: true}", 3, 25),
+        ("{use_dynamic_tree: true, dynamic_tree_max_topK: 2, max_total_draft_tokens: 60}", 3, 11),
+        ("{decoding_type: EAGLE3, speculative_model_dir: x, eagle3_one_model: true}", 3, 4),
+    ],
+)
+def test_the_size_of_a_tree(tmp_path, block, depth, nodes):
+    config = read(tmp_path, f"speculative_config: {block}")
+    assert (config.max_draft_len, config.nodes) == (depth, nodes)
+
+
 @pytest.mark.parametrize("text", ["", "- a list", "speculative_cfg: {}"])
 def test_the_block_must_be_there(tmp_path, text):
     with pytest.raises(ValueError, match="one top-level speculative_config block, found 0"):
@@ -102,6 +141,12 @@ def test_the_block_must_be_there(tmp_path, text):
         speculative_model=st.none() | st.text(min_size=1) | st.sampled_from(["1e3", "null", "no"]),
         use_mtp_vanilla=st.booleans(),
         relaxed_delta=st.floats(0, 1),
+    )
+    | st.builds(
+        SpeculativeConfig,
+        eagle_choices=st.permutations([[0], [2], [0, 0], [0, 0, 1]]),
+        eagle3_layers_to_capture=st.none() | st.lists(st.integers(0, 9), min_size=1),
+        posterior_threshold=st.floats(0, 1),
     )
 )
 def test_round_trips(tmp_path_factory, config):

@@ -64,6 +64,22 @@ def test_the_decoder_example_gives_transformers_tokens(folder):
     assert names["result"].tokens == expected[:, -32:].tolist()
 
 
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        (["--eagle-choices", "[[0], [1], [0, 0]]"], 4),
+        (["--use-dynamic-tree", "--dynamic-tree-max-topk", 3, "--max-total-draft-tokens", 8], 9),
+    ],
+)
+def test_the_example_prints_a_tree(monkeypatch, capsys, folder, options, nodes):
+    run_example(
+        monkeypatch, "generate.py", folder, "--max-new-tokens", 9, *options, "--show-tree", 2
+    )
+    summary, tree = capsys.readouterr().out.split("Step 2, with a star on the accepted path:\n")
+    assert "Both gave the same 9 tokens" in summary
+    assert (len(tree.splitlines()), tree[0]) == (nodes, "*")
+
+
 def test_a_head_is_trained_and_then_generates(monkeypatch, capsys, folder, tmp_path):
     prompts, output = tmp_path / "prompts.txt", tmp_path / "trained"
     prompts.write_bytes(b"\xef\xbb\xbfThe sea\r\n\r\nbake 1 2\r\n")

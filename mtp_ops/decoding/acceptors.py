@@ -1,7 +1,7 @@
 """The ways to accept drafts. Each is a value, which tells apart the graphs that use it."""
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,11 +13,13 @@ from mtp_ops.ops._batch import Accepted
 from mtp_ops.ops.accept_drafts import accept_drafts
 from mtp_ops.ops.accept_drafts_relaxed import accept_drafts_relaxed
 from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
+from mtp_ops.ops.sample_targets import sample_targets
+from mtp_ops.ops.tree_accept import tree_accept
 
 
 class Acceptor(Protocol):
-    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> Accepted:
-        """With ``prompts``, every row is a context request."""
+    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> tuple[Tensor, ...]:
+        """The last fields of a ``Verdict``. With ``prompts``, every row is a context request."""
         ...
 
     def __hash__(self) -> int: ...
@@ -45,11 +47,13 @@ class Sampled:
             logits,
             drafts,
             temperature=rows.temperatures,
-            top_k=rows.top_ks if self.filters else 0,
-            top_p=rows.top_ps if self.filters else 1.0,
             num_contexts=contexts,
             uniforms=rows.uniforms,
+            **self.cuts(rows),
         )
+
+    def cuts(self, rows: Rows) -> dict[str, Any]:
+        return {"top_k": rows.top_ks, "top_p": rows.top_ps} if self.filters else {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +79,39 @@ class Relaxed:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class TreeWalk:
+    """Picks the target's token at every node, and follows the drafts that equal theirs."""
+
+    depth: int
+    sampled: Sampled | None = None
+    alpha: float = 1.0
+    threshold: float = 0.0
+
+    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> tuple[Tensor, ...]:
+        nodes = rows.tokens.shape[1] if prompts is None else 1
+        logits = logits.unflatten(0, (-1, nodes))
+        if self.sampled is None:
+            targets = sample_targets(logits)
+        else:
+            targets = sample_targets(
+                logits, rows.temperatures, self.alpha, self.threshold, rows.uniforms[:, :nodes],
+                **self.sampled.cuts(rows),
+            )  # fmt: skip
+        tree = rows.tokens[:, :nodes], rows.parents[:, :nodes]
+        paths = tree_accept(targets, *tree, max_depth=self.depth)
+        return paths.tokens, paths.counts, paths.nodes
+
+
 def choose(config: SpeculativeConfig, job: Job) -> Acceptor:
+    sampled = Sampled(job.sampling.filters) if job.sampling else None
+    if config.has_trees:
+        threshold, alpha = config.posterior_threshold, config.posterior_alpha
+        return TreeWalk(
+            config.max_draft_len, sampled, threshold**0.5 if alpha is None else alpha, threshold
+        )
     if not config.use_relaxed_acceptance_for_thinking:
-        return Sampled(job.sampling.filters) if job.sampling else Greedy()
+        return sampled or Greedy()
     if job.sampling:
         raise ValueError(
             "do_sample=True cannot be combined with use_relaxed_acceptance_for_thinking, "

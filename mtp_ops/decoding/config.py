@@ -2,15 +2,21 @@
 
 import dataclasses
 import difflib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mtp_ops.decoding import options_file
-from mtp_ops.ops import _checks
+from mtp_ops.ops import _checks, _sampling
+from mtp_ops.ops._tree import MAX_BRANCHING, MAX_NODES, MAX_POOL
+from mtp_ops.ops.draft_tree import DraftTree
 from mtp_ops.ops.screened_argmax import BITS
+from mtp_ops.ops.tree_grow import pool_size
 
 MAX_DRAFT_LEN = 64
+DEFAULT_BRANCHING = 8
+_DECODING_TYPES = {name.upper(): name for name in ("MTP", "Eagle", "Eagle3")}
 _ALIASES = {
     "num_nextn_predict_layers": "max_draft_len",
     "num_speculative_tokens": "max_draft_len",
@@ -18,7 +24,8 @@ _ALIASES = {
     "method": "decoding_type",
 }
 # Switches between TensorRT-LLM's implementations of the same results.
-_WITHOUT_EFFECT = ("mtp_eagle_one_model", "use_rejection_sampling")
+_WITHOUT_EFFECT = ("mtp_eagle_one_model", "eagle3_one_model", "use_rejection_sampling")
+_NOT_WITH_TREES = ("use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,10 +43,21 @@ class SpeculativeConfig:
     end_thinking_phase_token: int = 128799
     draft_screen: str | None = None
     verify_screen: str | None = None
+    eagle_choices: Sequence[Sequence[int]] | None = None
+    use_dynamic_tree: bool = False
+    dynamic_tree_max_topK: int | None = None
+    max_total_draft_tokens: int | None = None
+    eagle3_layers_to_capture: Sequence[int] | None = None
+    posterior_threshold: float = 0.0
+    posterior_alpha: float | None = None
 
     def __post_init__(self) -> None:
         def check(name: str, checker: Any, **limits: int) -> None:
             object.__setattr__(self, name, checker(name, getattr(self, name), **limits))
+
+        def check_if_given(name: str, checker: Any, **limits: int) -> None:
+            if getattr(self, name) is not None:
+                check(name, checker, **limits)
 
         check("decoding_type", _decoding_type)
         check("max_draft_len", _checks.integer, most=MAX_DRAFT_LEN)
@@ -52,10 +70,77 @@ class SpeculativeConfig:
         check("end_thinking_phase_token", _checks.integer)
         check("draft_screen", _screen)
         check("verify_screen", _certain_screen)
+        check_if_given("eagle_choices", _choices)
+        check("use_dynamic_tree", _checks.flag)
+        check_if_given("dynamic_tree_max_topK", _checks.integer, least=1, most=MAX_BRANCHING)
+        check_if_given("max_total_draft_tokens", _checks.integer, most=MAX_NODES - 1)
+        check_if_given("eagle3_layers_to_capture", _layers)
+        check("posterior_threshold", _sampling.check_not_negative)
+        check_if_given("posterior_alpha", _sampling.check_not_negative)
+        if self.eagle_choices and self.max_draft_len:
+            object.__setattr__(self, "max_draft_len", max(map(len, self.eagle_choices)))
+        self._check_together()
+
+    @property
+    def has_trees(self) -> bool:
+        return bool(self.max_draft_len and (self.eagle_choices or self.use_dynamic_tree))
+
+    @property
+    def branching(self) -> int:
+        """The most tokens that the drafter picks at one node."""
+        if not self.has_trees:
+            return 1
+        if self.eagle_choices:
+            return 1 + max(choice[-1] for choice in self.eagle_choices)
+        return self.dynamic_tree_max_topK or DEFAULT_BRANCHING
+
+    @property
+    def nodes(self) -> int:
+        """The tokens that a step checks for each request: the newest one, and the drafts."""
+        if not self.has_trees:
+            return 1 + self.max_draft_len
+        if self.eagle_choices:
+            return 1 + len(self.eagle_choices)
+        k, depth = self.branching, self.max_draft_len
+        return 1 + min(self.max_total_draft_tokens or k * depth, pool_size(depth, k), MAX_NODES - 1)
+
+    def _check_together(self) -> None:
+        if self.eagle_choices and self.use_dynamic_tree:
+            raise ValueError("eagle_choices fixes the tree, so use_dynamic_tree must be off")
+        if self.dynamic_tree_max_topK and not self.use_dynamic_tree:
+            raise ValueError("dynamic_tree_max_topK has no effect without use_dynamic_tree")
+        if self.max_draft_len:
+            self._check_sizes()
+        for name in _NOT_WITH_TREES:
+            if getattr(self, name) and self.has_trees:
+                raise ValueError(f"{name} works only on a chain of drafts, not on a tree")
+        if self.posterior_threshold and not self.has_trees:
+            raise ValueError("posterior_threshold needs eagle_choices or use_dynamic_tree")
+        if self.decoding_type != "MTP" and self.max_draft_len and not self.speculative_model:
+            raise ValueError(f"decoding_type {self.decoding_type!r} needs a speculative_model")
         if self.begin_thinking_phase_token == self.end_thinking_phase_token:
             raise ValueError(
                 f"begin_thinking_phase_token and end_thinking_phase_token must differ, "
                 f"got {self.end_thinking_phase_token} for both"
+            )
+
+    def _check_sizes(self) -> None:
+        total, k, depth = self.max_total_draft_tokens, self.branching, self.max_draft_len
+        if not self.use_dynamic_tree:
+            if total not in (None, self.nodes - 1):
+                owner = "eagle_choices" if self.eagle_choices else "a chain of max_draft_len"
+                raise ValueError(
+                    f"max_total_draft_tokens is {total}, but {owner} has {self.nodes - 1} drafts; "
+                    f"it sets their number only with use_dynamic_tree"
+                )
+        elif total is not None and total < depth:
+            raise ValueError(
+                f"max_total_draft_tokens is {total}, too few for a max_draft_len of {depth}"
+            )
+        elif pool_size(depth, k) > MAX_POOL:
+            raise ValueError(
+                f"dynamic_tree_max_topK of {k} and max_draft_len of {depth} give "
+                f"{pool_size(depth, k)} candidates; the most is {MAX_POOL}"
             )
 
     @classmethod
@@ -96,11 +181,15 @@ class SpeculativeConfig:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {name: _plain(value) for name, value in vars(self).items()}
 
     def to_yaml(self) -> str:
         """The text of an options file that :meth:`from_yaml` reads back."""
         return options_file.format_block(self.to_dict())
+
+
+def _plain(value: object) -> object:
+    return [_plain(each) for each in value] if isinstance(value, tuple) else value
 
 
 def _same(name: str, first: object, second: object) -> bool:
@@ -108,9 +197,37 @@ def _same(name: str, first: object, second: object) -> bool:
 
 
 def _decoding_type(name: str, value: object) -> str:
-    if not isinstance(value, str) or value.upper() != "MTP":
-        raise ValueError(f"{name} must be 'MTP', in any letter case, got {value!r}")
-    return "MTP"
+    if not isinstance(value, str) or value.upper() not in _DECODING_TYPES:
+        raise ValueError(
+            f"{name} must be 'MTP', 'Eagle' or 'Eagle3', in any letter case, got {value!r}"
+        )
+    return _DECODING_TYPES[value.upper()]
+
+
+def _choices(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
+    """In the order of the nodes. Command lines and some options files give them as text."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError(
+            f"{name} must be a list such as [[0], [0, 0], [1]], got {value!r}"
+        ) from None
+    try:
+        tree = DraftTree.from_choices(value.choices if isinstance(value, DraftTree) else value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"eagle_{error}") from None
+    if not 1 <= tree.max_depth <= MAX_DRAFT_LEN:
+        raise ValueError(f"{name} must be from 1 to {MAX_DRAFT_LEN} deep, got {tree.max_depth}")
+    if max(tree.ranks) >= MAX_BRANCHING:
+        raise ValueError(f"{name} must have ranks below {MAX_BRANCHING}, got {max(tree.ranks)}")
+    return tuple(map(tuple, tree.choices))
+
+
+def _layers(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set) or not value:
+        raise TypeError(f"{name} must be a list of layers, got {value!r}")
+    layers = [_checks.integer(name, layer) for layer in value]
+    return tuple(sorted(layers) if isinstance(value, set) else layers)
 
 
 def _source(name: str, value: object) -> str | None:

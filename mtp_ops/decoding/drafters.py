@@ -1,4 +1,4 @@
-"""The ways to draft. Each returns a ``[B, 1]`` column of tokens for each draft."""
+"""The ways to draft a chain."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,9 @@ from mtp_ops.decoding.compiling import EAGER, Runner
 from mtp_ops.decoding.kv_cache import KVCache
 from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.decoding.placement import Grid, Pack
-from mtp_ops.decoding.rows import Prompts, Rows, Verdict
-from mtp_ops.ops.prepare_drafter_inputs import DrafterInputs, prepare_drafter_inputs
+from mtp_ops.decoding.rows import Drafts, Prompts, Rows, Verdict, take_rows
+from mtp_ops.ops.draft_inputs import draft_inputs
+from mtp_ops.ops.prepare_drafter_inputs import prepare_drafter_inputs
 from mtp_ops.ops.update_history import update_history
 
 Pools = tuple[Tensor, Tensor]
@@ -22,28 +23,135 @@ class Drafter:
 
     def __init__(self, target: Target, modules: Sequence[DraftModule] = (), depth: int = 0) -> None:
         self.target, self.modules, self.depth = target, modules, depth
-        shapes = [module.layer.entry_shapes for module in modules]
+        shapes = [layer.entry_shapes for module in modules for layer in module.layers]
         self.cache = KVCache(shapes, target.dtype, target.device)
-        self.pools = self._new_pools(0)
+        self.taps = modules[0].taps if modules else ()
 
     @property
     def window(self) -> int:
         """Tokens of history that it keeps. A prompt's chunks overlap by as many."""
         return 0
 
+    @property
+    def overhang(self) -> int:
+        """Cache entries that drafting may use from the newest token on."""
+        return self.depth + 1
+
     def widen_pools(self, slots: int) -> bool:
-        """Whether they had to be replaced."""
+        """Whether it had to replace what it keeps for each slot."""
+        return False
+
+    def after_prompts(
+        self, rows: Rows, verdict: Verdict, prompts: Prompts, pack: Pack, reach: Tensor
+    ) -> Drafts:
+        return Drafts([])
+
+    def after_step(self, run: Runner, rows: Rows, verdict: Verdict, grid: Grid) -> Drafts:
+        return Drafts([])
+
+    def _forward(
+        self, run: Runner, index: int, ids: Tensor, hidden: Tensor, placement: Grid | Pack
+    ) -> tuple[Tensor, Tensor]:
+        """One module's stem and layers. Also returns the positions, masked where an id is -1."""
+        hidden, rotary, positions = run(
+            _stem, self.modules[index], ids, hidden, placement.positions
+        )
+        placement = placement._replace(positions=positions)
+        return self._layers(run, index, hidden, rotary, placement), positions
+
+    def _layers(
+        self, run: Runner, index: int, hidden: Tensor, rotary: Any, placement: Grid | Pack
+    ) -> Tensor:
+        layers = self.modules[index].layers
+        for number, layer in enumerate(layers, index * len(layers)):
+            hidden = run.layer(layer, hidden, rotary, self.cache.layer(number, placement))
+        return hidden
+
+
+class ReusedModule(Drafter):
+    """One module and one cache for all drafts. Each step rewrites the guessed cache entries."""
+
+    def after_prompts(
+        self, rows: Rows, verdict: Verdict, prompts: Prompts, pack: Pack, reach: Tensor
+    ) -> Drafts:
+        # A prompt keeps all its rows, so neither its nodes nor its hidden rows say anything.
+        inputs = draft_inputs(
+            prompts.ids, prompts.seq_lens, rows.lengths, verdict.accepted, verdict.accepted,
+            verdict.counts, num_contexts=len(rows.slots),
+            next_chunk_tokens=prompts.next_chunk_tokens,
+        )  # fmt: skip
+        states = _kept_states(self.modules[0], verdict._replace(nodes=None))
+        hidden, positions = self._forward(EAGER, 0, inputs.ids[None], states, pack)
+        last = inputs.last_rows[:, None]
+        return self._draft(EAGER, hidden[0, last], Grid(rows.starts, positions[0, last], reach))
+
+    def after_step(self, run: Runner, rows: Rows, verdict: Verdict, grid: Grid) -> Drafts:
+        states = verdict.hidden
+        if verdict.taps or verdict.nodes is not None:
+            states = run(_kept_states, self.modules[0], verdict)
+        path = Grid(grid.starts, grid.positions[:, : self.depth + 1], grid.reach)
+        hidden, positions = self._forward(run, 0, verdict.accepted, states, path)
+        return self._draft(run, hidden, path._replace(positions=positions))
+
+    def _draft(self, run: Runner, hidden: Tensor, grid: Grid) -> Drafts:
+        """From the module's output at each row's last position."""
+        drafts, positions = [], grid.positions
+        while True:
+            token, state, positions = run.drafting(_pick, self.modules[0], hidden, positions)
+            drafts.append(token)
+            if len(drafts) == self.depth:
+                return Drafts(drafts)
+            hidden, _ = self._forward(run, 0, token, state, grid._replace(positions=positions))
+
+
+class ModulePerDraft(Drafter):
+    """Vanilla MTP: draft j comes from module j, which has its own cache."""
+
+    def __init__(self, target: Target, modules: Sequence[DraftModule], depth: int) -> None:
+        super().__init__(target, modules, depth)
+        self.pools = self._new_pools(0)
+
+    @property
+    def window(self) -> int:
+        """The last module's newest K - 1 entries rest on guesses, and a step adds up to K + 1."""
+        return 2 * self.depth
+
+    def widen_pools(self, slots: int) -> bool:
         if too_few := len(self.pools[0]) < slots:
             self.pools = self._new_pools(slots)
         return too_few
 
     def after_prompts(
         self, rows: Rows, verdict: Verdict, prompts: Prompts, pack: Pack, reach: Tensor
-    ) -> list[Tensor]:
-        return []
+    ) -> Drafts:
+        step = (*self.pools, rows.slots, prompts.ids, verdict.hidden[0], prompts.seq_lens)
+        update_history(*step, verdict.counts, num_contexts=len(rows.slots))
+        ids, hidden, _, last = prepare_drafter_inputs(
+            *step,
+            verdict.accepted,
+            verdict.counts,
+            past_lens=rows.lengths,
+            next_chunk_tokens=prompts.next_chunk_tokens,
+            num_contexts=len(rows.slots),
+        )
+        drafts = []
+        for index, module in enumerate(self.modules):
+            output, positions = self._forward(EAGER, index, ids[None], hidden[None], pack)
+            token, state, _ = _pick(module, output[0, last, None], positions[0, last, None])
+            drafts.append(token)
+            ids, hidden = ids.roll(-1), hidden.roll(-1, 0)
+            ids[last], hidden[last] = token[:, 0], state[:, 0]
+        return Drafts(drafts)
 
-    def after_step(self, run: Runner, rows: Rows, verdict: Verdict, grid: Grid) -> list[Tensor]:
-        return []
+    def after_step(self, run: Runner, rows: Rows, verdict: Verdict, grid: Grid) -> Drafts:
+        ids, hidden, positions = run(_slide_window, self.pools, rows, verdict)
+        grid = grid._replace(positions=positions)
+        drafts: list[Tensor] = []
+        for index, module in enumerate(self.modules):
+            output, _ = self._forward(run, index, ids, hidden, grid)
+            token, ids, hidden = run.drafting(_pick_and_shift, module, output, ids, hidden)
+            drafts.append(token)
+        return Drafts(drafts)
 
     def _new_pools(self, slots: int) -> Pools:
         # At least two slots, because a size of one would be compiled apart.
@@ -52,117 +160,43 @@ class Drafter:
         )
         return tokens, tokens.new_zeros(*tokens.shape, self.target.width, dtype=self.target.dtype)
 
-    def _prompt_inputs(self, rows: Rows, verdict: Verdict, prompts: Prompts) -> DrafterInputs:
-        step = (*self.pools, rows.slots, prompts.ids, verdict.hidden[0], prompts.seq_lens)
-        update_history(*step, verdict.counts, num_contexts=len(rows.slots))
-        return prepare_drafter_inputs(
-            *step,
-            verdict.accepted,
-            verdict.counts,
-            past_lens=rows.lengths,
-            next_chunk_tokens=prompts.next_chunk_tokens,
-            num_contexts=len(rows.slots),
-        )
 
-    def _forward(
-        self, run: Runner, index: int, ids: Tensor, hidden: Tensor, placement: Grid | Pack
-    ) -> tuple[Tensor, Tensor]:
-        """One module's stem and layer. Also returns the positions, masked where an id is -1."""
-        module = self.modules[index]
-        hidden, rotary, positions = run(
-            _stem, self.target, module, ids, hidden, placement.positions
-        )
-        cache = self.cache.layer(index, placement._replace(positions=positions))
-        return run.layer(module.layer, hidden, rotary, cache), positions
+def last_rows(hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Both at each request's highest position."""
+    if positions.shape[1] == 1:
+        return hidden, positions
+    positions, columns = positions.max(1, keepdim=True)
+    return take_rows(hidden, columns), positions
 
 
-class ReusedModule(Drafter):
-    """One module and one cache for all drafts. Each step rewrites the guessed cache entries."""
-
-    def after_prompts(
-        self, rows: Rows, verdict: Verdict, prompts: Prompts, pack: Pack, reach: Tensor
-    ) -> list[Tensor]:
-        inputs = self._prompt_inputs(rows, verdict, prompts)
-        hidden, positions = self._forward(EAGER, 0, inputs.ids[None], inputs.hidden[None], pack)
-        last = inputs.last_rows[:, None]
-        return self._chain(EAGER, hidden[0, last], Grid(rows.starts, positions[0, last], reach))
-
-    def after_step(self, run: Runner, rows: Rows, verdict: Verdict, grid: Grid) -> list[Tensor]:
-        hidden, positions = self._forward(run, 0, verdict.accepted, verdict.hidden, grid)
-        return self._chain(run, hidden, grid._replace(positions=positions))
-
-    def _chain(self, run: Runner, hidden: Tensor, grid: Grid) -> list[Tensor]:
-        drafts, positions = [], grid.positions
-        while True:
-            token, state, positions = run.drafting(
-                _pick, self.target, self.modules[0], hidden, positions
-            )
-            drafts.append(token)
-            if len(drafts) == self.depth:
-                return drafts
-            hidden, _ = self._forward(run, 0, token, state, grid._replace(positions=positions))
-
-
-class ModulePerDraft(Drafter):
-    """Vanilla MTP: draft j comes from module j, which has its own cache."""
-
-    @property
-    def window(self) -> int:
-        """The last module's newest K - 1 entries rest on guesses, and a step adds up to K + 1."""
-        return 2 * self.depth
-
-    def after_prompts(
-        self, rows: Rows, verdict: Verdict, prompts: Prompts, pack: Pack, reach: Tensor
-    ) -> list[Tensor]:
-        ids, hidden, _, last = self._prompt_inputs(rows, verdict, prompts)
-        drafts = []
-        for index, module in enumerate(self.modules):
-            output, positions = self._forward(EAGER, index, ids[None], hidden[None], pack)
-            token, state, _ = _pick(
-                self.target, module, output[0, last, None], positions[0, last, None]
-            )
-            drafts.append(token)
-            ids, hidden = ids.roll(-1), hidden.roll(-1, 0)
-            ids[last], hidden[last] = token[:, 0], state[:, 0]
-        return drafts
-
-    def after_step(self, run: Runner, rows: Rows, verdict: Verdict, grid: Grid) -> list[Tensor]:
-        ids, hidden, positions = run(_slide_window, self.pools, rows, verdict)
-        grid = grid._replace(positions=positions)
-        drafts: list[Tensor] = []
-        for index, module in enumerate(self.modules):
-            output, _ = self._forward(run, index, ids, hidden, grid)
-            token, ids, hidden = run.drafting(
-                _pick_and_shift, self.target, module, output, ids, hidden
-            )
-            drafts.append(token)
-        return drafts
+def _kept_states(module: DraftModule, verdict: Verdict) -> Tensor:
+    """What the module reads of the target, along the accepted path."""
+    states = list(verdict.taps or [verdict.hidden])
+    if verdict.nodes is not None:
+        states = [take_rows(each, verdict.nodes.clamp(min=0)) for each in states]
+    return states[0] if module.merge is None else module.merge(states)
 
 
 def _stem(
-    target: Target, module: DraftModule, ids: Tensor, hidden: Tensor, positions: Tensor
+    module: DraftModule, ids: Tensor, hidden: Tensor, positions: Tensor
 ) -> tuple[Tensor, Any, Tensor]:
     positions = positions.where(ids >= 0, -1)
-    hidden = module.stem(target.embed(ids.clamp(min=0)), hidden)
-    return hidden, target.rotary(hidden, positions.clamp(min=0)), positions
+    hidden = module.stem(module.embed(ids.clamp(min=0)), hidden)
+    return hidden, module.rotary(hidden, positions.clamp(min=0)), positions
 
 
-def _pick(
-    target: Target, module: DraftModule, hidden: Tensor, positions: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _pick(module: DraftModule, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """At each row's last position: the draft, the state to draft on from, and its position."""
-    if positions.shape[1] > 1:
-        positions, columns = positions.max(1, keepdim=True)
-        hidden = hidden.gather(1, columns[:, :, None].expand(-1, -1, hidden.shape[2]))
-    state = module.norm(hidden)
-    return target.head(state).argmax(-1), state, positions + (positions >= 0)
+    hidden, positions = last_rows(hidden, positions)
+    state, logits = module.read(hidden)
+    return module.in_target_vocabulary(logits.argmax(-1)), state, positions + (positions >= 0)
 
 
 def _pick_and_shift(
-    target: Target, module: DraftModule, output: Tensor, ids: Tensor, hidden: Tensor
+    module: DraftModule, output: Tensor, ids: Tensor, hidden: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    state = module.norm(output[:, -1:])
-    token = target.head(state).argmax(-1)
+    state, logits = module.read(output[:, -1:])
+    token = logits.argmax(-1)
     return token, torch.cat([ids[:, 1:], token], 1), torch.cat([hidden[:, 1:], state], 1)
 
 

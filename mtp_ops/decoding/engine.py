@@ -17,6 +17,8 @@ from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.decoding.placement import Pack, Piece
 from mtp_ops.decoding.rows import Prompts, Rows
 from mtp_ops.decoding.step import Passes
+from mtp_ops.decoding.tree_drafter import TreeDrafter
+from mtp_ops.decoding.tree_shapes import shape_of
 from mtp_ops.ops import _capture, _screen_store
 
 MIN_REACH = 256
@@ -38,6 +40,8 @@ def _drafter(target: Target, modules: Sequence[DraftModule], config: Speculative
     depth = config.max_draft_len
     if depth == 0:
         return Drafter(target)
+    if config.has_trees:
+        return TreeDrafter(target, modules[0], depth, shape_of(config, target.device))
     if len(modules) == 1 and not config.use_mtp_vanilla:
         return ReusedModule(target, modules, depth)
     return ModulePerDraft(target, [modules[i % len(modules)] for i in range(depth)], depth)
@@ -56,10 +60,11 @@ class Engine:
     ) -> None:
         self.config, self.device = config, target.device
         with torch.inference_mode(False):
-            self.passes = Passes(target, _drafter(target, modules, config))
+            self.passes = Passes(target, _drafter(target, modules, config), config.has_trees)
         self._caches = self.passes.drafter.cache, self.passes.cache
         screens = config.draft_screen, config.verify_screen
-        self._watched = target.head_weights if any(screens) else ()
+        weights = {id(w): w for part in (target, *modules) for w in part.head_weights}
+        self._watched = list(weights.values()) if any(screens) else []
         self._run = (
             EAGER
             if compile_options is None
@@ -101,7 +106,8 @@ class Engine:
 
     def rows(self, size: int) -> Rows:
         if size not in self._rows:
-            self._rows[size] = Rows.blank(size, self.config.max_draft_len + 1, self.device)
+            nodes, depth = self.config.nodes, self.config.max_draft_len
+            self._rows[size] = Rows.blank(size, nodes, depth, self.device)
         return self._rows[size]
 
     @property

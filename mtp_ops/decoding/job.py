@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mtp_ops.ops import _checks
-from mtp_ops.ops.accept_drafts_sampled import check_temperature, check_top_k, check_top_p
+from mtp_ops.ops._sampling import check_temperature, check_top_k, check_top_p
 
 _MAX_SEED = 2**64 - 1
 # The caller's number, and which of its independent streams.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.decoding.placement import Grid, Pack
+from mtp_ops.ops.cache_compact import cache_compact
 
 # (heads, size) of one token's key and of its value; with latent attention, of its two parts.
 EntryShapes = tuple[tuple[int, int], tuple[int, int]]
@@ -48,6 +49,7 @@ class KVCache:
             for pair in shapes
         ]
         self.entries = self.slots = self.capacity = 0
+        self._zero = torch.zeros(1, dtype=torch.int64, device=device)
 
     @property
     def nbytes(self) -> int:
@@ -56,6 +58,12 @@ class KVCache:
     def layer(self, index: int, placement: Grid | Pack) -> LayerCache:
         keys, values = self._layers[index]
         return LayerCache(keys, values, placement)
+
+    def keep_paths(self, roots: Tensor, nodes: Tensor) -> None:
+        """Moves each tree's accepted nodes up behind its root's entry, unless that is -1."""
+        # As one slot, since a graph outlasts the way in which the entries are divided.
+        buffers = [buffer[None] for pair in self._layers for buffer in pair]
+        cache_compact(buffers, self._zero.expand(len(roots)), roots, nodes)
 
     def divide(self, slots: int) -> None:
         """Shares the entries out anew. What they hold means nothing after this."""

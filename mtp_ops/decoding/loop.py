@@ -10,7 +10,7 @@ from torch import Tensor
 from mtp_ops.decoding import acceptors
 from mtp_ops.decoding.engine import Engine, bucket, reach_bucket
 from mtp_ops.decoding.job import Job, Seed
-from mtp_ops.decoding.results import GenerationResult, Statistics
+from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
 
 # Room for this many new tokens is set aside at the start; past that the cache grows.
 _FIRST_ROOM = 1024
@@ -44,34 +44,42 @@ class _Uniforms:
 class _Report:
     """A step's tokens, on their way to the host."""
 
-    def __init__(self, report: Tensor, requests: list[int]) -> None:
+    def __init__(self, report: Tensor, requests: list[int], trees: Tensor | None = None) -> None:
         self._requests = requests
         self._copy = report.to("cpu", non_blocking=report.is_cuda, copy=True)
+        self._trees = None if trees is None else trees.to("cpu", non_blocking=trees.is_cuda)
         self._copied = torch.cuda.current_stream().record_event() if report.is_cuda else None
 
-    def read(self) -> Iterator[tuple[int, list[int], int]]:
-        """For each request that was live: its number, its new tokens and how many were accepted."""
+    def read(self) -> Iterator[tuple[int, list[int], int, StepTree | None]]:
+        """For each request that was live: its number, its new tokens, how many were accepted, and
+        its tree if that was recorded.
+        """
         if self._copied is not None:
             self._copied.synchronize()
-        for request, (*tokens, accepted) in zip(self._requests, self._copy.tolist(), strict=True):
-            if tokens[0] >= 0:
-                yield request, [token for token in tokens if token >= 0], accepted
+        for row, (*padded, accepted) in enumerate(self._copy.tolist()):
+            if tokens := [token for token in padded if token >= 0]:
+                tree = None
+                if self._trees is not None:
+                    drafts, parents = self._trees[:, row].tolist()
+                    tree = StepTree.along(drafts, parents, tokens[: accepted - 1])
+                yield self._requests[row], tokens, accepted, tree
 
 
 class Generation:
     """Yields each prompt's new tokens, step by step. ``result`` has all of them so far."""
 
-    def __init__(self, engine: Engine, job: Job, prefill_chunk: int) -> None:
+    def __init__(self, engine: Engine, job: Job, prefill_chunk: int, record_trees: bool) -> None:
         self._engine, self._job, self._prefill_chunk = engine, job, prefill_chunk
         self._accept = acceptors.choose(engine.config, job)
         self._width = engine.config.max_draft_len + 1
+        self._overhang, self._records_trees = engine.passes.drafter.overhang, record_trees
         self._stop_ids = set(job.stop_ids)
         self._live = {request for request, budget in enumerate(job.budgets) if budget}
         self._reports: collections.deque[_Report] = collections.deque()
         # Kept by the engine in place of this object, which would make a cycle.
         self._claim: object = None
         stats = Statistics([0] * engine.config.max_draft_len)
-        self.result = GenerationResult([[] for _ in job.prompts], stats)
+        self.result = GenerationResult([[] for _ in job.prompts], stats, [[] for _ in job.prompts])
 
     def __iter__(self) -> "Generation":
         return self
@@ -99,21 +107,21 @@ class Generation:
         return new_tokens
 
     def _reach(self, new_tokens: int) -> int:
-        """Above every position in a step that starts after so many more tokens. Its drafts go
-        furthest: up to K past the K + 1 tokens that it may accept.
+        """Above every position in a step that starts after so many more tokens. The target
+        needs room for every node, and the drafter goes on from the K + 1 that may be accepted.
         """
         job, tokens = self._job, self.result.tokens
         longest = max(
             len(job.prompts[r]) + min(len(tokens[r]) + new_tokens, job.budgets[r])
             for r in self._live
         )
-        return reach_bucket(longest + 2 * self._width)
+        return reach_bucket(longest + max(self._engine.config.nodes, self._width + self._overhang))
 
     def _start(self) -> None:
         engine, job = self._engine, self._job
         self._slots = bucket(len(job.prompts))
         capacity = max(
-            self._reach(_FIRST_ROOM), reach_bucket(max(map(len, job.prompts)) + self._width)
+            self._reach(_FIRST_ROOM), reach_bucket(max(map(len, job.prompts)) + self._overhang)
         )
         engine.assign(self._slots, capacity)
         self._rows, self._requests = engine.rows(self._slots), list(range(self._slots))
@@ -121,7 +129,7 @@ class Generation:
         self._place_rows()
         engine.passes.is_stop.zero_()[job.stop_ids] = True
         self._uniforms = job.sampling and _Uniforms(
-            job.sampling.seeds, self._slots, self._width, engine.device
+            job.sampling.seeds, self._slots, engine.config.nodes, engine.device
         )
         self._draw_uniforms()
         self._rows.report.fill_(-1)
@@ -146,8 +154,10 @@ class Generation:
                 engine.resize(self._slots, reach)
                 self._place_rows()
             self._draw_uniforms()
-            engine.step(self._rows, self._accept, reach)
-            self._reports.append(_Report(self._rows.report, self._requests))
+            rows = self._rows
+            trees = torch.stack([rows.tokens, rows.parents]) if self._records_trees else None
+            engine.step(rows, self._accept, reach)
+            self._reports.append(_Report(rows.report, self._requests, trees))
 
     def _drop_finished_rows(self) -> None:
         size = bucket(max(len(self._live), _SMALLEST_SHRUNK_BATCH))
@@ -162,7 +172,9 @@ class Generation:
 
     def _read_report(self) -> list[list[int]]:
         new_tokens: list[list[int]] = [[] for _ in self._job.prompts]
-        for request, tokens, accepted in self._reports.popleft().read():
+        for request, tokens, accepted, tree in self._reports.popleft().read():
+            if tree is not None:
+                self.result.trees[request].append(tree)
             so_far = self.result.tokens[request]
             if so_far:
                 self.result.stats.add_step(accepted - 1, len(tokens))

@@ -37,8 +37,24 @@ class Target:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DraftModule:
-    """It shares the target's embedding, rotary embedding and head."""
+    """An MTP module or an EAGLE drafter. Its embedding, rotary and head may be the target's."""
 
-    stem: Callable[[Tensor, Tensor], Tensor]  # of embeddings and hidden states
-    layer: Layer
+    embed: Callable[[Tensor], Tensor]
+    stem: Callable[[Tensor, Tensor], Tensor]  # of embeddings and states
+    rotary: Callable[[Tensor, Tensor], Any]
+    layers: Sequence[Layer]
     norm: Callable[[Tensor], Tensor]
+    head: Callable[[Tensor], Tensor]
+    head_weights: Sequence[Tensor]
+    feeds_normed: bool = True  # whether the next draft starts from the state after the norm
+    taps: tuple[int, ...] = ()  # layers of the target whose inputs it reads, and not the last state
+    merge: Callable[[list[Tensor]], Tensor] | None = None  # of those into one state
+    d2t: Tensor | None = None  # for a reduced head: what to add to a row to get its token
+
+    def read(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Of the last layer's output: the state to draft on from, and the logits."""
+        normed = self.norm(hidden)
+        return normed if self.feeds_normed else hidden, self.head(normed)
+
+    def in_target_vocabulary(self, rows: Tensor) -> Tensor:
+        return rows if self.d2t is None else rows + self.d2t[rows]

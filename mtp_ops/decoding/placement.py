@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from mtp_ops.ops.cached_attention import cached_attention, visible_entries
+from mtp_ops.ops.cached_attention import TreeMask, cached_attention, visible_entries
 
 # Not cuDNN, which would build a plan for every new prompt length.
 _PREFILL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,11 +24,13 @@ class Grid(NamedTuple):
     starts: Tensor  # [B]
     positions: Tensor  # [B, T]; -1 masks a token
     reach: Tensor  # [L, 0], where L is above every position; as a size it does not recompile
+    tree: TreeMask | None = None  # with it, positions number the entries, and are not depths
 
     def entries(self, spare: int) -> Tensor:
         return torch.where(self.positions >= 0, self.starts[:, None] + self.positions, spare)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        bits, firsts = self.tree or (None, None)
         return cached_attention(
             query,
             keys,
@@ -37,6 +39,8 @@ class Grid(NamedTuple):
             self.positions,
             max_length=len(self.reach),
             scale=scale,
+            tree_mask=bits,
+            tree_starts=firsts,
         )
 
     def attend_latent(
@@ -45,7 +49,9 @@ class Grid(NamedTuple):
         """Applies ``up`` to the few queries and results, and not to every cached latent."""
         plain_size = query.shape[-1] - rotated.shape[-1]
         up = up.unflatten(0, (query.shape[2], -1))
-        index, visible = visible_entries(self.starts, self.positions, len(latents), len(self.reach))
+        index, visible = visible_entries(
+            self.starts, self.positions, len(latents), len(self.reach), self.tree
+        )
         seen = torch.cat([latents[index, 0], rotated[index, 0]], -1)
         absorbed = torch.einsum("bthn,hnr->bthr", query[..., :plain_size], up[:, :plain_size])
         absorbed = torch.cat([absorbed, query[..., plain_size:]], -1)

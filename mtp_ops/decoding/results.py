@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable, Iterator
 
 # A working head is not this unlucky over this many steps.
 _WARNING_STEPS = 16
@@ -37,14 +38,45 @@ class Statistics:
         if rates and self.steps >= _WARNING_STEPS and rates[0] < _WARNING_RATE:
             warnings.warn(
                 f"Draft acceptance is near zero: {rates[0]:.1%} of first drafts in {self.steps} "
-                f"steps. The text is right, but slower than with no drafts. Check that the MTP "
-                f"weights were trained for this model.",
+                f"steps. The text is right, but slower than with no drafts. Check that the drafter "
+                f"was trained for this model.",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
 
 @dataclasses.dataclass(frozen=True)
+class StepTree:
+    """What one step checked for one request. Node 0 is the newest token before that step."""
+
+    tokens: list[int]
+    parents: list[int]
+    accepted: list[int]  # nodes, from the root down
+
+    @classmethod
+    def along(cls, tokens: list[int], parents: list[int], passed: list[int]) -> "StepTree":
+        """``passed`` holds the tokens of the accepted drafts."""
+        paths = {0: [0]}
+        for node, parent in enumerate(parents):
+            if parent in paths and passed[len(paths[parent]) - 1 :][:1] == [tokens[node]]:
+                paths[node] = [*paths[parent], node]
+        return cls(tokens, parents, max(paths.values(), key=len))
+
+    def format(self, name: Callable[[int], object] = str) -> str:
+        """A line for each node, with ``name`` of its token. A star marks the accepted path."""
+
+        def lines(node: int, stem: str, indent: str) -> Iterator[str]:
+            yield f"{'*' if node in self.accepted else ' '} {stem}{name(self.tokens[node])}"
+            children = [child for child, parent in enumerate(self.parents) if parent == node]
+            for child in children:
+                branch, below = ("`-- ", "    ") if child == children[-1] else ("|-- ", "|   ")
+                yield from lines(child, indent + branch, indent + below)
+
+        return "\n".join(lines(0, "", ""))
+
+
+@dataclasses.dataclass(frozen=True)
 class GenerationResult:
     tokens: list[list[int]]  # the new ids of each prompt, with the stop token if there was one
     stats: Statistics
+    trees: list[list[StepTree]]  # each prompt's steps, with record_trees=True

@@ -13,6 +13,7 @@ class Rows(NamedTuple):
     """A row for each request. Captured steps read and write these in place."""
 
     tokens: Tensor  # [B, N]: the newest token, then the drafts
+    parents: Tensor  # [B, N], of those
     lengths: Tensor  # of the target's cache
     budgets: Tensor  # tokens still to come; 0 in a finished or padding row
     slots: Tensor  # in the KV cache and the drafter's pools; a request's slot is its number
@@ -22,12 +23,17 @@ class Rows(NamedTuple):
     top_ks: Tensor
     top_ps: Tensor
     uniforms: Tensor  # [B, N]
-    report: Tensor  # [B, N + 1]: the step's new tokens, padded with -1, then how many were accepted
+    report: Tensor  # [B, K + 2]: the step's new tokens, padded with -1, then how many were accepted
 
     @classmethod
-    def blank(cls, size: int, width: int, device: torch.device) -> "Rows":
+    def blank(cls, size: int, nodes: int, depth: int, device: torch.device) -> "Rows":
         floats = ("deltas", "temperatures", "top_ps", "uniforms")
-        columns = {"tokens": [width], "uniforms": [width], "report": [width + 1]}
+        columns = {
+            "tokens": [nodes],
+            "parents": [nodes],
+            "uniforms": [nodes],
+            "report": [depth + 2],
+        }
         return cls._make(
             torch.zeros(
                 [size, *columns.get(name, [])],
@@ -41,6 +47,7 @@ class Rows(NamedTuple):
         for column in self:
             column.zero_()
         torch.arange(len(self.slots), out=self.slots)
+        self.parents.copy_(torch.arange(self.parents.shape[1], device=self.parents.device) - 1)
         filled: list[tuple[Tensor, list[int] | list[float]]] = [(self.budgets, job.budgets)]
         if job.sampling:
             filled += zip(
@@ -76,13 +83,27 @@ class Prompts(NamedTuple):
 
 class Verdict(NamedTuple):
     hidden: Tensor  # the target's final state at each of its inputs
-    accepted: Tensor  # [B, N], padded with -1
+    taps: tuple[Tensor, ...]  # the same of the layers that the drafter reads
+    accepted: Tensor  # [B, K + 1], padded with -1
     counts: Tensor  # [B]
+    nodes: Tensor | None = None  # of a tree: the input that gave each accepted token
 
 
-def commit(
-    rows: Rows, accepted: Tensor, counts: Tensor, drafts: list[Tensor], is_stop: Tensor
-) -> None:
+class Drafts(NamedTuple):
+    tokens: list[Tensor]  # blocks of columns, without the root
+    parents: Tensor | None = None  # with the root; None for a chain
+
+    def part(self, rows: slice) -> "Drafts":
+        parents = None if self.parents is None else self.parents[rows]
+        return Drafts([block[rows] for block in self.tokens], parents)
+
+
+def take_rows(states: Tensor, rows: Tensor) -> Tensor:
+    """``[B, R, H]`` from ``[B, T, H]``, by ``[B, R]``."""
+    return states.gather(1, rows[:, :, None].expand(-1, -1, states.shape[2]))
+
+
+def commit(rows: Rows, accepted: Tensor, counts: Tensor, drafts: Drafts, is_stop: Tensor) -> None:
     """Report the accepted tokens up to a stop or the budget, rewind, and set up the next step."""
     counts = counts.long()
     stops = (is_stop[accepted.clamp(min=0)] & (accepted >= 0)).long()
@@ -93,6 +114,8 @@ def commit(
     newest = accepted.gather(1, (counts - 1).clamp(min=0)[:, None]).clamp(min=0)
 
     rows.report.copy_(torch.cat([accepted.where(returned, -1), counts[:, None]], 1))
-    rows.tokens.copy_(torch.cat([newest, *drafts], 1))
+    rows.tokens.copy_(torch.cat([newest, *drafts.tokens], 1))
+    if drafts.parents is not None:
+        rows.parents.copy_(drafts.parents)
     rows.lengths.add_(counts * (rows.budgets > 0))
     rows.budgets.copy_((rows.budgets - counts).clamp(min=0) * (stops.sum(1) == 0))

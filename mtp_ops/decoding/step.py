@@ -16,21 +16,31 @@ from mtp_ops.decoding.kv_cache import KVCache
 from mtp_ops.decoding.model import Target
 from mtp_ops.decoding.placement import Grid, Pack, Piece
 from mtp_ops.decoding.rows import Prompts, Rows, Verdict, commit
+from mtp_ops.ops.cached_attention import TreeMask
+from mtp_ops.ops.tree_mask import tree_mask
 
 
 class Passes:
-    def __init__(self, target: Target, drafter: Drafter) -> None:
-        self.target, self.drafter = target, drafter
+    def __init__(self, target: Target, drafter: Drafter, has_trees: bool) -> None:
+        self.target, self.drafter, self._has_trees = target, drafter, has_trees
         shapes = [layer.entry_shapes for layer in target.layers]
         self.cache = KVCache(shapes, target.dtype, target.device)
         self.is_stop = torch.zeros(target.vocabulary, dtype=torch.bool, device=target.device)
 
     def step(self, run: Runner, rows: Rows, accept: Acceptor, reach: int) -> None:
         """No position may get to ``reach``. Nothing here waits for the device."""
-        hidden, rotary, positions = run(_embed, self.target, rows)
-        grid = Grid(rows.starts, positions, positions.new_empty(reach, 0))
-        hidden = self._layers(run, hidden, rotary, grid)
-        verdict = Verdict(*run.verifying(_verify, self.target, accept, hidden, rows))
+        tree = roots = None
+        if self._has_trees:
+            hidden, rotary, positions, mask, roots = run(_embed_trees, self.target, rows)
+            tree = TreeMask(mask, rows.lengths)
+        else:
+            hidden, rotary, positions = run(_embed, self.target, rows)
+        grid = Grid(rows.starts, positions, positions.new_empty(reach, 0), tree)
+        hidden, taps = self._layers(run, hidden, rotary, grid)
+        hidden, *judged = run.verifying(_verify, self.target, accept, hidden, rows)
+        verdict = Verdict(hidden, taps, *judged)
+        if roots is not None and verdict.nodes is not None:
+            self.cache.keep_paths(roots, verdict.nodes)
         drafts = self.drafter.after_step(run, rows, verdict, grid)
         run(commit, rows, verdict.accepted, verdict.counts, drafts, self.is_stop)
 
@@ -54,22 +64,28 @@ class Passes:
         """
         target = self.target
         hidden = target.embed(prompts.ids[None])
-        hidden = self._layers(EAGER, hidden, target.rotary(hidden, pack.positions), pack)
+        hidden, taps = self._layers(EAGER, hidden, target.rotary(hidden, pack.positions), pack)
         hidden = target.norm(hidden)
         logits = target.head(hidden[0, prompts.seq_lens.cumsum(0) - 1])
-        verdict = Verdict(hidden, *accept(logits, rows, prompts))
-        reach = rows.starts.new_empty(max(p.end for p in pack.pieces) + self.drafter.depth, 0)
+        verdict = Verdict(hidden, taps, *accept(logits, rows, prompts))
+        reach = rows.starts.new_empty(max(p.end for p in pack.pieces) + self.drafter.overhang, 0)
         drafts = self.drafter.after_prompts(rows, verdict, prompts, pack, reach)
 
         done = slice(len(pack.pieces) - goes_on)
         rows.lengths.add_(prompts.seq_lens - 1)
-        drafts = [column[done] for column in drafts]
+        drafts = drafts.part(done)
         commit(rows.part(done), verdict.accepted[done], verdict.counts[done], drafts, self.is_stop)
 
-    def _layers(self, run: Runner, hidden: Tensor, rotary: Any, placement: Grid | Pack) -> Tensor:
+    def _layers(
+        self, run: Runner, hidden: Tensor, rotary: Any, placement: Grid | Pack
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The last layer's output, and the inputs of the layers that the drafter taps."""
+        taps, inputs = self.drafter.taps, {0: hidden} if 0 in self.drafter.taps else {}
         for index, layer in enumerate(self.target.layers):
             hidden = run.layer(layer, hidden, rotary, self.cache.layer(index, placement))
-        return hidden
+            if index + 1 in taps:
+                inputs[index + 1] = hidden
+        return hidden, tuple(inputs[tap] for tap in taps)
 
 
 def _packs(lengths: list[int], chunk: int, overlap: int) -> Iterator[list[Piece]]:
@@ -90,10 +106,18 @@ def _packs(lengths: list[int], chunk: int, overlap: int) -> Iterator[list[Piece]
     yield pieces
 
 
-def _embed(target: Target, rows: Rows) -> tuple[Tensor, Any, Tensor]:
+def _embed(target: Target, rows: Rows, depths: Tensor | None = None) -> tuple[Tensor, Any, Tensor]:
     positions = rows.lengths[:, None] + torch.arange(rows.tokens.shape[1], device=target.device)
     hidden = target.embed(rows.tokens)
-    return hidden, target.rotary(hidden, positions), positions.where(rows.budgets[:, None] > 0, -1)
+    rotary = target.rotary(hidden, positions if depths is None else rows.lengths[:, None] + depths)
+    return hidden, rotary, positions.where(rows.budgets[:, None] > 0, -1)
+
+
+def _embed_trees(target: Target, rows: Rows) -> tuple[Tensor, Any, Tensor, Tensor, Tensor]:
+    """Also the mask, and each root's entry in the cache."""
+    depths, mask = tree_mask(rows.parents)
+    roots = (rows.starts + rows.lengths).where(rows.budgets > 0, -1)
+    return *_embed(target, rows, depths), mask, roots
 
 
 def _verify(target: Target, accept: Acceptor, hidden: Tensor, rows: Rows) -> tuple[Tensor, ...]:

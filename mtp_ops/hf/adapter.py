@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from mtp_ops.decoding.kv_cache import LayerCache
 from mtp_ops.decoding.model import DraftModule, Target
+from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.mtp_module import MtpModule
+
+DrafterModule = MtpModule | EagleModule
 
 ATTENTION_NAME = "mtp_ops"
 # batched_mm never waits for the device, but copies an expert for each token that it serves.
@@ -68,7 +72,7 @@ class _Layer(nn.Module):
             shape = (config.num_key_value_heads, attention.head_dim)
             self.entry_shapes = shape, shape
         # Renamed after 5.17, where the new name would vanish into **kwargs.
-        parameters = inspect.signature(layer.forward).parameters
+        parameters = inspect.signature(attention.forward).parameters
         self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
 
     def forward(self, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
@@ -122,10 +126,45 @@ def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
     return "grouped_mm", {"why_not_captured": reason}
 
 
-def adapt(model: PreTrainedModel, modules: list[MtpModule]) -> tuple[Target, list[DraftModule]]:
+def _with_our_attention(config: Any) -> Any:
     AttentionInterface.register(ATTENTION_NAME, _attend)
-    config = copy.deepcopy(model.config)
+    config = copy.deepcopy(config)
     config._attn_implementation = ATTENTION_NAME
+    return config
+
+
+def _matrices(head: nn.Module) -> list[Tensor]:
+    return [weight for weight in head.parameters() if weight.dim() == 2]
+
+
+def _adapt_drafter(module: DrafterModule, target: Target, config: Any) -> DraftModule:
+    if isinstance(module, MtpModule):
+        layers = [_Layer(module.layer, config)]
+        return DraftModule(
+            target.embed, module.stem, target.rotary, layers, module.norm, target.head,
+            target.head_weights,
+        )  # fmt: skip
+    layout = module.layout
+    config = _with_our_attention(layout.config)
+    return DraftModule(
+        module.embed_tokens or target.embed,
+        module.stem,
+        module.rotary_class(config).to(target.device),
+        [_Layer(layer, config) for layer in module.layers],
+        module.norm,
+        module.lm_head or target.head,
+        _matrices(module.lm_head) if module.lm_head else target.head_weights,
+        feeds_normed=layout.norm_output,
+        taps=layout.taps,
+        merge=module.merge if layout.taps else None,
+        d2t=module.d2t,
+    )
+
+
+def adapt(
+    model: PreTrainedModel, modules: Sequence[DrafterModule]
+) -> tuple[Target, list[DraftModule]]:
+    config = _with_our_attention(model.config)
     config._experts_implementation, limits = _choose_experts(model)
     trunk = model.get_decoder()
     target = Target(
@@ -134,11 +173,11 @@ def adapt(model: PreTrainedModel, modules: list[MtpModule]) -> tuple[Target, lis
         [_Layer(layer, config) for layer in trunk.layers[: config.num_hidden_layers]],
         trunk.norm,
         model.lm_head,
-        [weight for weight in model.lm_head.parameters() if weight.dim() == 2],
+        _matrices(model.lm_head),
         vocabulary=trunk.embed_tokens.weight.shape[0],
         width=config.hidden_size,
         dtype=model.dtype,
         device=model.device,
         **limits,
     )
-    return target, [DraftModule(m.stem, _Layer(m.layer, config), m.norm) for m in modules]
+    return target, [_adapt_drafter(module, target, config) for module in modules]

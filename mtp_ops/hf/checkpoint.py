@@ -29,6 +29,7 @@ class Checkpoint:
         check_source(source)
         self.source, self.hub_options = source, hub_options
         self._open_files: dict[str, Any] = {}
+        self.settings = self._read_json("config.json") if self.has_file("config.json") else {}
         self._block = self._fp8_block()
         # In transformers' order, so that the target and its head come from the same files.
         if self.has_file(_SINGLE_FILE):
@@ -51,6 +52,19 @@ class Checkpoint:
     def names_under(self, prefix: str) -> list[str]:
         return [name for name in self.files if name.startswith(prefix)]
 
+    def check_names(self, kind: str, needed: list[str], stored: list[str]) -> None:
+        """Every needed tensor must be there, and every one of ``stored`` must be needed."""
+        known = {*needed, *(name + SCALE_SUFFIX for name in needed)}
+        extra = [name for name in stored if name not in known]
+        self.refuse_if_quantised(extra)
+        if missing := [name for name in needed if name not in self.files]:
+            raise ValueError(f"{kind} weights are missing from {self.source}: {first_few(missing)}")
+        if extra:
+            raise ValueError(
+                f"{self.source} has {kind} weights that the config has no place for: "
+                f"{first_few(extra)}"
+            )
+
     def refuse_if_quantised(self, unused: list[str]) -> None:
         """Without such tensors, the weights that they belong to would be wrong."""
         of_linears = [name for name in unused if "_proj" in name or "lm_head" in name]
@@ -72,6 +86,11 @@ class Checkpoint:
     def shape(self, name: str) -> list[int]:
         with self._file_of(name) as file:
             return list(file.get_slice(name).get_shape())
+
+    def integers(self, name: str) -> Tensor:
+        if (stored := self._read(name)).dtype not in (torch.int16, torch.int32, torch.int64):
+            raise ValueError(f"{name} in {self.source} must hold integers, got {stored.dtype}")
+        return stored.to(torch.int64, copy=True)
 
     def weight(self, name: str, device: torch.device) -> Tensor:
         """As it is stored, or, if it has scales, in fp32 on ``device``."""
@@ -101,8 +120,7 @@ class Checkpoint:
         return weight.to(device).float() * scale
 
     def _fp8_block(self) -> Sequence[int]:
-        config = self._read_json("config.json") if self.has_file("config.json") else {}
-        if not (quantisation := config.get("quantization_config")):
+        if not (quantisation := self.settings.get("quantization_config")):
             return _DEFAULT_BLOCK
         method, block = quantisation.get("quant_method"), quantisation.get("weight_block_size")
         if method != "fp8" or not block:

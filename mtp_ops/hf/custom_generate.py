@@ -148,7 +148,7 @@ def run(
     streamer = dropped["streamer"]
     try:
         if dropped["assistant_model"] is not None:
-            raise _refuse("assistant_model", "; the MTP head is the drafter")
+            raise _refuse("assistant_model", "; the decoder has its own drafter")
         length = input_ids.shape[1]
         stops = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
         limits = [c for c in criteria if type(c) is transformers.MaxLengthCriteria]

@@ -16,16 +16,17 @@ from mtp_ops.decoding.job import Job, Sampling
 from mtp_ops.decoding.loop import Generation
 from mtp_ops.decoding.results import GenerationResult, Statistics
 from mtp_ops.hf import adapter, custom_generate, loading
+from mtp_ops.hf.adapter import DrafterModule
+from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import sliding_window
 from mtp_ops.hf.fingerprint import Fingerprint
-from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.ops import _checks
 
 DEFAULT_PREFILL_CHUNK = 2048
 
 
 class SpeculativeDecoder:
-    """Batched speculative generation for a transformers model with MTP weights.
+    """Batched speculative generation for a transformers model, with an MTP or EAGLE drafter.
 
     Without ``mtp_modules``, they are read from ``config.speculative_model`` or else from the
     model's own checkpoint. ``compile_options`` go to the ``mtp`` backend. With ``compile=False``
@@ -37,7 +38,7 @@ class SpeculativeDecoder:
         model: PreTrainedModel,
         config: SpeculativeConfig | None = None,
         *,
-        mtp_modules: Sequence[MtpModule] | None = None,
+        mtp_modules: Sequence[DrafterModule] | None = None,
         compile: bool = True,
         compile_options: Mapping[str, Any] | None = None,
         prefill_chunk_size: int = DEFAULT_PREFILL_CHUNK,
@@ -54,11 +55,12 @@ class SpeculativeDecoder:
         self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
         if mtp_modules is None:
             revision = {"revision": getattr(model.config, "_commit_hash", None)}
-            source = loading.MtpSource(model.config, model.name_or_path, config, revision)
+            source = loading.DrafterSource(model.config, model.name_or_path, config, revision)
             source.warn_if_for_another(model)
             mtp_modules = source.load(model)
         if config.max_draft_len and not mtp_modules:
             raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
+        _check_drafter(mtp_modules, model, config)
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
         self.last_stats: Statistics | None = None  # of the latest generation, however it was called
         self._lock = threading.RLock()
@@ -102,7 +104,7 @@ class SpeculativeDecoder:
         return self._config
 
     @property
-    def mtp_modules(self) -> tuple[MtpModule, ...]:
+    def mtp_modules(self) -> tuple[DrafterModule, ...]:
         return self._mtp_modules
 
     def generate(
@@ -131,12 +133,14 @@ class SpeculativeDecoder:
         top_k: int | Sequence[int] = 0,
         top_p: float | Sequence[float] = 1.0,
         seed: int | Sequence[int | None] | None = None,
+        record_trees: bool = False,
     ) -> Generation:
         """An iterator over steps. Each item has a list of new ids for each prompt, maybe empty.
 
         Prompts are lists of ids, without padding. ``eos_token_id`` defaults to the model's, and
         ``[]`` means none. Other settings take one value, or one for each prompt; a single ``seed``
         gives each prompt a stream of its own. A later generation ends an unfinished stream.
+        With ``record_trees``, the result keeps what each step checked and accepted.
         """
         if eos_token_id is None:
             eos_token_id = self._model.generation_config.eos_token_id
@@ -155,7 +159,8 @@ class SpeculativeDecoder:
             job = dataclasses.replace(job, sampling=sampling)
         else:
             _check_unused(temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1))
-        generation = Generation(engine, job, self._prefill_chunk)
+        record = _checks.flag("record_trees", record_trees)
+        generation = Generation(engine, job, self._prefill_chunk, record)
         self.last_stats = generation.result.stats
         return generation
 
@@ -186,10 +191,10 @@ class SpeculativeDecoder:
             adapter.check_model(model)
             for module in self._mtp_modules:
                 # Not always the dtype: that would round the router's fp32 bias.
-                differs = module.norm.weight.dtype != model.dtype
+                differs = next(module.parameters()).dtype != model.dtype
                 module.to(model.device, model.dtype if differs else None)
             engine = Engine(
-                *adapter.adapt(model, list(self._mtp_modules)),
+                *adapter.adapt(model, self._mtp_modules),
                 self._config,
                 self._options,
                 self._lock,
@@ -202,6 +207,23 @@ def _check_config(config: object) -> SpeculativeConfig:
     if not isinstance(config, SpeculativeConfig | None):
         raise TypeError(f"config must be a SpeculativeConfig, got {type(config).__name__}")
     return config or SpeculativeConfig()
+
+
+def _check_drafter(
+    modules: Sequence[DrafterModule], model: PreTrainedModel, config: SpeculativeConfig
+) -> None:
+    vocabulary = model.config.vocab_size
+    for module in modules:
+        if isinstance(module, EagleModule):
+            module.layout.check_fits(model.config, "the drafter")
+            vocabulary = module.layout.head_rows or vocabulary
+            if config.use_mtp_vanilla or len(modules) > 1:
+                raise ValueError("an EAGLE drafter runs alone, and without use_mtp_vanilla")
+    if config.branching > vocabulary:
+        raise ValueError(
+            f"the tree takes a node's best {config.branching} tokens, but the drafter's vocabulary "
+            f"has {vocabulary}"
+        )
 
 
 def _check_markers(config: SpeculativeConfig, vocabulary: int) -> None:

@@ -35,15 +35,13 @@ class Family(NamedTuple):
     latent_attention: bool = False
 
 
+DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # By model_type. Each is an embedding, a stack of rotary attention layers, a norm and a head, with
 # nothing in between, because the adapter calls those parts itself.
 FAMILIES = {
     "deepseek_v3": Family((DEEPSEEK,), latent_attention=True),
     "glm4_moe": Family((DEEPSEEK,)),
-    "llama": Family(),
-    "mistral": Family(),
-    "qwen2": Family(),
-    "qwen3": Family(),
+    **dict.fromkeys(DENSE_FAMILIES, Family()),
 }
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}

@@ -1,9 +1,9 @@
-"""Loads a target model and its MTP modules, or says why it cannot."""
+"""Loads a target model and its drafter, or says why it cannot."""
 
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_source, first_few
+from mtp_ops.hf.eagle_weights import EagleSource, holds_eagle
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.mtp_weights import count_modules, find_modules, load_module
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
@@ -37,8 +38,8 @@ def _without_unused_weights_report() -> Iterator[None]:
         logger.removeFilter(keep)
 
 
-class MtpSource:
-    """Finds the MTP weights, which is quick, so that their absence shows before a long load."""
+class DrafterSource:
+    """Finds the drafter, which is quick, so that its absence shows before a long load."""
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class MtpSource:
         opened: Checkpoint | None = None,  # the one at ``source``, if the caller has it
     ) -> None:
         self._count, self._is_models_own = 0, not config.speculative_model
+        self._eagle: EagleSource | None = None
         if config.max_draft_len == 0:
             return
         if config.speculative_model:
@@ -59,8 +61,13 @@ class MtpSource:
         if not source:
             raise ValueError("the model has no checkpoint; name one in speculative_model")
         self._checkpoint = opened or Checkpoint(source, hub_options)
+        if holds_eagle(self._checkpoint):
+            self._eagle = EagleSource(self._checkpoint, model_config, config)
+            return
+        if config.decoding_type != "MTP" or config.eagle3_layers_to_capture:
+            raise ValueError(f"the config asks for EAGLE, but {source} has no fc.weight")
         self._layout, count = find_modules(self._checkpoint, model_config)
-        self._count = min(count, config.max_draft_len)
+        self._count = min(count, 1 if config.has_trees else config.max_draft_len)
 
     def warn_if_for_another(self, model: PreTrainedModel) -> None:
         """A model does not remember its ``subfolder``, so its name may lead to other weights."""
@@ -77,7 +84,9 @@ class MtpSource:
                 stacklevel=3,
             )
 
-    def load(self, model: PreTrainedModel) -> list[MtpModule]:
+    def load(self, model: PreTrainedModel) -> Sequence[DrafterModule]:
+        if self._eagle:
+            return self._eagle.load(model)
         return [load_module(self._checkpoint, model, self._layout, i) for i in range(self._count)]
 
 
@@ -134,12 +143,12 @@ def load(
     dtype: torch.dtype | str,
     device: torch.device,
     hub_options: Mapping[str, Any],
-) -> tuple[PreTrainedModel, list[MtpModule]]:
+) -> tuple[PreTrainedModel, Sequence[DrafterModule]]:
     check_source(source)
     model_config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
     family_of(model_config)
     checkpoint = Checkpoint(source, hub_options)
-    mtp = MtpSource(model_config, source, config, hub_options, checkpoint)
+    drafter = DrafterSource(model_config, source, config, hub_options, checkpoint)
     if checkpoint.is_fp8 or getattr(model_config, "quantization_config", None):
         arguments = _dequantised(checkpoint, model_config, dtype, device)
     else:
@@ -157,4 +166,4 @@ def load(
         checkpoint.refuse_if_not_floats(sorted(checkpoint.files.keys() & model.state_dict().keys()))
     model.name_or_path = model.config.name_or_path = source
     model.to(device)
-    return model, mtp.load(model)
+    return model, drafter.load(model)

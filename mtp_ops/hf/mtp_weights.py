@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_shape, first_few
+from mtp_ops.hf.checkpoint import Checkpoint, check_shape
 from mtp_ops.hf.families import Layout, family_of
 from mtp_ops.hf.mtp_module import MtpModule
 
@@ -38,7 +38,7 @@ def find_modules(checkpoint: Checkpoint, config: PreTrainedConfig) -> tuple[Layo
     )
     raise ValueError(
         f"{checkpoint.source} has no MTP weights: {expected} is missing. Train a head with "
-        f"examples/train_mtp_head.py, or name a checkpoint that has one in speculative_model"
+        f"examples/train_mtp_head.py, or name one or an EAGLE drafter in speculative_model"
     )
 
 
@@ -54,7 +54,15 @@ def load_module(
         name: _stored_pieces(checkpoint, prefix + module.stored_name(name), blank)
         for name, blank in blanks.items()
     }
-    _check_names(checkpoint, prefix, [piece for names in pieces.values() for piece in names])
+    checkpoint.check_names(
+        "MTP",
+        [piece for names in pieces.values() for piece in names],
+        [
+            n
+            for n in checkpoint.names_under(prefix)
+            if not n.removeprefix(prefix).startswith(_SHARED)
+        ],
+    )
     for name in (f"{prefix}{owner}weight" for owner in _VOCABULARY_COPIES):
         if name in checkpoint.files:
             expected = model.lm_head.weight.shape
@@ -83,23 +91,6 @@ def _stored_pieces(checkpoint: Checkpoint, name: str, blank: Tensor) -> list[str
         return [name]
     experts = range(blank.shape[0])
     return [f"{owner}.{expert}.{part}.weight" for expert in experts for part in _EXPERT_PARTS[leaf]]
-
-
-def _check_names(checkpoint: Checkpoint, prefix: str, needed: list[str]) -> None:
-    known = {*needed, *(name + SCALE_SUFFIX for name in needed)}
-    extra = [
-        name
-        for name in checkpoint.names_under(prefix)
-        if name not in known and not name.removeprefix(prefix).startswith(_SHARED)
-    ]
-    checkpoint.refuse_if_quantised(extra)
-    if missing := [name for name in needed if name not in checkpoint.files]:
-        raise ValueError(f"MTP weights are missing from {checkpoint.source}: {first_few(missing)}")
-    if extra:
-        raise ValueError(
-            f"{checkpoint.source} has MTP weights that the model's config has no place for: "
-            f"{first_few(extra)}"
-        )
 
 
 def save_with_mtp(model: PreTrainedModel, modules: Sequence[MtpModule], folder: str | Path) -> None:

@@ -1,0 +1,180 @@
+"""EAGLE checkpoints: their layouts, their misfits, and another implementation's forward pass."""
+
+import pytest
+import torch
+from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, load
+from eagles import DRAFT_VOCABULARY, LAYERS, TAPS, eagle
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import compile_passes
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+
+TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+
+
+def trees_of(drafter, **config):
+    decoder = load(checkpoint("llama"), speculative_model=drafter, use_dynamic_tree=True, **config)
+    return decoder.generate(PROMPTS, 4, record_trees=True).trees
+
+
+def renamed(rename):
+    def edit(tensors):
+        for name in list(tensors):
+            tensors[rename(name)] = tensors.pop(name)
+
+    return edit
+
+
+def put(name, tensor):
+    return lambda tensors: tensors.update({name: tensor})
+
+
+@pytest.mark.parametrize(
+    ("edit", "settings"),
+    [
+        (renamed(lambda name: name.replace("midlayer.", "layers.0.")), {}),
+        (renamed(lambda name: f"model.{name}"), {}),
+        (lambda tensors: tensors.update(d2t=tensors["d2t"].int()), {"pad_token_id": 999}),
+        (
+            lambda tensors: tensors.pop("t2d"),
+            {"transformer_layer_config": LAYERS, "hidden_size": 1},
+        ),
+    ],
+)
+def test_other_spellings_draft_the_same(tmp_path, edit, settings):
+    assert trees_of(edited(eagle(3), tmp_path, edit, **settings)) == trees_of(eagle(3))
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "taps"),
+    [
+        ({TAPS_KEY: None}, {}, (2, 4, 6)),
+        ({TAPS_KEY: [1, 9, 3]}, {}, (1, 9, 3)),
+        ({TAPS_KEY: None, "eagle_config": {TAPS_KEY: [0, 2, 8]}}, {}, (1, 3, 9)),
+        ({}, {"eagle3_layers_to_capture": {5, 1, 3}}, (2, 4, 6)),
+    ],
+)
+def test_each_engines_way_to_count_taps(tmp_path, settings, config, taps):
+    target = AutoConfig.from_pretrained(checkpoint("llama"), num_hidden_layers=9)
+    drafter = edited(eagle(3), tmp_path, **settings)
+    decoder = SpeculativeDecoder(
+        AutoModelForCausalLM.from_config(target),
+        SpeculativeConfig(speculative_model=drafter, **config),
+    )
+    assert decoder._engine().passes.drafter.taps == taps
+
+
+def test_a_stored_copy_of_the_embedding_is_shared(tmp_path):
+    table = load_file(checkpoint("llama") / "model.safetensors")["model.embed_tokens.weight"]
+    folder = edited(eagle(1), tmp_path, put("embed_tokens.weight", table))
+    [module] = load(checkpoint("llama"), speculative_model=folder).mtp_modules
+    assert module.embed_tokens is None
+    assert trees_of(folder) == trees_of(eagle(1))
+
+
+def test_a_reduced_head_is_fused_screened_and_mapped(device):
+    config = {"speculative_model": eagle(3), "dtype": torch.bfloat16}
+    decoder = load(checkpoint("llama"), device, 1, compile=True, draft_screen="int8", **config)
+    [module], ids = decoder.mtp_modules, torch.arange(DRAFT_VOCABULARY, device=device)
+    for row in (2, 17):  # the second time, the screen's copy must follow the write
+        module.lm_head.weight.zero_()[row : row + 2] = torch.tensor([[1], [-1]], device=device)
+        with compile_passes.record() as report:
+            [trees] = decoder.generate(PROMPTS[:1], 8, record_trees=True).trees
+        assert {tree.tokens[1] for tree in trees} <= set((ids + module.d2t)[row : row + 2].tolist())
+        assert report.screens or row == 17
+
+
+def nothing(tensors):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("version", "edit", "settings", "message"),
+    [
+        (1, nothing, {"hidden_size": 32}, r"width \(hidden_size\) of 32, but the model's is 64"),
+        (3, nothing, {"hidden_size": 32}, r"its width \(hidden_size\) is 32"),
+        (3, nothing, {"target_hidden_size": 48}, r"width \(hidden_size\) of 48"),
+        (
+            1,
+            nothing,
+            {"vocab_size": 100},
+            r"vocabulary \(vocab_size\) is 100, but the model's is 96",
+        ),
+        (3, put("t2d", torch.ones(99).bool()), {}, r"t2d .*\[99\], but the model's vocabulary"),
+        (3, lambda t: t.pop("d2t"), {}, "no d2t, and its lm_head's vocabulary is 40"),
+        (3, lambda t: t["d2t"].add_(VOCABULARY), {}, "outside the model's vocabulary of 96"),
+        (3, lambda t: t.update(d2t=t["d2t"].float()), {}, "d2t .* must hold integers"),
+        (3, lambda t: t.update(d2t=t["d2t"][1:]), {}, r"d2t .* has shape \[39\]"),
+        (3, lambda t: t.pop("lm_head.weight"), {}, "lm_head.weight is missing"),
+        (3, nothing, {TAPS_KEY: [0, 1, 3]}, r"layer taps are \[0, 1, 3\].* the model's is 2"),
+        (3, nothing, {TAPS_KEY: None}, r"layer taps are \[2, 1, -1\]"),
+        (3, nothing, {TAPS_KEY: [0, 1]}, r"fc.weight .* with the layer taps \[0, 1\]"),
+        (3, nothing, {TAPS_KEY: "1,2,0"}, "must be a list of layers"),
+        (3, lambda t: t.pop("midlayer.mlp.up_proj.weight"), {}, r"missing .*mlp\.up_proj"),
+        (3, lambda t: t.pop("fc.weight"), {}, r"missing .*fc\.weight"),
+        (3, put("input_norm.weight", torch.ones(3 * WIDTH)), {}, "no place for: input_norm"),
+        (1, nothing, {"intermediate_size": 7}, r"gate_proj.weight .* the drafter's config needs"),
+        (1, nothing, {"model_type": "gpt2"}, "model_type 'gpt2'"),
+        (3, nothing, {"speculators_model_type": "peagle"}, "only its 'eagle3'"),
+    ],
+)
+def test_misfits_are_named(tmp_path, version, edit, settings, message):
+    with pytest.raises(ValueError, match=message):
+        trees_of(edited(eagle(version), tmp_path, edit, **settings))
+
+
+@pytest.mark.parametrize(
+    ("drafter", "config", "message"),
+    [
+        (lambda: eagle(1), {"decoding_type": "eagle3"}, "holds EAGLE-1 or 2"),
+        (lambda: checkpoint("llama"), {"decoding_type": "Eagle"}, "has no fc.weight"),
+        (lambda: eagle(1), {"use_mtp_vanilla": True}, "without use_mtp_vanilla"),
+        (lambda: eagle(3), {"eagle_choices": [[50]]}, "best 51 tokens, .* vocabulary has 40"),
+    ],
+)
+def test_configs_that_do_not_suit_the_drafter(drafter, config, message):
+    with pytest.raises(ValueError, match=message):
+        load(checkpoint("llama"), speculative_model=drafter(), **config)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "switches"),
+    [
+        ("llama", 1, {}),
+        ("llama", 2, {"norm_before_residual": True, "norm_before_fc": True}),
+        ("qwen3", 1, {"fc_norm": True, "norm_output": True}),
+    ],
+)
+def test_eagle3_against_speculators(tmp_path, family, layers, switches):
+    """Its model writes the checkpoint, and gives the logits of each draft along a chain."""
+    eagle3 = pytest.importorskip("speculators.models.eagle3", reason="pip install speculators")
+    settings = LAYERS | {"model_type": family, "num_hidden_layers": layers, "head_dim": 16}
+    config = eagle3.Eagle3SpeculatorConfig(
+        transformer_layer_config=AutoConfig.for_model(**settings, attn_implementation="eager"),
+        draft_vocab_size=DRAFT_VOCABULARY,
+        **{TAPS_KEY: TAPS},
+        **switches,
+    )
+    theirs = eagle3.Eagle3DraftModel(config).eval()
+    for name, weight in theirs.named_parameters():
+        weight.uniform_(0.5, 1.5) if "norm" in name else weight.normal_(std=weight.shape[1] ** -0.5)
+    theirs.d2t.copy_(torch.arange(DRAFT_VOCABULARY))
+    theirs.save_pretrained(tmp_path)
+
+    decoder, prompt = load(checkpoint("llama"), speculative_model=tmp_path, chunk=64), PROMPTS[2]
+    ours, expected = [], []
+    decoder.mtp_modules[0].lm_head.register_forward_hook(lambda _, x, y: ours.append(y[0, 0]))
+    theirs.lm_head.register_forward_hook(lambda _, x, y: expected.append(y[0, len(prompt) - 1]))
+    next(decoder.stream([prompt], 2))
+    text = torch.tensor([prompt + decoder._engine().rows(1).tokens[0].tolist()])
+
+    inputs, trunk = {}, decoder.model.model
+    for i, part in enumerate([*trunk.layers, trunk.norm]):
+        part.register_forward_pre_hook(lambda _, args, i=i: inputs.update({i: args[0]}))
+    trunk(text[:, :-1])
+    with torch.compiler.set_stance("force_eager"):
+        states = torch.cat([inputs[tap] for tap in TAPS], -1)
+        guesses = theirs(states, text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=3)
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+    assert text[0, -3:].tolist() == [2 * int(guess[0, len(prompt) - 1]) for guess in guesses]
