@@ -115,7 +115,7 @@ def naive_draft_inputs(ids, lengths, pasts, tokens, nodes, counts, contexts, fol
     seed=oracle.seeds,
     requests=st.sampled_from([4, 1, 0, 128, 1025]),
     context_share=st.sampled_from([0.5, 0, 1]),
-    spare_rows=st.sampled_from([0, 0, 3, -3]),
+    spare_rows=st.sampled_from([0, 0, 3, -3, 5000]),
     chunked=st.booleans(),
     **FORMS,
 )

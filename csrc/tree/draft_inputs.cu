@@ -7,6 +7,7 @@ namespace mtp {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kPaddingRows = 16 * kThreads;  // for one block
 
 // A request's rows in the step's input and in the output.
 struct Extent {
@@ -61,7 +62,7 @@ __device__ void store_row(const DraftInputs& p, int64_t row, int64_t token, int6
   write(p.positions, row, 0, position);
 }
 
-// A block for each request, and one for the unused rows.
+// A block for each request, and then some that share the unused rows.
 __global__ void __launch_bounds__(kThreads)
     draft_inputs_kernel(const __grid_constant__ DraftInputs p) {
   wait_for_previous_launch();
@@ -69,9 +70,11 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t request = blockIdx.x;
   const bool is_request = request < p.seq_lens.rows;
   const int64_t past = is_request ? read(p.past_lens, request) : 0;
-  const Extent own = find_extent(p, request);
+  const Extent own = find_extent(p, min(request, p.seq_lens.rows));
   if (!is_request) {
-    for (int64_t row = own.first + threadIdx.x; row < p.ids.rows; row += kThreads) {
+    const int64_t first = own.first + (request - p.seq_lens.rows) * kPaddingRows;
+    const int64_t end = min(first + kPaddingRows, p.ids.rows);
+    for (int64_t row = first + threadIdx.x; row < end; row += kThreads) {
       store_row(p, row, kAbsent, kAbsent, kAbsent);
     }
     return;
@@ -93,7 +96,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void draft_inputs(const Queue& queue, const DraftInputs& inputs) {
-  launch(queue, {dim3(inputs.seq_lens.rows + 1), kThreads}, draft_inputs_kernel, inputs);
+  const int64_t blocks = inputs.seq_lens.rows + inputs.ids.rows / kPaddingRows + 1;
+  launch(queue, {dim3(blocks), kThreads}, draft_inputs_kernel, inputs);
 }
 
 }  // namespace mtp

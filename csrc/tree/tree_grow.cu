@@ -41,7 +41,16 @@ __global__ void __launch_bounds__(kMaxNodes) tree_grow_kernel(const __grid_const
   wait_for_previous_launch();
   release_next_launch();
 
+  // Most threads have one child, and most masks one word, so this load overlaps the ranking.
+  const auto parent_word = [&](int child, int word) {
+    const int64_t row = request * g.frontier.ids.columns + child / k;
+    return pointer<uint32_t>(g.frontier.mask)[row * g.mask_words + word];
+  };
+  const uint32_t early_word =
+      threadIdx.x < children && g.mask_words ? parent_word(threadIdx.x, 0) : 0;
+
   // Fill the pool.
+#pragma unroll 1
   for (int i = threadIdx.x; i < children + earlier; i += blockDim.x) {
     const bool is_new = i < children;
     const Entry entry =
@@ -53,16 +62,18 @@ __global__ void __launch_bounds__(kMaxNodes) tree_grow_kernel(const __grid_const
 
   // The k best children are the next frontier. Each takes its parent's mask, and adds itself.
   mark_best(keys, children, k, kept);
+#pragma unroll 1
   for (int child = threadIdx.x; child < children; child += blockDim.x) {
     if (!is_marked(kept, child)) continue;
     const int place = marked_before(kept, child), row = child / k, node = g.first_node + place;
     const int64_t token = read(g.tokens, request, child);
-    const int64_t from = (request * g.frontier.ids.columns + row) * g.mask_words;
     const int64_t to = (request * k + place) * g.mask_words;
+#pragma unroll 1
     for (int word = 0; word < g.mask_words; ++word) {
       const uint32_t own = word == node / kMaskBits ? 1u << node % kMaskBits : 0;
+      const bool is_early = word == 0 && child == threadIdx.x;
       pointer<uint32_t>(g.next.mask)[to + word] =
-          pointer<uint32_t>(g.frontier.mask)[from + word] | own;
+          own | (is_early ? early_word : parent_word(child, word));
     }
     write(g.next_tokens, request, place, token);
     write(g.next.ids, request, place, g.first_id + child);

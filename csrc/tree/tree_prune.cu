@@ -34,6 +34,9 @@ __global__ void __launch_bounds__(kMaxNodes)
   release_next_launch();
 
   const int64_t root_token = read(root_tokens, request);
+  // Loaded now, so that it has arrived when the ranking ends.
+  const int64_t own_token = threadIdx.x < entries ? read(pool.tokens, request, threadIdx.x) : 0;
+#pragma unroll 1
   for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
     const int64_t parent = read(pool.parents, request, entry);
     shared.ranks[entry + 1] = rank_of(usable_score(read(pool.scores, request, entry)));
@@ -42,6 +45,7 @@ __global__ void __launch_bounds__(kMaxNodes)
   __syncthreads();
 
   // An entry is only as good as its worst ancestor, so none is kept without its parent.
+#pragma unroll 1
   for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
     uint32_t rank = ~0u;
     int id = entry + 1;
@@ -52,14 +56,16 @@ __global__ void __launch_bounds__(kMaxNodes)
   mark_best(shared.keys, entries, nodes - 1, shared.kept);
 
   // An id's node is the number of kept entries up to it.
+#pragma unroll 1
   for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
     if (!is_marked(shared.kept, entry)) continue;
-    const int64_t token = read(pool.tokens, request, entry);
+    const int64_t token = entry == threadIdx.x ? own_token : read(pool.tokens, request, entry);
     const int node = marked_before(shared.kept, entry + 1);
     write(parents, request, node, marked_before(shared.kept, shared.links[entry + 1]));
     write(tokens, request, node, token);
   }
   const int last = marked_before(shared.kept, entries);
+#pragma unroll 1
   for (int node = threadIdx.x; node < nodes; node += blockDim.x) {
     if (node > 0 && node <= last) continue;
     write(tokens, request, node, node == 0 ? root_token : kAbsent);
