@@ -38,7 +38,7 @@ def _row_reduced(node: Any, reduction: Any) -> Node | None:
     if not is_call(node, reduction) or not argument(node, 2, "keepdim", False):
         return None
     dims = argument(node, 1, "dim") or ()
-    return node.args[0] if len(dims) == 1 and is_last_dim(dims[0], node) else None
+    return argument(node, 0) if len(dims) == 1 and is_last_dim(dims[0], node) else None
 
 
 def _match_log_softmax(node: Node) -> Node | None:
@@ -47,11 +47,15 @@ def _match_log_softmax(node: Node) -> Node | None:
         node = argument(node, 0)  # rounding keeps the order, and torch leaves ties open
     if not _is_difference(node) or not is_call(logarithm := argument(node, 1), aten.log.default):
         return None
-    shifted, powers = argument(node, 0), _row_reduced(logarithm.args[0], aten.sum.dim_IntList)
-    if powers is None or not is_call(powers, aten.exp.default) or powers.args[0] is not shifted:
+    shifted, powers = argument(node, 0), _row_reduced(argument(logarithm, 0), aten.sum.dim_IntList)
+    if (
+        powers is None
+        or not is_call(powers, aten.exp.default)
+        or argument(powers, 0) is not shifted
+    ):
         return None
     if _is_difference(shifted):
-        logits, top = shifted.args
+        logits, top = argument(shifted, 0), argument(shifted, 1)
         if _row_reduced(top, aten.amax.default) is logits:
             return logits
     return shifted

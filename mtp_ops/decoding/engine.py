@@ -63,7 +63,8 @@ class Engine:
             self.passes = Passes(target, _drafter(target, modules, config), config.has_trees)
         self._caches = self.passes.drafter.cache, self.passes.cache
         screens = config.draft_screen, config.verify_screen
-        weights = {id(w): w for part in (target, *modules) for w in part.head_weights}
+        heads = [target.head_weights, *(module.head_weights for module in modules)]
+        weights = {id(weight): weight for head in heads for weight in head}
         self._watched = list(weights.values()) if any(screens) else []
         self._run = (
             EAGER
