@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 import compile_passes
 
 ROOT = Path(__file__).parents[1]
-GENERATING, COMPILING, SCREENING = re.findall(
+GENERATING, TREE, COMPILING, SCREENING = re.findall(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
 )
 
@@ -62,6 +62,14 @@ def test_the_decoder_example_gives_transformers_tokens(folder):
     expected = names["decoder"].model.generate(**names["inputs"], max_new_tokens=32)
     assert torch.equal(names["sequences"], expected)
     assert names["result"].tokens == expected[:, -32:].tolist()
+
+
+def test_the_tree_example_gives_the_same_tokens(folder, capsys):
+    code = GENERATING.replace("results/smollm2-mtp", str(folder)) + "chain = result\n" + TREE
+    with torch.compiler.set_stance("force_eager"):
+        names = run(code)
+    assert names["result"].tokens == names["chain"].tokens
+    assert capsys.readouterr().out.count("-- ") == 31
 
 
 @pytest.mark.parametrize(
