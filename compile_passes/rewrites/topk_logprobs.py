@@ -37,7 +37,7 @@ def _row_reduced(node: Any, reduction: Any) -> Node | None:
     """What the node reduces, if it does so along the last dimension and keeps that."""
     if not is_call(node, reduction) or not argument(node, 2, "keepdim", False):
         return None
-    dims = argument(node, 1, "dim") or ()
+    dims = argument(node, 1, "dim") or []
     return argument(node, 0) if len(dims) == 1 and is_last_dim(dims[0], node) else None
 
 
