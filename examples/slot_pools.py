@@ -24,7 +24,7 @@ def next_tokens(keys: Tensor, seen: Tensor) -> Tensor:
 
 
 def keys_of(tokens: Tensor, positions: Tensor) -> Tensor:
-    return (tokens + 1) * (positions * positions + 3)
+    return (tokens + 1) * (positions + 1) + positions * positions
 
 
 def plain(prompt: list[int], count: int) -> list[int]:

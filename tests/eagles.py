@@ -46,6 +46,10 @@ def eagle(version, layers=1, width=WIDTH, own_embedding=False, **switches):
             "midlayer.hidden_norm.weight": (width,), "norm.weight": (width,),
             "fc.weight": (width, 3 * WIDTH), "lm_head.weight": (DRAFT_VOCABULARY, width),
         }  # fmt: skip
+        if switches.get("norm_before_fc"):
+            shapes["input_norm.weight"] = (3 * WIDTH,)
+        if switches.get("fc_norm"):
+            shapes |= {f"fc_norm.{index}.weight": (WIDTH,) for index in range(3)}
         config |= {"eagle_aux_hidden_state_layer_ids": TAPS, "target_hidden_size": WIDTH}
     generator, tensors = torch.Generator().manual_seed(version), {}
     for name, shape in sorted(shapes.items()):
@@ -95,8 +99,14 @@ class NaiveDrafter:
         final = trunk(torch.tensor([text], device=self.model.device)).last_hidden_state[0]
         for hook in hooks:
             hook.remove()
-        return (
-            self._linear("fc", torch.cat([inputs[i] for i in TAPS], 1)) if self.is_third else final
+        if not self.is_third:
+            return final
+        taps = [inputs[i] for i in TAPS]
+        if self.config.get("fc_norm"):
+            taps = [self._norm(f"fc_norm.{index}", tap) for index, tap in enumerate(taps)]
+        joined = torch.cat(taps, 1)
+        return self._linear(
+            "fc", self._norm("input_norm", joined) if self.config.get("norm_before_fc") else joined
         )
 
     def _linear(self, name, x):

@@ -95,6 +95,7 @@ def test_other_spellings(tmp_path, text):
             "use_mtp_vanilla works only on a chain",
         ),
         ("{use_dynamic_tree: true, draft_screen: int4}", "draft_screen works only on a chain"),
+        ("{eagle3_layers_to_capture: [1, 0, 0]}", "must name each layer once"),
         ("{posterior_threshold: 0.1}", "posterior_threshold needs eagle_choices"),
         ("{relaxed_delta: .nan}", "relaxed_delta .* got nan"),
         ("{relaxed_delta: 1.2.3e4}", "relaxed_delta must be a number"),
@@ -145,7 +146,7 @@ def test_the_block_must_be_there(tmp_path, text):
     | st.builds(
         SpeculativeConfig,
         eagle_choices=st.permutations([[0], [2], [0, 0], [0, 0, 1]]),
-        eagle3_layers_to_capture=st.none() | st.lists(st.integers(0, 9), min_size=1),
+        eagle3_layers_to_capture=st.none() | st.lists(st.integers(0, 9), min_size=1, unique=True),
         posterior_threshold=st.floats(0, 1),
     )
 )

@@ -52,7 +52,7 @@ def test_other_spellings_draft_the_same(tmp_path, edit, settings):
         ({TAPS_KEY: None}, {}, (2, 4, 6)),
         ({TAPS_KEY: [1, 9, 3]}, {}, (1, 9, 3)),
         ({TAPS_KEY: None, "eagle_config": {TAPS_KEY: [0, 2, 8]}}, {}, (1, 3, 9)),
-        ({}, {"eagle3_layers_to_capture": {5, 1, 3}}, (2, 4, 6)),
+        ({}, {"eagle3_layers_to_capture": [5, 1, 3]}, (2, 4, 6)),
     ],
 )
 def test_each_engines_way_to_count_taps(tmp_path, settings, config, taps):
@@ -63,6 +63,13 @@ def test_each_engines_way_to_count_taps(tmp_path, settings, config, taps):
         SpeculativeConfig(speculative_model=drafter, **config),
     )
     assert decoder._engine().passes.drafter.taps == taps
+
+
+def test_a_loaded_drafter_keeps_its_taps():
+    loaded = load(checkpoint("llama"), speculative_model=eagle(3))
+    config = SpeculativeConfig(eagle3_layers_to_capture=[0, 1])
+    with pytest.raises(ValueError, match=r"is \(0, 1\), but the drafter was loaded with"):
+        SpeculativeDecoder(loaded.model, config, mtp_modules=loaded.mtp_modules)
 
 
 def test_a_stored_copy_of_the_embedding_is_shared(tmp_path):
@@ -107,7 +114,7 @@ def nothing(tensors):
         (3, lambda t: t.update(d2t=t["d2t"].float()), {}, "d2t .* must hold integers"),
         (3, lambda t: t.update(d2t=t["d2t"][1:]), {}, r"d2t .* has shape \[39\]"),
         (3, lambda t: t.pop("lm_head.weight"), {}, "lm_head.weight is missing"),
-        (3, nothing, {TAPS_KEY: [0, 1, 3]}, r"layer taps are \[0, 1, 3\].* the model's is 2"),
+        (3, nothing, {TAPS_KEY: [0, 1, 3]}, r"layer taps are \[0, 1, 3\].* the model has 2 layers"),
         (3, nothing, {TAPS_KEY: None}, r"layer taps are \[2, 1, -1\]"),
         (3, nothing, {TAPS_KEY: [0, 1]}, r"fc.weight .* with the layer taps \[0, 1\]"),
         (3, nothing, {TAPS_KEY: "1,2,0"}, "must be a list of layers"),
@@ -115,6 +122,10 @@ def nothing(tensors):
         (3, lambda t: t.pop("fc.weight"), {}, r"missing .*fc\.weight"),
         (3, put("input_norm.weight", torch.ones(3 * WIDTH)), {}, "no place for: input_norm"),
         (1, nothing, {"intermediate_size": 7}, r"gate_proj.weight .* the drafter's config needs"),
+        (3, nothing, {"eagle_config": [1]}, "eagle_config must be a mapping"),
+        (3, nothing, {"target_hidden_size": "64"}, "target_hidden_size in .* integer, got '64'"),
+        (3, nothing, {TAPS_KEY: [0, "1"]}, "each of the layer taps .* integer"),
+        (1, nothing, {"hidden_act": "nope"}, "hidden_act in .* is unknown: 'nope'"),
         (1, nothing, {"model_type": "gpt2"}, "model_type 'gpt2'"),
         (3, nothing, {"speculators_model_type": "peagle"}, "only its 'eagle3'"),
     ],

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import compile_passes
+import mtp_ops
 
 ROOT = Path(__file__).parents[1]
 GENERATING, TREE, COMPILING, SCREENING = re.findall(
@@ -98,3 +99,18 @@ def test_a_head_is_trained_and_then_generates(monkeypatch, capsys, folder, tmp_p
     with pytest.raises(SystemExit):
         run_example(monkeypatch, "train_mtp_head.py", *training)
     assert "is in use" in capsys.readouterr().err
+
+
+def test_the_documented_loop_grows_a_tree():
+    *_, code = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/tree-ops.md").read_text(), re.DOTALL
+    )
+    logits = -4.0 * (torch.arange(9.0) > 0)  # token 0 is far the best, so the tree is a chain
+    names = {"torch": torch, "mtp_ops": mtp_ops, "batch": 2, "depth": 4, "k": 8, "num_nodes": 5}
+    names |= {
+        "roots": torch.tensor([7, 8]),
+        "drafter": lambda tokens, *_: logits.expand(*tokens.shape, 9),
+    }
+    exec(code, names)
+    assert names["tokens"].tolist() == [[7, 0, 0, 0, 0], [8, 0, 0, 0, 0]]
+    assert names["parents"].tolist() == [[-1, 0, 1, 2, 3]] * 2

@@ -25,6 +25,7 @@ DRAFTERS = {
     "eagle1": lambda: eagle(1, own_embedding=True),
     "eagle1, two layers": lambda: eagle(1, layers=2),
     "eagle3": lambda: eagle(3),
+    "eagle3, normed taps": lambda: eagle(3, norm_before_fc=True, fc_norm=True),
     "eagle3, narrower": lambda: eagle(3, 2, 32, True, norm_before_residual=True, norm_output=True),
 }
 
@@ -190,6 +191,7 @@ def test_a_drafter_that_gives_nan_does_no_harm(device):
         ({"eagle_choices": [[0], [1], [2], [1, 0], [2, 1]]}, 0),
         ({"use_dynamic_tree": True, "dynamic_tree_max_topK": 2}, 4),
         ({"eagle_choices": [[0], [1]], "posterior_threshold": 0.15, "posterior_alpha": 9.0}, 0),
+        ({"eagle_choices": [[0], [1]], "posterior_threshold": 0.6}, 0),
     ],
 )
 def test_sampled_text_follows_the_model(device, config, top_k):
@@ -205,7 +207,14 @@ def test_sampled_text_follows_the_model(device, config, top_k):
     texts = torch.cartesian_prod(*[torch.arange(6)] * 3)
     ids = torch.cat([torch.tensor(prompt).expand(len(texts), 2), texts], 1)
     chances = (decoder.model(ids.to(device)).logits[:, 1:-1].cpu().double() / 1.5).softmax(-1)
-    least = chances.topk(top_k).values[..., -1:] if top_k else config.get("posterior_threshold", 0)
+    threshold, entropy = (
+        config.get("posterior_threshold", 0),
+        torch.special.entr(chances).sum(-1, keepdim=True),
+    )
+    typical = (config.get("posterior_alpha", threshold**0.5) * (-entropy).exp()).clamp(
+        max=threshold
+    )
+    least = chances.topk(top_k).values[..., -1:] if top_k else typical
     chances = torch.nn.functional.normalize(chances * (chances >= least), 1, -1)
     draws = (torch.tensor(result.tokens) * torch.tensor([36, 6, 1])).sum(1)
     assert_follows(draws, chances.gather(2, texts[..., None]).prod(1))
@@ -228,6 +237,7 @@ def test_a_recorded_tree_is_printed():
         "*     |-- <7>",
         "      `-- <8>",
     ]
+    assert tree.format(lambda token: "é \n").splitlines()[:2] == ["* é \\n", "  |-- é \\n"]
 
 
 def on_gpu(*values):

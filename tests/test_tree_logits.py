@@ -126,6 +126,8 @@ def test_opcheck(device):
         (lambda x: mtp_ops.sample_targets(x, -1), "temperature must not be negative"),
         (lambda x: mtp_ops.sample_targets(x, 1, threshold=math.nan), "threshold must not be"),
         (lambda x: mtp_ops.sample_targets(x, 1, alpha=[1, 2, 3]), r"alpha must have shape \[2\]"),
+        (lambda x: mtp_ops.sample_targets(x, 0, uniforms=x), r"uniforms must have shape \[2\]"),
+        (lambda x: mtp_ops.sample_targets(x, 0, top_k=[1]), r"top_k must have shape \[2\]"),
         (lambda x: mtp_ops.sample_targets(x, 1, uniforms=x), r"uniforms must have shape \[2\]"),
     ],
 )

@@ -114,7 +114,7 @@ class SpeculativeConfig:
         for name in _NOT_WITH_TREES:
             if getattr(self, name) and self.has_trees:
                 raise ValueError(f"{name} works only on a chain of drafts, not on a tree")
-        if self.posterior_threshold and not self.has_trees:
+        if self.posterior_threshold and not (self.eagle_choices or self.use_dynamic_tree):
             raise ValueError("posterior_threshold needs eagle_choices or use_dynamic_tree")
         if self.decoding_type != "MTP" and self.max_draft_len and not self.speculative_model:
             raise ValueError(f"decoding_type {self.decoding_type!r} needs a speculative_model")
@@ -224,10 +224,13 @@ def _choices(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def _layers(name: str, value: object) -> tuple[int, ...]:
+    """A set, so the order in which it is written means nothing."""
     if not isinstance(value, list | tuple | set) or not value:
         raise TypeError(f"{name} must be a list of layers, got {value!r}")
-    layers = [_checks.integer(name, layer) for layer in value]
-    return tuple(sorted(layers) if isinstance(value, set) else layers)
+    layers = sorted(_checks.integer(name, layer) for layer in value)
+    if len(set(layers)) < len(layers):
+        raise ValueError(f"{name} must name each layer once, got {layers}")
+    return tuple(layers)
 
 
 def _source(name: str, value: object) -> str | None:

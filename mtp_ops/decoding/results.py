@@ -66,7 +66,10 @@ class StepTree:
         """A line for each node, with ``name`` of its token. A star marks the accepted path."""
 
         def lines(node: int, stem: str, indent: str) -> Iterator[str]:
-            yield f"{'*' if node in self.accepted else ' '} {stem}{name(self.tokens[node])}"
+            text = "".join(
+                c if c.isprintable() else repr(c)[1:-1] for c in str(name(self.tokens[node]))
+            )
+            yield f"{'*' if node in self.accepted else ' '} {stem}{text}"
             children = [child for child, parent in enumerate(self.parents) if parent == node]
             for child in children:
                 branch, below = ("`-- ", "    ") if child == children[-1] else ("|-- ", "|   ")

@@ -217,6 +217,12 @@ def _check_drafter(
         if isinstance(module, EagleModule):
             module.layout.check_fits(model.config, "the drafter")
             vocabulary = module.layout.head_rows or vocabulary
+            outputs = tuple(tap - 1 for tap in module.layout.taps)
+            if config.eagle3_layers_to_capture not in (None, outputs):
+                raise ValueError(
+                    f"eagle3_layers_to_capture is {config.eagle3_layers_to_capture}, but the "
+                    f"drafter was loaded with {outputs}"
+                )
             if config.use_mtp_vanilla or len(modules) > 1:
                 raise ValueError("an EAGLE drafter runs alone, and without use_mtp_vanilla")
     if config.branching > vocabulary:

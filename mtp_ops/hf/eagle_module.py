@@ -45,8 +45,11 @@ class EagleLayout:
         if not self.has_d2t and self.head_rows not in (None, vocabulary):
             refuse("it has no d2t, and its lm_head's vocabulary is", self.head_rows, vocabulary)
         if not all(0 <= tap <= target.num_hidden_layers for tap in self.taps):
-            taps = f"{list(self.taps)} (inputs of layers), which needs another number of layers"
-            refuse("its layer taps are", taps, target.num_hidden_layers)
+            raise ValueError(
+                f"{name} does not fit the model: its layer taps are {list(self.taps)} as inputs of "
+                f"layers, or {[tap - 1 for tap in self.taps]} as eagle3_layers_to_capture counts "
+                f"them, but the model has {target.num_hidden_layers} layers"
+            )
 
 
 class _JoiningLayer(nn.Module):

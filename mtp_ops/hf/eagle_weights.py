@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.activations import ACT2FN
 
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf.checkpoint import Checkpoint, check_shape
@@ -104,9 +105,10 @@ class EagleSource:
             head_rows = next(iter(self._checkpoint.shape(stored["lm_head.weight"])), 0) or 1
         elif "d2t" in stored:
             raise ValueError(f"{source} has a d2t, but its lm_head.weight is missing")
+        target_width = settings.get("target_hidden_size") or layers.hidden_size
         return EagleLayout(
             layers,
-            settings.get("target_hidden_size") or layers.hidden_size,
+            _whole_number(f"target_hidden_size in {source}", target_width),
             _taps(settings, target.num_hidden_layers, config) if is_third else (),
             head_rows,
             has_embedding="embed_tokens.weight" in stored,
@@ -114,6 +116,13 @@ class EagleSource:
             fc_bias="fc.bias" in stored,
             **{name: is_third and bool(settings.get(name)) for name in _SWITCHES},
         )
+
+
+def _whole_number(name: str, value: object, least: int = 0) -> int:
+    try:
+        return _checks.integer(name, value, least)
+    except TypeError as error:  # the fault is a file's, not the caller's
+        raise ValueError(str(error)) from None
 
 
 def _layer_config(source: str, settings: dict[str, Any]) -> PreTrainedConfig:
@@ -129,22 +138,26 @@ def _layer_config(source: str, settings: dict[str, Any]) -> PreTrainedConfig:
         config = AutoConfig.for_model(**settings)
     except Exception as error:  # transformers has error classes of its own
         raise ValueError(f"config.json in {source} is not valid: {error}") from error
-    _checks.integer(f"num_hidden_layers in {source}", config.num_hidden_layers, least=1)
+    _whole_number(f"num_hidden_layers in {source}", config.num_hidden_layers, least=1)
+    if config.hidden_act not in ACT2FN:
+        raise ValueError(f"hidden_act in {source} is unknown: {config.hidden_act!r}")
     family_of(config)
     return config
 
 
 def _taps(settings: dict[str, Any], layers: int, config: SpeculativeConfig) -> tuple[int, ...]:
     """As inputs of layers. TensorRT-LLM and SGLang count outputs, which are one lower."""
+    if not isinstance(nested := settings.get("eagle_config") or {}, dict):
+        raise ValueError(f"the drafter's eagle_config must be a mapping, got {nested!r}")
     for ids, shift in (
         (config.eagle3_layers_to_capture, 1),
         (settings.get(_TAPS_KEY), 0),
-        ((settings.get("eagle_config") or {}).get(_TAPS_KEY), 1),
+        (nested.get(_TAPS_KEY), 1),
     ):
         if not isinstance(ids, list | tuple | None):
             raise ValueError(f"{_TAPS_KEY} must be a list of layers, got {ids!r}")
         if ids:
             return tuple(
-                _checks.integer(f"each of the layer taps {list(ids)}", i) + shift for i in ids
+                _whole_number(f"each of the layer taps {list(ids)}", i) + shift for i in ids
             )
     return 2, layers // 2, layers - 3

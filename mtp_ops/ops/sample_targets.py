@@ -42,6 +42,8 @@ def sample_targets(
     alphas, alpha = _sampling.setting(alpha, check_alpha, 1.0, logits)
     thresholds, threshold = _sampling.setting(threshold, check_threshold, 0.0, logits)
     if filters.temperatures is None and filters.temperature < COLDEST:
+        _check_draws(logits, uniforms, alphas, thresholds)
+        filters.checked(logits, _requests(logits))
         return torch.ops.mtp.argmax(logits)  # which the backend can fuse with an LM head
     uniforms = _sampling.given_or_drawn(uniforms, generator, logits.shape[:-1], logits.device)
     return torch.ops.mtp.sample_targets(
@@ -65,6 +67,21 @@ class _Call(NamedTuple):
         return math.prod(self.uniforms.shape[1:])
 
 
+def _requests(logits: Tensor) -> int:
+    return logits.shape[0] if logits.dim() > 1 else 1
+
+
+def _check_draws(
+    logits: Tensor, uniforms: Tensor | None, alphas: Tensor | None, thresholds: Tensor | None
+) -> None:
+    _checks.logits(logits)
+    if uniforms is not None:
+        _checks.dtype_in("uniforms", uniforms, _checks.VALUE_DTYPES)
+        _checks.shape("uniforms", uniforms, logits.shape[:-1], "to match logits")
+    _checks.same_device("logits", logits, uniforms=uniforms)
+    _sampling.check_settings(logits, _requests(logits), alpha=alphas, threshold=thresholds)
+
+
 def _checked(
     logits: Tensor,
     uniforms: Tensor,
@@ -80,15 +97,10 @@ def _checked(
     alpha: float = 1.0,
     threshold: float = 0.0,
 ) -> _Call:
-    _checks.logits(logits)
-    _checks.dtype_in("uniforms", uniforms, _checks.VALUE_DTYPES)
-    _checks.shape("uniforms", uniforms, logits.shape[:-1], "to match logits")
-    _checks.same_device("logits", logits, uniforms=uniforms)
-    requests = logits.shape[0] if logits.dim() > 1 else 1
-    _sampling.check_settings(logits, requests, alpha=alphas, threshold=thresholds)
+    _check_draws(logits, uniforms, alphas, thresholds)
     filters = Filters(temperatures, top_ks, top_ps, temperature, top_k, top_p)
     return _Call(
-        logits, uniforms, filters.checked(logits, requests), alphas, thresholds,
+        logits, uniforms, filters.checked(logits, _requests(logits)), alphas, thresholds,
         check_alpha(alpha), check_threshold(threshold),
     )  # fmt: skip
 
