@@ -37,6 +37,15 @@ def copies_past_l2(size_bytes: int) -> int:
     return -(-_L2_MULTIPLE * l2_bytes // size_bytes)
 
 
+@functools.cache
+def _filler() -> Tensor:
+    return torch.zeros(copies_past_l2(4), device="cuda")
+
+
+def _flush_l2() -> None:
+    _filler().sum()  # a read, so that no write-back is left for the next kernel
+
+
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     for call in calls:
         call()
@@ -48,28 +57,33 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 
 def graph_microseconds(
-    contenders: Mapping[str, Sequence[Call]], rounds: int = 7, replays: int = 3
+    contenders: Mapping[str, Sequence[Call]],
+    rounds: int = 7,
+    replays: int = 3,
+    flushed: bool = False,
 ) -> dict[str, float]:
     """The median time of one call, over replays of a graph that holds all of a contender's calls.
 
     Contenders take turns in shuffled order, because the clock that one gets depends on the power
-    that the one before it drew.
+    that the one before it drew. With ``flushed``, L2 is emptied before each replay, for inputs too
+    small to push each other out.
     """
     graphs = {name: capture(calls) for name, calls in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     order = random.Random(0)
     for name in [name for _ in range(rounds) for name in order.sample(list(graphs), len(graphs))]:
         graph = graphs[name]
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
         graph.replay()  # untimed: lets the host run ahead of the device
-        events[0].record()
-        for event in events[1:]:
+        for start, end in spans:
+            if flushed:
+                _flush_l2()
+            start.record()
             graph.replay()
-            event.record()
+            end.record()
         torch.cuda.synchronize()
         samples[name] += [
-            start.elapsed_time(end) * 1000 / len(contenders[name])
-            for start, end in itertools.pairwise(events)
+            start.elapsed_time(end) * 1000 / len(contenders[name]) for start, end in spans
         ]
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -107,7 +121,7 @@ def _read(tensor: Tensor, blocks: int, evict_first: bool, sink: Tensor) -> None:
     )
 
 
-def fastest_read(copies: Sequence[Tensor]) -> Callable[[Tensor], None]:
+def fastest_read(copies: Sequence[Tensor], flushed: bool = False) -> Callable[[Tensor], None]:
     """A kernel that only reads a tensor like these, in the best of several launch shapes."""
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
     multiprocessors = torch.cuda.get_device_properties().multi_processor_count
@@ -124,6 +138,7 @@ def fastest_read(copies: Sequence[Tensor]) -> Callable[[Tensor], None]:
             for name, read in readers.items()
         },
         rounds=2,
+        flushed=flushed,
     )
     return readers[min(times, key=times.__getitem__)]
 

@@ -59,6 +59,8 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   screen/rescore.cu
   screen/screened_argmax.cu
   screen/split_activations.cu
+  topk/indexer_topk.cu
+  topk/order_topk.cu
   tree/cache_compact.cu
   tree/draft_inputs.cu
   tree/sample_targets.cu

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "kernels.h"
+#include "topk/topk.h"
 #include "tree/tree.h"
 
 namespace py = pybind11;
@@ -55,6 +56,9 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<CacheLayout>(module, "CacheLayout")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
                     int64_t>());
+  py::class_<TopkRows>(module, "TopkRows")
+      .def(py::init<Values, Ids, int, int, Ids, int, Address>());
+  py::class_<TopkPlan>(module, "TopkPlan").def(py::init<int, int, int, int, bool, int, int, int>());
 
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);
@@ -78,5 +82,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("tree_prune", &tree_prune);
   module.def("draft_inputs", &draft_inputs);
   module.def("cache_compact", &cache_compact);
+  module.def("indexer_topk", &indexer_topk);
+  module.def("topk_resident_clusters", &topk_resident_clusters);
+  module.def("order_topk", &order_topk);
   module.def("read_floor", &read_floor);
 }

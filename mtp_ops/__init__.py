@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
 from mtp_ops.ops import linear as _linear  # noqa: F401  (only the backend calls it)
+from mtp_ops.ops import topk as _topk  # noqa: F401  (likewise)
 from mtp_ops.ops.accept_drafts import accept_drafts, accept_tokens
 from mtp_ops.ops.accept_drafts_relaxed import accept_drafts_relaxed
 from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
@@ -14,6 +15,7 @@ from mtp_ops.ops.cached_attention import cached_attention
 from mtp_ops.ops.draft_inputs import DraftInputs, draft_inputs
 from mtp_ops.ops.draft_tree import DraftTree
 from mtp_ops.ops.eh_proj import eh_proj
+from mtp_ops.ops.indexer_topk import indexer_topk
 from mtp_ops.ops.lm_head_argmax import HeadOutputs, lm_head_argmax, lm_head_outputs
 from mtp_ops.ops.prepare_drafter_inputs import DrafterInputs, prepare_drafter_inputs
 from mtp_ops.ops.sample_targets import sample_targets
@@ -52,6 +54,7 @@ __all__ = [
     "cached_attention",
     "draft_inputs",
     "eh_proj",
+    "indexer_topk",
     "lm_head_argmax",
     "lm_head_outputs",
     "prepare_drafter_inputs",

@@ -6,7 +6,7 @@ cd "$(dirname "$0")"
 tool="${1:?name a tool: memcheck or racecheck}"
 files=(test_kernels_alone.py test_argmax.py test_accept_drafts*.py test_history.py
   test_cached_attention.py test_tree_ops.py test_dynamic_tree_ops.py test_tree_logits.py
-  test_cache_compact.py)
+  test_cache_compact.py test_topk_paths.py)
 # These also run cuBLAS, and racecheck stops in them with an internal error.
 [[ $tool == racecheck ]] || files+=(test_eh_proj.py test_lm_head_argmax.py test_linear.py
   test_screened_head.py)

@@ -313,9 +313,9 @@ def test_a_norm_in_half_precision_is_left_alone():
         lambda logits: logits.max(-1).values,
     ],
 )
-def test_other_reductions_are_left_alone(pick):
+def test_other_reductions_are_no_argmax(pick):
     head = Head(vocabulary=MIN_WIDTH)
-    assert check(lambda x: pick(head.logits(x)), inputs(3)[1]).fusions == {}
+    assert set(check(lambda x: pick(head.logits(x)), inputs(3)[1]).fusions) <= {"topk"}
 
 
 @pytest.mark.parametrize("pick", sorted(PICKS))

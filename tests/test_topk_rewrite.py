@@ -1,72 +1,117 @@
-"""``log_softmax`` and then ``topk``, through the backend."""
+"""``torch.topk`` along wide rows, through the backend."""
 
+import oracle
 import pytest
+import topk_cases as cases
 import torch
-import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import compile_passes
-
-SPELLINGS = {
-    "method": lambda x: x.log_softmax(-1).topk(5),
-    "widened": lambda x: torch.topk(F.log_softmax(x.float(), dim=x.dim() - 1), k=5, dim=-1),
-    "dtype": lambda x: F.log_softmax(x, -1, dtype=torch.float32).topk(5),
-    "widened after": lambda x: x.log_softmax(-1).float().topk(5),
-    "temperature": lambda x: (x.float() / 0.7).log_softmax(-1).topk(5),
-    "one": lambda x: x[:, -1].log_softmax(-1).topk(1),
-    "also returned": lambda x: (*(whole := x.log_softmax(-1)).topk(5), whole),
-    "values only": lambda x: (x.log_softmax(-1).topk(5).values,),
-}
+from compile_passes.rewrites.topk import MIN_WIDTH
 
 
-def run(function, logits, **settings):
+def run(function, *inputs, **settings):
     with compile_passes.record() as report:
-        results = torch.compile(function, backend="mtp", fullgraph=True, **settings)(logits)
-    # Inductor itself skips a rounding to 16 bits that is widened again.
-    rtol = max(torch.finfo(logits.dtype).eps, 1e-5)
-    for ours, eager in zip(results, function(logits), strict=True):
-        torch.testing.assert_close(ours, eager, rtol=rtol * eager.is_floating_point(), atol=1e-5)
-    return report
-
-
-def apart(device, dtype=torch.float32):
-    """The best logits are far enough apart that no rounding makes them tie."""
-    logits = torch.randn(2, 3, 5000)
-    best = torch.rand(2, 3, 5000).topk(70).indices
-    return logits.scatter(2, best, torch.arange(10.0, 80).expand(2, 3, -1)).to(device, dtype)
-
-
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_spellings(device, name):
-    report = run(SPELLINGS[name], apart(device, torch.bfloat16))
-    assert (report.fusions, report.misses) == ({"topk_logprobs": 1}, [])
-
-
-def test_dynamic_shapes(device):
-    assert run(SPELLINGS["method"], apart(device), dynamic=True).fusions == {"topk_logprobs": 1}
-
-
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: x.log_softmax(-1).topk(65), "at most 64"),
-        (lambda x: x.log_softmax(-1).topk(2, largest=False), "the smallest"),
-        (lambda x: x.log_softmax(-1).topk(2, 1)[:1], "not along the last dimension"),
-        (lambda x: x.double().log_softmax(-1).topk(2), "float64"),
-    ],
-)
-def test_near_misses_are_reported(function, reason):
-    report = run(function, apart("cpu"))
-    assert not report.fusions
-    assert reason in report.misses[0]
+        results = torch.compile(function, backend="mtp", fullgraph=True, **settings)(*inputs)
+    return results, report
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.log_softmax(1).topk(2)[:1],
-        lambda x: (x - (x / 2).exp().sum(-1, keepdim=True).log()).topk(2),
-        lambda x: x.softmax(-1).topk(2),
+        lambda x: x.topk(512),
+        lambda x: torch.topk(x * 2, k=7, dim=2),
+        lambda x: x[:, -1, 1:].topk(100).indices.int(),
+        lambda x: x.transpose(0, 1).topk(3).values,
+        lambda x: x[0, 0].topk(MIN_WIDTH + 1),
     ],
 )
-def test_other_functions_are_left_alone(function):
-    assert not run(function, apart("cpu")).fusions
+def test_spellings(device, function):
+    scores = torch.rand(2, 3, MIN_WIDTH + 1, device=device).argsort().float()
+    results, report = run(function, scores)
+    assert (report.fusions, report.misses) == ({"topk": 1}, [])
+    oracle.assert_same(results, function(scores))
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_ties_go_to_the_lowest_columns(device, is_sorted):
+    scores = cases.rows.draw("10 + 0.1 g", 3, 9000, torch.bfloat16, "cpu")
+    (values, columns), _ = run(lambda x: x.topk(512, sorted=is_sorted), scores.to(device))
+    expected = cases.stable_best(scores, 512)
+    assert torch.equal(columns.cpu(), expected if is_sorted else expected.sort().values)
+    assert torch.equal(values.cpu(), scores.gather(1, columns.cpu()))
+
+
+def test_a_row_that_starts_short_and_grows(device):
+    def select(scores):
+        return scores.topk(min(64, scores.shape[-1]))
+
+    compiled = torch.compile(select, backend="mtp", fullgraph=True, dynamic=True)
+    with compile_passes.record() as report:
+        for width in (20, 64, 65, 5000):
+            scores = torch.rand(2, width, device=device).argsort().float()
+            oracle.assert_same(compiled(scores), select(scores))
+    assert set(report.fusions) == {"topk"}
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.topk(5, largest=False), "the smallest"),
+        (lambda x: x.T.topk(5, dim=0), "not along the last dimension"),
+        (lambda x: x.double().topk(5), "float64"),
+        (lambda x: x.topk(4097), "k is above 4096"),
+        (lambda x: x[:, : MIN_WIDTH - 1].topk(8), None),
+        (lambda x: x[0, 0].topk(1), None),
+    ],
+)
+def test_what_is_left_to_torch(function, reason):
+    scores = torch.rand(2, 5000).argsort().float()
+    results, report = run(function, scores)
+    oracle.assert_same(results, function(scores))
+    assert not report.fusions
+    assert reason in report.misses[0] if reason else not report.misses
+
+
+_COMMON = {
+    "vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2,
+    "moe_intermediate_size": 16, "n_routed_experts": 8, "num_experts_per_tok": 2, "q_lora_rank": 16,
+    "index_n_heads": 8, "index_head_dim": 16, "index_topk": 64, "initializer_range": 0.3,
+}  # fmt: skip
+MODELS = {
+    "deepseek_v32": {
+        "num_key_value_heads": 2, "first_k_dense_replace": 0, "n_group": 2, "topk_group": 1,
+        "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8,
+    },
+    "deepseek_v4": {
+        "head_dim": 16, "o_groups": 1, "o_lora_rank": 16, "mlp_layer_types": ["moe"],
+        "layer_types": ["compressed_sparse_attention"],
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("family", "ratio"), [("deepseek_v32", 1), ("deepseek_v4", 4)])
+def test_transformers_indexers_are_rewritten_and_routers_are_not(device, family, ratio, dynamic):
+    config = AutoConfig.for_model(family, **_COMMON, **MODELS[family])
+    models = [AutoModelForCausalLM.from_config(config).to(device).eval() for _ in range(2)]
+    models[1].load_state_dict(models[0].state_dict())
+    [layer] = models[1].model.layers
+    [indexer] = (part for part in layer.modules() if type(part).__name__.endswith("Indexer"))
+    ids = torch.randint(64, (1, MIN_WIDTH * ratio + 10), device=device)
+    caches = [None, None]
+    for chunk in ids[:, :-2].split(1024, 1):
+        caches = [
+            model(chunk, past_key_values=cache, use_cache=True).past_key_values
+            for model, cache in zip(models, caches, strict=True)
+        ]
+
+    for part in (indexer, layer.mlp.gate):
+        part.compile(backend="mtp", dynamic=dynamic)
+    with compile_passes.record() as report:
+        eager, ours = (
+            model(ids[:, -2:], past_key_values=cache).logits
+            for model, cache in zip(models, caches, strict=True)
+        )
+    assert report.fusions["topk"] == 1
+    torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3)

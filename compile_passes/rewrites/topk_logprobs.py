@@ -8,7 +8,6 @@ from torch.fx import Graph, Node
 
 from compile_passes import _torch_compat as compat
 from compile_passes import findings
-from compile_passes.matching.linear import check_supported
 from compile_passes.matching.nodes import (
     CONVERT,
     Builder,
@@ -20,6 +19,7 @@ from compile_passes.matching.nodes import (
     strip_widening,
     value,
 )
+from compile_passes.matching.topk import check_largest_of_rows
 from mtp_ops.ops._tree import MAX_BRANCHING
 
 NAME = "topk_logprobs"
@@ -66,11 +66,7 @@ def _rewrite(node: Node) -> None:
     if logits is None or not all(is_call(user, operator.getitem) for user in node.users):
         return
     try:
-        check_supported(logits)
-        if not is_last_dim(argument(node, 2, "dim", -1), logits):
-            raise Miss("the topk is not along the last dimension")
-        if not argument(node, 3, "largest", True):
-            raise Miss("the topk asks for the smallest")
+        check_largest_of_rows(node, logits)
         if not isinstance(k, int) or k > MAX_BRANCHING:
             raise Miss(f"k is not a constant of at most {MAX_BRANCHING}")
     except Miss as miss:

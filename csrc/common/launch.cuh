@@ -62,6 +62,18 @@ inline cudaLaunchAttribute cluster_attribute(dim3 blocks) {
   return attribute;
 }
 
+// How many clusters the device runs at once, if each block takes a whole multiprocessor.
+template <typename Kernel>
+int resident_clusters_of(int device, Kernel kernel, int blocks, int threads) {
+  select_device(device);
+  const size_t shared_bytes = allow_all_shared_memory(device, kernel);
+  cudaLaunchAttribute cluster = cluster_attribute(blocks);
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), shared_bytes, nullptr, &cluster, 1};
+  int clusters = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "count resident clusters");
+  return clusters;
+}
+
 template <typename... Params, typename... Args>
 void launch(const Queue& queue, const LaunchShape& shape, void (*kernel)(Params...),
             const Args&... args) {

@@ -151,14 +151,7 @@ void linear(const Queue& queue, const Products& products, const StreamPlan& plan
 
 int resident_clusters(int device, int splits) {
   const auto kernel = hopper::weight_stream_kernel<__half, 16, ProjectionEpilogue<__half, 16>>;
-  select_device(device);
-  const size_t shared_bytes = allow_all_shared_memory(device, kernel);
-  cudaLaunchAttribute cluster = cluster_attribute(splits);
-  const cudaLaunchConfig_t config{
-      dim3(splits), dim3(hopper::kMaxThreads<16>), shared_bytes, nullptr, &cluster, 1};
-  int clusters = 0;
-  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "count resident clusters");
-  return clusters;
+  return resident_clusters_of(device, kernel, splits, hopper::kMaxThreads<16>);
 }
 
 }  // namespace mtp

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtp_ops.ops import _batch, _checks, _cuda, _library, _tree
+from mtp_ops.ops import _batch, _checks, _cuda, _library, _topk, _tree
 from mtp_ops.ops._norm import flatten_rows
 
 
@@ -38,12 +38,8 @@ def _fake(call: _Call) -> tuple[Tensor, ...]:
 
 
 def _reference(call: _Call) -> tuple[Tensor, ...]:
-    # torch.topk leaves ties open, so it gets keys that all differ: a rank above a column.
     logits = call.logits.float()
-    bits = logits.view(torch.int32)
-    ranks = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).where(~logits.isnan(), 0x7FFFFFFF)
-    keys = (ranks.long() << 32) - torch.arange(logits.shape[-1], device=logits.device)
-    ids = keys.topk(call.k).indices
+    ids = _topk.best_columns(logits, call.k)
     return _library.filled(_fake(call), (logits.log_softmax(-1).gather(-1, ids).clamp(max=0), ids))
 
 

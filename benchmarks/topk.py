@@ -1,0 +1,209 @@
+"""The indexer's top-k against torch.topk, FlashInfer and one read of the scores, with a cold L2.
+
+python benchmarks/topk.py --json results/topk.json
+python benchmarks/topk.py --parts hard --rows 64 --widths 32768 --ks 2048 --dtypes bfloat16
+"""
+
+import argparse
+import functools
+import itertools
+import os
+import statistics
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import timing
+import topk_rows
+import torch
+from torch import Tensor
+
+import mtp_ops
+from mtp_ops.ops import _topk_plan
+
+PARTS = ("cells", "hard", "rewrite")
+MOST_CALLS = 96  # in one graph; L2 is flushed between replays
+OVERLAP = 0.6
+FLASHINFER_BACK_ENDS = ("filtered", "multi_cta", "cub")
+
+
+class Cell(NamedTuple):
+    dtype: str
+    rows: int
+    n: int
+    k: int
+
+
+class Inputs(NamedTuple):
+    scores: Tensor
+    lengths: Tensor
+    k: int
+    hint: Tensor | None = None
+
+
+Contender = Callable[[Inputs], Any]
+
+
+def copies_of(cell: Cell, law: str, hint: Callable[[Tensor, int], Tensor] | None) -> list[Inputs]:
+    dtype = getattr(torch, cell.dtype)
+    count = min(timing.copies_past_l2(cell.rows * cell.n * dtype.itemsize), MOST_CALLS)
+    scores = topk_rows.draw(law, count * cell.rows, cell.n, dtype, "cuda")
+    lengths = torch.full((cell.rows,), cell.n, dtype=torch.int32, device="cuda")
+    # The op moves a hint one column on, as the row has grown since.
+    hints = (hint(scores, cell.k).int() - 1).split(cell.rows) if hint else [None] * count
+    return [
+        Inputs(s, lengths, cell.k, h) for s, h in zip(scores.split(cell.rows), hints, strict=True)
+    ]
+
+
+def with_variable(name: str, value: str, contender: Contender) -> Contender:
+    def run(x: Inputs) -> Any:
+        with mock.patch.dict(os.environ, {name: value}):
+            return contender(x)
+
+    return run
+
+
+def ours(x: Inputs, **settings: Any) -> Tensor:
+    return mtp_ops.indexer_topk(x.scores, x.lengths, x.k, **settings)
+
+
+def hinted(x: Inputs) -> Tensor:
+    return ours(x, hint=x.hint)
+
+
+def torch_topk(x: Inputs, sorted: bool = False) -> Tensor:
+    return x.scores.topk(x.k, sorted=sorted).indices
+
+
+def rewritten(x: Inputs, sorted: bool) -> Tensor:
+    return torch.ops.mtp.topk(x.scores, x.k, sorted)[1]
+
+
+def flashinfer_contenders(rows: int) -> dict[str, Contender]:
+    """Both entry points: the ragged one takes lengths and writes int32, as ours does."""
+    import flashinfer
+
+    offsets = torch.zeros(rows, dtype=torch.int32, device="cuda")
+    entries: dict[str, Contender] = {
+        "plain": lambda x: flashinfer.top_k(x.scores, x.k)[1],
+        "ragged": lambda x: flashinfer.top_k_ragged_transform(x.scores, offsets, x.lengths, x.k),
+    }
+    return {
+        f"{back_end} {name}": with_variable("FLASHINFER_TOPK_ALGO", back_end, entry)
+        for back_end in FLASHINFER_BACK_ENDS
+        for name, entry in entries.items()
+    }
+
+
+def measure(
+    contenders: Mapping[str, Contender], copies: list[Inputs], rounds: int = 3, floor: bool = False
+) -> dict[str, float]:
+    for contender in contenders.values():
+        topk_rows.check(copies[0].scores, contender(copies[0]))
+    if floor:
+        read = timing.fastest_read([x.scores for x in copies], flushed=True)
+        contenders = {**contenders, "floor": lambda x: read(x.scores)}
+    calls = {name: timing.bound(each, [(x,) for x in copies]) for name, each in contenders.items()}
+    return timing.graph_microseconds(calls, rounds, flushed=True)
+
+
+def scratch_bytes(x: Inputs) -> int:
+    """The most that any of our calls holds beside its result."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = [ours(x, hint=x.hint, deterministic=each).nbytes for each in (False, True)]
+    return torch.cuda.max_memory_allocated() - before - max(results)
+
+
+def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer: bool) -> None:
+    own: dict[str, Contender] = {
+        "mtp": ours,
+        "hinted": hinted,
+        "radix": with_variable(_topk_plan.ROWS_VARIABLE, "1", ours),
+        "deterministic": functools.partial(ours, deterministic=True),
+    }
+    measured = []
+    for cell in cells:
+        copies = copies_of(cell, law, functools.partial(topk_rows.noisy_hint, overlap=OVERLAP))
+        peers = flashinfer_contenders(cell.rows) if has_peer else {}
+        times = measure({"torch": torch_topk, **peers, **own}, copies, floor=True)
+        row = {"floor": times["floor"], "torch": times["torch"]}
+        if peers:
+            row["FlashInfer"] = min(times[name] for name in peers)
+        row |= {name: times[name] for name in own}
+        row |= {
+            f"{name} / mtp": row[name] / row["mtp"]
+            for name in ("torch", "FlashInfer")
+            if name in row
+        }
+        measured.append(row)
+        results.add({**cell._asdict(), **row, "scratch bytes": scratch_bytes(copies[0])})
+    for name, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
+        results.add(
+            {"of": name, **{key: summary(row[key] for row in measured) for key in measured[0]}}
+        )
+
+
+def measure_hard(results: timing.Results, cells: list[Cell]) -> None:
+    """Gives each cell's worst case, which is the one with the least speed-up."""
+    cases: dict[str, tuple[str, Any]] = {law: (law, None) for law in topk_rows.HARD}
+    cases |= {f"hint: {name}": ("gaussian", hint) for name, hint in topk_rows.USELESS_HINTS.items()}
+    for cell in cells:
+        times = {
+            name: measure({"torch": torch_topk, "mtp": hinted}, copies_of(cell, *case)[:16], 1)
+            for name, case in cases.items()
+        }
+        gains = {name: each["torch"] / each["mtp"] for name, each in times.items()}
+        worst = min(gains, key=gains.__getitem__)
+        results.add(
+            {
+                **cell._asdict(),
+                "worst case": worst,
+                **times[worst],
+                "torch / mtp": gains[worst],
+                "median": statistics.median(gains.values()),
+            }
+        )
+
+
+def measure_rewrite(results: timing.Results, cells: list[Cell], law: str) -> None:
+    contenders = {
+        f"{name}{', sorted' * is_sorted}": functools.partial(function, sorted=is_sorted)
+        for is_sorted in (False, True)
+        for name, function in (("torch", torch_topk), ("mtp", rewritten))
+    }
+    for cell in cells:
+        results.add({**cell._asdict(), **measure(contenders, copies_of(cell, law, None))})
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:1])
+    dtypes = ["float32", "bfloat16", "float16"]
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:2])
+    parser.add_argument("--rows", nargs="+", type=timing.positive, default=[1, 64, 1024])
+    parser.add_argument("--widths", nargs="+", type=timing.positive, default=[4096, 32768, 131072])
+    parser.add_argument("--ks", nargs="+", type=timing.positive, default=[512, 1024, 2048])
+    parser.add_argument("--law", choices=topk_rows.REALISTIC, default="gaussian")
+    parser.add_argument("--flashinfer", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--json", type=Path, help="where to save the rows")
+    arguments = parser.parse_args()
+    shapes = itertools.product(arguments.dtypes, arguments.widths, arguments.rows, arguments.ks)
+    cells = [Cell(dtype, rows, n, k) for dtype, n, rows, k in shapes if k <= n]
+    if not cells:
+        parser.error("every k is above every width")
+    results = timing.Results(arguments.json)
+    torch.manual_seed(0)
+    if "cells" in arguments.parts:
+        measure_cells(results, cells, arguments.law, arguments.flashinfer)
+    if "hard" in arguments.parts:
+        measure_hard(results, cells)
+    if "rewrite" in arguments.parts:
+        measure_rewrite(results, cells, arguments.law)
+
+
+if __name__ == "__main__":
+    main()

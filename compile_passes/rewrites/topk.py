@@ -1,0 +1,42 @@
+"""A ``topk`` along wide rows becomes ``mtp.topk``."""
+
+import operator
+
+import torch
+from torch.fx import Graph, Node
+
+from compile_passes import _torch_compat as compat
+from compile_passes import findings
+from compile_passes.matching.nodes import Builder, Miss, argument, aten, is_call, value
+from compile_passes.matching.topk import check_largest_of_rows
+from mtp_ops.ops._topk import MAX_ORDERED
+
+NAME = "topk"
+# Narrower rows, such as a router's scores for its experts, are left to torch.
+MIN_WIDTH = 2048
+
+
+def apply(graph: Graph) -> None:
+    compat.for_each_call(graph, (aten.topk.default,), _rewrite)
+
+
+def _rewrite(node: Node) -> None:
+    scores, k = argument(node, 0), argument(node, 1, "k")
+    if not value(scores).dim() or not all(is_call(user, operator.getitem) for user in node.users):
+        return
+    # A width that varies may be a cache's, which is short now and grows without a new compilation.
+    width = value(scores).shape[argument(node, 2, "dim", -1)]
+    if isinstance(width, int) and width < MIN_WIDTH:
+        return
+    try:
+        check_largest_of_rows(node, scores)
+        if isinstance(k, int) and k > MAX_ORDERED:
+            raise Miss(f"k is above {MAX_ORDERED}")
+    except Miss as miss:
+        findings.note_miss(NAME, node, str(miss))
+        return
+
+    builder = Builder(node)
+    op = builder.call(torch.ops.mtp.topk.default, scores, k, argument(node, 4, "sorted", True))
+    builder.replace({old: builder.call(operator.getitem, op, old.args[1]) for old in node.users})
+    findings.note_fusion(NAME)

@@ -1,0 +1,142 @@
+"""The top-k's dispatch, and its kernels with each kind of launch forced."""
+
+import itertools
+
+import oracle
+import pytest
+import topk_cases as cases
+import torch
+
+import mtp_ops
+from mtp_ops.ops import _cuda, _topk_plan
+from mtp_ops.ops._topk_plan import NEVER, Plan
+
+HOPPER = _cuda.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
+SMALL_GPU = _cuda.Device(0, 84, 101376, hopper=False, overlaps_launches=False)
+WIDTH, K = 20003, 300
+BASE = Plan(256, 1, WIDTH, 1, True, 0, 16, 1024)
+LAUNCHES = {
+    "sampled": BASE,
+    "sampled, in the ring": BASE._replace(threads=1024),
+    "too many candidates": BASE._replace(capacity=470),
+    "binned": BASE._replace(sampled_length=NEVER),
+    "binned, not staged": BASE._replace(sampled_length=NEVER, capacity=2),
+    "radix": BASE._replace(guesses=False),
+    "pieces": BASE._replace(pieces=3, piece_columns=6669),
+    "cluster, sampled": BASE._replace(blocks=2, threads=128),
+    "cluster, one list full": BASE._replace(blocks=4, capacity=256),
+    "cluster, binned": BASE._replace(blocks=16, sampled_length=NEVER),
+    "cluster, radix": BASE._replace(blocks=8, guesses=False),
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", oracle.DTYPES)
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_each_launch_on_every_law(monkeypatch, launch, dtype):
+    plan, for_rows = LAUNCHES[launch], _topk_plan.for_rows
+    if plan.blocks > 1 and not _cuda.device_of(torch.empty(1, device="cuda")).hopper:
+        pytest.skip("clusters need Hopper")
+    monkeypatch.setattr(_topk_plan, "for_rows", lambda *s: plan if s[2] == WIDTH else for_rows(*s))
+    laws = cases.LAWS + ["gaussian"] * 7
+    lengths = [WIDTH - row % 3 * 5 for row in range(len(cases.LAWS))]
+    lengths += [0, K, K + 1, 777, 6669 + K - 1, WIDTH, WIDTH]
+    scores = torch.cat([cases.rows.draw(law, 1, WIDTH, dtype, "cpu") for law in laws])
+    hint = cases.stable_best(scores, K) - 1
+    hint[-1] = hint[-1, :4].repeat(K // 4)  # so high a threshold that too few reach it
+    logits = cases.spoil_tails(scores, lengths).to("cuda")
+    seq_lens = torch.tensor(lengths, device="cuda")
+    for settings in ({"deterministic": True}, {"hint": hint.to("cuda")}):
+        columns = mtp_ops.indexer_topk(logits, seq_lens, K, **settings)
+        cases.check(scores, lengths, columns, "deterministic" in settings)
+
+
+@pytest.mark.parametrize("k", [1, 256, 257, 1000, 2048, 4096, 4097, 6000])
+def test_values_and_order(device, k):
+    for dtype in oracle.DTYPES:
+        laws = ("gaussian", "NaN", "signed zeros", "few values")
+        scores = torch.stack([cases.rows.draw(law, 1, 6000, dtype, "cpu") for law in laws])
+        best = cases.stable_best(scores, k)
+        for is_sorted, expected in ((True, best), (False, best.sort().values)):
+            values, columns = torch.ops.mtp.topk(scores.to(device), k, is_sorted)
+            assert torch.equal(columns.cpu(), expected)
+            oracle.assert_same(values.cpu(), scores.gather(-1, expected))
+            zeros = values[2].cpu().signbit(), scores.gather(-1, expected)[2].signbit()
+            assert torch.equal(*zeros)
+
+
+@pytest.fixture
+def plan_of(monkeypatch):
+    monkeypatch.setattr(_topk_plan, "_resident_clusters", lambda _, blocks: 128 // blocks)
+    _topk_plan._shaped.cache_clear()
+    yield lambda rows, width, k=512, device=HOPPER: _topk_plan.for_rows(device, rows, width, k)
+    _topk_plan._shaped.cache_clear()
+
+
+def test_the_variables_move_the_boundaries(monkeypatch, plan_of):
+    assert [plan_of(1, width).path for width in (1023, 1024)] == ["radix", "binned"]
+    monkeypatch.setenv("MTP_OPS_TOPK_NMIN", "4096")
+    assert [plan_of(1, width).path for width in (4095, 4096)] == ["radix", "binned"]
+    monkeypatch.setenv("MTP_OPS_TOPK_BSMAX", "380")
+    assert [plan_of(rows, 32768).path for rows in (379, 380)] == ["sampled", "radix"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("NMIN", "1023"), ("NMIN", "200001"), ("BSMAX", "0"), ("BSMAX", "4k"), ("DEBUG", "yes")],
+)
+def test_a_bad_variable_is_named(monkeypatch, plan_of, name, text):
+    monkeypatch.setenv(f"MTP_OPS_TOPK_{name}", text)
+    with pytest.raises(ValueError, match=f"MTP_OPS_TOPK_{name} must be a whole .* got '{text}'"):
+        plan_of(1, 4096)
+
+
+def test_the_trace(monkeypatch, capsys, plan_of):
+    plan_of(64, 131072)
+    assert not capsys.readouterr().err
+    monkeypatch.setenv("MTP_OPS_TOPK_DEBUG", "1")
+    plan_of(64, 131072)
+    assert "rows=64 N=131072 k=512 -> sampled, 2 x 1024 threads" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", [HOPPER, SMALL_GPU])
+def test_every_plan_fits(plan_of, device):
+    for rows in (1, 7, 30, 64, 133, 5000):
+        for width in (1, 4096, 8193, 40000, 2**20, 2**30):
+            for k in (1, 512, 2048, 5000, 10**6):
+                plan = plan_of(rows, width, k, device)
+                assert 8448 + plan.capacity * 8 + plan.threads * 128 <= device.shared_bytes
+                assert plan.capacity <= 32 * plan.threads
+                assert (
+                    (plan.pieces - 1) * plan.piece_columns
+                    < width
+                    <= plan.pieces * plan.piece_columns
+                )
+                assert plan.blocks == 1 or rows * plan.blocks <= device.multiprocessors
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("path", ["auto", "portable"])
+def test_each_boundary_is_crossed(monkeypatch, path):
+    """Both sides of every change of launch, along the rows and along the widths."""
+    monkeypatch.setenv("MTP_OPS_PATH", path)
+    device = _cuda.device_of(torch.empty(1, device="cuda"))
+
+    def launch(shape):
+        plan = _topk_plan.for_rows(device, *shape, 512)
+        return plan.path, plan.threads, plan.blocks, plan.pieces
+
+    widths = sorted({2**power + step for power in range(10, 19) for step in (-1, 0, 1)})
+    lines = [[(rows, 70000) for rows in range(1, 300)]]
+    lines += [[(rows, width) for width in widths] for rows in (1, 140)]
+    pairs = [
+        pair
+        for line in lines
+        for pair in itertools.pairwise(line)
+        if launch(pair[0]) != launch(pair[1])
+    ]
+    assert len(pairs) >= 5
+    for rows, width in {shape for pair in pairs for shape in pair}:
+        scores = torch.randn(rows, width, device="cuda").bfloat16()
+        seq_lens = torch.full((rows,), width, device="cuda")
+        cases.rows.check(scores, mtp_ops.indexer_topk(scores, seq_lens, 512))

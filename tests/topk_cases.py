@@ -1,0 +1,41 @@
+"""The top-k benchmark's scores, and a plain statement of the result."""
+
+import math
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+rows = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/topk_rows.py")))
+LAWS = [*rows.REALISTIC, *rows.HARD]
+
+
+def lengths_of(seq_lens, width, next_n=1, compress_ratio=1):
+    return [
+        min(max((tokens - next_n + token + 1) // compress_ratio, 0), width)
+        for tokens in seq_lens
+        for token in range(next_n)
+    ]
+
+
+def stable_best(scores, k):
+    return scores.cpu().sort(descending=True, stable=True).indices[..., :k]
+
+
+def spoil_tails(scores, lengths):
+    for index, (row, length) in enumerate(zip(scores, lengths, strict=True)):
+        row[length:] = (math.nan, math.inf, 6e4)[index % 3]
+    return scores
+
+
+def check(scores, lengths, columns, deterministic=False):
+    k = columns.shape[1]
+    assert columns.dtype == torch.int32
+    for row, length, found in zip(scores.cpu(), lengths, columns.cpu(), strict=True):
+        if length <= k:
+            assert found.tolist() == [*range(length), *[-1] * (k - length)]
+        elif k:
+            rows.check(row[None, :length], found[None])
+            if deterministic:
+                assert torch.equal(found.long(), stable_best(row[:length], k).sort().values)
