@@ -139,7 +139,14 @@ def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer
             if name in row
         }
         measured.append(row)
-        results.add({**cell._asdict(), **row, "scratch bytes": scratch_bytes(copies[0])})
+        results.add(
+            {
+                **cell._asdict(),
+                **row,
+                "its back end": min(peers, key=times.__getitem__, default=""),
+                "scratch bytes": scratch_bytes(copies[0]),
+            }
+        )
     for name, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
         results.add(
             {"of": name, **{key: summary(row[key] for row in measured) for key in measured[0]}}

@@ -54,7 +54,7 @@ def test_each_launch_on_every_law(monkeypatch, launch, dtype):
 @pytest.mark.parametrize("k", [1, 256, 257, 1000, 2048, 4096, 4097, 6000])
 def test_values_and_order(device, k):
     for dtype in oracle.DTYPES:
-        laws = ("gaussian", "NaN", "signed zeros", "few values")
+        laws = ("gaussian", "NaN", "signed zeros", "few values", "masked tail", "10 + 0.1 g")
         scores = torch.stack([cases.rows.draw(law, 1, 6000, dtype, "cpu") for law in laws])
         best = cases.stable_best(scores, k)
         for is_sorted, expected in ((True, best), (False, best.sort().values)):
@@ -69,7 +69,7 @@ def test_values_and_order(device, k):
 def plan_of(monkeypatch):
     monkeypatch.setattr(_topk_plan, "_resident_clusters", lambda _, blocks: 128 // blocks)
     _topk_plan._shaped.cache_clear()
-    yield lambda rows, width, k=512, device=HOPPER: _topk_plan.for_rows(device, rows, width, k)
+    yield lambda rows, width, k=512, device=HOPPER: _topk_plan.for_rows(device, rows, width, k, 4)
     _topk_plan._shaped.cache_clear()
 
 
@@ -96,7 +96,7 @@ def test_the_trace(monkeypatch, capsys, plan_of):
     assert not capsys.readouterr().err
     monkeypatch.setenv("MTP_OPS_TOPK_DEBUG", "1")
     plan_of(64, 131072)
-    assert "rows=64 N=131072 k=512 -> sampled, 2 x 1024 threads" in capsys.readouterr().err
+    assert "rows=64 N=131072 k=512 -> sampled, 2 x 512 threads" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("device", [HOPPER, SMALL_GPU])
@@ -123,7 +123,7 @@ def test_each_boundary_is_crossed(monkeypatch, path):
     device = _cuda.device_of(torch.empty(1, device="cuda"))
 
     def launch(shape):
-        plan = _topk_plan.for_rows(device, *shape, 512)
+        plan = _topk_plan.for_rows(device, *shape, 512, 2)
         return plan.path, plan.threads, plan.blocks, plan.pieces
 
     widths = sorted({2**power + step for power in range(10, 19) for step in (-1, 0, 1)})

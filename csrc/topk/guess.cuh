@@ -12,10 +12,6 @@ namespace mtp::topk {
 // Below this, a row has too few whole vectors to guess from.
 constexpr int kShortestGuessed = 256;
 
-struct Range {
-  float low, high;
-};
-
 // Of one vector for each lane, spread over the row. Each warp finds it alone, without a barrier.
 template <typename T>
 class Glance {
@@ -25,14 +21,10 @@ class Glance {
 
   __device__ Range range() const {
     constexpr float kRoomAbove = 0.5f, kRoomBelow = 0.1f;  // the cut may lie outside so few scores
-    float low = LinearBins::kOrdinary, high = -LinearBins::kOrdinary;
+    Range range = Range::empty();
 #pragma unroll
-    for (int i = 0; i < Row<T>::kSize; ++i) {
-      const float score = vector_.get(i);
-      if (fabsf(score) < LinearBins::kOrdinary) low = fminf(low, score), high = fmaxf(high, score);
-    }
-    low = float_of_rank(__reduce_min_sync(kFullWarp, rank_of(low)));
-    high = float_of_rank(__reduce_max_sync(kFullWarp, rank_of(high)));
+    for (int i = 0; i < Row<T>::kSize; ++i) range.include(vector_.get(i));
+    const auto [low, high] = range.of_warp();
     return {low - kRoomBelow * (high - low), high + kRoomAbove * (high - low)};
   }
 
@@ -81,30 +73,42 @@ class Sample {
   Vector first_{};
 };
 
-// In shared memory: the ranks of the worst and the best hinted score.
-struct HintedRanks {
-  uint32_t worst, best;
-
-  __device__ void clear() { worst = ~0u, best = 0; }
-
-  // By the whole block. If k distinct columns are hinted, the cut is no lower than their worst.
-  // Returns -inf if the hint is plainly not that.
-  template <typename T>
-  __device__ float floor(const Row<T>& row, const Ids& hint, int request, int shift) {
-    uint32_t low = ~0u, high = 0;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < hint.columns; i += blockDim.x) {
-      const int64_t column = read(hint, request, i);
-      const bool is_valid = column >= 0 && column < row.length - shift;
-      const float score = row.scores[is_valid ? column + shift : 0];
-      low = min(low, rank_of(is_valid ? score : -INFINITY));
-      high = max(high, rank_of(score));
-    }
-    low = __reduce_min_sync(kFullWarp, low), high = __reduce_max_sync(kFullWarp, high);
-    if (lane() == 0) atomicMin(&worst, low), atomicMax(&best, high);
-    __syncthreads();
-    return worst < best ? float_of_rank(worst) : -INFINITY;
+// If k distinct columns are hinted, the cut is no lower than the worst of their scores.
+template <typename T>
+class Hint {
+ public:
+  // The hinted columns have moved on by `shift`.
+  __device__ Hint(const Row<T>& row, const Ids& columns, int request, int shift)
+      : row_(row), columns_(columns), request_(request), shift_(shift) {
+    if (columns.data) probe_ = score(columns.columns * lane() / kWarpSize);
   }
+
+  // By the whole block. Most hints hold some score below the sample's threshold, and a few probes
+  // then spare the reading of the rest. `worst` is in shared memory, with all bits set.
+  __device__ float raise(float threshold, uint32_t* worst) const {
+    const bool all_alike = __all_sync(kFullWarp, probe_ == __shfl_sync(kFullWarp, probe_, 0));
+    if (all_alike || __any_sync(kFullWarp, probe_ <= threshold)) return threshold;
+    uint32_t rank = ~0u;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < columns_.columns; i += blockDim.x)
+      rank = min(rank, rank_of(score(i)));
+    atomicMin(worst, rank);
+    __syncthreads();
+    const float floor = float_of_rank(*worst);
+    return floor > threshold && floor < kOrdinary ? floor : threshold;
+  }
+
+ private:
+  __device__ float score(int index) const {
+    const int64_t column = read(columns_, request_, index);
+    if (column < -shift_ || column >= row_.length - shift_) return -INFINITY;
+    return row_.scores[column + shift_];
+  }
+
+  Row<T> row_;
+  const Ids& columns_;
+  int request_, shift_;
+  float probe_ = -INFINITY;
 };
 
 }  // namespace mtp::topk

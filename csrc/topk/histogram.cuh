@@ -1,45 +1,12 @@
 // Counts scores in bins, the best first, and finds the bin in which a wanted number is reached.
 #pragma once
 
+#include "topk/bins.cuh"
 #include "topk/team.cuh"
 
 namespace mtp::topk {
 
-constexpr int kDigitBits = 10;
-constexpr int kBins = 1 << kDigitBits;
 static_assert(kBins == kWarpSize * kWarpSize, "a lane for each group, then for each bin in one");
-
-// Equal bins between two scores. Whatever those are, a better score never gets a later bin, so a
-// bad range costs only time. NaN and all above the range go first. All below it get bin kBins,
-// which is never counted.
-class LinearBins {
- public:
-  // Scores this large are masks or overflows, and would squeeze the others into one bin.
-  static constexpr float kOrdinary = 60000.0f;
-
-  __device__ LinearBins(float low, float high) : high_(high) {
-    width_ = fmaxf(high - low, kNarrowest);
-    scale_ = __fdividef(1.0f, width_);
-  }
-
-  // From 0 at the top of the range to 1 at its bottom.
-  __device__ float depth(float score) const {
-    return __saturatef(fmaf(score, -scale_, high_ * scale_));
-  }
-  __device__ static float first_depth(int bin) { return bin * (1.0f / kBins); }
-
-  // A subnormal's bits are its multiple of 2^-149, so this rounds down without a conversion.
-  __device__ int operator()(float score) const {
-    return __float_as_int(__fmul_rz(depth(score), kBins * 0x1p-149f));
-  }
-
-  // A little less than the lowest score in a bin.
-  __device__ float below(int bin) const { return high_ - (bin + 1.1f) * (width_ / kBins); }
-
- private:
-  static constexpr float kNarrowest = 1e-30f;
-  float high_, width_, scale_;
-};
 
 // Counts over a team, and over its blocks before this one, which say where this one writes.
 struct Share {
@@ -72,6 +39,7 @@ class alignas(kVectorBytes) Histogram {
     }
   }
 
+  // Bin kBins takes what does not count, which is quicker than a branch.
   __device__ void add(int bin, int count = 1) { atomicAdd(&bins_[bin], count); }
 
   // Other blocks may read this one's counts until the team's next barrier.
@@ -106,21 +74,21 @@ class alignas(kVectorBytes) Histogram {
     return sum;
   }
 
-  __device__ static Share gather(const Team& team, int* own) {
-    if (team.size == 1) return {*own, 0};
-    constexpr int kLoadsInFlight = 8;
+  // With all loads in flight at once.
+  template <int kBlocks = 1>
+  __device__ static Share gather(const Team& team, const int* own) {
+    if constexpr (kBlocks < kMaxBlocks) {
+      if (team.size > kBlocks) return gather<2 * kBlocks>(team, own);
+    }
+    int counts[kBlocks];
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block)
+      counts[block] = kBlocks == 1 ? *own : Team::read_in_block(block, own);
     Share share{};
-#pragma unroll 1
-    for (int first = 0; first < team.size; first += kLoadsInFlight) {
-      int counts[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i)
-        counts[i] = *team.in_block((first + i) & (team.size - 1), own);
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (i < team.size) share.all += counts[i];
-        if (first + i < team.rank) share.earlier += counts[i];
-      }
+    for (int block = 0; block < kBlocks; ++block) {
+      share.all += counts[block];
+      if (block + 1 < kBlocks && block < team.rank) share.earlier += counts[block];
     }
     return share;
   }

@@ -1,6 +1,6 @@
 // Each row's k best columns, in three attempts. A guess only decides which one succeeds:
-// 1. A sample gives a threshold, and one pass keeps the scores that reach it. If at least k do, and
-//    they fit in shared memory, the selection is among those.
+// 1. A sample gives a threshold, which a good hint may raise. One pass keeps the scores that reach
+//    it. If at least k do, and they fit in shared memory, the selection is among those.
 // 2. The same selection over the whole row, in two passes. Short rows start here.
 // 3. A radix select, for rows whose scores crowd together at the cut.
 #include "topk/guess.cuh"
@@ -23,7 +23,7 @@ struct Params {
 // The list of candidates follows this, and then the ring.
 struct alignas(kVectorBytes) Shared {
   Tally tally;
-  HintedRanks hinted;
+  uint32_t worst_hinted;
   int candidate_count;
 };
 
@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   histogram.clear();
   if (threadIdx.x == 0) {
     shared.tally.member_count = shared.tally.winner_count = shared.candidate_count = 0;
-    shared.hinted.clear();
+    shared.worst_hinted = ~0u;
+    shared.tally.members.open(team);
   }
   __syncthreads();
   wait_for_previous_launch();
@@ -109,26 +110,25 @@ __global__ void __launch_bounds__(kMaxThreads)
       const Sample<T> sample(row, plan.spacing);
       slice.start_loading();
       const int shift = rows.compress_ratio == 1 ? request.token + 1 : 0;
-      const float floor =
-          rows.hint.data ? shared.hinted.floor(row, rows.hint, request.index, shift) : -INFINITY;
+      const Hint<T> hint(row, rows.hint, request.index, shift);
       const Range range = glance.range();
-      const bool has_floor = floor > range.low && floor < range.high;
-      const LinearBins bins(has_floor ? floor : range.low, range.high);
+      const LinearBins bins(range.low, range.high);
       sample.count(bins, histogram);
       const Cut cut = histogram.find(Team{1, 0}, sample.safe_rank(rows.k));
       histogram.clear();
 
       const int64_t expected = int64_t{cut.above.all + cut.members.all} * plan.spacing;
-      is_hopeful = cut.bin < 0 ? has_floor : expected <= plan.capacity * team.size;
+      is_hopeful = cut.bin >= 0 && expected <= plan.capacity * team.size;
       if (is_hopeful) {
-        const float threshold = bins.below(cut.bin < 0 ? kBins - 1 : cut.bin);
+        const float lowest = bins.below(cut.bin);
+        const float threshold = rows.hint.data ? hint.raise(lowest, &shared.worst_hinted) : lowest;
         Item* const items = static_cast<Item*>(list.start);
         const int count =
             collect<T>(slice, threshold, items, plan.capacity, &shared.candidate_count);
         // A block whose list is full spoils the count, and so the whole team gives up.
         if (count > plan.capacity && threadIdx.x == 0) histogram.add(0, kMaxMembers + 1);
         Candidates candidates{items, count > plan.capacity ? 0 : count};
-        if (select.by_bins(candidates, LinearBins(threshold, range.high), ring)) return;
+        if (select.by_bins(candidates, LinearBins(lowest, range.high), ring)) return;
       }
       select.start_over();
     }

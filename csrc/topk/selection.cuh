@@ -4,6 +4,7 @@
 
 #include "common/argmax_key.cuh"
 #include "topk/histogram.cuh"
+#include "topk/mailbox.cuh"
 #include "topk/sources.cuh"
 
 namespace mtp::topk {
@@ -13,7 +14,7 @@ constexpr int kMaxMembers = 512;
 // In shared memory.
 struct Tally {
   Histogram histogram;
-  ArgmaxKey members[kMaxMembers];  // of the whole team, in its first block
+  Mailbox<kMaxMembers> members;
   int member_count, winner_count;
 };
 
@@ -22,6 +23,13 @@ struct Staging {
   void* start;
   int bytes;
 };
+
+// Rises as the score falls. Adding zero makes -0 into +0, and every NaN the one with all bits set
+// but the sign, which comes first.
+__device__ inline uint32_t distance_from_best(float score) {
+  const int bits = __float_as_int(__fadd_rn(score, 0.0f));
+  return bits ^ (~(bits >> 31) & 0x7fffffff);
+}
 
 // Its methods are for the whole team, and need a histogram that is clear.
 struct Selection {
@@ -46,27 +54,34 @@ struct Selection {
     return true;
   }
 
-  // Takes a digit at a time from a key: the score's distance from the best rank, then the column.
+  // Takes a digit at a time from a key: the score's distance from the best, then the column.
   // No two keys are equal, so this always ends.
   template <typename T>
   __device__ void by_radix(Slice<T>& slice, const Staging& staging) const {
     constexpr int kLowestBit = sizeof(T) == 4 ? 0 : 32 - 2 * kDigitBits;  // 16-bit scores end there
-    const auto distance = [](Item item) { return ~rank_of(item.score) & ~0u << kLowestBit; };
+    const auto distance = [](Item item) {
+      return distance_from_best(item.score) & ~0u << kLowestBit;
+    };
     uint32_t first_distance = 0, first_column = 0;  // of the bin that holds the cut
     bool on_columns = false;
     int shift = 32 - kDigitBits;
     Cut cut{};
     while (true) {
-      const uint32_t first = on_columns ? first_column : first_distance;
+      const auto count = [&](uint32_t offset) {
+        tally.histogram.add(min(offset >> shift, uint32_t{kBins}));
+      };
       slice.for_each_tile([&](const auto& tile) {
-        tile.for_each([&](uint32_t, Item item) {
-          const uint32_t bin = ((on_columns ? item.column : distance(item)) - first) >> shift;
-          if (bin < kBins && (!on_columns || distance(item) == first_distance))
-            tally.histogram.add(bin);
-        });
+        if (on_columns) {
+          tile.for_each([&](uint32_t, Item item) {
+            count(distance(item) == first_distance ? item.column - first_column : ~0u);
+          });
+        } else {
+          tile.for_each(
+              [&](uint32_t, Item item) { count(distance_from_best(item.score) - first_distance); });
+        }
       });
       const Cut digit = tally.histogram.find(team, k - cut.above.all);
-      (on_columns ? first_column : first_distance) = first + (uint32_t(digit.bin) << shift);
+      (on_columns ? first_column : first_distance) += uint32_t(digit.bin) << shift;
       cut.above = {cut.above.all + digit.above.all, cut.above.earlier + digit.above.earlier};
       cut.members = digit.members;
       if (cut.members.all <= most_members()) break;
@@ -102,7 +117,7 @@ struct Selection {
     const bool is_staged = k <= staging.bytes / static_cast<int>(sizeof(int));
     int* const destination = columns + cut.above.earlier;
     int* const staged = static_cast<int*>(staging.start);
-    ArgmaxKey* const members = team.in_block(0, tally.members) + cut.members.earlier;
+    team.stop_reading();
     source.for_each_tile([&](const auto& tile) {
       uint32_t winning = 0, kept = 0;
       tile.for_each([&](uint32_t bit, Item item) {
@@ -113,7 +128,8 @@ struct Selection {
       });
       for (uint32_t undecided = kept ^ winning; undecided;) {
         const Item item = tile.item(take_from(undecided));
-        members[atomicAdd(&tally.member_count, 1)] = make_key(rank_of(item.score), item.column);
+        const int place = cut.members.earlier + atomicAdd(&tally.member_count, 1);
+        tally.members.send(team, place, make_key(rank_of(item.score), item.column));
       }
       const auto store = [&](int* next) {
         while (winning) *next++ = tile.item(take_from(winning)).column;
@@ -121,7 +137,7 @@ struct Selection {
       const int first = atomicAdd(&tally.winner_count, __popc(winning));
       is_staged ? store(staged + first) : store(destination + first);
     });
-    team.sync();
+    __syncthreads();
 
     if (is_staged) {
       const int count = tally.winner_count;
@@ -129,19 +145,22 @@ struct Selection {
       for (int i = threadIdx.x; i < count; i += blockDim.x) destination[i] = staged[i];
     }
     if (team.rank == 0) rank_members(cut);
+    team.await_readers();
   }
 
   // A few lanes count, between them, the members that beat one.
   __device__ void rank_members(const Cut& cut) const {
     constexpr int kLanes = 4;
     const int count = cut.members.all, part = threadIdx.x % kLanes;
+    const ArgmaxKey* const keys = tally.members.keys;
+    tally.members.await(team, count);
 #pragma unroll 1
     for (int member = threadIdx.x / kLanes; member - lane() / kLanes < count;
          member += blockDim.x / kLanes) {
-      const ArgmaxKey key = tally.members[min(member, count - 1)];
+      const ArgmaxKey key = keys[min(member, count - 1)];
       int ahead = 0;
 #pragma unroll 4
-      for (int other = part; other < count; other += kLanes) ahead += tally.members[other] > key;
+      for (int other = part; other < count; other += kLanes) ahead += keys[other] > key;
       const int place = cut.above.all + warp_sum<kLanes>(ahead);
       if (part == 0 && member < count && place < k) columns[place] = ~static_cast<uint32_t>(key);
     }

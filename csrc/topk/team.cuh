@@ -38,13 +38,33 @@ struct Team {
 #endif
   }
 
-  // The same place in another block's shared memory.
-  template <typename T>
-  __device__ T* in_block(int block, T* own) const {
+  // A block must outlive the others' reads of it. Each says when its own reads are over, and waits
+  // for the rest before it ends.
+  __device__ void stop_reading() const {
 #if __CUDA_ARCH__ >= 900
-    if (size > 1) return cooperative_groups::this_cluster().map_shared_rank(own, block);
+    if (size > 1) __cluster_barrier_arrive_relaxed();
 #endif
-    return own;
+  }
+
+  __device__ void await_readers() const {
+#if __CUDA_ARCH__ >= 900
+    if (size > 1) __cluster_barrier_wait();
+#endif
+  }
+
+  // For a cluster: the same place in another block's shared memory. Its address has 32 bits, where
+  // that from cooperative groups takes several more instructions.
+  __device__ static int read_in_block(int block, const int* own) {
+    int value = 0;
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{ .reg .u32 theirs; mapa.shared::cluster.u32 theirs, %1, %2;"
+        "ld.shared::cluster.s32 %0, [theirs]; }"
+        : "=r"(value)
+        : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(own))), "r"(block)
+        : "memory");
+#endif
+    return value;
   }
 };
 

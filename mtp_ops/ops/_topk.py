@@ -41,7 +41,7 @@ def with_adjacent_columns(scores: Tensor) -> Tensor:
 def select(scores: Tensor, k: int, lengths: Lengths, hint: Tensor | None, ordered: bool) -> Tensor:
     """On the GPU: int32 ``[rows, k]``, which rise if ``ordered`` is set. No size may be 0."""
     rows, width = scores.shape
-    plan = _topk_plan.for_rows(_cuda.device_of(scores), rows, width, k)
+    plan = _topk_plan.for_rows(_cuda.device_of(scores), rows, width, k, scores.element_size())
     columns = scores.new_empty(rows * plan.pieces, k, dtype=torch.int32)
     steps = lengths.next_n, lengths.compress_ratio
     hints = _cuda.ids(hint if plan.pieces == 1 else None)

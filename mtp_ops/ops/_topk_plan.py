@@ -16,14 +16,16 @@ TRACE_VARIABLE = "MTP_OPS_TOPK_DEBUG"
 _RANGES = {WIDTH_VARIABLE: (1024, 200000), ROWS_VARIABLE: (1, 65536), TRACE_VARIABLE: (0, 1)}
 
 NEVER = 2**31 - 1  # a length that no row has
-_CLUSTER_SIZES = (16, 8, 4, 2)
 _DEVIATIONS, _SKEW = 4.25, 3  # as in Sample::safe_rank, in csrc/topk/guess.cuh
-_SPACINGS = (128, 64, 32, 16)
-_SHORTEST_SLICE = 4096
-_LONGEST_UNSAMPLED = 8192  # slice
-# Two blocks with this many candidates fit in a multiprocessor of Hopper's.
-_SHARED_CAPACITY, _LONE_CAPACITY = 5120, 8192
-_CANDIDATE_BYTES, _RING_BYTES_A_THREAD, _TALLY_BYTES = 8, 128, 8448
+_CANDIDATE_BYTES, _RING_BYTES_A_THREAD, _TALLY_BYTES = 8, 128, 8448  # as in csrc/topk
+# The narrowest row for each size of cluster. Below it, the barriers cost more than it saves.
+_CLUSTER_WIDTHS = {16: 131072, 8: 16384, 4: 16384, 2: 32768}
+_SHORTEST_SAMPLED = 16384  # slice
+# A denser sample lets fewer candidates through, but reads more lines of the row twice.
+_SPACINGS, _SAMPLED_BYTES = (128, 64, 32, 16), 4096
+_MOST_CANDIDATES = 8192
+# With these, two blocks of 512 threads, or three of 256, fit in a multiprocessor of Hopper's.
+_CANDIDATES_OF_TWO, _CANDIDATES_OF_THREE = 5120, 4096
 # Without clusters, pieces of a row are selected apart and merged, which takes several launches.
 _SHORTEST_SPLIT, _MOST_PIECES, _MOST_PIECE_RESULTS = 1 << 18, 16, 1 << 16
 
@@ -56,10 +58,12 @@ def _setting(name: str, default: int) -> int:
     return int(text)
 
 
-def for_rows(device: Device, rows: int, width: int, k: int) -> Plan:
+def for_rows(device: Device, rows: int, width: int, k: int, element_bytes: int) -> Plan:
     narrowest = _setting(WIDTH_VARIABLE, _RANGES[WIDTH_VARIABLE][0])
     row_limit = _setting(ROWS_VARIABLE, NEVER)
-    plan = _shaped(device, rows, width, k, guesses=width >= narrowest and rows < row_limit)
+    plan = _shaped(
+        device, rows, width, k, element_bytes, guesses=width >= narrowest and rows < row_limit
+    )
     if _setting(TRACE_VARIABLE, 0):
         print(
             f"mtp-ops top-k: rows={rows} N={width} k={k} -> {plan.path}, "
@@ -76,12 +80,10 @@ def _resident_clusters(ordinal: int, blocks: int) -> int:
 
 def _blocks(device: Device, rows: int, width: int) -> int:
     """The largest cluster with which all rows run at once."""
-    if not device.hopper or width <= 2 * _SHORTEST_SLICE:
-        return 1
     fitting = (
         size
-        for size in _CLUSTER_SIZES
-        if width >= size * _SHORTEST_SLICE and rows <= _resident_clusters(device.ordinal, size)
+        for size, narrowest in _CLUSTER_WIDTHS.items()
+        if device.hopper and width >= narrowest and rows <= _resident_clusters(device.ordinal, size)
     )
     return next(fitting, 1)
 
@@ -99,33 +101,52 @@ def most_candidates(k: int, spacing: int) -> int:
     return math.ceil(expected + _DEVIATIONS * math.sqrt(expected * spacing))
 
 
-def _threads(device: Device, blocks: int, columns: int) -> int:
-    """Few blocks are quickest when large. Of many, several small ones hide each other's waits."""
-    if blocks <= device.multiprocessors:
-        return 1024 if columns > _SHORTEST_SLICE else 512
-    return 512 if columns > _LONGEST_UNSAMPLED else 256
+def _sampling(row_bytes: int, k: int, room: int) -> tuple[int, int] | None:
+    """The spacing and the capacity, unless k is too large for the room."""
+    widest = max(row_bytes // _SAMPLED_BYTES, 2 * min(_SPACINGS))
+    for spacing in _SPACINGS:
+        if spacing <= widest and (most := most_candidates(k, spacing)) <= room:
+            limit = _CANDIDATES_OF_TWO if most <= _CANDIDATES_OF_TWO else room
+            return spacing, min(most * 9 // 8, limit, room)  # ties take more
+    return None
+
+
+def _threads_in_one_wave(columns: int, blocks: int) -> int:
+    """Each warp repeats the work that is not on scores, so more are not always quicker."""
+    if blocks == 1:
+        return 1024 if columns >= 32768 else 512
+    return 1024 if columns >= 131072 else 512 if columns > 4096 else 256
+
+
+def _threads_in_many_waves(row_bytes: int, is_crowded: bool, capacity: int | None) -> int:
+    """Several blocks in a multiprocessor hide each other's waits."""
+    if capacity is None:
+        return 128 if is_crowded and row_bytes <= 8192 else 512 if row_bytes > 32768 else 256
+    is_small = row_bytes <= 65536 and capacity <= _CANDIDATES_OF_THREE
+    return 256 if is_small or capacity > _CANDIDATES_OF_TWO else 512
 
 
 @functools.lru_cache(maxsize=1024)
-def _shaped(device: Device, rows: int, width: int, k: int, guesses: bool) -> Plan:
+def _shaped(
+    device: Device, rows: int, width: int, k: int, element_bytes: int, guesses: bool
+) -> Plan:
     pieces, blocks = _pieces(device, rows, width, k), _blocks(device, rows, width)
-    piece_columns = ceil_div(width, pieces)
-    threads = _threads(device, rows * pieces * blocks, ceil_div(piece_columns, blocks))
-    room = _LONE_CAPACITY if threads == 1024 else _SHARED_CAPACITY
-    while threads * _RING_BYTES_A_THREAD + room * _CANDIDATE_BYTES + _TALLY_BYTES > (
-        device.shared_bytes
-    ):
-        threads, room = threads // 2, _SHARED_CAPACITY
+    columns = ceil_div(width, pieces)
+    free_bytes = device.shared_bytes - _TALLY_BYTES
+    room = min((free_bytes - 256 * _RING_BYTES_A_THREAD) // _CANDIDATE_BYTES, _MOST_CANDIDATES)
+    sampling = _sampling(columns * element_bytes, k, room) if guesses else None
+    sampled_length = max(_SHORTEST_SAMPLED * blocks, 4 * sampling[1]) if sampling else NEVER
+    if sampling and sampled_length <= columns:
+        spacing, capacity = sampling
+    else:  # the list only stages the winners, two in a candidate's place
+        sampled_length, spacing, capacity = NEVER, 1, min(ceil_div(k, 2), _CANDIDATES_OF_THREE)
 
-    spacing = next((each for each in _SPACINGS if most_candidates(k, each) <= room), 0)
-    if guesses and spacing:
-        capacity = min(most_candidates(k, spacing) * 5 // 4, room)  # ties take more
-        sampled_length = max(_LONGEST_UNSAMPLED * blocks + 1, 3 * capacity)
-        if sampled_length <= piece_columns:
-            return Plan(
-                threads, pieces, piece_columns, blocks, True, sampled_length, spacing, capacity
-            )
-    # The list then only stages the winners, two in a candidate's place.
-    return Plan(
-        threads, pieces, piece_columns, blocks, guesses, NEVER, 1, min(ceil_div(k, 2), room)
-    )
+    waves = rows * pieces * blocks / device.multiprocessors
+    if waves <= 1:
+        threads = _threads_in_one_wave(ceil_div(columns, blocks), blocks)
+    else:
+        listed = None if sampled_length == NEVER else capacity
+        threads = _threads_in_many_waves(columns * element_bytes, waves > 4, listed)
+    while threads * _RING_BYTES_A_THREAD + capacity * _CANDIDATE_BYTES > free_bytes:
+        threads //= 2
+    return Plan(threads, pieces, columns, blocks, guesses, sampled_length, spacing, capacity)
