@@ -15,7 +15,7 @@ import compile_passes
 import mtp_ops
 
 ROOT = Path(__file__).parents[1]
-GENERATING, TREE, COMPILING, SCREENING = re.findall(
+GENERATING, TREE, COMPILING, SCREENING, INDEXING = re.findall(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
 )
 
@@ -55,6 +55,10 @@ def test_the_screening_example_gives_the_same_tokens():
         names = run(COMPILING + "unscreened = tokens\n" + SCREENING)
     assert torch.equal(names["tokens"], names["unscreened"])
     assert report.screens == {"int8": 1}
+
+
+def test_the_indexer_example_pads_the_short_request():
+    assert (run(INDEXING)["columns"] >= 0).sum(1).tolist() == [2048, 2048, 899, 900]
 
 
 def test_the_decoder_example_gives_transformers_tokens(folder):
