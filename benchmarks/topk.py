@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 import mtp_ops
-from mtp_ops.ops import _topk_plan
+from mtp_ops.ops import _cuda, _topk_plan
 
 PARTS = ("cells", "hard", "rewrite")
 MOST_CALLS = 96  # in one graph; L2 is flushed between replays
@@ -73,6 +73,13 @@ def hinted(x: Inputs) -> Tensor:
     return ours(x, hint=x.hint)
 
 
+def without_overlap(x: Inputs) -> Tensor:
+    """Otherwise each call begins while the one before it ends."""
+    device = _cuda.device_of(x.scores)._replace(overlaps_launches=False)
+    with mock.patch.object(_cuda, "device_of", lambda _: device):
+        return ours(x)
+
+
 def torch_topk(x: Inputs, sorted: bool = False) -> Tensor:
     return x.scores.topk(x.k, sorted=sorted).indices
 
@@ -109,6 +116,12 @@ def measure(
     return timing.graph_microseconds(calls, rounds, flushed=True)
 
 
+def path_of(x: Inputs) -> str:
+    rows, width = x.scores.shape
+    device = _cuda.device_of(x.scores)
+    return _topk_plan.for_rows(device, rows, width, x.k, x.scores.element_size()).path
+
+
 def scratch_bytes(x: Inputs) -> int:
     """The most that any of our calls holds beside its result."""
     torch.cuda.reset_peak_memory_stats()
@@ -123,6 +136,7 @@ def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer
         "hinted": hinted,
         "radix": with_variable(_topk_plan.ROWS_VARIABLE, "1", ours),
         "deterministic": functools.partial(ours, deterministic=True),
+        "no overlap": without_overlap,
     }
     measured = []
     for cell in cells:
@@ -144,6 +158,7 @@ def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer
                 **cell._asdict(),
                 **row,
                 "its back end": min(peers, key=times.__getitem__, default=""),
+                "path": path_of(copies[0]),
                 "scratch bytes": scratch_bytes(copies[0]),
             }
         )

@@ -1,4 +1,4 @@
-"""A decode loop of a sparse-attention indexer, which feeds each step's result back as the hint.
+"""A decode loop of DeepSeek V4's indexer, which feeds each step's result back as the hint.
 
 The keys and queries are random, and each query is close to the one before, as in real text.
 """
@@ -9,25 +9,28 @@ import torch
 
 import mtp_ops
 
-K, NEXT_N, CAPACITY, HEAD_SIZE = 512, 2, 32768, 64  # NEXT_N is one token and its drafts
+K, NEXT_N, RATIO = 512, 2, 4  # NEXT_N is one token and its drafts; RATIO tokens share a column
+CAPACITY, HEAD_SIZE = 262144 + 8, 16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
 device = parser.parse_args().device
 
 torch.manual_seed(0)
-seq_lens = torch.tensor([30000, 9000, 100], dtype=torch.int32, device=device)
+seq_lens = torch.tensor([1048576, 90000, 100], dtype=torch.int32, device=device)
 keys = torch.randn(len(seq_lens), CAPACITY, HEAD_SIZE, device=device)
 queries = torch.randn(len(seq_lens), NEXT_N, HEAD_SIZE, device=device)
 hint = torch.full((len(seq_lens), K), -1, dtype=torch.int32, device=device)
 
 for step in range(4):
     seq_lens += NEXT_N
-    queries += 0.3 * torch.randn_like(queries)
+    queries += 0.1 * torch.randn_like(queries)
     logits = (queries @ keys.mT).flatten(0, 1)  # columns past a row's length are ignored
-    columns = mtp_ops.indexer_topk(logits, seq_lens, K, next_n=NEXT_N, hint=hint)
+    columns = mtp_ops.indexer_topk(
+        logits, seq_lens, K, next_n=NEXT_N, compress_ratio=RATIO, hint=hint
+    )
 
-    newest, scores = columns[NEXT_N - 1], logits[NEXT_N - 1, : seq_lens[0]]  # of request 0
+    newest, scores = columns[NEXT_N - 1], logits[NEXT_N - 1, : seq_lens[0] // RATIO]  # of request 0
     is_exact = torch.equal(scores[newest].sort(descending=True).values, scores.topk(K).values)
     kept = torch.isin(newest, hint[0]).float().mean()
     print(f"step {step}: {kept:.0%} were chosen before; scores are torch.topk's: {is_exact}")

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 import mtp_ops
 
+marked_blanks = cases.marked_blanks
+
 
 def run(scores, k, device, **settings):
     """On whole rows."""
@@ -88,6 +90,14 @@ def test_no_hint_changes_the_result(device, law, dtype):
     hints += [cases.rows.noisy_hint(scores, k, overlap) for overlap in (0.5, 0.99)]
     for hint in hints:
         run(scores, k, device, hint=hint.to(device) - 1, deterministic=True)
+
+
+@pytest.mark.parametrize("k", [512, 1024, 2048])
+@pytest.mark.parametrize(("rows", "width"), [(1, 262144), (33, 131072)])
+def test_one_block_with_too_many_candidates(device, rows, width, k):
+    scores = cases.with_plateau(torch.randn(rows, width), k, 8500)
+    run(scores, k, device)
+    run(scores.bfloat16(), k, device, deterministic=True)
 
 
 def test_adjacent_floats(device):

@@ -11,6 +11,8 @@ import mtp_ops
 from mtp_ops.ops import _cuda, _topk_plan
 from mtp_ops.ops._topk_plan import NEVER, Plan
 
+marked_blanks = cases.marked_blanks
+
 HOPPER = _cuda.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
 SMALL_GPU = _cuda.Device(0, 84, 101376, hopper=False, overlaps_launches=False)
 WIDTH, K = 20003, 300
@@ -49,6 +51,21 @@ def test_each_launch_on_every_law(monkeypatch, launch, dtype):
     for settings in ({"deterministic": True}, {"hint": hint.to("cuda")}):
         columns = mtp_ops.indexer_topk(logits, seq_lens, K, **settings)
         cases.check(scores, lengths, columns, "deterministic" in settings)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("k", [513, 514, 1024, 2048])
+@pytest.mark.parametrize("blocks", [4, 16])
+def test_a_full_list_fails_the_whole_cluster(monkeypatch, blocks, k):
+    """The other blocks hold nearly k candidates, and must not finish without it."""
+    if not _cuda.device_of(torch.empty(1, device="cuda")).hopper:
+        pytest.skip("clusters need Hopper")
+    plan = Plan(256, 1, 65536, blocks, True, 0, 16, 2560)
+    monkeypatch.setattr(_topk_plan, "for_rows", lambda *shape: plan)
+    scores = cases.with_plateau(torch.randn(2, 65536), k, 2600)
+    scores[:, -1] = 9
+    seq_lens = torch.full((2,), 65536, device="cuda")
+    cases.check(scores, [65536] * 2, mtp_ops.indexer_topk(scores.to("cuda"), seq_lens, k))
 
 
 @pytest.mark.parametrize("k", [1, 256, 257, 1000, 2048, 4096, 4097, 6000])
@@ -105,7 +122,10 @@ def test_every_plan_fits(plan_of, device):
         for width in (1, 4096, 8193, 40000, 2**20, 2**30):
             for k in (1, 512, 2048, 5000, 10**6):
                 plan = plan_of(rows, width, k, device)
-                assert 8448 + plan.capacity * 8 + plan.threads * 128 <= device.shared_bytes
+                assert (
+                    _topk_plan._TALLY_BYTES + plan.capacity * 8 + plan.threads * 128
+                    <= device.shared_bytes
+                )
                 assert plan.capacity <= 32 * plan.threads
                 assert (
                     (plan.pieces - 1) * plan.piece_columns

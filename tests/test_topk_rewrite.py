@@ -54,6 +54,11 @@ def test_a_row_that_starts_short_and_grows(device):
     assert set(report.fusions) == {"topk"}
 
 
+@pytest.mark.parametrize(("width", "fusions"), [(256, {}), (MIN_WIDTH, {"topk": 1})])
+def test_a_small_k_of_a_dynamic_width_is_a_router_unless_it_is_wide(width, fusions):
+    assert run(lambda x: x.topk(8), torch.randn(5, width), dynamic=True)[1].fusions == fusions
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [

@@ -5,10 +5,25 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 rows = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/topk_rows.py")))
 LAWS = [*rows.REALISTIC, *rows.HARD]
+
+
+@pytest.fixture(autouse=True)
+def marked_blanks():
+    """torch then fills new tensors, so an earlier result cannot hide an unwritten slot."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def with_plateau(scores, k, width):
+    """Its last columns tie just under the cut of the others, and so flood one block's list."""
+    plateau = scores[:, :-width].topk(k + k // 8).values[:, -1:]
+    return torch.cat([scores[:, :-width], plateau.expand(-1, width)], 1)
 
 
 def lengths_of(seq_lens, width, next_n=1, compress_ratio=1):

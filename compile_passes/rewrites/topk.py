@@ -14,6 +14,7 @@ from mtp_ops.ops._topk import MAX_ORDERED
 NAME = "topk"
 # Narrower rows, such as a router's scores for its experts, are left to torch.
 MIN_WIDTH = 2048
+_MOST_EXPERTS_CHOSEN = 32
 
 
 def apply(graph: Graph) -> None:
@@ -26,7 +27,8 @@ def _rewrite(node: Node) -> None:
         return
     # A width that varies may be a cache's, which is short now and grows without a new compilation.
     width = value(scores).shape[argument(node, 2, "dim", -1)]
-    if isinstance(width, int) and width < MIN_WIDTH:
+    may_grow = not isinstance(width, int) and not (isinstance(k, int) and k <= _MOST_EXPERTS_CHOSEN)
+    if not may_grow and compat.size_hint(width) < MIN_WIDTH:
         return
     try:
         check_largest_of_rows(node, scores)

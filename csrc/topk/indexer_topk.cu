@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kPortableBlocks = 8;  // in a cluster
+// Copies into a ring that does not start on a line of shared memory are a tenth slower.
+constexpr int kLineBytes = 128;
 
 struct Params {
   TopkRows rows;
@@ -21,11 +23,12 @@ struct Params {
 };
 
 // The list of candidates follows this, and then the ring.
-struct alignas(kVectorBytes) Shared {
+struct alignas(kLineBytes) Shared {
   Tally tally;
   uint32_t worst_hinted;
   int candidate_count;
 };
+static_assert(sizeof(Shared) + kLineBytes <= 8576, "_TALLY_BYTES in mtp_ops/ops/_topk_plan.py");
 
 struct Request {
   int index;
@@ -67,7 +70,7 @@ __device__ int collect(Slice<T>& slice, T threshold, Item* list, int capacity, i
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads)
     indexer_topk_kernel(const __grid_constant__ Params p) {
-  extern __shared__ __align__(16) uint8_t memory[];
+  extern __shared__ __align__(kLineBytes) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   Histogram& histogram = shared.tally.histogram;
   const Staging list{memory + sizeof(Shared), p.list_bytes};
@@ -125,8 +128,9 @@ __global__ void __launch_bounds__(kMaxThreads)
         Item* const items = static_cast<Item*>(list.start);
         const int count =
             collect<T>(slice, threshold, items, plan.capacity, &shared.candidate_count);
-        // A block whose list is full spoils the count, and so the whole team gives up.
-        if (count > plan.capacity && threadIdx.x == 0) histogram.add(0, kMaxMembers + 1);
+        // Candidates may crowd into one block. It then puts the cut in the first bin and overfills
+        // that, and so the whole team gives up.
+        if (count > plan.capacity && threadIdx.x == 0) histogram.add(0, rows.k + kMaxMembers);
         Candidates candidates{items, count > plan.capacity ? 0 : count};
         if (select.by_bins(candidates, LinearBins(lowest, range.high), ring)) return;
       }
@@ -173,7 +177,7 @@ void indexer_topk(const Queue& queue, const TopkRows& rows, const TopkPlan& plan
           "a top-k has at most 16 blocks for a row, and 32 candidates for a thread");
   dispatch_dtype(rows.scores.dtype, [&](auto element) {
     using T = decltype(element);
-    const int list_bytes = ceil_div<int>(plan.capacity * sizeof(Item), kVectorBytes) * kVectorBytes;
+    const int list_bytes = ceil_div<int>(plan.capacity * sizeof(Item), kLineBytes) * kLineBytes;
     const Params params{rows, plan, list_bytes, ring_vectors<T>(rows.scores.matrix, plan)};
     const int shared_bytes =
         sizeof(Shared) + params.list_bytes + params.ring_vectors * plan.threads * kVectorBytes;

@@ -17,9 +17,9 @@ _RANGES = {WIDTH_VARIABLE: (1024, 200000), ROWS_VARIABLE: (1, 65536), TRACE_VARI
 
 NEVER = 2**31 - 1  # a length that no row has
 _DEVIATIONS, _SKEW = 4.25, 3  # as in Sample::safe_rank, in csrc/topk/guess.cuh
-_CANDIDATE_BYTES, _RING_BYTES_A_THREAD, _TALLY_BYTES = 8, 128, 8448  # as in csrc/topk
+_CANDIDATE_BYTES, _RING_BYTES_A_THREAD, _TALLY_BYTES = 8, 128, 8576  # as in csrc/topk
 # The narrowest row for each size of cluster. Below it, the barriers cost more than it saves.
-_CLUSTER_WIDTHS = {16: 131072, 8: 16384, 4: 16384, 2: 32768}
+_CLUSTER_WIDTHS = {16: 65536, 8: 8192, 4: 4096, 2: 8192}
 _SHORTEST_SAMPLED = 16384  # slice
 # A denser sample lets fewer candidates through, but reads more lines of the row twice.
 _SPACINGS, _SAMPLED_BYTES = (128, 64, 32, 16), 4096
