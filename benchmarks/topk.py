@@ -88,20 +88,32 @@ def rewritten(x: Inputs, sorted: bool) -> Tensor:
     return torch.ops.mtp.topk(x.scores, x.k, sorted)[1]
 
 
-def flashinfer_contenders(rows: int) -> dict[str, Contender]:
-    """Both entry points: the ragged one takes lengths and writes int32, as ours does."""
-    import flashinfer
+def flashinfer_contenders(x: Inputs) -> dict[str, Contender]:
+    """Each back end's entry points. The ragged ones take lengths and write int32, as ours does."""
+    from flashinfer import topk
 
-    offsets = torch.zeros(rows, dtype=torch.int32, device="cuda")
+    offsets = torch.zeros_like(x.lengths)
+
+    def clusters(x: Inputs, ragged: bool, pdl: bool) -> Tensor:
+        if ragged:
+            return topk.topk_clusters_ragged_transform(x.scores, x.lengths, offsets, x.k, pdl=pdl)
+        return topk.topk_clusters_exact(x.scores, x.k, pdl=pdl)[0]
+
     entries: dict[str, Contender] = {
-        "plain": lambda x: flashinfer.top_k(x.scores, x.k)[1],
-        "ragged": lambda x: flashinfer.top_k_ragged_transform(x.scores, offsets, x.lengths, x.k),
+        "plain": lambda x: topk.top_k(x.scores, x.k)[1],
+        "ragged": lambda x: topk.top_k_ragged_transform(x.scores, offsets, x.lengths, x.k),
     }
-    return {
+    contenders = {
         f"{back_end} {name}": with_variable("FLASHINFER_TOPK_ALGO", back_end, entry)
         for back_end in FLASHINFER_BACK_ENDS
         for name, entry in entries.items()
     }
+    # FlashInfer picks its cluster kernels only on Blackwell, but they run on Hopper too.
+    if torch.cuda.get_device_capability() >= (9, 0):
+        for ragged, pdl in itertools.product((False, True), repeat=2):
+            name = f"clusters {'ragged' if ragged else 'plain'}{', overlapped' * pdl}"
+            contenders[name] = functools.partial(clusters, ragged=ragged, pdl=pdl)
+    return contenders
 
 
 def measure(
@@ -141,7 +153,7 @@ def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer
     measured = []
     for cell in cells:
         copies = copies_of(cell, law, functools.partial(topk_rows.noisy_hint, overlap=OVERLAP))
-        peers = flashinfer_contenders(cell.rows) if has_peer else {}
+        peers = flashinfer_contenders(copies[0]) if has_peer else {}
         times = measure({"torch": torch_topk, **peers, **own}, copies, floor=True)
         row = {"floor": times["floor"], "torch": times["torch"]}
         if peers:

@@ -58,7 +58,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
                     int64_t>());
   py::class_<TopkRows>(module, "TopkRows")
       .def(py::init<Values, Ids, int, int, Ids, int, Address>());
-  py::class_<TopkPlan>(module, "TopkPlan").def(py::init<int, int, int, int, bool, int, int, int>());
+  py::class_<TopkPlan>(module, "TopkPlan")
+      .def(py::init<int, int, int, int, bool, int, int, int, bool>());
 
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);

@@ -11,7 +11,7 @@ files=(test_kernels_alone.py test_argmax.py test_accept_drafts*.py test_history.
 [[ $tool == racecheck ]] || files+=(test_eh_proj.py test_lm_head_argmax.py test_linear.py
   test_screened_head.py)
 
-slow="opcheck or across_blocks or more_rows or compile or distribution or past_32_bits or torch_path or 300001 or one_launch or 1024_requests"
+slow="opcheck or across_blocks or more_rows or compile or distribution or past_32_bits or torch_path or 300001 or one_launch or 1024_requests or boundary"
 
 # Without torch's cache each tensor is its own allocation, so a stray access is seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1 MTP_OPS_TEST_EXAMPLES="${MTP_OPS_TEST_EXAMPLES:-25}"

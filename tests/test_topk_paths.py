@@ -21,7 +21,7 @@ LAUNCHES = {
     "sampled": BASE,
     "sampled, in the ring": BASE._replace(threads=1024),
     "too many candidates": BASE._replace(capacity=470),
-    "binned": BASE._replace(sampled_length=NEVER),
+    "binned": BASE._replace(sampled_length=NEVER, prefetches=True),
     "binned, not staged": BASE._replace(sampled_length=NEVER, capacity=2),
     "radix": BASE._replace(guesses=False),
     "pieces": BASE._replace(pieces=3, piece_columns=6669),

@@ -54,6 +54,15 @@ __device__ Row<T> piece_of(const Matrix& scores, uint32_t row, int length, int p
           width};
 }
 
+// A line for each thread of the team.
+template <typename T>
+__device__ void prefetch_row(const Matrix& scores, uint32_t row, const Team& team) {
+  const int column = (team.rank * blockDim.x + threadIdx.x) * (kLineBytes / sizeof(T));
+  if (column >= scores.columns) return;
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(pointer<T>(scores.data) + row * scores.row_stride + column));
+}
+
 // Returns how many reach the threshold, of which the list holds the first `capacity`.
 template <typename T>
 __device__ int collect(Slice<T>& slice, T threshold, Item* list, int capacity, int* count) {
@@ -93,6 +102,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   wait_for_previous_launch();
   release_next_launch();
 
+  if (plan.prefetches) prefetch_row<T>(rows.scores.matrix, index, team);
   const Row<T> row =
       piece_of<T>(rows.scores.matrix, index, request.length(rows), plan.piece_columns);
   if (row.length <= rows.k) {

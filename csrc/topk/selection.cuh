@@ -139,10 +139,13 @@ struct Selection {
     });
     __syncthreads();
 
-    if (is_staged) {
+    // The first quarter of the block goes straight on to the ranking.
+    const int ranking = blockDim.x / 4;
+    if (is_staged && threadIdx.x >= ranking) {
       const int count = tally.winner_count;
-#pragma unroll 2
-      for (int i = threadIdx.x; i < count; i += blockDim.x) destination[i] = staged[i];
+#pragma unroll 4
+      for (int i = threadIdx.x - ranking; i < count; i += blockDim.x - ranking)
+        destination[i] = staged[i];
     }
     if (team.rank == 0) rank_members(cut);
     team.await_readers();

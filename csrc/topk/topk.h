@@ -27,6 +27,7 @@ struct TopkPlan {
   int sampled_length;  // shorter rows are not sampled
   int spacing;         // a power of two: one vector in so many is sampled
   int capacity;        // for one block's candidates
+  bool prefetches;     // the row, while its length is on the way
 };
 
 void indexer_topk(const Queue& queue, const TopkRows& rows, const TopkPlan& plan);

@@ -24,8 +24,10 @@ _SHORTEST_SAMPLED = 16384  # slice
 # A denser sample lets fewer candidates through, but reads more lines of the row twice.
 _SPACINGS, _SAMPLED_BYTES = (128, 64, 32, 16), 4096
 _MOST_CANDIDATES = 8192
+_MOST_PREFETCHED_BYTES = 2 << 20  # wasted if the rows turn out to be short
 # With these, two blocks of 512 threads, or three of 256, fit in a multiprocessor of Hopper's.
 _CANDIDATES_OF_TWO, _CANDIDATES_OF_THREE = 5120, 4096
+_EIGHTH_BYTES = 18432  # of scores and winners, for eight blocks in one
 # Without clusters, pieces of a row are selected apart and merged, which takes several launches.
 _SHORTEST_SPLIT, _MOST_PIECES, _MOST_PIECE_RESULTS = 1 << 18, 16, 1 << 16
 
@@ -41,6 +43,7 @@ class Plan(NamedTuple):
     sampled_length: int
     spacing: int
     capacity: int
+    prefetches: bool = False
 
     @property
     def path(self) -> str:
@@ -111,6 +114,11 @@ def _sampling(row_bytes: int, k: int, room: int) -> tuple[int, int] | None:
     return None
 
 
+def _shortest_sampled(blocks: int, capacity: int) -> int:
+    """A sample pays only if the slices are long, and most of the row is then left out."""
+    return max(_SHORTEST_SAMPLED * blocks, 4 * capacity * min(blocks, 2))
+
+
 def _threads_in_one_wave(columns: int, blocks: int) -> int:
     """Each warp repeats the work that is not on scores, so more are not always quicker."""
     if blocks == 1:
@@ -118,10 +126,11 @@ def _threads_in_one_wave(columns: int, blocks: int) -> int:
     return 1024 if columns >= 131072 else 512 if columns > 4096 else 256
 
 
-def _threads_in_many_waves(row_bytes: int, is_crowded: bool, capacity: int | None) -> int:
+def _threads_in_many_waves(row_bytes: int, k: int, is_crowded: bool, capacity: int | None) -> int:
     """Several blocks in a multiprocessor hide each other's waits."""
     if capacity is None:
-        return 128 if is_crowded and row_bytes <= 8192 else 512 if row_bytes > 32768 else 256
+        is_small = row_bytes + 4 * k <= _EIGHTH_BYTES
+        return 128 if is_crowded and is_small else 512 if row_bytes > 32768 else 256
     is_small = row_bytes <= 65536 and capacity <= _CANDIDATES_OF_THREE
     return 256 if is_small or capacity > _CANDIDATES_OF_TWO else 512
 
@@ -135,7 +144,7 @@ def _shaped(
     free_bytes = device.shared_bytes - _TALLY_BYTES
     room = min((free_bytes - 256 * _RING_BYTES_A_THREAD) // _CANDIDATE_BYTES, _MOST_CANDIDATES)
     sampling = _sampling(columns * element_bytes, k, room) if guesses else None
-    sampled_length = max(_SHORTEST_SAMPLED * blocks, 4 * sampling[1]) if sampling else NEVER
+    sampled_length = _shortest_sampled(blocks, sampling[1]) if sampling else NEVER
     if sampling and sampled_length <= columns:
         spacing, capacity = sampling
     else:  # the list only stages the winners, two in a candidate's place
@@ -146,7 +155,11 @@ def _shaped(
         threads = _threads_in_one_wave(ceil_div(columns, blocks), blocks)
     else:
         listed = None if sampled_length == NEVER else capacity
-        threads = _threads_in_many_waves(columns * element_bytes, waves > 4, listed)
+        threads = _threads_in_many_waves(columns * element_bytes, k, waves > 4, listed)
     while threads * _RING_BYTES_A_THREAD + capacity * _CANDIDATE_BYTES > free_bytes:
         threads //= 2
-    return Plan(threads, pieces, columns, blocks, guesses, sampled_length, spacing, capacity)
+    is_few = pieces == 1 and rows * width * element_bytes <= _MOST_PREFETCHED_BYTES
+    prefetches = is_few and sampled_length == NEVER
+    return Plan(
+        threads, pieces, columns, blocks, guesses, sampled_length, spacing, capacity, prefetches
+    )
