@@ -54,9 +54,12 @@ def test_a_row_that_starts_short_and_grows(device):
     assert set(report.fusions) == {"topk"}
 
 
-@pytest.mark.parametrize(("width", "fusions"), [(256, {}), (MIN_WIDTH, {"topk": 1})])
-def test_a_small_k_of_a_dynamic_width_is_a_router_unless_it_is_wide(width, fusions):
-    assert run(lambda x: x.topk(8), torch.randn(5, width), dynamic=True)[1].fusions == fusions
+@pytest.mark.parametrize(("k", "fusions"), [(32, {}), (33, {"topk": 1})])
+def test_a_small_k_of_a_dynamic_width_is_taken_for_a_router(k, fusions):
+    def select(scores):
+        return scores.topk(32) if k == 32 else scores.topk(33)  # so that k stays a constant
+
+    assert run(select, torch.randn(5, 256), dynamic=True)[1].fusions == fusions
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,18 @@ def apply(graph: Graph) -> None:
     compat.for_each_call(graph, (aten.topk.default,), _rewrite)
 
 
+def _may_be_wide(width: object, k: object) -> bool:
+    """A dynamic width may be a cache's, which grows without a new compilation, so k decides."""
+    if isinstance(width, int):
+        return width >= MIN_WIDTH
+    return not isinstance(k, int) or k > _MOST_EXPERTS_CHOSEN
+
+
 def _rewrite(node: Node) -> None:
     scores, k = argument(node, 0), argument(node, 1, "k")
     if not value(scores).dim() or not all(is_call(user, operator.getitem) for user in node.users):
         return
-    # A width that varies may be a cache's, which is short now and grows without a new compilation.
-    width = value(scores).shape[argument(node, 2, "dim", -1)]
-    may_grow = not isinstance(width, int) and not (isinstance(k, int) and k <= _MOST_EXPERTS_CHOSEN)
-    if not may_grow and compat.size_hint(width) < MIN_WIDTH:
+    if not _may_be_wide(value(scores).shape[argument(node, 2, "dim", -1)], k):
         return
     try:
         check_largest_of_rows(node, scores)
