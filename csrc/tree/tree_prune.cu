@@ -16,9 +16,10 @@ struct Shared {
            ceil_div(entries, kWarpSize) * sizeof(uint32_t);
   }
 
+  // With a spare key, since the compiler reads keys in pairs and may drop the second.
   __device__ Shared(ArgmaxKey* start, int entries)
       : keys(start),
-        kept(reinterpret_cast<uint32_t*>(keys + entries)),
+        kept(reinterpret_cast<uint32_t*>(keys + entries + 1)),
         ranks(kept + ceil_div(entries, kWarpSize)),
         links(reinterpret_cast<Link*>(ranks + entries + 1)) {}
 };
