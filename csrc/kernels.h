@@ -98,8 +98,9 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
 // before that launch has ended, which is safe only because it has waited for all earlier work.
 // Any other launch that is known to have done so, and does not write the weight, serves as well.
 // linear takes up to three products of the same activations, and adds `residual` to the first.
+// With `raw_sums`, the outputs are the fp32 sums, with no bias or residual.
 void linear(const Queue& queue, const std::vector<Product>& products, const StreamPlan& plan,
-            const std::vector<Address>& outputs, Address residual);
+            const std::vector<Address>& outputs, Address residual, bool raw_sums);
 void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs);
 

@@ -1,9 +1,11 @@
 """Every private torch API that this package uses."""
 
 import contextlib
+import datetime
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -54,3 +56,20 @@ def sharing_compilations() -> contextlib.AbstractContextManager[Any]:
         accumulated_recompile_limit=_RECOMPILE_LIMIT,
         skip_nnmodule_hook_guards=False,  # or a layer with a hook would run another's code
     )
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What a DTensor holds on this rank, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
+    """The shortest of its backends'."""
+    backends = [group._get_backend(device) for device in group._device_types]
+    return min(backend.options._timeout for backend in backends)
+
+
+def gloo_channel(group: dist.ProcessGroup, name: str, timeout: datetime.timedelta) -> Any:
+    """Between the group's ranks. ``new_group`` would need every rank of the job to join in."""
+    store = dist.PrefixStore(name, group.get_group_store())
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)

@@ -21,12 +21,13 @@ TABLE_ROWS = 11
     id_dtype=st.sampled_from([None, torch.int32, torch.int64]),
     hidden_first=st.booleans(),
     biased=st.booleans(),
+    cut=st.none() | st.tuples(st.floats(0, 1), st.floats(0, 1), st.sampled_from([8, 8, 1])),
     exact=st.booleans(),
     seed=oracle.seeds,
 )
 def test_against_float64(
     op_device, dtype, leading, widths, rows, styles, layout, weight_layout, id_dtype, hidden_first,
-    biased, exact, seed,
+    biased, cut, exact, seed,
 ):  # fmt: skip
     random = Random(seed, dtype, op_device)
     state = random.signs if exact else random.normal
@@ -55,6 +56,21 @@ def test_against_float64(
         assert_same(ours, expected.to(dtype))
     else:
         assert_within(ours, expected, bound)
+    if cut is None:
+        return
+
+    *ends, multiple = cut
+    own = slice(*sorted(int(end * sum(widths)) // multiple * multiple for end in ends))
+    sums = torch.ops.mtp.eh_proj_partial(
+        embeds, hidden, *norm_weights, lay_out(weight[:, own].clone(), weight_layout), ids,
+        first_column=own.start, enorm_eps=eps[0], hnorm_eps=eps[1], enorm_style=styles[0],
+        hnorm_style=styles[1], hidden_first=hidden_first,
+    )  # fmt: skip
+    columns = joined[..., own]
+    error = oracle.norm_bound(joined, dtype)[..., own]
+    expected, bound = oracle.linear64(columns, weight[:, own].float(), None, error)
+    assert sums.dtype == torch.float32
+    assert_within(sums, expected, 0 if exact else bound)
 
 
 def stem_arguments(device, count=3, width=8, dtype=torch.float32):
@@ -103,6 +119,16 @@ def test_id_outside_the_table(op_device, bad_id):
 def test_opcheck(device, ids):
     ids = ids and torch.tensor(ids, device=device)
     torch.library.opcheck(torch.ops.mtp.eh_proj, (*stem_arguments(device).values(), None, ids))
+    *inputs, weight = stem_arguments(device).values()
+    partial = torch.ops.mtp.eh_proj_partial
+    torch.library.opcheck(partial, (*inputs, weight[:, 3:9], ids), {"first_column": 3})
+
+
+@pytest.mark.parametrize("first_column", [-1, 9])
+def test_partial_columns_must_lie_in_the_concat(first_column):
+    *inputs, weight = stem_arguments("cpu").values()
+    with pytest.raises(ValueError, match=f"8 columns from first_column={first_column} must lie"):
+        torch.ops.mtp.eh_proj_partial(*inputs, weight[:, :8], first_column=first_column)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,11 @@ def test_projection(monkeypatch, path, dtype, tokens, rows, width):
     random = Random(0, dtype, "cpu")
 
     def op(ids, bias, *tensors):
-        return [mtp_ops.eh_proj(*tensors, eps=0.0, bias=bias, ids=ids)]
+        *inputs, weight = tensors
+        sums = torch.ops.mtp.eh_proj_partial(
+            *inputs, weight[:, 8:], ids, first_column=8, enorm_eps=0.0, hnorm_eps=0.0
+        )
+        return mtp_ops.eh_proj(*tensors, eps=0.0, bias=bias, ids=ids), sums
 
     assert_as_on_cpu(
         monkeypatch, path, op,

@@ -14,6 +14,7 @@ template <typename T>
 struct Destination {
   Bias<T> bias;
   T* output;
+  float* sums;        // if given, it takes the unrounded sums, and the output nothing
   const T* residual;  // optional, laid out as the output
   int rows;
 };
@@ -83,6 +84,10 @@ class ProjectionEpilogue {
         float sum = 0.0f;
 #pragma unroll
         for (const Quad& part : parts) sum += part.get(i);
+        if (to_.sums) {
+          to_.sums[at + i] = sum;
+          continue;
+        }
         const T product = to_.bias.add(sum, biases[i]);
         to_.output[at + i] =
             to_.residual ? static_cast<T>(static_cast<float>(product) + residuals[i]) : product;
@@ -131,7 +136,7 @@ class ProjectionEpilogue {
 }  // namespace
 
 void linear(const Queue& queue, const Products& products, const StreamPlan& plan,
-            const std::vector<Address>& outputs, Address residual) {
+            const std::vector<Address>& outputs, Address residual, bool raw_sums) {
   require(!products.empty() && products.size() <= kMaxWeights && outputs.size() == products.size(),
           "linear takes one to three products, and an output for each");
   require(plan.row_blocks == ceil_div(make_tiling(products, plan).rows, plan.tile_rows) &&
@@ -141,9 +146,9 @@ void linear(const Queue& queue, const Products& products, const StreamPlan& plan
     using T = decltype(element);
     ProjectionParams<T> params{};
     for (size_t i = 0; i < products.size(); ++i) {
-      params.of_weight[i] = {Bias<T>(products[i]), pointer<T>(outputs[i]),
-                             pointer<T>(i == 0 ? residual : 0),
-                             static_cast<int>(products[i].weight.rows)};
+      params.of_weight[i] = {
+          Bias<T>(products[i]), pointer<T>(outputs[i]), pointer<float>(raw_sums ? outputs[i] : 0),
+          pointer<T>(i == 0 ? residual : 0), static_cast<int>(products[i].weight.rows)};
     }
     launch_weight_stream<T, ProjectionEpilogue>(queue, products, plan, params);
   });

@@ -11,6 +11,13 @@ from mtp_ops.ops import _checks, _cuda
 _ROW_MULTIPLE = 8
 
 
+def wide_product(activations: Tensor, weight: Tensor) -> Tensor:
+    """``activations @ weight.T`` in fp32, not rounded to their dtype."""
+    if activations.is_cuda and activations.dtype != torch.float32 and weight.numel():
+        return torch.mm(activations, weight.t(), out_dtype=torch.float32)
+    return torch.mm(activations.float(), weight.float().t())  # out_dtype has no CPU kernel
+
+
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None

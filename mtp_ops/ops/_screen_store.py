@@ -53,6 +53,7 @@ class _Entry:
         self.stale = False
         # torch counts writes by tensor, and tensors that share memory may each have a count.
         self._watched: dict[int, tuple[Tensor, int]] = {}
+        self._wrapper_versions: dict[int, int] = {}
 
     def watch(self, weight: Tensor) -> None:
         self.notice_writes()
@@ -65,6 +66,14 @@ class _Entry:
         if len(self._watched) >= _MAX_WATCHED_TENSORS:
             self._watched.popitem()
         self._watched[key] = _torch_compat.version_proxy(weight), version
+
+    def watch_wrapper(self, wrapper: Tensor) -> None:
+        """A write through a DTensor is counted on it, and not on the tensor that it holds."""
+        key, version = _torch_compat.version_key(wrapper), _torch_compat.version(wrapper)
+        if self._wrapper_versions.get(key, 0) != version:
+            if len(self._wrapper_versions) >= _MAX_WATCHED_TENSORS:
+                self._wrapper_versions.popitem()
+            self.stale, self._wrapper_versions[key] = True, version
 
     def notice_writes(self) -> None:
         for key, (proxy, seen) in self._watched.items():
@@ -93,13 +102,18 @@ def watch(weight: Tensor) -> int | None:
     if the weight cannot be watched.
     """
     with _LOCK:
-        storage = weight.untyped_storage()
+        local = _torch_compat.local_part(weight)
+        storage = local.untyped_storage()
+        if local is not weight and weight.is_inference():
+            return None
         if storage not in _ENTRIES:
             if weight.is_inference():
                 return None
             _ENTRIES[storage] = _Entry(storage)
         entry = _ENTRIES[storage]
-        entry.watch(weight)
+        entry.watch(local)
+        if local is not weight:
+            entry.watch_wrapper(weight)
         entry.catch_up(storage)
         return entry.serial_number
 
@@ -140,9 +154,13 @@ def refresh(weight: Tensor | None) -> None:
     """Rebuilds the copies in this weight's memory, or all."""
     with _LOCK:
         for storage, entry in list(_ENTRIES.items()):
-            if weight is None or storage is weight.untyped_storage():
+            if weight is None or storage is _storage_of(weight):
                 entry.stale = True
                 entry.catch_up(storage)
+
+
+def _storage_of(weight: Tensor) -> UntypedStorage:
+    return _torch_compat.local_part(weight).untyped_storage()
 
 
 @functools.cache
@@ -156,7 +174,7 @@ def _watch_optimisers() -> None:
             for group in optimiser.param_groups if _ENTRIES else ():
                 for weight in group["params"]:
                     stepped = weight.grad is not None and weight.layout == torch.strided
-                    if stepped and (entry := _ENTRIES.get(weight.untyped_storage())):
+                    if stepped and (entry := _ENTRIES.get(_storage_of(weight))):
                         entry.stale = True
 
     register_optimizer_step_post_hook(mark_stale)

@@ -1,13 +1,13 @@
 """The MTP stem: embedding gather, two RMSNorms, concat and projection."""
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from mtp_ops.ops import _checks, _cuda, _library, _norm, _plan
-from mtp_ops.ops._linear import Linear
+from mtp_ops.ops._linear import Linear, wide_product
 from mtp_ops.ops._norm import DEFAULT_STYLE, Norm
 
 Setting = TypeVar("Setting")
@@ -73,6 +73,14 @@ class _Call(NamedTuple):
     norms: tuple[Norm, Norm]  # in the order of the concat
     linear: Linear
     shape: tuple[int, ...]  # of the result
+    first_column: int | None  # of the concat, if the weight has only some of its columns
+
+    @property
+    def is_partial(self) -> bool:
+        return self.first_column is not None
+
+    def columns(self, joined: Tensor) -> Tensor:
+        return joined.narrow(1, self.first_column or 0, self.linear.weight.shape[1])
 
 
 def _checked(
@@ -89,6 +97,7 @@ def _checked(
     enorm_style: str = DEFAULT_STYLE,
     hnorm_style: str = DEFAULT_STYLE,
     hidden_first: bool = False,
+    first_column: int | None = None,
 ) -> _Call:
     enorm = Norm(embeds, enorm_weight, enorm_eps, enorm_style, ids)
     hnorm = Norm(hidden, hnorm_weight, hnorm_eps, hnorm_style)
@@ -104,7 +113,16 @@ def _checked(
         _checks.shape("ids", ids, leading, "to match hidden")
         if embeds.dim() != 2:
             raise ValueError(f"with ids, embeds must be a 2-D table, got {list(embeds.shape)}")
-    linear.check(hidden.dtype, embeds.shape[-1] + hidden.shape[-1], "embeds and hidden together")
+    depth = embeds.shape[-1] + hidden.shape[-1]
+    if first_column is not None:
+        _checks.dimensions("weight", weight, "rows", "columns")
+        if not 0 <= first_column <= depth - weight.shape[1]:
+            raise ValueError(
+                f"the weight's {weight.shape[1]} columns from first_column={first_column} must lie "
+                f"within the {depth} of embeds and hidden together"
+            )
+        depth = weight.shape[1]
+    linear.check(hidden.dtype, depth, "embeds and hidden together")
     _checks.within_limit(tokens=math.prod(leading))
     _checks.same_device(
         "hidden",
@@ -117,15 +135,41 @@ def _checked(
         ids=ids,
     )
     norms = (hnorm, enorm) if hidden_first else (enorm, hnorm)
-    return _Call(norms, linear, (*leading, weight.shape[0]))
+    return _Call(norms, linear, (*leading, weight.shape[0]), first_column)
+
+
+def _checked_partial(
+    embeds: Tensor,
+    hidden: Tensor,
+    enorm_weight: Tensor,
+    hnorm_weight: Tensor,
+    weight: Tensor,
+    ids: Tensor | None = None,
+    *,
+    first_column: int = 0,
+    **settings: Any,
+) -> _Call:
+    """One rank's share of ``eh_proj`` split by input: the fp32 sums ``[..., out]`` over the columns
+    of the concat that ``weight`` ``[out, columns]`` covers, from ``first_column`` on.
+    """
+    tensors = (embeds, hidden, enorm_weight, hnorm_weight, weight, None, ids)
+    return _checked(*tensors, first_column=first_column, **settings)
 
 
 def _fake(call: _Call) -> Tensor:
-    return call.linear.weight.new_empty(call.shape)
+    weight = call.linear.weight
+    return weight.new_empty(call.shape, dtype=torch.float32 if call.is_partial else weight.dtype)
+
+
+def _partial_sums(call: _Call, joined: Tensor) -> Tensor:
+    with torch.autocast(joined.device.type, enabled=False):
+        return wide_product(call.columns(joined), call.linear.weight).view(call.shape)
 
 
 def _reference(call: _Call) -> Tensor:
     joined = torch.cat([norm.reference() for norm in call.norms], dim=-1)
+    if call.is_partial:
+        return _partial_sums(call, joined)
     return call.linear.matmul(joined).view(call.shape)
 
 
@@ -137,24 +181,42 @@ def _kernel(call: _Call) -> Tensor:
     tokens = math.prod(call.shape[:-1])
     with _cuda.launching(weight) as queue:
         plan = _plan.for_projection(_cuda.device_of(weight), tokens, [weight])
-        joined = weight.new_empty(tokens, weight.shape[1])
-        if plan is None:
+        joined = weight.new_empty(tokens, sum(norm.input.shape[-1] for norm in call.norms))
+        activations = call.columns(joined) if call.is_partial else joined
+        if plan is None or (call.is_partial and not _plan.can_stream(activations)):
             _norm.launch(queue, call.norms, joined)
+            if call.is_partial:
+                return _partial_sums(call, joined)
             return linear.aligned_matmul(joined).contiguous().view(call.shape)
         output = _fake(call)
         _norm.launch(queue, call.norms, joined, _plan.prefetch(plan, weight))
-        stream_plan = _cuda.extension.StreamPlan(*plan)
-        _cuda.extension.linear(queue, [linear.product(joined)], stream_plan, [output.data_ptr()], 0)
+        _cuda.extension.linear(
+            queue,
+            [linear.product(activations)],
+            _cuda.extension.StreamPlan(*plan),
+            [output.data_ptr()],
+            0,
+            call.is_partial,
+        )
         return output
 
 
-_library.register(
-    "eh_proj(Tensor embeds, Tensor hidden, Tensor enorm_weight, Tensor hnorm_weight,"
-    " Tensor weight, Tensor? bias=None, Tensor? ids=None, *,"
-    " float enorm_eps=1e-6, float hnorm_eps=1e-6,"
+_TENSORS = "Tensor embeds, Tensor hidden, Tensor enorm_weight, Tensor hnorm_weight, Tensor weight"
+_SETTINGS = (
+    "float enorm_eps=1e-6, float hnorm_eps=1e-6,"
     f" str enorm_style='{DEFAULT_STYLE}', str hnorm_style='{DEFAULT_STYLE}',"
-    " bool hidden_first=False) -> Tensor",
+    " bool hidden_first=False"
+)
+_library.register(
+    f"eh_proj({_TENSORS}, Tensor? bias=None, Tensor? ids=None, *, {_SETTINGS}) -> Tensor",
     _checked,
+    fake=_fake,
+    reference=_reference,
+    kernel=_kernel,
+)
+_library.register(
+    f"eh_proj_partial({_TENSORS}, Tensor? ids=None, *, int first_column=0, {_SETTINGS}) -> Tensor",
+    _checked_partial,
     fake=_fake,
     reference=_reference,
     kernel=_kernel,

@@ -110,6 +110,7 @@ def _kernel(call: _Call) -> list[Tensor]:
             _cuda.extension.StreamPlan(*plan),
             [output.data_ptr() for output in outputs],
             _cuda.address(residual),
+            False,
         )
         return outputs
 
