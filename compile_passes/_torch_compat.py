@@ -8,21 +8,24 @@ from typing import Any
 
 import sympy
 import torch
+import torch.distributed as dist
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import counters
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch._higher_order_ops.utils import HigherOrderOperator
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import (
     CallFunctionVarArgs,
     PatternMatcherPass,
+    fwd_only,
     register_graph_pattern,
     stable_topological_sort,
 )
 from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 from torch._inductor.virtualized import V
+from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import is_contiguous_or_false as is_contiguous
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
@@ -30,7 +33,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
 
-from mtp_ops._torch_compat import current_stream_id
+from mtp_ops._torch_compat import current_stream_id, local_part
+from mtp_ops.parallel import groups
 
 __all__ = [
     "CustomGraphPass",
@@ -41,12 +45,16 @@ __all__ = [
     "is_contiguous",
     "is_cudagraph_unsafe_fx_node",
     "is_dense",
+    "local_part",
     "stable_topological_sort",
     "tree_leaves",
 ]
 
 PRE_PASS_OPTION = "post_grad_custom_pre_pass"
 PADDING_OPTION = "shape_padding"
+ALL_GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
+ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
+WAIT = torch.ops._c10d_functional.wait_tensor.default
 
 
 def compile_with_inductor(
@@ -117,6 +125,11 @@ def fake_mode() -> contextlib.AbstractContextManager[Any]:
 def known_equal(first: Any, second: Any) -> bool:
     """For sizes or shapes; adds no guard, so False may mean unknown."""
     return symbolic_shapes.statically_known_true(symbolic_shapes.sym_eq(first, second))
+
+
+def guarded_equal(first: Any, second: Any) -> bool:
+    """By the example's sizes, with a guard if it is not always so."""
+    return symbolic_shapes.guard_or_false(symbolic_shapes.sym_eq(first, second))
 
 
 def size_hint(size: int | torch.SymInt) -> int:
@@ -208,6 +221,8 @@ def named_arguments(node: Node) -> dict[str, Any]:
 def input_index(placeholder: Node) -> int | None:
     """Which of the compiled function's arguments an ATen graph's input is. None in a subgraph."""
     origin = placeholder.meta.get("desc")
+    if isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor":
+        origin = origin.base  # a DTensor
     return origin.idx if isinstance(origin, PlainAOTInput) else None
 
 
@@ -238,10 +253,42 @@ def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=limit)
 
 
-def collective_backend(group: Any) -> str:
-    if isinstance(group, str):
-        group = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-    return str(torch.distributed.get_backend(group))
+def _resolved(group: Any) -> dist.ProcessGroup:
+    """A graph refers to a group by its name."""
+    c10d: Any = dist.distributed_c10d
+    return c10d._resolve_process_group(group) if isinstance(group, str) else group
+
+
+def uses_nccl(group: Any) -> bool:
+    return groups.uses_nccl(_resolved(group))
+
+
+def rank_in(group: str) -> int:
+    return _resolved(group).rank()
+
+
+def process_groups() -> list[tuple[str, int, int, str]]:
+    """Each one's name, this process's rank in it, its size and its backends."""
+    names = dist.distributed_c10d._world.pg_names
+    return sorted(
+        (name, group.rank(), group.size(), dist.get_backend_config(group))
+        for group, name in names.items()
+    )
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and local_part(value) is not value
+
+
+def real_example(example: Any) -> Any:
+    """Newer versions pass a device mesh to a graph, with a stand-in as its example."""
+    return example.real_obj if isinstance(example, FakeScriptObject) else example
+
+
+def traced(function: Callable[..., Any], examples: Sequence[Any]) -> Graph:
+    """In the ops that Inductor's own graphs hold."""
+    with fake_mode():
+        return fwd_only(function, examples).graph
 
 
 def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -14,6 +14,7 @@ from compile_passes.capture import CapturedPiece, NotCapturable, Signature
 from compile_passes.fusion_pass import FusionPass
 from compile_passes.options import Options, parse
 from compile_passes.report import GraphReport, PieceReport
+from compile_passes.rewrites import sharded_argmax
 from mtp_ops.ops import _cuda
 
 Runner = Callable[..., Any]
@@ -65,7 +66,9 @@ def _compile_for_inference(
 ) -> Runner:
     if options.fusions and (reason := _why_no_kernels(module.graph)):
         summary.misses.append(f"Nothing was fused, because {reason}.")
-        options = dataclasses.replace(options, fusions=())
+        # This one needs no kernel, and other ranks may count on it.
+        kept = tuple(name for name in options.fusions if name == sharded_argmax.NAME)
+        options = dataclasses.replace(options, fusions=kept)
     if options.fusions:
         floats.specialize_eps(module.graph)
 
@@ -109,7 +112,8 @@ def _compile_pieces(
             continue
         if not segment.name:
             return _compile_piece(piece, example_inputs, options, described, None)
-        examples = [node.meta["example_value"] for node in piece.graph.find_nodes(op="placeholder")]
+        inputs = piece.graph.find_nodes(op="placeholder")
+        examples = [compat.real_example(node.meta["example_value"]) for node in inputs]
         run = _compile_piece(piece, examples, options, described, Boundary(piece))
         delattr(outer, segment.name)
         setattr(outer, segment.name, run)

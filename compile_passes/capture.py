@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.fx import GraphModule
 
 from compile_passes import _torch_compat as compat
@@ -45,7 +46,7 @@ class Signature:
 
     def __init__(self, module: GraphModule) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
-        self._examples = [node.meta["example_value"] for node in placeholders]
+        self._examples = [compat.real_example(node.meta["example_value"]) for node in placeholders]
         self._static = [i for i, node in enumerate(placeholders) if compat.has_static_address(node)]
         self._results = hazards.input_tensors(module.graph.output_node())
         self._devices = {
@@ -67,9 +68,14 @@ class Signature:
         numbers: list[int] = []
         scalars: list[int] = []
         on_gpu: list[int] = []
+        sharded: list[int] = []
         for index, example in enumerate(self._examples):
             if isinstance(example, int | torch.SymInt):
                 numbers.append(index)
+            elif isinstance(example, DeviceMesh):
+                continue  # Dynamo guards on it, and its groups are constants of the graph
+            elif compat.is_dtensor(example) and index in self._static and hazards.on_gpu(example):
+                sharded.append(index)
             elif compat.is_plain_tensor(example) and (
                 hazards.on_gpu(example) or example.dim() == 0
             ):
@@ -80,6 +86,8 @@ class Signature:
         written, maybe_written = self._written(found, on_gpu + scalars)
         if set(maybe_written) & set(scalars):
             raise NotCapturable("it writes a CPU tensor")
+        if any(compat.was_written(self._examples[index]) for index in sharded):
+            raise NotCapturable("it writes a DTensor")
         written_storages = {compat.storage_id(self._examples[index]) for index in maybe_written}
         pinned = [
             index
@@ -90,6 +98,7 @@ class Signature:
         ]
         others = [index for index in on_gpu if index not in pinned]
         device = next(iter(self._devices)).index
+        pinned += sharded
         return Inputs(device, numbers, scalars, written, pinned, others, found.screened_inputs)
 
     def _written(self, found: Findings, tensors: list[int]) -> tuple[list[int], list[int]]:
@@ -145,7 +154,7 @@ class CapturedPiece:
         key = (
             sizes,
             compat.current_stream_id(inputs.device),
-            *[args[index].data_ptr() for index in in_place],
+            *[compat.local_part(args[index]).data_ptr() for index in in_place],
             *[_screen_store.watch(args[index]) for index in inputs.screened],
             # As text, because NaN is unequal to itself and -0.0 is equal to 0.0.
             *[repr(args[index].item()) for index in inputs.host_scalars],

@@ -8,16 +8,19 @@ from typing import Any
 from torch.fx import Graph
 
 import mtp_ops.ops
+import mtp_ops.parallel
 from compile_passes import _torch_compat as compat
-from compile_passes import hazards, screening
+from compile_passes import collectives, hazards, screening
+from compile_passes.matching.nodes import fold_fixed_sizes
 from compile_passes.options import Options
 from compile_passes.rewrites import REWRITES
 
 
 @functools.cache
 def _source_hash() -> bytes:
-    """Covers the rewrites, and the schemas and fakes of the ops that they insert."""
-    folders = (Path(__file__).parent, Path(mtp_ops.ops.__file__).parent)
+    """Covers the rewrites, and the ops and functions that they insert."""
+    files = (__file__, mtp_ops.ops.__file__, mtp_ops.parallel.__file__)
+    folders = [Path(file).parent for file in files]
     paths = [str(path) for folder in folders for path in sorted(folder.rglob("*.py"))]
     return compat.get_hash_for_files(tuple(paths))
 
@@ -41,6 +44,8 @@ class FusionPass(compat.CustomGraphPass):
             REWRITES[name](graph)
         if self._screen:
             screening.apply(graph, self._screen)
+        collectives.replace_gloo_gathers(graph)
+        fold_fixed_sizes(graph)
         if self._pads_matmuls:
             compat.pad_matmuls(graph)
         screening.note_weights(graph)
@@ -52,5 +57,7 @@ class FusionPass(compat.CustomGraphPass):
             users_pass.uuid() if isinstance(users_pass, compat.CustomGraphPass) else None
             for users_pass in self._users_passes
         ]
-        key = (_source_hash(), self._settings, self._pads_matmuls, *identities)
+        # Ranks may have the same graph, which names a group but not its backend or their rank.
+        groups = repr(compat.process_groups())
+        key = (_source_hash(), self._settings, self._pads_matmuls, groups, *identities)
         return key if all(identities) else None

@@ -4,13 +4,11 @@ Dynamo's graph shows where to split. A call there may hide more, so each piece's
 checked again; what both miss makes the capture fail, and the piece then runs uncaptured.
 """
 
-from typing import Any
-
 import torch
 from torch.fx import GraphModule, Node
 
 from compile_passes import _torch_compat as compat
-from compile_passes import findings
+from compile_passes import collectives, findings
 
 # It calls tolist() and does not say so with a tag.
 _UNTAGGED_SYNCING_OPS = ("transformers::grouped_mm_fallback",)
@@ -18,7 +16,6 @@ _UNTAGGED_SYNCING_OPS = ("transformers::grouped_mm_fallback",)
 _WATCHED_OP = "mtp::screened_argmax"
 _STORAGE_CHANGES = ("aten::set_", "aten::resize_", "inductor::resize_storage_bytes_")
 _CONTROL_FLOW = ("cond", "while_loop")
-_COLLECTIVE_NAMESPACE = "_c10d_functional"
 
 
 def on_gpu(tensor: torch.Tensor) -> bool:
@@ -68,7 +65,7 @@ def _hazard(node: Node, name: str) -> str | None:
         return "has a result whose size or value the host must read"
     if isinstance(node.target, compat.HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:
         return "branches on a tensor"
-    if name.startswith(_COLLECTIVE_NAMESPACE) and _is_host_collective(node):
+    if collectives.goes_through_host(node, name):
         return "communicates through the host"
     if _mixes_in_host(inputs, tensors_of(node)):
         return "moves data between devices"
@@ -80,12 +77,6 @@ def _is_syncing_grouped_mm(name: str, inputs: list[torch.Tensor]) -> bool:
         return False
     major, _ = torch.cuda.get_device_capability(inputs[0].device)
     return inputs[0].dtype != torch.bfloat16 or major not in (9, 10)
-
-
-def _is_host_collective(node: Node) -> bool:
-    collective: Any = node.args[0] if call_name(node).endswith("wait_tensor") else node
-    group = collective.args[-1] if collective.args else None
-    return not isinstance(group, str) or "nccl" not in compat.collective_backend(group)
 
 
 def _mixes_in_host(inputs: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
@@ -142,6 +133,7 @@ def _blocks_capture(node: Node) -> bool:
     return (
         (compat.is_cudagraph_unsafe_fx_node(node) and call_name(node) != _WATCHED_OP)
         or call_name(node) in _STORAGE_CHANGES
+        or collectives.goes_through_host(node, call_name(node))
         or works_on_host(node, "val")
         or _mixes_in_host(input_tensors(node, "val"), results)
         or (draws and not all(map(on_gpu, results)))

@@ -11,13 +11,16 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from compile_passes import _torch_compat as compat
-from compile_passes import findings, floats, hazards
+from compile_passes import collectives, findings, floats, hazards
 from compile_passes.options import Options
 
 # Calls that change a global setting until a later call restores it.
 _SETTING_CALLS = re.compile(r"_sdpa_kernel|_nesting$|deterministic")
 # These change a tensor's shape in place, so its recorded example is wrong for the earlier pieces.
 _IN_PLACE_VIEWS = re.compile(r"::(t|transpose|swapaxes|(un)?squeeze|resize(_as)?|as_strided|set)_$")
+_PRODUCTS = re.compile(r"^aten::(linear|matmul|mm|addmm|bmm)$")
+_ALLOCATIONS = re.compile(r"^aten::(new_)?(empty|zeros)(_like)?$")
+_PICKS = re.compile(r"::(argmax|max|topk|accept_drafts)$")
 
 
 class Segment(NamedTuple):
@@ -74,6 +77,9 @@ def _reasons(graph: Graph, options: Options) -> dict[Node, str | None]:
 def _runs_eagerly(node: Node, reasons: dict[Node, str | None]) -> bool:
     if isinstance(node.target, compat.HigherOrderOperator):
         return False
+    on_gpu = any(tensor.is_cuda for tensor in hazards.tensors_of(node))
+    if on_gpu and collectives.may_gather(hazards.call_name(node)):
+        return False  # see collectives.needs_other_gather
     if any(map(compat.depends_on_data, compat.tree_leaves(node.meta.get("example_value")))):
         return False
     return bool(reasons[node]) or _unpacks(node)
@@ -138,6 +144,7 @@ def _uncuttable_runs(graph: Graph) -> list[list[Node]]:
         return max((position.get(user, -1) for user in node.users), default=-1)
 
     spans = [(position[n], last_use(n)) for n in calls if not _can_pass_between_pieces(n)]
+    spans += _sharded_heads(calls)
     if settings := [position[n] for n in calls if _SETTING_CALLS.search(hazards.call_name(n))]:
         spans.append((settings[0], settings[-1]))
     if any(_IN_PLACE_VIEWS.search(hazards.call_name(node)) for node in calls):
@@ -155,6 +162,24 @@ def _uncuttable_runs(graph: Graph) -> list[list[Node]]:
             runs.append([])
         runs[-1].append(node)
     return runs
+
+
+def _sharded_heads(calls: list[Node]) -> list[tuple[int, int]]:
+    """From a product, over a gather, to a pick: what ``sharded_argmax`` must see in one piece.
+
+    Without a product it starts at the gather's buffers, which as inputs would have to be filled.
+    """
+    spans: list[tuple[int, int]] = []
+    opening = start = None
+    for index, name in enumerate(map(hazards.call_name, calls)):
+        if _PRODUCTS.search(name) or (_ALLOCATIONS.search(name) and opening is None):
+            opening, start = index, None
+        elif collectives.may_gather(name) and start is None:
+            opening = start = index if opening is None else opening
+        elif _PICKS.search(name) and start is not None:
+            spans.append((start, index))
+            opening = start = None
+    return spans
 
 
 def _written_aliases(graph: Graph) -> list[list[Node]]:

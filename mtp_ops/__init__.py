@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mtp_ops import parallel
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
 from mtp_ops.ops import linear as _linear  # noqa: F401  (only the backend calls it)
@@ -57,6 +58,7 @@ __all__ = [
     "indexer_topk",
     "lm_head_argmax",
     "lm_head_outputs",
+    "parallel",
     "prepare_drafter_inputs",
     "refresh_screens",
     "sample_targets",

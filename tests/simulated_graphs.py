@@ -15,7 +15,7 @@ from mtp_ops.ops import _capture as _capture_module
 
 
 def _storages(values):
-    leaves = compat.tree_leaves(values)
+    leaves = map(compat.local_part, compat.tree_leaves(values))
     return [leaf.untyped_storage() for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 

@@ -95,7 +95,7 @@ def is_shared(node: Node) -> bool:
 
 
 def nearby(node: Node, wanted: Callable[[Node], bool]) -> bool:
-    """Whether a wanted node is a few steps upstream with no matmul between: a near miss."""
+    """Whether a wanted node is a few steps upstream, past no matmul or collective: a near miss."""
     frontier = {node}
     for _ in range(_NEAR_MISS_DEPTH):
         if any(map(wanted, frontier)):
@@ -103,7 +103,7 @@ def nearby(node: Node, wanted: Callable[[Node], bool]) -> bool:
         frontier = {
             source
             for current in frontier
-            if not is_call(current, *MATMULS)
+            if not is_call(current, *MATMULS, compat.WAIT)
             for source in current.all_input_nodes
         }
     return False
@@ -121,6 +121,21 @@ def any_depends_on(nodes: Iterable[Node | None], source: Node) -> bool:
             seen |= unseen
             pending += unseen
     return False
+
+
+def fold_fixed_sizes(graph: Graph) -> None:
+    """A match may have fixed a dynamic size, and older versions of Inductor fail on reading one."""
+    for target in _SIZE_READS:
+        for node in list(graph.find_nodes(op="call_function", target=target)):
+            example = node.meta.get("val")  # a user's pass may have left none
+            size = None if example is None else compat.size_hint(example)
+            if size is not None and compat.known_equal(example, size):
+                for user in list(node.users):
+                    user.args, user.kwargs = map_arg(
+                        (user.args, user.kwargs),
+                        lambda source: size if source is node else source,  # noqa: B023
+                    )
+                graph.erase_node(node)
 
 
 class Builder:
@@ -143,11 +158,25 @@ class Builder:
                 node.meta[key] = self._anchor.meta[key]
         return node
 
+    def inline(self, function: Callable[..., torch.Tensor], *args: Node) -> Node:
+        """The calls that a pointwise function makes."""
+        graph = compat.traced(function, [value(node) for node in args])
+        ours = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+        for node in graph.nodes:
+            if node.op == "call_function":
+                inner_args, kwargs = map_arg((node.args, node.kwargs), ours.__getitem__)
+                ours[node] = self.call(node.target, *inner_args, **kwargs)
+        return ours[graph.output_node().all_input_nodes[0]]
+
+    def size(self, tensor: Node, dim: int) -> int | Node:
+        size = value(tensor).shape[dim]
+        return size if isinstance(size, int) else self.call(aten.sym_size.int, tensor, dim)
+
+    def sizes(self, tensor: Node) -> list[int | Node]:
+        return [self.size(tensor, dim) for dim in range(value(tensor).dim())]
+
     def width(self, tensor: Node) -> int | Node:
-        width = value(tensor).shape[-1]
-        if isinstance(width, int):
-            return width
-        return self.call(aten.sym_size.int, tensor, value(tensor).dim() - 1)
+        return self.size(tensor, value(tensor).dim() - 1)
 
     def cast_like(self, node: Node, model: Node) -> Node:
         dtype = value(model).dtype
@@ -158,9 +187,9 @@ class Builder:
             # Sizes may feed the new nodes, so they stay with the old; Inductor drops its buffer.
             old.replace_all_uses_with(new, lambda user: not is_call(user, *_SIZE_READS))
         compat.stable_topological_sort(self._graph)
-        self._erase_unused(list(replacements))
+        self.erase_unused(list(replacements))
 
-    def _erase_unused(self, candidates: list[Node]) -> None:
+    def erase_unused(self, candidates: list[Node]) -> None:
         """At once, so that the next match counts only live users."""
         erased = set()
         while candidates:

@@ -7,10 +7,21 @@ import torch
 from torch.fx import Node
 
 from compile_passes import _torch_compat as compat
-from compile_passes.matching.nodes import Builder, argument, aten, is_call, is_last_dim, value
+from compile_passes.matching import row_views
+from compile_passes.matching.nodes import (
+    Builder,
+    argument,
+    aten,
+    is_call,
+    is_last_dim,
+    is_widening,
+    value,
+)
 
 TORCH_PICKS = (aten.argmax.default, aten.max.dim, aten.topk.default)
 PICKS = (*TORCH_PICKS, torch.ops.mtp.argmax.default)
+# In a pick's meta: it must see rounded logits, which Inductor's own fusion would not give it.
+ANY_WIDTH = "mtp_any_width"
 
 
 class Pick(NamedTuple):
@@ -58,3 +69,15 @@ def match_pick(node: Node) -> Pick | None:
         return None
     values, indices = ([user for user in node.users if user.args[1] == i] for i in (0, 1))
     return Pick(logits, indices, values, is_last_dim(dim, logits)) if indices else None
+
+
+def is_vocabulary_slice(node: Node) -> bool:
+    return is_call(node, aten.slice.Tensor) and not row_views.is_row_view(node)
+
+
+def path_to(logits: Node) -> list[Node]:
+    """The steps that a rewrite can absorb, after the first node that it cannot."""
+    path = [logits]
+    while row_views.is_row_view(path[0]) or is_widening(path[0]) or is_vocabulary_slice(path[0]):
+        path.insert(0, argument(path[0], 0))
+    return path

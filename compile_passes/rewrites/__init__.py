@@ -4,10 +4,18 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
-from compile_passes.rewrites import argmax, eh_proj, linear, lm_head_argmax, topk, topk_logprobs
+from compile_passes.rewrites import (
+    argmax,
+    eh_proj,
+    linear,
+    lm_head_argmax,
+    sharded_argmax,
+    topk,
+    topk_logprobs,
+)
 
 # In the order they run: each takes what those before it have left.
 REWRITES: dict[str, Callable[[Graph], None]] = {
     module.NAME: module.apply
-    for module in (eh_proj, topk_logprobs, lm_head_argmax, argmax, topk, linear)
+    for module in (eh_proj, topk_logprobs, sharded_argmax, lm_head_argmax, argmax, topk, linear)
 }

@@ -7,7 +7,7 @@ from compile_passes import _torch_compat as compat
 from compile_passes import findings
 from compile_passes.matching.linear import check_supported
 from compile_passes.matching.nodes import Builder, Miss, aten, strip_widening, value
-from compile_passes.matching.pick import TORCH_PICKS, match_pick
+from compile_passes.matching.pick import ANY_WIDTH, TORCH_PICKS, match_pick
 
 NAME = "argmax"
 # Narrower rows gain more from Inductor's fusion with the ops around them.
@@ -23,7 +23,7 @@ def _rewrite(node: Node) -> None:
     if pick is None or not pick.over_rows:
         return
     logits = strip_widening(pick.logits)
-    if compat.size_hint(value(logits).shape[-1]) < MIN_WIDTH:
+    if compat.size_hint(value(logits).shape[-1]) < MIN_WIDTH and ANY_WIDTH not in node.meta:
         return
     try:
         check_supported(logits)

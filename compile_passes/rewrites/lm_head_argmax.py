@@ -21,20 +21,18 @@ from compile_passes.matching.nodes import (
     Builder,
     Miss,
     any_depends_on,
-    argument,
     aten,
     describe,
     is_call,
     is_shared,
     is_tensor,
     is_vector_for,
-    is_widening,
     nearby,
     operand_orders,
     value,
 )
 from compile_passes.matching.norm import Norm, match_norm, resembles_norm
-from compile_passes.matching.pick import PICKS, Pick, match_pick
+from compile_passes.matching.pick import PICKS, Pick, is_vocabulary_slice, match_pick, path_to
 
 NAME = "lm_head_argmax"
 
@@ -69,7 +67,7 @@ def _try_rewrite(node: Node) -> None:
     try:
         logits = _match_logits(pick)
     except Miss as miss:
-        source = _path_to(pick.logits)[0]
+        source = path_to(pick.logits)[0]
         if nearby(source, lambda other: _could_give(other, source)):
             findings.note_miss(NAME, node, str(miss))
         return
@@ -83,10 +81,6 @@ def _could_give(node: Node, logits: Node) -> bool:
         compat.known_equal(value(node).shape[-1], value(logits).shape[-1])
         or compat.known_equal(value(node).numel(), value(logits).numel())
     )
-
-
-def _is_vocabulary_slice(node: Node) -> bool:
-    return is_call(node, aten.slice.Tensor) and not row_views.is_row_view(node)
 
 
 def _separate_bias(node: Node) -> tuple[Node, Node] | None:
@@ -104,18 +98,10 @@ def _separate_bias(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _path_to(logits: Node) -> list[Node]:
-    """The steps that the rewrite can absorb, after the first node that it cannot."""
-    path = [logits]
-    while row_views.is_row_view(path[0]) or is_widening(path[0]) or _is_vocabulary_slice(path[0]):
-        path.insert(0, argument(path[0], 0))
-    return path
-
-
 def _match_logits(pick: Pick) -> _Logits:
     if not pick.over_rows:
         raise Miss("the argmax is not over the last dimension alone")
-    path = _path_to(pick.logits)
+    path = path_to(pick.logits)
     if biased := _separate_bias(path[0]):
         matmul, views = row_views.trace(biased[0])
         linear = match_linear(matmul)._replace(bias=biased[1])
@@ -127,7 +113,7 @@ def _match_logits(pick: Pick) -> _Logits:
     shared = next(filter(is_shared, path), None)
     cut = len(path) if shared is None else path.index(shared) + 1
     early, late = path[1:cut], path[cut:]
-    if any(map(_is_vocabulary_slice, late)):
+    if any(map(is_vocabulary_slice, late)):
         raise Miss("the logits have other users before the vocabulary is sliced")
     graph = pick.logits.graph
     if shared is not None and graph.find_nodes(op="call_function", target=aten.as_strided.default):
@@ -136,7 +122,7 @@ def _match_logits(pick: Pick) -> _Logits:
         linear,
         round_before_bias=biased is not None,
         views=views + list(filter(row_views.is_row_view, early)),
-        vocabulary_slices=list(filter(_is_vocabulary_slice, early)),
+        vocabulary_slices=list(filter(is_vocabulary_slice, early)),
         shared=shared,
         late_views=list(filter(row_views.is_row_view, late)),
     )

@@ -1,0 +1,49 @@
+"""Which ranks take part, and which share of a dimension each one holds."""
+
+from typing import NamedTuple, TypeAlias
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+Ranks: TypeAlias = DeviceMesh | ProcessGroup
+
+
+def group_of(ranks: object, name: str = "device_mesh") -> ProcessGroup:
+    if isinstance(ranks, ProcessGroup):
+        return ranks
+    if not isinstance(ranks, DeviceMesh):
+        raise TypeError(
+            f"{name} must be a DeviceMesh or a process group that holds this rank, got {ranks!r}"
+        )
+    if ranks.ndim != 1:
+        raise ValueError(
+            f"{name} must have one dimension, got the shape {list(ranks.shape)}; "
+            f"pick one, as in mesh['tp']"
+        )
+    return ranks.get_group()
+
+
+def uses_nccl(group: ProcessGroup) -> bool:
+    """Whether a CUDA graph can hold the group's collectives."""
+    return "nccl" in dist.get_backend_config(group)
+
+
+class Shard(NamedTuple):
+    """One rank's part of ``total`` rows or columns."""
+
+    start: int
+    size: int
+    pitch: int  # from one rank's start to the next
+    total: int
+
+    @classmethod
+    def of(cls, total: int, rank: int, ranks: int, multiple: int = 1) -> "Shard":
+        """As ``torch.chunk`` and DTensor cut: the last parts may be short or empty."""
+        pitch = -(-total // (ranks * multiple)) * multiple
+        start = min(rank * pitch, total)
+        return cls(start, min(pitch, total - start), pitch, total)
+
+    @property
+    def indices(self) -> slice:
+        return slice(self.start, self.start + self.size)
