@@ -1,5 +1,6 @@
 import dataclasses
 import pickle
+import textwrap
 
 import pytest
 from hypothesis import given
@@ -135,12 +136,28 @@ def test_the_block_must_be_there(tmp_path, text):
         read(tmp_path, text)
 
 
+@pytest.mark.parametrize("key", ["enable_lm_head_tp_in_adp", "enable_lm_tp_in_adp"])
+def test_the_parallel_keys_stand_beside_the_block_or_in_it(tmp_path, key):
+    keys = f"enable_attention_dp: true\n{key}: true\n"
+    expected = SpeculativeConfig(enable_attention_dp=True, enable_lm_head_tp_in_adp=True)
+    assert read(tmp_path, keys + "speculative_config: {}") == expected
+    assert read(tmp_path, "speculative_config:\n" + textwrap.indent(keys, " ")) == expected
+    assert len({expected, SpeculativeConfig(enable_attention_dp=True), SpeculativeConfig()}) == 3
+    with pytest.raises(ValueError, match=f"{key} is given 2 times"):
+        read(tmp_path, f"{keys}speculative_config: {{{key}: false}}")
+    with pytest.raises(ValueError, match=f"{key} must be True or False, got 2"):
+        read(tmp_path, f"{key}: 2\nspeculative_config: {{}}")
+    with pytest.warns(RuntimeWarning, match="does nothing without enable_attention_dp"):
+        SpeculativeConfig.from_dict({key: True})
+
+
 @given(
     st.builds(
         SpeculativeConfig,
         max_draft_len=st.integers(0, 64),
         speculative_model=st.none() | st.text(min_size=1) | st.sampled_from(["1e3", "null", "no"]),
         use_mtp_vanilla=st.booleans(),
+        enable_attention_dp=st.booleans(),
         relaxed_delta=st.floats(0, 1),
     )
     | st.builds(
@@ -148,6 +165,8 @@ def test_the_block_must_be_there(tmp_path, text):
         eagle_choices=st.permutations([[0], [2], [0, 0], [0, 0, 1]]),
         eagle3_layers_to_capture=st.none() | st.lists(st.integers(0, 9), min_size=1, unique=True),
         posterior_threshold=st.floats(0, 1),
+        enable_attention_dp=st.just(True),
+        enable_lm_head_tp_in_adp=st.booleans(),
     )
 )
 def test_round_trips(tmp_path_factory, config):

@@ -1,7 +1,9 @@
 """The README's code, and the examples that it points to."""
 
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -103,6 +105,28 @@ def test_a_head_is_trained_and_then_generates(monkeypatch, capsys, folder, tmp_p
     with pytest.raises(SystemExit):
         run_example(monkeypatch, "train_mtp_head.py", *training)
     assert "is in use" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "texts"),
+    [
+        (["--device", "cpu"], 6),
+        (["--device", "cpu", "--data-parallel"], 3),
+        pytest.param(["--device", "cuda"], 6, marks=pytest.mark.cuda),
+    ],
+)
+def test_the_parallel_example_gives_one_devices_text(options, texts):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = ["--standalone", "--local-addr", "127.0.0.1"]
+    process = subprocess.run(
+        [*torchrun, *loopback, ROOT / "examples" / "tensor_parallel.py", *options],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    assert "Rank 1 holds 500 of the LM head's 1001 rows" in process.stdout
+    assert process.stdout.count("(as on one device)") == texts
 
 
 def test_the_documented_loop_grows_a_tree():

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from mtp_ops.decoding.config import SpeculativeConfig
-from mtp_ops.decoding.job import Job
+from mtp_ops.decoding.model import Scores
 from mtp_ops.decoding.rows import Prompts, Rows
 from mtp_ops.ops._batch import Accepted
-from mtp_ops.ops.accept_drafts import accept_drafts
+from mtp_ops.ops.accept_drafts import accept_tokens
 from mtp_ops.ops.accept_drafts_relaxed import accept_drafts_relaxed
 from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
 from mtp_ops.ops.sample_targets import sample_targets
@@ -18,7 +18,7 @@ from mtp_ops.ops.tree_accept import tree_accept
 
 
 class Acceptor(Protocol):
-    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> tuple[Tensor, ...]:
+    def __call__(self, scores: Scores, rows: Rows, prompts: Prompts | None) -> tuple[Tensor, ...]:
         """The last fields of a ``Verdict``. With ``prompts``, every row is a context request."""
         ...
 
@@ -32,19 +32,19 @@ def _drafts(rows: Rows, prompts: Prompts | None) -> tuple[Tensor, int]:
 
 @dataclasses.dataclass(frozen=True)
 class Greedy:
-    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> Accepted:
+    def __call__(self, scores: Scores, rows: Rows, prompts: Prompts | None) -> Accepted:
         drafts, contexts = _drafts(rows, prompts)
-        return accept_drafts(logits, drafts, num_contexts=contexts)
+        return accept_tokens(scores.best().flatten(), drafts, num_contexts=contexts)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampled:
     filters: bool  # whether any request has a top-k or a top-p
 
-    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> Accepted:
+    def __call__(self, scores: Scores, rows: Rows, prompts: Prompts | None) -> Accepted:
         drafts, contexts = _drafts(rows, prompts)
         return accept_drafts_sampled(
-            logits,
+            scores.logits().flatten(0, -2),
             drafts,
             temperature=rows.temperatures,
             num_contexts=contexts,
@@ -60,14 +60,14 @@ class Sampled:
 class Relaxed:
     config: SpeculativeConfig
 
-    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> Accepted:
+    def __call__(self, scores: Scores, rows: Rows, prompts: Prompts | None) -> Accepted:
         drafts, contexts = _drafts(rows, prompts)
         ids, seq_lens, next_chunk_tokens = prompts or (None, None, None)
         return accept_drafts_relaxed(
-            logits,
+            scores.logits().flatten(0, -2),
             drafts,
             rows.deltas,
-            torch.arange(len(rows.deltas), device=logits.device),
+            torch.arange(len(rows.deltas), device=drafts.device),
             top_k=self.config.relaxed_topk,
             relaxed_delta=self.config.relaxed_delta,
             begin_think=self.config.begin_thinking_phase_token,
@@ -88,12 +88,12 @@ class TreeWalk:
     alpha: float = 1.0
     threshold: float = 0.0
 
-    def __call__(self, logits: Tensor, rows: Rows, prompts: Prompts | None) -> tuple[Tensor, ...]:
+    def __call__(self, scores: Scores, rows: Rows, prompts: Prompts | None) -> tuple[Tensor, ...]:
         nodes = rows.tokens.shape[1] if prompts is None else 1
-        logits = logits.unflatten(0, (-1, nodes))
         if self.sampled is None:
-            targets = sample_targets(logits)
+            targets = scores.best().view(-1, nodes)
         else:
+            logits = scores.logits().flatten(0, -2).unflatten(0, (-1, nodes))
             targets = sample_targets(
                 logits, rows.temperatures, self.alpha, self.threshold, rows.uniforms[:, :nodes],
                 **self.sampled.cuts(rows),
@@ -103,8 +103,8 @@ class TreeWalk:
         return paths.tokens, paths.counts, paths.nodes
 
 
-def choose(config: SpeculativeConfig, job: Job) -> Acceptor:
-    sampled = Sampled(job.sampling.filters) if job.sampling else None
+def choose(config: SpeculativeConfig, samples: bool, filters: bool) -> Acceptor:
+    sampled = Sampled(filters) if samples else None
     if config.has_trees:
         threshold, alpha = config.posterior_threshold, config.posterior_alpha
         return TreeWalk(
@@ -112,7 +112,7 @@ def choose(config: SpeculativeConfig, job: Job) -> Acceptor:
         )
     if not config.use_relaxed_acceptance_for_thinking:
         return sampled or Greedy()
-    if job.sampling:
+    if samples:
         raise ValueError(
             "do_sample=True cannot be combined with use_relaxed_acceptance_for_thinking, "
             "which is a form of greedy decoding"

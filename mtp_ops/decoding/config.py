@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,10 @@ _ALIASES = {
     "num_speculative_tokens": "max_draft_len",
     "speculative_model_dir": "speculative_model",
     "method": "decoding_type",
+    "enable_lm_tp_in_adp": "enable_lm_head_tp_in_adp",
 }
+# TensorRT-LLM has these at the top level of an options file.
+_OUTSIDE_BLOCK = ("enable_attention_dp", "enable_lm_head_tp_in_adp", "enable_lm_tp_in_adp")
 # Switches between TensorRT-LLM's implementations of the same results.
 _WITHOUT_EFFECT = ("mtp_eagle_one_model", "eagle3_one_model", "use_rejection_sampling")
 _NOT_WITH_TREES = ("use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen")
@@ -50,6 +54,8 @@ class SpeculativeConfig:
     eagle3_layers_to_capture: Sequence[int] | None = None
     posterior_threshold: float = 0.0
     posterior_alpha: float | None = None
+    enable_attention_dp: bool = False
+    enable_lm_head_tp_in_adp: bool = False
 
     def __post_init__(self) -> None:
         def check(name: str, checker: Any, **limits: int) -> None:
@@ -77,9 +83,14 @@ class SpeculativeConfig:
         check_if_given("eagle3_layers_to_capture", _layers)
         check("posterior_threshold", _sampling.check_not_negative)
         check_if_given("posterior_alpha", _sampling.check_not_negative)
+        check("enable_attention_dp", _checks.flag)
+        check("enable_lm_head_tp_in_adp", _checks.flag)
         if self.eagle_choices and self.max_draft_len:
             object.__setattr__(self, "max_draft_len", max(map(len, self.eagle_choices)))
         self._check_together()
+        if self.enable_lm_head_tp_in_adp and not self.enable_attention_dp:
+            message = "enable_lm_head_tp_in_adp does nothing without enable_attention_dp."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     @property
     def has_trees(self) -> bool:
@@ -174,9 +185,9 @@ class SpeculativeConfig:
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "SpeculativeConfig":
-        """From the ``speculative_config`` block of a TensorRT-LLM options file."""
+        """From a TensorRT-LLM options file: its ``speculative_config``, and its parallel keys."""
         try:
-            return cls.from_dict(options_file.read_block(path))
+            return cls.from_dict(options_file.read(path, _OUTSIDE_BLOCK))
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 
@@ -185,7 +196,7 @@ class SpeculativeConfig:
 
     def to_yaml(self) -> str:
         """The text of an options file that :meth:`from_yaml` reads back."""
-        return options_file.format_block(self.to_dict())
+        return options_file.format_text(self.to_dict(), _OUTSIDE_BLOCK)
 
 
 def _plain(value: object) -> object:

@@ -188,15 +188,15 @@ def _stem(
 def _pick(module: DraftModule, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """At each row's last position: the draft, the state to draft on from, and its position."""
     hidden, positions = last_rows(hidden, positions)
-    state, logits = module.read(hidden)
-    return module.in_target_vocabulary(logits.argmax(-1)), state, positions + (positions >= 0)
+    state, scores = module.read(hidden)
+    return module.in_target_vocabulary(scores.best()), state, positions + (positions >= 0)
 
 
 def _pick_and_shift(
     module: DraftModule, output: Tensor, ids: Tensor, hidden: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    state, logits = module.read(output[:, -1:])
-    token = logits.argmax(-1)
+    state, scores = module.read(output[:, -1:])
+    token = scores.best()
     return token, torch.cat([ids[:, 1:], token], 1), torch.cat([hidden[:, 1:], state], 1)
 
 

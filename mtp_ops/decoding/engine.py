@@ -58,7 +58,8 @@ class Engine:
         compile_options: Mapping[str, Any] | None,
         lock: threading.RLock,
     ) -> None:
-        self.config, self.device = config, target.device
+        self.config, self.device, self.peers = config, target.device, target.peers
+        self._shares_head = target.own_requests and target.peers.count > 1
         with torch.inference_mode(False):
             self.passes = Passes(target, _drafter(target, modules, config), config.has_trees)
         self._caches = self.passes.drafter.cache, self.passes.cache
@@ -107,9 +108,11 @@ class Engine:
 
     def rows(self, size: int) -> Rows:
         if size not in self._rows:
-            nodes, depth = self.config.nodes, self.config.max_draft_len
-            self._rows[size] = Rows.blank(size, nodes, depth, self.device)
+            self._rows[size] = self._blank_rows(size)
         return self._rows[size]
+
+    def _blank_rows(self, size: int) -> Rows:
+        return Rows.blank(size, self.config.nodes, self.config.max_draft_len, self.device)
 
     @property
     def capacity(self) -> int:
@@ -133,13 +136,17 @@ class Engine:
 
     def prefill(self, rows: Rows, texts: list[list[int]], accept: Acceptor, chunk: int) -> None:
         """A lone short prompt is padded and replayed: its launches take longer than its work."""
-        text, chunk = texts[0], min(chunk, self.passes.target.longest_pack)
+        chunk = min(chunk, self.passes.target.longest_pack)
+        text = texts[0] if texts else []
         length = bucket(max(len(text), _SHORTEST_PADDED))
-        if (
-            not self.captures
-            or len(texts) > 1
-            or length > min(_LONGEST_PADDED, chunk, self.capacity)
-        ):
+        fits = len(texts) == 1 and length <= min(_LONGEST_PADDED, chunk, self.capacity)
+        replays = self.captures and fits and not self._shares_head
+        packs = self.passes.count_packs(texts, chunk)
+        most_packs, plainly = self.peers.most("reading prompts", packs, not replays)
+        if plainly:
+            # A shared head needs every rank for each pack. Real packs overwrite these ones' work.
+            for _ in range(most_packs - packs):
+                self.passes.prefill(self._blank_rows(1), [[0]], accept, chunk)
             return self.passes.prefill(rows, texts, accept, chunk)
         if length not in self._padded:
             whole = [Piece(0, 0, length)]

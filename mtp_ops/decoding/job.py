@@ -9,6 +9,7 @@ import torch
 
 from mtp_ops.ops import _checks
 from mtp_ops.ops._sampling import check_temperature, check_top_k, check_top_p
+from mtp_ops.parallel.peers import Peers
 
 _MAX_SEED = 2**64 - 1
 # The caller's number, and which of its independent streams.
@@ -39,6 +40,10 @@ class Sampling(NamedTuple):
             _each("top_p", top_p, requests, check_top_p),
             seeds,
         )
+
+    @classmethod
+    def greedy(cls, requests: int) -> "Sampling":
+        return cls([0.0] * requests, [0] * requests, [1.0] * requests, [(0, 0)] * requests)
 
     @property
     def filters(self) -> bool:
@@ -74,6 +79,24 @@ class Job:
     def longest_total(self) -> int:
         pairs = zip(self.prompts, self.budgets, strict=True)
         return max((len(prompt) + budget for prompt, budget in pairs), default=0)
+
+    def matched(self, peers: Peers, seed: object) -> "Job":
+        """For ranks that must have the same requests. Seeds that were drawn are rank 0's."""
+        stage, sampling = "starting a generation", self.sampling
+        settings = {
+            "prompts": self.prompts,
+            "max_new_tokens": self.budgets,
+            "eos_token_id": sorted(set(self.stop_ids)),
+            "do_sample": sampling is not None,
+        }
+        if sampling is not None:
+            names = ("temperature", "top_k", "top_p", "seed")
+            settings |= zip(names, (*sampling[:3], _listed(seed)), strict=True)
+        peers.agree(stage, settings)
+        if sampling is None:
+            return self
+        seeds = [tuple(each) for each in peers.exchange(stage, sampling.seeds)[0]]
+        return dataclasses.replace(self, sampling=sampling._replace(seeds=seeds))
 
 
 def _listed(value: Any) -> Any:

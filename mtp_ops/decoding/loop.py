@@ -1,7 +1,13 @@
-"""One generation: prefills the prompts, then queues steps and reads their reports."""
+"""One generation: prefills the prompts, then queues steps and reads their reports.
+
+Ranks with collectives between them must run the same passes on the same shapes. So whatever shapes
+a pass is the largest that any of them needs, and all go on until the last has finished.
+"""
 
 import collections
+import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +15,9 @@ from torch import Tensor
 
 from mtp_ops.decoding import acceptors
 from mtp_ops.decoding.engine import Engine, bucket, reach_bucket
-from mtp_ops.decoding.job import Job, Seed
+from mtp_ops.decoding.job import Job, Sampling, Seed
 from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
+from mtp_ops.parallel.peers import Peers
 
 # Room for this many new tokens is set aside at the start; past that the cache grows.
 _FIRST_ROOM = 1024
@@ -50,12 +57,12 @@ class _Report:
         self._trees = None if trees is None else trees.to("cpu", non_blocking=trees.is_cuda)
         self._copied = torch.cuda.current_stream().record_event() if report.is_cuda else None
 
-    def read(self) -> Iterator[tuple[int, list[int], int, StepTree | None]]:
+    def read(self, peers: Peers) -> Iterator[tuple[int, list[int], int, StepTree | None]]:
         """For each request that was live: its number, its new tokens, how many were accepted, and
         its tree if that was recorded.
         """
         if self._copied is not None:
-            self._copied.synchronize()
+            peers.wait(self._copied)
         for row, (*padded, accepted) in enumerate(self._copy.tolist()):
             if tokens := [token for token in padded if token >= 0]:
                 tree = None
@@ -65,12 +72,25 @@ class _Report:
                 yield self._requests[row], tokens, accepted, tree
 
 
+class _Progress(NamedTuple):
+    wanted: int  # whether any tokens are still awaited
+    live: int  # requests
+    most_left: int  # tokens that a request may still get
+    reach: int  # of the next step
+    later_reach: int  # of the one after it
+
+
 class Generation:
     """Yields each prompt's new tokens, step by step. ``result`` has all of them so far."""
 
     def __init__(self, engine: Engine, job: Job, prefill_chunk: int, record_trees: bool) -> None:
+        own = (len(job.prompts), bool(job.sampling), bool(job.sampling and job.sampling.filters))
+        requests, samples, filters = engine.peers.most("starting a generation", *own)
+        if samples and not job.sampling:
+            job = dataclasses.replace(job, sampling=Sampling.greedy(len(job.prompts)))
         self._engine, self._job, self._prefill_chunk = engine, job, prefill_chunk
-        self._accept = acceptors.choose(engine.config, job)
+        self._accept = acceptors.choose(engine.config, bool(samples), bool(filters))
+        self._slots, self._wanted, self._ended = bucket(requests), True, False
         self._width = engine.config.max_draft_len + 1
         self._overhang, self._records_trees = engine.passes.drafter.overhang, record_trees
         self._stop_ids = set(job.stop_ids)
@@ -85,44 +105,67 @@ class Generation:
         return self
 
     def __next__(self) -> list[list[int]]:
-        if not self._live:
+        if self._ended:
             raise StopIteration
-        with self._engine.working():
-            if self._claim is None:
-                self._claim = object()
-                self._engine.owner = None
-                self._start()
-            elif self._engine.owner is self._claim:
-                self._engine.owner = None  # stays so if a step fails half-way
-                self._queue_steps()
-            else:
+        engine, was_live = self._engine, bool(self._live)
+        with engine.working():
+            progress = self._progress()
+            if not progress.wanted:
+                self._ended = True
+                raise StopIteration
+            if self._claim is not None and engine.owner is not self._claim:
                 raise RuntimeError(
                     "this stream cannot go on: it failed, or the decoder has since begun another "
                     "generation, which took over its caches"
                 )
-            new_tokens = self._read_report()
-            self._engine.owner = self._claim
-        if not self._live:
+            engine.owner = None  # stays so if a step fails half-way
+            with engine.peers.in_collectives():
+                if self._claim is None:
+                    self._claim = object()
+                    self._start()
+                else:
+                    self._queue_steps(progress)
+                new_tokens = self._read_report()
+            engine.owner = self._claim
+        if was_live and not self._live:
             self.result.stats.warn_if_useless()
         return new_tokens
+
+    def close(self) -> None:
+        """Ends the stream. If other ranks still need this one, it first steps until they end."""
+        self._wanted = False
+        for _ in self:
+            pass
+
+    def _progress(self) -> _Progress:
+        """The most of any rank."""
+        budgets, tokens, live = self._job.budgets, self.result.tokens, self._live
+        own = _Progress(
+            self._wanted and bool(live),
+            len(live),
+            max((budgets[request] - len(tokens[request]) for request in live), default=0),
+            self._reach(0),
+            self._reach(self._width),
+        )
+        return _Progress(*self._engine.peers.most("taking a step", *own))
 
     def _reach(self, new_tokens: int) -> int:
         """Above every position in a step that starts after so many more tokens. The target
         needs room for every node, and the drafter goes on from the K + 1 that may be accepted.
         """
         job, tokens = self._job, self.result.tokens
-        longest = max(
+        lengths = (
             len(job.prompts[r]) + min(len(tokens[r]) + new_tokens, job.budgets[r])
             for r in self._live
         )
+        longest = max(lengths, default=0)
         return reach_bucket(longest + max(self._engine.config.nodes, self._width + self._overhang))
 
     def _start(self) -> None:
         engine, job = self._engine, self._job
-        self._slots = bucket(len(job.prompts))
-        capacity = max(
-            self._reach(_FIRST_ROOM), reach_bucket(max(map(len, job.prompts)) + self._overhang)
-        )
+        longest_prompt = max(map(len, job.prompts), default=0)
+        needed = max(self._reach(_FIRST_ROOM), reach_bucket(longest_prompt + self._overhang))
+        [capacity] = engine.peers.most("setting memory aside", needed)
         engine.assign(self._slots, capacity)
         self._rows, self._requests = engine.rows(self._slots), list(range(self._slots))
         self._rows.reset(job)
@@ -143,13 +186,12 @@ class Generation:
         if self._uniforms:
             self._uniforms.fill(self._rows.uniforms, self._rows.slots)
 
-    def _queue_steps(self) -> None:
+    def _queue_steps(self, progress: _Progress) -> None:
         """A GPU is kept one step ahead of the host, unless that step is sure to be needless."""
-        engine, budgets, tokens = self._engine, self._job.budgets, self.result.tokens
-        most_left = max(budgets[request] - len(tokens[request]) for request in self._live)
-        self._drop_finished_rows()
-        while len(self._reports) < min(2 if engine.captures else 1, most_left):
-            reach = self._reach(len(self._reports) * self._width)
+        engine = self._engine
+        self._drop_finished_rows(progress.live)
+        while len(self._reports) < min(2 if engine.captures else 1, progress.most_left):
+            reach = progress.later_reach if self._reports else progress.reach
             if reach > engine.capacity:
                 engine.resize(self._slots, reach)
                 self._place_rows()
@@ -159,8 +201,8 @@ class Generation:
             engine.step(rows, self._accept, reach)
             self._reports.append(_Report(rows.report, self._requests, trees))
 
-    def _drop_finished_rows(self) -> None:
-        size = bucket(max(len(self._live), _SMALLEST_SHRUNK_BATCH))
+    def _drop_finished_rows(self, live: int) -> None:
+        size = bucket(max(live, _SMALLEST_SHRUNK_BATCH))
         requests = self._requests
         if 2 * size <= len(requests):
             kept = sorted(range(len(requests)), key=lambda row: requests[row] not in self._live)[
@@ -172,7 +214,7 @@ class Generation:
 
     def _read_report(self) -> list[list[int]]:
         new_tokens: list[list[int]] = [[] for _ in self._job.prompts]
-        for request, tokens, accepted, tree in self._reports.popleft().read():
+        for request, tokens, accepted, tree in self._reports.popleft().read(self._engine.peers):
             if tree is not None:
                 self.result.trees[request].append(tree)
             so_far = self.result.tokens[request]

@@ -3,12 +3,28 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mtp_ops.decoding.kv_cache import EntryShapes, LayerCache
+from mtp_ops.parallel.peers import ALONE, Peers
+
+
+class Scores(NamedTuple):
+    """A head and its input. A sharded head finds the best tokens without gathering the logits."""
+
+    head: Callable[[Tensor], Tensor]
+    hidden: Tensor
+
+    def logits(self) -> Tensor:
+        return self.head(self.hidden)
+
+    def best(self) -> Tensor:
+        if hasattr(self.head, "argmax"):
+            return self.head.argmax(self.hidden)
+        return torch.ops.mtp.argmax(self.logits())
 
 
 class Layer(Protocol):
@@ -33,6 +49,8 @@ class Target:
     device: torch.device
     why_not_captured: str | None = None
     longest_pack: int = sys.maxsize  # the most prompt tokens that it has memory for in one pass
+    peers: Peers = ALONE  # the ranks whose passes have collectives with this one's
+    own_requests: bool = True  # or else every rank has the same
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,10 +69,10 @@ class DraftModule:
     merge: Callable[[list[Tensor]], Tensor] | None = None  # of those into one state
     d2t: Tensor | None = None  # for a reduced head: what to add to a row to get its token
 
-    def read(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the last layer's output: the state to draft on from, and the logits."""
+    def read(self, hidden: Tensor) -> tuple[Tensor, Scores]:
+        """Of the last layer's output: the state to draft on from, and the scores."""
         normed = self.norm(hidden)
-        return normed if self.feeds_normed else hidden, self.head(normed)
+        return normed if self.feeds_normed else hidden, Scores(self.head, normed)
 
     def in_target_vocabulary(self, rows: Tensor) -> Tensor:
         return rows if self.d2t is None else rows + self.d2t[rows]

@@ -13,7 +13,7 @@ from mtp_ops.decoding.acceptors import Acceptor
 from mtp_ops.decoding.compiling import EAGER, Runner
 from mtp_ops.decoding.drafters import Drafter
 from mtp_ops.decoding.kv_cache import KVCache
-from mtp_ops.decoding.model import Target
+from mtp_ops.decoding.model import Scores, Target
 from mtp_ops.decoding.placement import Grid, Pack, Piece
 from mtp_ops.decoding.rows import Prompts, Rows, Verdict, commit
 from mtp_ops.ops.cached_attention import TreeMask
@@ -44,6 +44,9 @@ class Passes:
         drafts = self.drafter.after_step(run, rows, verdict, grid)
         run(commit, rows, verdict.accepted, verdict.counts, drafts, self.is_stop)
 
+    def count_packs(self, texts: list[list[int]], chunk: int) -> int:
+        return sum(1 for _ in _packs([len(text) for text in texts], chunk, self.drafter.window))
+
     def prefill(self, rows: Rows, texts: list[list[int]], accept: Acceptor, chunk: int) -> None:
         """Not compiled, since its shapes are new with every prompt."""
         device = self.target.device
@@ -66,8 +69,8 @@ class Passes:
         hidden = target.embed(prompts.ids[None])
         hidden, taps = self._layers(EAGER, hidden, target.rotary(hidden, pack.positions), pack)
         hidden = target.norm(hidden)
-        logits = target.head(hidden[0, prompts.seq_lens.cumsum(0) - 1])
-        verdict = Verdict(hidden, taps, *accept(logits, rows, prompts))
+        scores = Scores(target.head, hidden[0, prompts.seq_lens.cumsum(0) - 1])
+        verdict = Verdict(hidden, taps, *accept(scores, rows, prompts))
         reach = rows.starts.new_empty(max(p.end for p in pack.pieces) + self.drafter.overhang, 0)
         drafts = self.drafter.after_prompts(rows, verdict, prompts, pack, reach)
 
@@ -103,7 +106,8 @@ def _packs(lengths: list[int], chunk: int, overlap: int) -> Iterator[list[Piece]
             pieces, room = [], chunk
         pieces.append(Piece(request, first, length - first))
         room -= length - first
-    yield pieces
+    if pieces:
+        yield pieces
 
 
 def _embed(target: Target, rows: Rows, depths: Tensor | None = None) -> tuple[Tensor, Any, Tensor]:
@@ -122,4 +126,4 @@ def _embed_trees(target: Target, rows: Rows) -> tuple[Tensor, Any, Tensor, Tenso
 
 def _verify(target: Target, accept: Acceptor, hidden: Tensor, rows: Rows) -> tuple[Tensor, ...]:
     hidden = target.norm(hidden)
-    return hidden, *accept(target.head(hidden).flatten(0, 1), rows, None)
+    return hidden, *accept(Scores(target.head, hidden), rows, None)

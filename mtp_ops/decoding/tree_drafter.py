@@ -42,8 +42,8 @@ class TreeDrafter(ReusedModule):
 
 def _expand(module: DraftModule, hidden: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The states to draft on from, and each node's best children."""
-    state, logits = module.read(hidden)
-    logprobs, ids = topk_logprobs(logits, k)
+    state, scores = module.read(hidden)
+    logprobs, ids = topk_logprobs(scores.logits(), k)
     return state, logprobs, module.in_target_vocabulary(ids)
 
 

@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from mtp_ops import _torch_compat
 from mtp_ops.decoding.kv_cache import LayerCache
 from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.mtp_module import MtpModule
+from mtp_ops.hf.sharding import Mode, Sharding
+from mtp_ops.parallel.groups import uses_nccl
+from mtp_ops.parallel.peers import peers_of
 
 DrafterModule = MtpModule | EagleModule
 
@@ -69,7 +73,10 @@ class _Layer(nn.Module):
         if self.latent:
             self.entry_shapes = (1, attention.kv_lora_rank), (1, attention.qk_rope_head_dim)
         else:
-            shape = (config.num_key_value_heads, attention.head_dim)
+            # Not the config's number, since a rank may hold only some of the heads.
+            width = getattr(attention.k_proj, "out_features", None)
+            heads = width // attention.head_dim if width else config.num_key_value_heads
+            shape = (heads, attention.head_dim)
             self.entry_shapes = shape, shape
         # Renamed after 5.17, where the new name would vanish into **kwargs.
         parameters = inspect.signature(attention.forward).parameters
@@ -89,6 +96,11 @@ def check_model(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel) or not hasattr(model, "lm_head"):
         raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
     family_of(model.config)
+    if any(_torch_compat.local_part(weight) is not weight for weight in model.parameters()):
+        raise ValueError(
+            "the model holds DTensors; to shard it, pass device_mesh to "
+            "SpeculativeDecoder.from_pretrained"
+        )
     devices = {str(weight.device) for weight in model.parameters()}
     hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
     if len(devices) > 1 or hooked or model.device.type not in ("cpu", "cuda"):
@@ -166,7 +178,9 @@ def adapt(
 ) -> tuple[Target, list[DraftModule]]:
     config = _with_our_attention(model.config)
     config._experts_implementation, limits = _choose_experts(model)
-    trunk = model.get_decoder()
+    trunk, sharding = model.get_decoder(), Sharding.of(model)
+    if sharding.group is not None and not uses_nccl(sharding.group):
+        limits["why_not_captured"] = "only NCCL's collectives can be captured"
     target = Target(
         trunk.embed_tokens,
         trunk.rotary_emb,
@@ -178,6 +192,8 @@ def adapt(
         width=config.hidden_size,
         dtype=model.dtype,
         device=model.device,
+        peers=peers_of(sharding.group),
+        own_requests=sharding.mode is not Mode.TENSOR_PARALLEL,
         **limits,
     )
     return target, [_adapt_drafter(module, target, config) for module in modules]

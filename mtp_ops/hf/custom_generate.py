@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from mtp_ops.decoding.loop import Generation
+from mtp_ops.parallel.peers import Peers
 
 # In the order in which the op applies them.
 _WARPERS = {
@@ -143,25 +144,29 @@ def run(
     config: Any,
     seed: object,
     inputs: dict[str, Any],
+    peers: Peers,
 ) -> Any:
     dropped = _dropped_arguments()
     streamer = dropped["streamer"]
     try:
-        if dropped["assistant_model"] is not None:
-            raise _refuse("assistant_model", "; the decoder has its own drafter")
         length = input_ids.shape[1]
+        with peers.sharing_errors():
+            if dropped["assistant_model"] is not None:
+                raise _refuse("assistant_model", "; the decoder has its own drafter")
+            prompts = _prompts(input_ids, inputs)
+            sampling = _sampling_settings(config, processors, length)
         stops = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
         limits = [c for c in criteria if type(c) is transformers.MaxLengthCriteria]
         others = transformers.StoppingCriteriaList(c for c in criteria if c not in stops + limits)
         stop_ids = [token for c in stops for token in c.eos_token_id.flatten().tolist()]
         generation = stream(
-            _prompts(input_ids, inputs),
+            prompts,
             max_new_tokens=max(
                 min([c.max_length for c in limits] or [config.max_length]) - length, 1
             ),
             eos_token_id=stop_ids,
             seed=seed,
-            **_sampling_settings(config, processors, length),
+            **sampling,
         )
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         columns = _columns(generation, stop_ids, padding)
@@ -172,6 +177,7 @@ def run(
             kept.append(column)
             if streamer is not None:
                 streamer.put(torch.tensor(column, device="cpu"))
+        generation.close()
     finally:
         if streamer is not None:
             streamer.end()  # after an error too, or a reader in another thread would wait for ever

@@ -15,12 +15,15 @@ from mtp_ops.decoding.engine import Engine
 from mtp_ops.decoding.job import Job, Sampling
 from mtp_ops.decoding.loop import Generation
 from mtp_ops.decoding.results import GenerationResult, Statistics
-from mtp_ops.hf import adapter, custom_generate, loading
+from mtp_ops.hf import adapter, custom_generate, loading, sharding
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import sliding_window
 from mtp_ops.hf.fingerprint import Fingerprint
+from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.ops import _checks
+from mtp_ops.parallel.groups import Ranks, group_of
+from mtp_ops.parallel.peers import peers_of
 
 DEFAULT_PREFILL_CHUNK = 2048
 
@@ -43,24 +46,23 @@ class SpeculativeDecoder:
         compile_options: Mapping[str, Any] | None = None,
         prefill_chunk_size: int = DEFAULT_PREFILL_CHUNK,
     ) -> None:
-        config = _check_config(config)
-        adapter.check_model(model)
-        _check_markers(config, model.config.vocab_size)
-        self._options = dict(compile_options or {}) if _checks.flag("compile", compile) else None
-        if (compile_options or {}).get("screen") is not None:
-            raise ValueError(
-                "compile_options cannot set screen, which would apply to drafts and verification "
-                "alike; use the config's draft_screen and verify_screen"
-            )
-        self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
-        if mtp_modules is None:
-            revision = {"revision": getattr(model.config, "_commit_hash", None)}
-            source = loading.DrafterSource(model.config, model.name_or_path, config, revision)
-            source.warn_if_for_another(model)
-            mtp_modules = source.load(model)
-        if config.max_draft_len and not mtp_modules:
-            raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
-        _check_drafter(mtp_modules, model, config)
+        self._sharding = Sharding.of(model)
+        self._peers = peers_of(self._sharding.group)
+        with self._peers.sharing_errors():
+            config = _check_config(config)
+            adapter.check_model(model)
+            self._sharding.check_config(config)
+            _check_markers(config, model.config.vocab_size)
+            self._options = _check_options(compile, compile_options)
+            self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
+            if mtp_modules is None:
+                mtp_modules = _load_drafter(model, config)
+            _check_drafter(mtp_modules, model, config)
+        if self._peers.count > 1:
+            own = {"compile": compile, "prefill_chunk_size": self._prefill_chunk}
+            own |= {f"the compile option {k}": v for k, v in (self._options or {}).items()}
+            own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
+            self._peers.agree("making a decoder", own)
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
         self.last_stats: Statistics | None = None  # of the latest generation, however it was called
         self._lock = threading.RLock()
@@ -74,25 +76,36 @@ class SpeculativeDecoder:
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | int | None = None,
         compile: bool = True,
+        *,
+        device_mesh: Ranks | None = None,
         **options: Any,
     ) -> "SpeculativeDecoder":
         """From safetensors, with no remote code. By default in the stored dtype, on a GPU if any.
 
         ``options`` are the constructor's, or the hub's ``revision``, ``subfolder``, ``token``,
-        ``cache_dir`` and ``local_files_only``.
+        ``cache_dir`` and ``local_files_only``. With a ``device_mesh``, all of its ranks must call
+        this. They run tensor-parallel, or data-parallel if the config has ``enable_attention_dp``.
         """
+        group = None if device_mesh is None else group_of(device_mesh)
+        peers = peers_of(group)
         hub_options = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
-        if unknown := options.keys() - {"compile_options", "prefill_chunk_size"}:
-            raise TypeError(
-                f"from_pretrained does not take {', '.join(sorted(unknown))}; to load a model "
-                f"your own way, pass it to SpeculativeDecoder(model, config)"
-            )
-        config = _check_config(config)
+        with peers.sharing_errors():
+            if unknown := options.keys() - {"compile_options", "prefill_chunk_size"}:
+                raise TypeError(
+                    f"from_pretrained does not take {', '.join(sorted(unknown))}; to load a model "
+                    f"your own way, pass it to SpeculativeDecoder(model, config)"
+                )
+            config = _check_config(config)
+        peers.agree("loading a model", _shared_settings(config))
         if device is None:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        model, modules = loading.load(
-            os.fspath(name_or_folder), config, dtype or "auto", torch.device(device), hub_options
-        )
+            usual = "cuda" if torch.cuda.is_available() else "cpu"
+            device = getattr(device_mesh, "device_type", usual)
+        with peers.sharing_errors():
+            model, modules = loading.load(
+                os.fspath(name_or_folder), config, dtype or "auto", torch.device(device),
+                hub_options, Sharding.asked_for(config, group),
+            )  # fmt: skip
+        peers.exchange("finishing the load", None)
         return cls(model, config, mtp_modules=modules, compile=compile, **options)
 
     @property
@@ -144,23 +157,22 @@ class SpeculativeDecoder:
         """
         if eos_token_id is None:
             eos_token_id = self._model.generation_config.eos_token_id
-        with self._lock:
-            engine = self._engine()
         stop_ids = [] if eos_token_id is None else eos_token_id
-        job = Job.checked(prompts, max_new_tokens, stop_ids, engine.passes.target.vocabulary)
-        window = sliding_window(self._model.config)
-        if window is not None and job.longest_total - 1 > window:
-            raise ValueError(
-                f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
-                f"decoder does not go past the model's sliding_window of {window}"
-            )
-        if _checks.flag("do_sample", do_sample):
-            sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)
-            job = dataclasses.replace(job, sampling=sampling)
-        else:
-            _check_unused(temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1))
-        record = _checks.flag("record_trees", record_trees)
-        generation = Generation(engine, job, self._prefill_chunk, record)
+        with self._lock:
+            with self._peers.sharing_errors():
+                engine = self._engine()
+                vocabulary = engine.passes.target.vocabulary
+                job = Job.checked(prompts, max_new_tokens, stop_ids, vocabulary)
+                _check_window(job, sliding_window(self._model.config))
+                if _checks.flag("do_sample", do_sample):
+                    sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)
+                    job = dataclasses.replace(job, sampling=sampling)
+                else:
+                    _check_unused(temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1))
+                record = _checks.flag("record_trees", record_trees)
+            if self._sharding.mode is Mode.TENSOR_PARALLEL:
+                job = job.matched(self._peers, seed)
+            generation = Generation(engine, job, self._prefill_chunk, record)
         self.last_stats = generation.result.stats
         return generation
 
@@ -180,7 +192,7 @@ class SpeculativeDecoder:
         with self._lock:
             return custom_generate.run(
                 self.stream, input_ids, logits_processor, stopping_criteria, generation_config,
-                seed, model_kwargs,
+                seed, model_kwargs, self._peers,
             )  # fmt: skip
 
     def _engine(self) -> Engine:
@@ -209,9 +221,32 @@ def _check_config(config: object) -> SpeculativeConfig:
     return config or SpeculativeConfig()
 
 
+def _shared_settings(config: SpeculativeConfig) -> dict[str, Any]:
+    """Each machine may keep the drafter in another folder."""
+    return config.to_dict() | {"speculative_model": config.speculative_model and "given"}
+
+
+def _check_options(compile: object, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if (options or {}).get("screen") is not None:
+        raise ValueError(
+            "compile_options cannot set screen, which would apply to drafts and verification "
+            "alike; use the config's draft_screen and verify_screen"
+        )
+    return dict(options or {}) if _checks.flag("compile", compile) else None
+
+
+def _load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[DrafterModule]:
+    revision = {"revision": getattr(model.config, "_commit_hash", None)}
+    source = loading.DrafterSource(model.config, model.name_or_path, config, revision)
+    source.warn_if_for_another(model)
+    return source.load(model)
+
+
 def _check_drafter(
     modules: Sequence[DrafterModule], model: PreTrainedModel, config: SpeculativeConfig
 ) -> None:
+    if config.max_draft_len and not modules:
+        raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
     vocabulary = model.config.vocab_size
     for module in modules:
         if isinstance(module, EagleModule):
@@ -239,6 +274,14 @@ def _check_markers(config: SpeculativeConfig, vocabulary: int) -> None:
                 raise ValueError(
                     f"{name} is {getattr(config, name)}, but the model has {vocabulary} tokens"
                 )
+
+
+def _check_window(job: Job, window: int | None) -> None:
+    if window is not None and job.longest_total - 1 > window:
+        raise ValueError(
+            f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
+            f"decoder does not go past the model's sliding_window of {window}"
+        )
 
 
 def _check_unused(**settings: tuple[object, float]) -> None:

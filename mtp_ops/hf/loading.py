@@ -16,6 +16,7 @@ from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_source, first_
 from mtp_ops.hf.eagle_weights import EagleSource, holds_eagle
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.mtp_weights import count_modules, find_modules, load_module
+from mtp_ops.hf.sharding import Sharding
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _REPORT_FAULTS = ("MISSING", "MISMATCH", "CONVERSION")
@@ -81,13 +82,18 @@ class DrafterSource:
                 f"The MTP weights come from {self._checkpoint.source}, whose model is not this "
                 f"one, so few drafts may pass. Name their folder in speculative_model.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def load(self, model: PreTrainedModel) -> Sequence[DrafterModule]:
-        if self._eagle:
-            return self._eagle.load(model)
-        return [load_module(self._checkpoint, model, self._layout, i) for i in range(self._count)]
+        """Sharded as the model is."""
+        modules: Sequence[DrafterModule] = (
+            self._eagle.load(model)
+            if self._eagle
+            else [load_module(self._checkpoint, model, self._layout, i) for i in range(self._count)]
+        )
+        Sharding.of(model).shard_drafter(modules, model.config)
+        return modules
 
 
 def _dequantised(
@@ -143,10 +149,12 @@ def load(
     dtype: torch.dtype | str,
     device: torch.device,
     hub_options: Mapping[str, Any],
+    sharding: Sharding,
 ) -> tuple[PreTrainedModel, Sequence[DrafterModule]]:
     check_source(source)
     model_config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
     family_of(model_config)
+    sharding.check_model(model_config)
     checkpoint = Checkpoint(source, hub_options)
     drafter = DrafterSource(model_config, source, config, hub_options, checkpoint)
     if checkpoint.is_fp8 or getattr(model_config, "quantization_config", None):
@@ -165,5 +173,6 @@ def load(
     if not checkpoint.is_fp8:
         checkpoint.refuse_if_not_floats(sorted(checkpoint.files.keys() & model.state_dict().keys()))
     model.name_or_path = model.config.name_or_path = source
+    sharding.shard_model(model)
     model.to(device)
     return model, drafter.load(model)

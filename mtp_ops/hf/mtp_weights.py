@@ -65,7 +65,7 @@ def load_module(
     )
     for name in (f"{prefix}{owner}weight" for owner in _VOCABULARY_COPIES):
         if name in checkpoint.files:
-            expected = model.lm_head.weight.shape
+            expected = model.get_input_embeddings().weight.shape
             check_shape(name, checkpoint.shape(name), expected, "sharing the model's vocabulary")
 
     buffers = dict(module.named_buffers())  # the router's bias, which stays in fp32
@@ -81,7 +81,7 @@ def load_module(
             part.copy_(weight)
     module.load_state_dict(state, assign=True)
     # As the target's, so that its layer and theirs share a compilation.
-    return module.eval().requires_grad_(model.lm_head.weight.requires_grad)
+    return module.eval().requires_grad_(model.get_decoder().norm.weight.requires_grad)
 
 
 def _stored_pieces(checkpoint: Checkpoint, name: str, blank: Tensor) -> list[str]:

@@ -1,0 +1,177 @@
+"""Leaves each rank its part of a model and of its drafter, in place."""
+
+import dataclasses
+import enum
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
+
+from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.hf.eagle_module import EagleModule
+from mtp_ops.hf.families import DENSE_FAMILIES
+from mtp_ops.hf.mtp_module import MtpModule
+from mtp_ops.parallel.collectives import all_reduce
+from mtp_ops.parallel.layers import COLUMN_MULTIPLE, DataParallelHead, OutputShardedLinear, copy_of
+from mtp_ops.parallel.peers import peers_of
+
+_OF_LAYERS = "layers.*."
+
+
+class Mode(enum.Enum):
+    INDEPENDENT = enum.auto()  # nothing is shared
+    TENSOR_PARALLEL = enum.auto()  # the same requests; layers and head are sharded
+    SHARED_HEAD = enum.auto()  # requests of its own; only the head is sharded
+
+
+class _SharedHead(DataParallelHead):
+    """In a compiled step all ranks have as many rows. Elsewhere they agree on a size each time."""
+
+    def __init__(self, linear: nn.Linear, group: ProcessGroup) -> None:
+        super().__init__(linear, group, max_rows=1)
+
+    def padded_size(self, rows: int) -> int:
+        if torch.compiler.is_compiling():
+            return rows
+        return peers_of(self.group).most("running the LM head", rows)[0]
+
+
+class _SummedLinear(nn.Module):
+    """transformers' "rowwise": the input is already this rank's columns."""
+
+    def __init__(self, linear: nn.Linear, columns: slice, group: ProcessGroup) -> None:
+        super().__init__()
+        self.weight: Any = copy_of(linear.weight, slice(None), columns)
+        self.bias, self.group = copy_of(linear.bias), group
+
+    def forward(self, input: Tensor) -> Tensor:
+        total = all_reduce(F.linear(input, self.weight), self.group)
+        return total if self.bias is None else total + self.bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharding:
+    mode: Mode = Mode.INDEPENDENT
+    group: Any = None  # None if the ranks are independent
+
+    @classmethod
+    def asked_for(cls, config: SpeculativeConfig, group: ProcessGroup | None) -> "Sharding":
+        if group is not None and not config.enable_attention_dp:
+            return cls(Mode.TENSOR_PARALLEL, group)
+        if group is not None and config.enable_lm_head_tp_in_adp and group.size() > 1:
+            return cls(Mode.SHARED_HEAD, group)
+        return cls()
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Sharding":
+        head = getattr(model, "lm_head", None)
+        if isinstance(head, _SharedHead):
+            return cls(Mode.SHARED_HEAD, head.group)
+        if isinstance(head, OutputShardedLinear):
+            return cls(Mode.TENSOR_PARALLEL, head.group)
+        return cls()
+
+    def check_config(self, config: SpeculativeConfig) -> None:
+        shares_head = config.enable_attention_dp and config.enable_lm_head_tp_in_adp
+        if self.mode is Mode.INDEPENDENT:
+            if shares_head:
+                warnings.warn(
+                    "enable_lm_head_tp_in_adp does nothing on one rank; pass from_pretrained a "
+                    "device_mesh with several.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        elif Sharding.asked_for(config, self.group) != self:
+            loaded = "with" if self.mode is Mode.SHARED_HEAD else "without"
+            raise ValueError(
+                f"the model was sharded {loaded} enable_attention_dp and enable_lm_head_tp_in_adp, "
+                f"so the config must say the same"
+            )
+
+    def check_model(self, config: Any) -> None:
+        """By the model's config, so that a misfit is refused before a long load."""
+        if self.mode is not Mode.TENSOR_PARALLEL:
+            return
+        if config.model_type not in DENSE_FAMILIES:
+            raise ValueError(
+                f"tensor parallelism takes {', '.join(DENSE_FAMILIES)}, not {config.model_type!r}; "
+                f"use enable_attention_dp with enable_lm_head_tp_in_adp"
+            )
+        if config.num_key_value_heads < self.group.size():
+            raise ValueError(
+                f"each of the {self.group.size()} ranks needs a key-value head, but "
+                f"num_key_value_heads is {config.num_key_value_heads}"
+            )
+        _layer_plan(config)
+
+    def shard_model(self, model: PreTrainedModel) -> None:
+        if self.mode is Mode.TENSOR_PARALLEL:
+            for layer in model.get_decoder().layers:
+                self._shard_layer(layer, model.config)
+        model.lm_head = self._head(model.lm_head)
+
+    def shard_drafter(self, modules: Sequence[MtpModule | EagleModule], config: Any) -> None:
+        """An EAGLE drafter's layers stay whole."""
+        for module in modules:
+            if isinstance(module, EagleModule):
+                module.lm_head = module.lm_head and self._head(module.lm_head)
+            elif self.mode is Mode.TENSOR_PARALLEL:
+                self._shard_layer(module.layer, config)
+                module.stem.eh_proj = self._head(module.stem.eh_proj)
+
+    def _head(self, linear: nn.Linear) -> Any:
+        if self.mode is Mode.INDEPENDENT:
+            return linear
+        kind = _SharedHead if self.mode is Mode.SHARED_HEAD else OutputShardedLinear
+        return kind(linear, self.group)
+
+    def _shard_layer(self, layer: nn.Module, config: Any) -> None:
+        """Attention is cut between key-value heads, and the MLP between the kernels' vectors."""
+        for name, style in _layer_plan(config).items():
+            linear: Any = layer.get_submodule(name)
+            size = linear.out_features if style == "colwise" else linear.in_features
+            by_heads = name.startswith("self_attn.")
+            own = self._part(
+                size, size // config.num_key_value_heads if by_heads else COLUMN_MULTIPLE
+            )
+            if style == "rowwise":
+                layer.set_submodule(name, _SummedLinear(linear, own, self.group))
+            else:
+                linear.weight, linear.bias = copy_of(linear.weight, own), copy_of(linear.bias, own)
+                linear.out_features = len(linear.weight)
+
+    def _part(self, size: int, unit: int) -> slice:
+        """As even as whole units allow."""
+        rank, ranks, units = dist.get_rank(self.group), self.group.size(), -(-size // unit)
+        return slice(units * rank // ranks * unit, units * (rank + 1) // ranks * unit)
+
+
+def _layer_plan(config: Any) -> dict[str, str]:
+    """transformers' plan, for one layer. Its own DTensor layers refuse sizes that do not divide."""
+    plan = {
+        name.removeprefix(_OF_LAYERS): style
+        for name, style in (config.base_model_tp_plan or {}).items()
+        if name.startswith(_OF_LAYERS) and not style.startswith("replicated")
+    }
+    if not plan or set(plan.values()) - {"colwise", "rowwise"}:
+        raise ValueError(f"the model's base_model_tp_plan must be colwise and rowwise, got {plan}")
+    return plan
+
+
+def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:
+    """What tells this model from another, and is whole on every rank."""
+    trunk = model.get_decoder()
+    samples = (trunk.norm.weight, trunk.embed_tokens.weight[-1])
+    return {
+        "the model's dtype": model.dtype,
+        "the model's device type": model.device.type,
+        "the model's shape": (len(trunk.layers), *trunk.embed_tokens.weight.shape),
+        "a sample of the model's weights": [sample[:8].tolist() for sample in samples],
+        "the drafter's modules": [type(module).__name__ for module in modules],
+    }

@@ -1,0 +1,312 @@
+"""The decoder on real ranks: tensor-parallel, and data-parallel with a shared head."""
+
+import os
+import threading
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import ranks
+import torch
+import transformers
+from checkpoints import PROMPTS, Script, checkpoint, load, plain
+from eagles import eagle
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import compile_passes
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.decoding import engine, loop
+from mtp_ops.ops import _capture
+
+COUNT = 14
+# Nothing here divides by 3, nor the vocabulary by 2 or 4.
+UNEVEN = {
+    "vocab_size": 97,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "intermediate_size": 100,
+}
+SHARED_HEAD = {"enable_attention_dp": True, "enable_lm_head_tp_in_adp": True}
+TREE = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 3, "max_total_draft_tokens": 7}
+RELAXED = {
+    "use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 40, "relaxed_delta": 0.5,
+    "begin_thinking_phase_token": 9, "end_thinking_phase_token": 10,
+}  # fmt: skip
+# By rank: unequal in number, in length and in when they end. One rank has none.
+REQUESTS = [
+    ([*PROMPTS, *([token, 3] for token in range(9))], [20, 3, 14, 0, *[2] * 8]),
+    ([], []),
+    ([PROMPTS[2] * 2], [30]),
+    ([[7]], [1]),
+]
+
+
+def sharded(mesh, folder, compile=False, dtype=None, **settings):
+    return SpeculativeDecoder.from_pretrained(
+        folder, SpeculativeConfig(**settings), dtype, compile=compile, device_mesh=mesh,
+        prefill_chunk_size=16,
+    )  # fmt: skip
+
+
+def assert_as_alone(ours, alone, *arguments, **settings):
+    """The same text, from the same drafts."""
+    results = [each.generate(*arguments, **settings, record_trees=True) for each in (ours, alone)]
+    assert results[0].tokens == results[1].tokens
+    assert results[0].trees == results[1].trees
+    return results[0].tokens
+
+
+def _tensor_parallel(mesh, cases):
+    for folder, settings in cases:
+        ours, alone = sharded(mesh, folder, **settings), load(folder, mesh.device_type, **settings)
+        tokens = assert_as_alone(ours, alone, PROMPTS, COUNT)
+        if settings != RELAXED:
+            assert tokens == [plain(alone.model, prompt, COUNT) for prompt in PROMPTS]
+            assert_as_alone(ours, alone, PROMPTS, COUNT, do_sample=True, top_k=20, seed=3)
+        assert plain(ours.model, PROMPTS[0], 4) == plain(alone.model, PROMPTS[0], 4)
+        sizes = [
+            sum(weight.numel() for weight in each.model.model.layers.parameters())
+            for each in (ours, alone)
+        ]
+        assert sizes[0] < 0.55 * sizes[1]
+
+
+@pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), (4, "cpu"), ranks.on_gpu(2)])
+def test_tensor_parallel_text_and_drafts_are_one_devices(count, device):
+    cases = {
+        2: [
+            (checkpoint("llama", attention_bias=True, mlp_bias=True, **UNEVEN), {}),
+            (checkpoint("llama"), {"speculative_model": str(eagle(3)), **TREE}),
+            (checkpoint("mistral"), RELAXED),
+        ],
+        3: [(checkpoint("qwen2", tie_word_embeddings=True, **UNEVEN), TREE)],
+        4: [(checkpoint("qwen3", 2, **UNEVEN), {})],
+    }
+    ranks.run(count, _tensor_parallel, cases[count], device=device)
+
+
+def _unseeded(mesh, folder):
+    torch.manual_seed(mesh.get_local_rank())
+    decoder = sharded(mesh, folder)
+    texts = [decoder.generate(PROMPTS, COUNT, do_sample=True).tokens for _ in range(2)]
+    everyones = [None] * mesh.size()
+    torch.distributed.all_gather_object(everyones, texts)
+    assert everyones == [texts] * mesh.size()
+    assert texts[0] != texts[1]
+
+
+def test_sampling_agrees_without_a_seed():
+    ranks.run(2, _unseeded, checkpoint("llama"))
+
+
+def _data_parallel(mesh, cases):
+    rank, device = mesh.get_local_rank(), mesh.device_type
+    engine.MIN_REACH, loop._FIRST_ROOM = 16, 4  # so that the cache grows
+    for folder, settings in cases:
+        ours, alone = (
+            sharded(mesh, folder, **SHARED_HEAD, **settings),
+            load(folder, device, **settings),
+        )
+        assert len(ours.model.lm_head.weight) < len(alone.model.lm_head.weight)
+        for turn in range(2):
+            assert_as_alone(ours, alone, *REQUESTS[(rank + turn) % 4])
+        if settings != RELAXED:  # the other ranks stay greedy
+            sampling = {"do_sample": True, "top_p": 0.9, "seed": 5} if rank == 0 else {}
+            assert_as_alone(ours, alone, *REQUESTS[[2, 0, 1, 3][rank]], **sampling)
+        assert ours.generate([]).tokens == []
+
+
+@pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), (4, "cpu"), ranks.on_gpu(2)])
+def test_data_parallel_ranks_get_their_own_text(count, device):
+    cases = {
+        2: [
+            (checkpoint("llama"), {"speculative_model": str(eagle(3)), **TREE}),
+            (checkpoint("llama"), RELAXED),
+        ],
+        3: [(checkpoint("deepseek_v3", 2, vocab_size=97), {})],
+        4: [(checkpoint("llama", **UNEVEN), {})],
+    }
+    ranks.run(count, _data_parallel, cases[count], device=device)
+
+
+def _running_ahead(mesh, folder):
+    """As under CUDA graphs: a replay calls what was captured, and a step is queued ahead."""
+    lane = SimpleNamespace(
+        lock=threading.RLock(), capture=lambda run, args: (SimpleNamespace(replay=run), None)
+    )
+    _capture.lane = lambda device: lane
+    for settings, own in [
+        ({}, ([PROMPTS[0]], [9])),
+        (SHARED_HEAD, REQUESTS[2 * mesh.get_local_rank()]),
+    ]:
+        ours, alone = sharded(mesh, folder, **settings), load(folder)
+        ours._prefill_chunk, ours._engine().captures = 2048, True
+        for _ in range(2):
+            assert ours.generate(*own).tokens == alone.generate(*own).tokens
+        everyones = [None] * mesh.size()
+        torch.distributed.all_gather_object(everyones, list(ours._engine().graphs))
+        assert everyones[0] == everyones[1]
+        assert any(key[0] == "prefill" for key in everyones[0]) == (not settings)
+
+
+def test_ranks_capture_the_same_graphs():
+    ranks.run(2, _running_ahead, checkpoint("llama"))
+
+
+def _compiled(mesh, folder, settings, captured=False):
+    rank, device = mesh.get_local_rank(), mesh.device_type
+    warnings.filterwarnings("ignore", "Steps will run without CUDA graphs")
+    prompts = PROMPTS[rank:] if "enable_attention_dp" in settings else PROMPTS
+    decoder, model = sharded(mesh, folder, True, **settings), load(folder, device).model
+    expected = [plain(model, prompt, COUNT) for prompt in prompts]
+    Script(decoder).follow(prompts, expected, 0.3)
+    with compile_passes.record() as report:
+        for _ in range(2):
+            result = decoder.generate(prompts, COUNT)
+            assert result.tokens == expected
+    assert result.stats.tokens_per_step > 1.5
+    assert {"eh_proj", "lm_head_argmax"} <= report.fusions.keys()
+    assert bool(report.screens) == ("draft_screen" in settings)
+    assert not report.misses, report.misses
+    assert bool(decoder._engine().graphs) == captured
+    if device == "cpu":
+        stream = decoder.stream(prompts, COUNT)
+        next(stream)
+        sent = ranks.traffic(next, stream)[1][1:]  # after the hosts' message
+        if "enable_attention_dp" in settings:
+            hidden, keys = 3 * 64 * 4, mesh.size() * 3 * 8
+            assert sent[2:] == [("all_gather", hidden), ("all_to_all", keys)] * 3
+        else:
+            gathers = [size for name, size in sent if name == "all_gather"]
+            assert gathers[::2] == [3 * 4 * 8] + [3 * 8] * 3  # eh_proj's lie between
+
+
+@pytest.mark.parametrize("settings", [{"draft_screen": "int8"}, SHARED_HEAD], ids=["tp", "dp"])
+def test_compiled_steps_send_keys_and_no_logits(settings):
+    ranks.run(2, _compiled, checkpoint("llama", **UNEVEN), settings)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("settings", [{}, SHARED_HEAD], ids=["tp", "dp"])
+def test_two_ranks_share_a_gpu_over_gloo(settings):
+    ranks.run(2, _compiled, checkpoint("llama", **UNEVEN), settings, device="cuda")
+
+
+@pytest.mark.cuda
+def test_steps_are_captured_with_nccl():
+    ranks.run(1, _compiled, checkpoint("llama", **UNEVEN), {}, True, device="cuda", backend="nccl")
+
+
+def _through_transformers(mesh, folder):
+    rank, decoder, model = (
+        mesh.get_local_rank(),
+        sharded(mesh, folder, **SHARED_HEAD),
+        load(folder).model,
+    )
+
+    class StopsEarly(transformers.StoppingCriteria):
+        def __call__(self, ids, scores):
+            return torch.tensor([rank == 0 and ids.shape[1] > 6])
+
+    for _ in range(2):
+        settings = {"stopping_criteria": [StopsEarly()]}
+        ours = plain(decoder.model, PROMPTS[rank], COUNT, custom_generate=decoder, **settings)
+        assert ours == plain(model, PROMPTS[rank], COUNT, **settings)
+        assert len(ours) == [2, COUNT][rank]
+    with pytest.raises([RuntimeError, ValueError][rank], match="repetition_penalty"):
+        plain(decoder.model, [1], 2, custom_generate=decoder, repetition_penalty=1.0 + rank)
+
+
+def test_a_rank_that_stops_early_still_serves_the_others():
+    ranks.run(2, _through_transformers, checkpoint("llama"))
+
+
+def _mismatches(mesh, folder, experts, narrow):
+    rank = mesh.get_local_rank()
+    for name, settings in {
+        "max_draft_len": {"max_draft_len": 1 + rank},
+        "enable_attention_dp": {"enable_attention_dp": bool(rank)},
+        "compile": {"compile": bool(rank)},
+        "the model's dtype": {"dtype": [torch.float32, torch.bfloat16][rank]},
+    }.items():
+        with pytest.raises(ValueError, match=f"{name} must be the same on every rank"):
+            sharded(mesh, folder, **settings)
+    with pytest.raises([RuntimeError, FileNotFoundError][rank], match="nowhere"):
+        sharded(mesh, [folder, folder / "nowhere"][rank])
+    with pytest.raises(ValueError, match=r"tensor parallelism takes llama, .* not 'glm4_moe'"):
+        sharded(mesh, experts)
+    with pytest.raises(ValueError, match="num_key_value_heads is 1"):
+        sharded(mesh, narrow)
+
+    planned = load(folder).model
+    parallelize_module(planned, mesh, {"lm_head": ColwiseParallel()}, src_data_rank=None)
+    with pytest.raises(ValueError, match="holds DTensors; to shard it, pass device_mesh"):
+        SpeculativeDecoder(planned)
+
+    decoder = sharded(mesh, folder)
+    with pytest.raises(ValueError, match="was sharded without enable_attention_dp"):
+        SpeculativeDecoder(decoder.model, SpeculativeConfig(**SHARED_HEAD))
+    for name, arguments in {
+        "prompts": {"prompts": [[1] * 40 + [rank]]},
+        "max_new_tokens": {"max_new_tokens": 1 + rank},
+        "do_sample": {"do_sample": bool(rank)},
+        "seed": {"do_sample": True, "seed": rank},
+    }.items():
+        with pytest.raises(ValueError, match=f"{name} must be the same on every rank"):
+            decoder.generate(**{"prompts": PROMPTS} | arguments)
+    with pytest.raises([RuntimeError, ValueError][rank], match=r"prompts\[0\] is empty"):
+        decoder.generate([[1], []][rank : rank + 1])
+    stream = decoder.stream(PROMPTS)
+    next(stream)
+    with pytest.raises(RuntimeError, match="out of step"):
+        next(stream) if rank else decoder.generate(PROMPTS)
+
+    again = SpeculativeDecoder(decoder.model, SpeculativeConfig(max_draft_len=2), compile=False)
+    assert_as_alone(again, load(folder, drafts=2), PROMPTS, COUNT)
+
+
+def test_mismatches_raise_on_every_rank_and_leave_the_ranks_usable():
+    folders = (
+        checkpoint("llama"),
+        checkpoint("glm4_moe"),
+        checkpoint("llama", num_key_value_heads=1),
+    )
+    ranks.run(2, _mismatches, *folders)
+
+
+def _lost(mesh, folder, settings, how):
+    load(folder).generate(PROMPTS, 2)  # the slow first imports, which the time-out must not see
+    torch.distributed.barrier()
+    decoder = sharded(mesh, folder, **settings)
+    stream = decoder.stream(PROMPTS)
+    next(stream)
+    if mesh.get_local_rank() == 0:
+        with pytest.raises(RuntimeError, match=None if how == "in a step" else "a rank has died"):
+            list(stream)
+        with pytest.raises(RuntimeError):
+            decoder.generate(PROMPTS)
+    elif how == "in a step":
+        decoder.model.model.norm.register_forward_hook(lambda *_: os._exit(0))
+        list(stream)
+    elif how == "between steps":
+        os._exit(0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "how"), [({}, "in a step"), (SHARED_HEAD, "between steps"), ({}, "silently")]
+)
+def test_a_lost_rank_is_an_error(settings, how):
+    ranks.run(2, _lost, checkpoint("llama"), settings, how, seconds=10)
+
+
+def _nothing_shared(mesh, folder):
+    with pytest.warns(RuntimeWarning, match="does nothing on one rank"):
+        sharded(None if mesh.size() > 1 else mesh, folder, **SHARED_HEAD)
+    decoder, own = sharded(mesh, folder, enable_attention_dp=True), PROMPTS[mesh.get_local_rank()]
+    for _ in range(1 + mesh.get_local_rank()):
+        assert decoder.generate([own], 4).tokens == [plain(decoder.model, own, 4)]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_without_a_shared_head_ranks_are_independent(count):
+    ranks.run(count, _nothing_shared, checkpoint("llama"))
