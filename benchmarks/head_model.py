@@ -48,10 +48,14 @@ def logits_of(weights: Weights, inputs: Inputs, projected: Tensor) -> Tensor:
     return nn.functional.linear(rms_norm(state, weights.norms[2]), weights.lm_head)
 
 
-def step(weights: Weights, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def joined_of(weights: Weights, inputs: Inputs) -> Tensor:
     embeds = nn.functional.embedding(inputs.ids, weights.table)
     halves = [rms_norm(embeds, weights.norms[0]), rms_norm(inputs.hidden, weights.norms[1])]
-    projected = nn.functional.linear(torch.cat(halves, -1), weights.eh_proj)
+    return torch.cat(halves, -1)
+
+
+def step(weights: Weights, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    projected = nn.functional.linear(joined_of(weights, inputs), weights.eh_proj)
     return projected, logits_of(weights, inputs, projected).argmax(-1)
 
 
@@ -67,6 +71,15 @@ def normal(*shape: int, dtype: torch.dtype) -> Tensor:
 def parameter(*shape: int, dtype: torch.dtype) -> Tensor:
     scale = shape[-1] ** -0.5 if len(shape) == 2 else 1.0
     return nn.Parameter(normal(*shape, dtype=dtype).mul_(scale), requires_grad=False)
+
+
+def random_weights(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> Weights:
+    return Weights(
+        parameter(shape.vocabulary, shape.hidden, dtype=dtype),
+        tuple(parameter(shape.hidden, dtype=dtype) for _ in range(3)),
+        parameter(shape.projected, 2 * shape.hidden, dtype=dtype),
+        parameter(shape.vocabulary, shape.hidden, dtype=dtype),
+    )
 
 
 def rotating_weights(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> list[Weights]:
