@@ -35,13 +35,15 @@ import compile_passes
 from mtp_ops.parallel import shard_head
 
 SHAPE = SHAPES["deepseek-v3"]
+# The timing has graphs of its own. The backend's would outlive the group, whose end waits for them.
+UNCAPTURED: dict[str, Any] = {"cudagraphs": False}
 # For each contender, the arguments of shard_head and of torch.compile.
 CONTENDERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "inductor": ({"eh_proj": None}, {}),
     "max-autotune": ({"eh_proj": None}, {"mode": "max-autotune-no-cudagraphs"}),
-    "by output": ({"split": "output"}, {"backend": "mtp"}),
-    "by input": ({"split": "input"}, {"backend": "mtp"}),
-    "int8": ({"split": "output"}, {"backend": "mtp", "options": {"screen": "int8"}}),
+    "by output": ({"split": "output"}, {"backend": "mtp", "options": UNCAPTURED}),
+    "by input": ({"split": "input"}, {"backend": "mtp", "options": UNCAPTURED}),
+    "int8": ({"split": "output"}, {"backend": "mtp", "options": UNCAPTURED | {"screen": "int8"}}),
 }
 
 

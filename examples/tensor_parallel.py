@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/tensor_parallel.py [checkpoint] [--data-par
 """
 
 import argparse
+import gc
 import os
 import tempfile
 from typing import Any
@@ -126,6 +127,7 @@ def main() -> None:
     if mesh.get_local_rank() == 0:
         print(f"{mesh.size()} ranks on {arguments.device}, over {dist.get_backend()}")
         print(*reports, sep="\n")
+    gc.collect()  # NCCL does not shut down while the decoder's CUDA graphs exist
     dist.destroy_process_group()
 
 

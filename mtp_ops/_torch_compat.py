@@ -73,3 +73,8 @@ def gloo_channel(group: dist.ProcessGroup, name: str, timeout: datetime.timedelt
     """Between the group's ranks. ``new_group`` would need every rank of the job to join in."""
     store = dist.PrefixStore(name, group.get_group_store())
     return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+
+def is_altered(module: torch.nn.Module) -> bool:
+    """Whether a call does more than its class's ``forward``, by a hook or a patch."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))

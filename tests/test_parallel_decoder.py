@@ -221,8 +221,46 @@ def test_a_rank_that_stops_early_still_serves_the_others():
     ranks.run(2, _through_transformers, checkpoint("llama"))
 
 
-def _mismatches(mesh, folder, experts, narrow):
+def _changed_head(mesh, folder):
     rank = mesh.get_local_rank()
+    for settings, prompts in [({}, PROMPTS), (SHARED_HEAD, PROMPTS[: 1 + rank])]:
+        ours, alone = sharded(mesh, folder, **settings), load(folder)
+        usual = alone.generate(PROMPTS[:1], 1).tokens[0][0]
+
+        def ban(module, arguments, logits, usual=usual):
+            return logits.index_fill(-1, torch.tensor(usual), -torch.inf)
+
+        alone.model.lm_head.register_forward_hook(ban)
+        if rank == 0:
+            ours.model.lm_head.register_forward_hook(ban)
+        with pytest.raises(ValueError, match="has a hook or a wrapper must be the same"):
+            ours.generate(prompts, COUNT)
+        if rank == 1:
+            ours.model.lm_head.register_forward_hook(ban)
+        assert usual not in assert_as_alone(ours, alone, prompts, COUNT)[0]
+
+        engine_before = ours._engine()
+        if rank == 0:
+            ours.model.lm_head = torch.nn.Sequential(ours.model.lm_head)
+        assert_as_alone(ours, alone, prompts, COUNT)
+        assert ours._engine() is not engine_before
+        with pytest.raises(RuntimeError, match="a sharded model cannot be saved"):
+            ours.model.save_pretrained(folder / "never made")
+        ours.model.lm_head = alone.model.lm_head
+        with pytest.raises(ValueError, match="may be wrapped, but not replaced"):
+            ours.generate(prompts, COUNT)
+
+
+def test_hooks_and_wrappers_on_a_sharded_head_are_followed():
+    ranks.run(2, _changed_head, checkpoint("llama"))
+
+
+def _mismatches(mesh, folder, experts, narrow, drafter):
+    rank = mesh.get_local_rank()
+    with_eagle = sharded(mesh, folder, speculative_model=str(drafter))
+    with_eagle._mtp_modules[0].d2t[0] += rank
+    with pytest.raises(ValueError, match="d2t must be the same on every rank"):
+        SpeculativeDecoder(with_eagle.model, mtp_modules=with_eagle._mtp_modules)
     for name, settings in {
         "max_draft_len": {"max_draft_len": 1 + rank},
         "enable_attention_dp": {"enable_attention_dp": bool(rank)},
@@ -270,6 +308,7 @@ def test_mismatches_raise_on_every_rank_and_leave_the_ranks_usable():
         checkpoint("llama"),
         checkpoint("glm4_moe"),
         checkpoint("llama", num_key_value_heads=1),
+        eagle(3),
     )
     ranks.run(2, _mismatches, *folders)
 

@@ -186,6 +186,10 @@ def _refusals(mesh):
         shard(lm_head=["lm_head", "output"][rank])
     with pytest.raises(TypeError, match=r"norm must be an nn\.Linear, got LlamaNorm"):
         shard(lm_head="norm")
+    hook = head.lm_head.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="lm_head has a hook"):
+        shard()
+    hook.remove()
     with pytest.raises(ValueError, match="split must be 'output' or 'input', got 'rows'"):
         shard(split="rows")
     with pytest.raises(TypeError, match="device_mesh must be a DeviceMesh"):

@@ -15,7 +15,7 @@ from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.mtp_module import MtpModule
-from mtp_ops.hf.sharding import Mode, Sharding
+from mtp_ops.hf.sharding import Mode, Sharding, picks_from_keys
 from mtp_ops.parallel.groups import uses_nccl
 from mtp_ops.parallel.peers import peers_of
 
@@ -149,6 +149,11 @@ def _matrices(head: nn.Module) -> list[Tensor]:
     return [weight for weight in head.parameters() if weight.dim() == 2]
 
 
+def _adapt_head(head: nn.Module) -> nn.Module:
+    """The loop uses a head's ``argmax`` if it has one, so one that must not be used is hidden."""
+    return nn.Sequential(head) if hasattr(head, "argmax") and not picks_from_keys(head) else head
+
+
 def _adapt_drafter(module: DrafterModule, target: Target, config: Any) -> DraftModule:
     if isinstance(module, MtpModule):
         layers = [_Layer(module.layer, config)]
@@ -164,7 +169,7 @@ def _adapt_drafter(module: DrafterModule, target: Target, config: Any) -> DraftM
         module.rotary_class(config).to(target.device),
         [_Layer(layer, config) for layer in module.layers],
         module.norm,
-        module.lm_head or target.head,
+        _adapt_head(module.lm_head) if module.lm_head else target.head,
         _matrices(module.lm_head) if module.lm_head else target.head_weights,
         feeds_normed=layout.norm_output,
         taps=layout.taps,
@@ -186,7 +191,7 @@ def adapt(
         trunk.rotary_emb,
         [_Layer(layer, config) for layer in trunk.layers[: config.num_hidden_layers]],
         trunk.norm,
-        model.lm_head,
+        _adapt_head(model.lm_head),
         _matrices(model.lm_head),
         vocabulary=trunk.embed_tokens.weight.shape[0],
         width=config.hidden_size,

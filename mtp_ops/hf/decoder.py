@@ -159,6 +159,8 @@ class SpeculativeDecoder:
             eos_token_id = self._model.generation_config.eos_token_id
         stop_ids = [] if eos_token_id is None else eos_token_id
         with self._lock:
+            if self._peers.count > 1:
+                self._follow_changes_together()
             with self._peers.sharing_errors():
                 engine = self._engine()
                 vocabulary = engine.passes.target.vocabulary
@@ -195,12 +197,23 @@ class SpeculativeDecoder:
                 seed, model_kwargs, self._peers,
             )  # fmt: skip
 
+    def _follow_changes_together(self) -> None:
+        """Ranks must send the same kind of message, and capture their graphs at the same steps."""
+        stage, heads = "starting a generation", sharding.heads_of(self._model, self._mtp_modules)
+        altered = [not sharding.picks_from_keys(head) for head in heads]
+        self._peers.agree(stage, {"whether each LM head has a hook or a wrapper": altered})
+        [changed] = self._peers.most(stage, self._built is None or not self._built[0].still_holds())
+        if changed:
+            self._built = None
+
     def _engine(self) -> Engine:
         """Built again if the model has changed, since it holds copies of layers, and graphs."""
         if self._built is None or not self._built[0].still_holds():
             self._built = None
             model = self._model
             adapter.check_model(model)
+            if Sharding.of(model) != self._sharding:
+                raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
             for module in self._mtp_modules:
                 # Not always the dtype: that would round the router's fp32 bias.
                 differs = next(module.parameters()).dtype != model.dtype

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import hashlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
+from mtp_ops import _torch_compat
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import DENSE_FAMILIES
@@ -71,10 +73,11 @@ class Sharding:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Sharding":
         head = getattr(model, "lm_head", None)
-        if isinstance(head, _SharedHead):
-            return cls(Mode.SHARED_HEAD, head.group)
-        if isinstance(head, OutputShardedLinear):
-            return cls(Mode.TENSOR_PARALLEL, head.group)
+        for part in head.modules() if isinstance(head, nn.Module) else ():  # it may be wrapped
+            if isinstance(part, _SharedHead):
+                return cls(Mode.SHARED_HEAD, part.group)
+            if isinstance(part, OutputShardedLinear):
+                return cls(Mode.TENSOR_PARALLEL, part.group)
         return cls()
 
     def check_config(self, config: SpeculativeConfig) -> None:
@@ -115,6 +118,8 @@ class Sharding:
             for layer in model.get_decoder().layers:
                 self._shard_layer(layer, model.config)
         model.lm_head = self._head(model.lm_head)
+        if self.mode is not Mode.INDEPENDENT:
+            model.save_pretrained = _refuse_to_save
 
     def shard_drafter(self, modules: Sequence[MtpModule | EagleModule], config: Any) -> None:
         """An EAGLE drafter's layers stay whole."""
@@ -152,6 +157,21 @@ class Sharding:
         return slice(units * rank // ranks * unit, units * (rank + 1) // ranks * unit)
 
 
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise RuntimeError("a sharded model cannot be saved: this rank holds only part of its weights")
+
+
+def picks_from_keys(head: nn.Module) -> bool:
+    """A head's own ``argmax`` would pass by its hooks, which may change the logits."""
+    is_sharded = isinstance(head, OutputShardedLinear | DataParallelHead)
+    return is_sharded and not _torch_compat.is_altered(head)
+
+
+def heads_of(model: PreTrainedModel, modules: Sequence[nn.Module]) -> list[nn.Module]:
+    owners: tuple[Any, ...] = (model, *modules)
+    return [owner.lm_head for owner in owners if getattr(owner, "lm_head", None) is not None]
+
+
 def _layer_plan(config: Any) -> dict[str, str]:
     """transformers' plan, for one layer. Its own DTensor layers refuse sizes that do not divide."""
     plan = {
@@ -174,4 +194,13 @@ def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, 
         "the model's shape": (len(trunk.layers), *trunk.embed_tokens.weight.shape),
         "a sample of the model's weights": [sample[:8].tolist() for sample in samples],
         "the drafter's modules": [type(module).__name__ for module in modules],
+        "the drafter's taps, head and d2t": [
+            _eagle_identity(module) for module in modules if isinstance(module, EagleModule)
+        ],
     }
+
+
+def _eagle_identity(module: EagleModule) -> tuple[Any, ...]:
+    """Ranks that mapped a draft to different ids would run the model on different tokens."""
+    d2t = b"" if module.d2t is None else module.d2t.cpu().numpy().tobytes()
+    return module.layout.taps, module.layout.head_rows, hashlib.sha256(d2t).hexdigest()

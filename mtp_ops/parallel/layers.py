@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mtp_ops import _torch_compat
 from mtp_ops.ops import _checks
 from mtp_ops.ops._linear import wide_product
 from mtp_ops.ops._norm import flatten_rows
@@ -35,6 +36,8 @@ def check_linear(name: str, linear: object) -> None:
         raise TypeError(f"{name} must be an nn.Linear, got {type(linear).__name__}")
     if type(linear.weight.data) is not Tensor:
         raise TypeError(f"{name} must hold a whole weight, got a {type(linear.weight).__name__}")
+    if _torch_compat.is_altered(linear):
+        raise ValueError(f"{name} has a hook or a patched forward; add that after sharding it")
     _checks.dtype_in(f"the weight of {name}", linear.weight, _checks.VALUE_DTYPES)
 
 
@@ -113,7 +116,7 @@ class OutputShardedLinear(_ShardedByOutput):
     def argmax(self, input: Tensor) -> Tensor:
         """``self(input).argmax(-1)``, for which a rank sends 8 bytes a row.
 
-        The lowest column wins a tie, and the first NaN beats every number.
+        The lowest column wins a tie, and the first NaN beats every number. Hooks do not run.
         """
         best = all_gather(self._keys(self._rows(input)), self.group).amax(0)
         return keys.column_of(best).view(input.shape[:-1])
