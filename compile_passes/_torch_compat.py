@@ -33,7 +33,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
 
-from mtp_ops._torch_compat import current_stream_id, local_part
+from mtp_ops._torch_compat import current_stream_id, is_dtensor, local_part
 from mtp_ops.parallel import groups
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "is_contiguous",
     "is_cudagraph_unsafe_fx_node",
     "is_dense",
+    "is_dtensor",
     "local_part",
     "stable_topological_sort",
     "tree_leaves",
@@ -274,10 +275,6 @@ def process_groups() -> list[tuple[str, int, int, str]]:
         (name, group.rank(), group.size(), dist.get_backend_config(group))
         for group, name in names.items()
     )
-
-
-def is_dtensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and local_part(value) is not value
 
 
 def real_example(example: Any) -> Any:

@@ -12,6 +12,7 @@ from torch.fx.passes.split_module import split_module
 
 from compile_passes import _torch_compat as compat
 from compile_passes import collectives, findings, floats, hazards
+from compile_passes.matching.nodes import replace_argument
 from compile_passes.options import Options
 
 # Calls that change a global setting until a later call restores it.
@@ -102,10 +103,7 @@ def _keep_tuples_local(graph: Graph) -> None:
                 if whole_users
             ]
             for user in whole_users:
-                user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs),
-                    lambda source: tuple(sizes) if source is node else source,  # noqa: B023
-                )
+                replace_argument(user, node, tuple(sizes))
         for user in filter(_unpacks, list(node.users)):
             if user.all_input_nodes == [node]:
                 node.append(user)

@@ -63,6 +63,10 @@ def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and local_part(value) is not value
+
+
 def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
     """The shortest of its backends'."""
     backends = [group._get_backend(device) for device in group._device_types]

@@ -123,6 +123,13 @@ def any_depends_on(nodes: Iterable[Node | None], source: Node) -> bool:
     return False
 
 
+def replace_argument(user: Node, old: Node, new: Any) -> None:
+    """As ``replace_input_with``, which takes only another node."""
+    user.args, user.kwargs = map_arg(
+        (user.args, user.kwargs), lambda source: new if source is old else source
+    )
+
+
 def fold_fixed_sizes(graph: Graph) -> None:
     """A match may have fixed a dynamic size, and older versions of Inductor fail on reading one."""
     for target in _SIZE_READS:
@@ -131,10 +138,7 @@ def fold_fixed_sizes(graph: Graph) -> None:
             size = None if example is None else compat.size_hint(example)
             if size is not None and compat.known_equal(example, size):
                 for user in list(node.users):
-                    user.args, user.kwargs = map_arg(
-                        (user.args, user.kwargs),
-                        lambda source: size if source is node else source,  # noqa: B023
-                    )
+                    replace_argument(user, node, size)
                 graph.erase_node(node)
 
 

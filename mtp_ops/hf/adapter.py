@@ -96,7 +96,7 @@ def check_model(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel) or not hasattr(model, "lm_head"):
         raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
     family_of(model.config)
-    if any(_torch_compat.local_part(weight) is not weight for weight in model.parameters()):
+    if any(map(_torch_compat.is_dtensor, model.parameters())):
         raise ValueError(
             "the model holds DTensors; to shard it, pass device_mesh to "
             "SpeculativeDecoder.from_pretrained"

@@ -37,8 +37,8 @@ class Peers:
         """Every rank's value, through JSON. ``stage`` says what the ranks should be doing."""
         if self.count == 1:
             return [value]
-        with self.sharing_errors():
-            if self._broken_by:
+        if self._broken_by:
+            with self.sharing_errors():
                 raise RuntimeError(
                     f"the ranks may be out of step since this rank failed with {self._broken_by}; "
                     f"start them again"
