@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-# Ranks are forked from a server that has done the slow imports.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+# Ranks are forked from a server that has done the slow imports. Those look for a GPU, after which
+# a forked process cannot use it.
+_STARTS = {"cpu": "forkserver", "cuda": "spawn"}
+multiprocessing.set_forkserver_preload(
     ["compile_passes", "mtp_ops.hf.decoder", "torch._inductor.compile_fx", "hypothesis", "pytest"]
 )
 _HUNG_AFTER_SECONDS = 900
@@ -31,8 +32,9 @@ def run(count, function, *args, device="cpu", backend="gloo", seconds=600):
     """Calls `function(mesh, *args)` on each rank. `seconds` is the group's time-out."""
     with tempfile.TemporaryDirectory() as folder:
         setup = (count, Path(folder), device, backend, seconds)
+        context = multiprocessing.get_context(_STARTS[device])
         ranks = [
-            _CONTEXT.Process(target=_main, args=(rank, *setup, function, args))
+            context.Process(target=_main, args=(rank, *setup, function, args))
             for rank in range(count)
         ]
         deadline = time.monotonic() + _HUNG_AFTER_SECONDS
