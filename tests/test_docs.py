@@ -1,0 +1,267 @@
+"""The code and links in docs/. A block that no test claims must be a true listing of signatures."""
+
+import ast
+import functools
+import inspect
+import os
+import re
+import shutil
+import typing
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import ranks
+import torch
+from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, greedy, load
+from eagles import eagle
+from safetensors.torch import load_file
+from test_readme import COMPILING
+
+import compile_passes
+import mtp_ops
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted(ROOT.glob("docs/*.md"))
+FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+LISTING = re.compile(r"(?:([\w, ]+) = )?([\w.]+)\(([^()]*)\)")
+BLOCKS = [
+    (page.name, code)
+    for page in PAGES
+    for language, code in FENCE.findall(page.read_text("utf-8"))
+    if language.lower() in ("python", "py", "yaml", "yml")
+]
+GIVEN = {
+    "torch": torch,
+    "mtp_ops": mtp_ops,
+    "compile_passes": compile_passes,
+    "SpeculativeConfig": SpeculativeConfig,
+    "SpeculativeDecoder": SpeculativeDecoder,
+}
+CLAIMED = ["for level in range(depth):"]  # run by test_readme.py
+
+
+def runs(phrase):
+    """Gives a test, as `code`, each block that holds `phrase`."""
+    CLAIMED.append(phrase)
+    blocks = [pytest.param(code, id=page) for page, code in BLOCKS if phrase in code]
+    return pytest.mark.parametrize("code", blocks)
+
+
+def run(code, **names):
+    """The names afterwards. `values` has the value of each statement that is only an expression."""
+    names, values = GIVEN | names, []
+    for statement in ast.parse(code).body:
+        if isinstance(statement, ast.Expr):
+            values.append(eval(ast.unparse(statement), names))
+        else:
+            exec(ast.unparse(statement), names)
+    return SimpleNamespace(**names, values=values)
+
+
+def readme_head():
+    """A small one, and its inputs."""
+    head = run(COMPILING.partition("\ndevice =")[0]).Head(WIDTH, VOCABULARY)
+    torch.nn.init.normal_(head.norm.weight)
+    return head, torch.randint(VOCABULARY, (4,)), torch.randn(4, WIDTH)
+
+
+@pytest.fixture
+def eager():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A checkpoint whose stop tokens end each prompt's text within 8 tokens."""
+    texts = greedy(checkpoint("llama"), "cpu", 8)
+    stops = [text[-1] for text in texts]
+    return edited(checkpoint("llama"), tmp_path / "model", eos_token_id=stops)
+
+
+@runs("my_lib::attention")
+def test_the_option_splits_the_graph(code):
+    @torch.library.custom_op("my_lib::attention", mutates_args=())
+    def attention(x: torch.Tensor) -> torch.Tensor:
+        return x.softmax(-1)
+
+    def model(x):
+        return attention(x @ x) @ x
+
+    attention.register_fake(torch.empty_like)
+    (compiled,), x = run(code, model=model).values, torch.randn(4, 4)
+    assert compile_passes.explain(compiled, x).pieces == 2
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+@runs("compile_passes.record()")
+def test_calls_are_recorded(code):
+    model = torch.compile(lambda logits: logits.argmax(-1), backend="mtp")
+    names = run(code.replace("...", "model(torch.randn(2, 4096))"), model=model)
+    assert names.report.fusions == {"argmax": 1}
+
+
+@runs("ScreenedHead(model.lm_head.weight")
+def test_the_three_ways_to_screen(code):
+    model, ids, hidden = readme_head()
+    model.model = SimpleNamespace(norm=model.norm)
+    names = run(code, model=model, hidden=hidden)
+    compiled, config = names.values
+    assert torch.equal(names.tokens, model.lm_head(model.norm(hidden)).argmax(-1))
+    assert compile_passes.explain(compiled, ids, hidden).screens == {"int8": 1}
+    assert (config.draft_screen, config.verify_screen) == ("int4", "int8")
+
+
+@runs("decoder.stream(")
+def test_generating_and_streaming_give_transformers_tokens(code, folder):
+    decoder, steps, expected = load(folder), [], greedy(folder, "cpu", 64)
+    assert run(code, decoder=decoder, prompts=PROMPTS, print=steps.append).result.tokens == expected
+    assert [[t for new in each for t in new] for each in zip(*steps, strict=True)] == expected
+
+
+@runs("custom_generate=decoder")
+def test_model_generate_runs_the_decoder(code, folder):
+    decoder, inputs = load(folder), {"input_ids": torch.tensor(PROMPTS[:1]), "max_new_tokens": 8}
+    (sequences,) = run(code, decoder=decoder, inputs=inputs).values
+    assert decoder.last_stats.steps > 0
+    assert torch.equal(sequences, decoder.model.generate(**inputs))
+
+
+@runs("speculative_config:")
+def test_the_options_file_is_read(code, tmp_path):
+    path = tmp_path / "options.yaml"
+    for drafts in (3, 5):  # 3 is also the default
+        path.write_text(code.replace(": 3", f": {drafts}"))
+        assert SpeculativeConfig.from_yaml(path) == SpeculativeConfig(max_draft_len=drafts)
+
+
+@runs("SpeculativeConfig(eagle_choices=")
+def test_the_tree_configs_give_transformers_tokens(code, eager):
+    configs = run(code.replace('"my-eagle3"', "drafter"), drafter=eagle(3)).values
+    assert [config.nodes for config in configs] == [6, 32, 41]
+    for config in configs:
+        decoder = SpeculativeDecoder.from_pretrained(checkpoint("llama"), config, device="cpu")
+        assert decoder.generate(PROMPTS, 8).tokens == greedy(checkpoint("llama"), "cpu", 8)
+
+
+@runs("pytorch_model.bin")
+def test_a_converted_drafter_loads(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored = shutil.copytree(eagle(3), tmp_path / "my-eagle3") / "model.safetensors"
+    tensors = load_file(eagle(3) / stored.name)
+    strided = {name: tensor.t().contiguous().t() for name, tensor in tensors.items()}
+    torch.save(strided, stored.with_name("pytorch_model.bin"))
+    stored.unlink()
+    run(code)
+    torch.testing.assert_close(load_file(stored), tensors, rtol=0, atol=0)
+    decoder = load(checkpoint("llama"), speculative_model="my-eagle3")
+    assert decoder.generate(PROMPTS, 8).tokens == greedy(checkpoint("llama"), "cpu", 8)
+
+
+@runs("DraftTree.from_choices(")
+def test_the_draft_tree_has_the_values_in_the_comments(code):
+    parents, paths = map(ast.literal_eval, re.findall(r"# ([^:\n]+)", code))
+    assert run(code).values == [parents, paths]
+
+
+def generate_on_a_rank(_, code, folder, expected):
+    os.environ["WORLD_SIZE"] = "2"
+    no_gpu = mock.patch("torch.cuda.is_available", lambda: False)
+    with no_gpu, torch.compiler.set_stance("force_eager"):
+        names = run(code, checkpoint=folder, prompts=PROMPTS)
+    assert names.decoder.model.lm_head.weight.shape == (VOCABULARY // 2, WIDTH)
+    assert names.result.tokens == expected
+
+
+@runs("init_device_mesh(")
+def test_the_sharded_decoder_gives_transformers_tokens(code, folder):
+    ranks.run(2, generate_on_a_rank, code, folder, greedy(folder, "cpu", 64))
+
+
+def shard_on_a_rank(mesh, code):
+    head, ids, hidden = readme_head()
+    expected = head(ids, hidden)
+    with torch.compiler.set_stance("force_eager"):
+        names = run(code, head=head, mesh=mesh, ids=ids, hidden=hidden)
+    assert (len(head.eh_proj.weight), len(head.lm_head.weight)) == (WIDTH // 2, VOCABULARY // 2)
+    assert torch.equal(names.tokens, expected)
+
+
+@runs("shard_head(head, mesh)")
+def test_the_sharded_head_gives_one_devices_tokens(code):
+    ranks.run(2, shard_on_a_rank, code)
+
+
+@pytest.mark.parametrize("phrase", CLAIMED)
+def test_each_phrase_claims_one_block(phrase):
+    assert sum(phrase in code for _, code in BLOCKS) == 1
+
+
+def parameters(function):
+    """The name, kind and default of each. Those of an op come from its schema."""
+    if not hasattr(function, "overloads"):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    empty = inspect.Parameter.empty
+    return [
+        (a.name, kinds[a.kwarg_only], a.default_value if a.has_default_value() else empty)
+        for a in function.default._schema.arguments
+    ]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=f"{page}-{code.partition('(')[0].split()[-1]}")
+        for page, code in BLOCKS
+        if not any(phrase in code for phrase in CLAIMED)
+    ],
+)
+def test_any_other_block_lists_true_signatures(code):
+    code = re.sub("#.*", "", code)
+    assert not LISTING.sub("", code).strip(), "not a listing, so it needs a test with @runs"
+    for results, name, listed in LISTING.findall(code):
+        first, *rest = name.split(".")
+        function = functools.reduce(getattr, rest, GIVEN[first])
+        real = parameters(function)
+        if first == "SpeculativeDecoder":  # its keyword-only options are in a table
+            real = [each for each in real if each[1] < inspect.Parameter.KEYWORD_ONLY]
+        assert parameters(eval(f"lambda {' '.join(listed.split())}: None", dict(GIVEN))) == real
+        if "," in results:
+            results, returned = results.split(", "), typing.get_type_hints(function)["return"]
+            if hasattr(returned, "_fields"):
+                assert tuple(results) == returned._fields
+            else:
+                assert len(results) == len(typing.get_args(returned))
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text("utf-8"))
+
+
+def anchors(page):
+    """As GitHub makes them: a repeated heading gets a number."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    slugs = [re.sub(r"[^\w -]", "", each.strip().lower()).replace(" ", "-") for each in headings]
+    return {f"{slug}-{n}" if n else slug for slug in slugs for n in range(slugs.count(slug))}
+
+
+def test_relative_links_resolve():
+    links = [
+        (page, link)
+        for page in [ROOT / "README.md", *PAGES]
+        for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub("`[^`]*`", "", prose(page)))
+    ]
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {link}")
+    assert links
+    assert not broken
