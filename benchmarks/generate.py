@@ -53,10 +53,10 @@ SCREENS: dict[str, dict[str, Any]] = {
 ROWS = ["1x512", "1x5000", "8x512", "8x5000", "32x512"]
 
 
-def random_model(name: str) -> Any:
+def random_model(name: str, **changes: int) -> Any:
     torch.cuda.empty_cache()  # or weights would be carved from a free block, and keep it reserved
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**MODELS[name], num_mtp_layers=1, eos_token_id=None)
+    config = AutoConfig.for_model(**MODELS[name] | changes, num_mtp_layers=1, eos_token_id=None)
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 

@@ -33,13 +33,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
 
-from mtp_ops._torch_compat import current_stream_id, is_dtensor, local_part
+from mtp_ops._torch_compat import compile_lock, current_stream_id, is_dtensor, local_part
 from mtp_ops.parallel import groups
 
 __all__ = [
     "CustomGraphPass",
     "HigherOrderOperator",
     "OpOverload",
+    "compile_lock",
     "current_stream_id",
     "get_hash_for_files",
     "is_contiguous",

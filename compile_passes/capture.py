@@ -1,5 +1,6 @@
 """Decides, call by call, whether a compiled piece runs, is captured or is replayed."""
 
+import contextlib
 import dataclasses
 import threading
 import warnings
@@ -132,6 +133,7 @@ class CapturedPiece:
         self._met: set[Hashable] = set()
         self._lock = threading.Lock()
         self._calls = 0
+        self._has_run = False
         self.failure: str | None = None
 
     @property
@@ -175,7 +177,10 @@ class CapturedPiece:
         return in_place
 
     def _run_and_remember(self, key: Hashable, args: Sequence[Any]) -> Any:
-        results = self._run(*args)
+        # The first run tunes kernels, and its waits would spoil another thread's capture.
+        with contextlib.nullcontext() if self._has_run else compat.compile_lock():
+            results = self._run(*args)
+        self._has_run = True
         tensors = [leaf for leaf in compat.tree_leaves(results) if isinstance(leaf, torch.Tensor)]
         sizes = {compat.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
         for argument in args:

@@ -70,9 +70,8 @@ class CudaGraph:
         self._buffers = [own_args[index] for index in self._dense]
         self._buffers += [_whole_span(own_args[index]) for index in self._strided]
 
-        with self._lane.lock:
-            self._copy_in(args)
-            self._graph, results = self._lane.capture(run, own_args)
+        self._copy_in(args)
+        self._graph, results = self._lane.capture(run, own_args)
         self._is_sequence = isinstance(results, tuple | list)
         self._plan_results(results if self._is_sequence else [results], own_args)
 

@@ -54,6 +54,7 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   history/update_history.cu
   linear/linear.cu
   norm/rms_norm.cu
+  probe/probe.cu
   screen/cut.cu
   screen/estimate.cu
   screen/rescore.cu

@@ -61,6 +61,9 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<TopkPlan>(module, "TopkPlan")
       .def(py::init<int, int, int, int, bool, int, int, int, bool>());
 
+  module.def("load_error", &load_error);
+  module.def("runtime_version", &runtime_version);
+  module.def("driver_version", &driver_version);
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);
   module.def("lm_head_argmax", &lm_head_argmax);

@@ -242,6 +242,12 @@ struct TreeMask {
 void cached_attention(const Queue& queue, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch);
 
+// The name of the error that keeps these kernels from loading on a device, or null.
+const char* load_error(int device);
+// As 1000 * major + 10 * minor. The driver's is the newest CUDA that it supports, or 0 without one.
+int runtime_version();
+int driver_version();
+
 // Reads `bytes` (a multiple of 16) and does nothing else: the floor in the benchmarks.
 void read_floor(const Queue& queue, Address data, int64_t bytes, int blocks, bool evict_first,
                 Address sink);

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -49,13 +50,28 @@ def mark_first_dimensions_dynamic(arguments: Any) -> None:
             torch._dynamo.maybe_mark_dynamic(leaf, 0)
 
 
-def sharing_compilations() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo's settings for a function that is called with many different modules."""
-    return torch._dynamo.config.patch(
-        recompile_limit=_RECOMPILE_LIMIT,
-        accumulated_recompile_limit=_RECOMPILE_LIMIT,
-        skip_nnmodule_hook_guards=False,  # or a layer with a hook would run another's code
-    )
+def compile_lock() -> contextlib.AbstractContextManager[Any]:
+    """The reentrant lock that Dynamo holds while any thread compiles."""
+    from torch._dynamo.convert_frame import compile_lock  # slow to import
+
+    return compile_lock
+
+
+@contextlib.contextmanager
+def sharing_compilations() -> Iterator[None]:
+    """Dynamo's settings for a function that is called with many different modules.
+
+    One thread at a time, because torch 2.11 has one set of settings for all.
+    """
+    with (
+        compile_lock(),
+        torch._dynamo.config.patch(
+            recompile_limit=_RECOMPILE_LIMIT,
+            accumulated_recompile_limit=_RECOMPILE_LIMIT,
+            skip_nnmodule_hook_guards=False,  # or a layer with a hook would run another's code
+        ),
+    ):
+        yield
 
 
 def local_part(tensor: Tensor) -> Tensor:

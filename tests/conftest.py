@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from mtp_ops.ops import _cuda
+from mtp_ops.ops import _capture, _cuda
 
 settings.register_profile(
     "seeded",
@@ -40,6 +40,23 @@ def op_device(request, monkeypatch):
         return "cpu"
     monkeypatch.setenv(_cuda.PATH_VARIABLE, request.param)
     return "cuda"
+
+
+@pytest.fixture
+def capturing(monkeypatch, device):
+    """Loads a decoder whose passes are captured but not compiled; on the CPU, in imitation."""
+    import checkpoints
+    import simulated_graphs
+
+    if device == "cpu":
+        monkeypatch.setattr(_capture, "lane", lambda device: simulated_graphs.CALLING_LANE)
+
+    def load(folder, drafts=3, **settings):
+        decoder = checkpoints.load(folder, device, drafts, chunk=2048, **settings)
+        decoder._engine().captures = True
+        return decoder
+
+    return load
 
 
 @pytest.fixture(autouse=True)

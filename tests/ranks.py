@@ -57,7 +57,9 @@ def _main(rank, count, folder, device, backend, seconds, function, args):
     torch.manual_seed(0)
     torch._inductor.config.compile_threads = 1
     torch._inductor.config.cpp.vec_isa_ok = True  # each rank's own probes would take longest
-    warnings.filterwarnings("error", "A piece of the graph will run|A head is not screened")
+    warnings.filterwarnings(
+        "error", "A piece of the graph will run|A pass will run|A head is not screened"
+    )
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
     try:
         if device == "cuda":

@@ -13,6 +13,11 @@ from compile_passes import _torch_compat as compat
 from compile_passes import fusion_pass, hazards
 from mtp_ops.ops import _capture as _capture_module
 
+# For a decoder's passes, which keep all their state in place: a replay calls what was captured.
+CALLING_LANE = SimpleNamespace(
+    lock=threading.RLock(), capture=lambda run, *_: (SimpleNamespace(replay=run), None)
+)
+
 
 def _storages(values):
     leaves = map(compat.local_part, compat.tree_leaves(values))

@@ -14,7 +14,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config as inductor_config
 
 import compile_passes
-from mtp_ops.ops import _cuda
+from mtp_ops.ops import _cuda, _support
 
 BOTH = {"eh_proj": 1, "lm_head_argmax": 1}
 
@@ -129,8 +129,8 @@ def test_explain_refuses_options_for_a_compiled_model():
 
 @pytest.mark.cuda
 def test_without_the_kernels_a_gpu_gets_one_warning(monkeypatch):
-    monkeypatch.setattr(_cuda, "extension", None)
-    monkeypatch.setattr(_cuda, "_IMPORT_FAILURE", "no such module", raising=False)
+    monkeypatch.setattr(_support, "extension", None)
+    monkeypatch.setattr(_support, "_IMPORT_FAILURE", "no such module", raising=False)
     _cuda.why_unusable.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match="no such module.*nvcc") as warned:

@@ -1,39 +1,16 @@
-"""What changes when passes are replayed: padded prompts, running a step ahead, and kept graphs.
-
-On the CPU a replay calls the function that was captured, with the arguments that it had then.
-"""
-
-import threading
-from types import SimpleNamespace
+"""What changes when passes are replayed: padded prompts, running a step ahead, and kept graphs."""
 
 import pytest
 import torch
 from checkpoints import PROMPTS, Script, checkpoint, edited, greedy, load, plain
 
 from mtp_ops.decoding import engine, loop
-from mtp_ops.ops import _capture
 
 COUNT = 14
 RELAXED = {
     "use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 40, "relaxed_delta": 0.5,
     "begin_thinking_phase_token": 0, "end_thinking_phase_token": 10,  # prompts are padded with 0
 }  # fmt: skip
-
-
-@pytest.fixture
-def capturing(monkeypatch, device):
-    if device == "cpu":
-        lane = SimpleNamespace(
-            lock=threading.RLock(), capture=lambda run, args: (SimpleNamespace(replay=run), None)
-        )
-        monkeypatch.setattr(_capture, "lane", lambda device: lane)
-
-    def load_capturing(folder, drafts=3, **settings):
-        decoder = load(folder, device, drafts, chunk=2048, **settings)
-        decoder._engine().captures = True
-        return decoder
-
-    return load_capturing
 
 
 def padded_lengths(decoder):

@@ -35,8 +35,8 @@ def read(tmp_path, text, encoding="utf-8"):
     return SpeculativeConfig.from_yaml(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \t\n\t\n"])
 def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
     assert read(tmp_path, OPTIONS_FILE.replace("\n", ending), encoding) == EXPECTED
 
@@ -45,6 +45,9 @@ def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
     "text",
     [
         "speculative_config:\n max_draft_len: 2",
+        "speculative_config:\n\t# a note\n max_draft_len:\t2\t# another",
+        "speculative_config: {max_draft_len: '2', use_mtp_vanilla: 'False', relaxed_delta: '0e0'}",
+        "%YAML 1.1\n---\n'speculative_config':\n  \"max_draft_len\": 2\n  draft_screen: ~\n...\n",
         "---\n   speculative_config:\n      num_speculative_tokens: 2\n      method: Mtp\n---\n",
         '{"speculative_config": {"max_draft_len": 2, "num_nextn_predict_layers": 2}}',
         "speculative_config: {max_draft_len: 2, decoding_type: MTP, method: mtp}",
@@ -130,6 +133,34 @@ def test_the_size_of_a_tree(tmp_path, block, depth, nodes):
     assert (config.max_draft_len, config.nodes) == (depth, nodes)
 
 
+DOUBLING = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 2**20 + "\nspeculative_config: {}", "larger than 1 MiB"),
+        ("other: " + "[" * 50000, "line 1 is nested more than 64 deep"),
+        (DOUBLING + "speculative_config: *a60", "more than 100000 values"),
+        ("speculative_config: &a {<<: *a}", "alias on line 1 lies inside its own anchor"),
+        ("speculative_config: {speculative_model: café}", "speculative_model .* not UTF-8"),
+    ],
+    ids=["size", "nesting", "aliases", "cycle", "encoding"],
+)
+def test_limits(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text, "cp1252")
+
+
+def test_the_largest_tree_is_within_the_limits(tmp_path):
+    choices = [[0] * depth for depth in range(1, 49)]
+    choices += [[0] * 48 + [rank] + [0] * below for rank in range(61) for below in range(16)]
+    config = SpeculativeConfig(eagle_choices=choices[:1023])
+    assert read(tmp_path, config.to_yaml()) == config
+
+
 @pytest.mark.parametrize("text", ["", "- a list", "speculative_cfg: {}"])
 def test_the_block_must_be_there(tmp_path, text):
     with pytest.raises(ValueError, match="one top-level speculative_config block, found 0"):
@@ -155,7 +186,9 @@ def test_the_parallel_keys_stand_beside_the_block_or_in_it(tmp_path, key):
     st.builds(
         SpeculativeConfig,
         max_draft_len=st.integers(0, 64),
-        speculative_model=st.none() | st.text(min_size=1) | st.sampled_from(["1e3", "null", "no"]),
+        speculative_model=st.none()
+        | st.text(min_size=1)
+        | st.sampled_from(["1e3", "null", "no", "7", "a\tb"]),
         use_mtp_vanilla=st.booleans(),
         enable_attention_dp=st.booleans(),
         relaxed_delta=st.floats(0, 1),

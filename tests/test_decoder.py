@@ -321,6 +321,7 @@ def test_a_sliding_window_is_a_limit(tmp_path):
         ({"prompts": [1, 2]}, TypeError, "a single prompt as"),
         ({"prompts": ["text"]}, TypeError, "tokenize text first"),
         ({"max_new_tokens": -1}, ValueError, "max_new_tokens must be at least 0"),
+        ({"max_new_tokens": 2**24}, ValueError, "together they may come to at most 16777216"),
         ({"max_new_tokens": [1, 2]}, ValueError, "one for each of the 1 prompts"),
         ({"eos_token_id": "</s>"}, TypeError, "eos_token_id must be an integer"),
         ({"temperature": 0.5}, ValueError, "temperature=0.5 has no effect without do_sample"),

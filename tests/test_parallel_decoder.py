@@ -1,12 +1,11 @@
 """The decoder on real ranks: tensor-parallel, and data-parallel with a shared head."""
 
 import os
-import threading
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import ranks
+import simulated_graphs
 import torch
 import transformers
 from checkpoints import PROMPTS, Script, checkpoint, load, plain
@@ -131,10 +130,7 @@ def test_data_parallel_ranks_get_their_own_text(count, device):
 
 def _running_ahead(mesh, folder):
     """As under CUDA graphs: a replay calls what was captured, and a step is queued ahead."""
-    lane = SimpleNamespace(
-        lock=threading.RLock(), capture=lambda run, args: (SimpleNamespace(replay=run), None)
-    )
-    _capture.lane = lambda device: lane
+    _capture.lane = lambda device: simulated_graphs.CALLING_LANE
     for settings, own in [
         ({}, ([PROMPTS[0]], [9])),
         (SHARED_HEAD, REQUESTS[2 * mesh.get_local_rank()]),

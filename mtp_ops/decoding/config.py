@@ -27,6 +27,7 @@ _ALIASES = {
 }
 # TensorRT-LLM has these at the top level of an options file.
 _OUTSIDE_BLOCK = ("enable_attention_dp", "enable_lm_head_tp_in_adp", "enable_lm_tp_in_adp")
+_PATHS = ("speculative_model", "speculative_model_dir")
 # Switches between TensorRT-LLM's implementations of the same results.
 _WITHOUT_EFFECT = ("mtp_eagle_one_model", "eagle3_one_model", "use_rejection_sampling")
 _NOT_WITH_TREES = ("use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen")
@@ -187,7 +188,7 @@ class SpeculativeConfig:
     def from_yaml(cls, path: str | os.PathLike[str]) -> "SpeculativeConfig":
         """From a TensorRT-LLM options file: its ``speculative_config``, and its parallel keys."""
         try:
-            return cls.from_dict(options_file.read(path, _OUTSIDE_BLOCK))
+            return cls.from_dict(options_file.read(path, _OUTSIDE_BLOCK, _PATHS))
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 

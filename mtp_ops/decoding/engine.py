@@ -84,6 +84,8 @@ class Engine:
         self._rows: dict[int, Rows] = {}
         self._padded: dict[int, tuple[Prompts, Pack]] = {}
         self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._uncapturable: set[Hashable] = set()
+        self._pool = _capture.Pool()
         self._lock = lock
         self.owner: object = None  # the generation whose state the caches hold
         self._stream: torch.cuda.Stream | None = None
@@ -102,8 +104,8 @@ class Engine:
             if on_gpu and (stream := torch.cuda.current_stream()) != self._stream:
                 if self._stream is not None:
                     self._stream.synchronize()
-                self._stream = stream
                 self.graphs.clear()  # they share memory with the other graphs of their stream
+                self._stream, self._pool = stream, _capture.Pool()
             yield
 
     def rows(self, size: int) -> Rows:
@@ -121,8 +123,9 @@ class Engine:
 
     def assign(self, slots: int, capacity: int) -> None:
         """At least this much room for a new generation. Graphs last unless memory has to move."""
-        if self.passes.drafter.widen_pools(slots):
-            self.graphs.clear()
+        with _capture.interrupts_deferred():  # or graphs could outlive the pools that they write
+            if self.passes.drafter.widen_pools(slots):
+                self.graphs.clear()
         if any(cache.entries < slots * capacity for cache in self._caches):
             self.resize(0, 0)
             self.resize(slots, capacity)
@@ -130,9 +133,22 @@ class Engine:
             cache.divide(slots)
 
     def resize(self, slots: int, capacity: int) -> None:
+        """If this fails, the caches are left empty, so that they hold no memory and are alike."""
         self.graphs.clear()
-        for cache in self._caches:
-            cache.resize(slots, capacity)
+        try:
+            for cache in self._caches:
+                cache.resize(slots, capacity)
+        except BaseException as error:
+            for cache in self._caches:
+                cache.resize(0, 0)
+            if isinstance(error, RuntimeError):
+                entry_bytes = sum(cache.nbytes for cache in self._caches)  # only the spare is left
+                needed = slots * capacity * entry_bytes
+                error.add_note(
+                    f"The KV caches need {needed / 1e9:.3g} GB, for {slots} requests of {capacity} "
+                    f"tokens. Use fewer or shorter prompts."
+                )
+            raise
 
     def prefill(self, rows: Rows, texts: list[list[int]], accept: Acceptor, chunk: int) -> None:
         """A lone short prompt is padded and replayed: its launches take longer than its work."""
@@ -173,5 +189,15 @@ class Engine:
             with lane.lock:
                 return self.graphs[key].replay()
         run()
-        with lane.lock:
-            self.graphs[key], _ = lane.capture(run, ())
+        if key in self._uncapturable:
+            return
+        try:
+            self.graphs[key], _ = lane.capture(run, (), self._pool)
+        except RuntimeError as error:
+            # Ranks must capture alike.
+            if isinstance(error, torch.OutOfMemoryError) or self.peers.count > 1:
+                raise
+            self._uncapturable.add(key)
+            cause = str(error).strip().partition("\n")[0]
+            message = f"A pass will run without CUDA graphs, because its capture failed: {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -12,6 +12,8 @@ from mtp_ops.ops._sampling import check_temperature, check_top_k, check_top_p
 from mtp_ops.parallel.peers import Peers
 
 _MAX_SEED = 2**64 - 1
+# Models compute rotary angles from positions in fp32, which cannot count further.
+MAX_CONTEXT = 2**24
 # The caller's number, and which of its independent streams.
 Seed = tuple[int, int]
 
@@ -64,14 +66,17 @@ class Job:
         rows = _listed(prompts)
         if not isinstance(rows, list):
             raise TypeError(f"prompts must be a list of lists of ids, got {type(prompts).__name__}")
-        checked = [_check_prompt(f"prompts[{i}]", row, vocabulary) for i, row in enumerate(rows)]
-        check_budget = functools.partial(_checks.integer, "max_new_tokens", most=_checks.MAX_SIZE)
+        check_budget = functools.partial(_checks.integer, "max_new_tokens")
+        budgets = _each("max_new_tokens", max_new_tokens, len(rows), check_budget)
+        checked = [
+            _check_prompt(f"prompts[{i}]", row, budgets[i], vocabulary)
+            for i, row in enumerate(rows)
+        ]
         stops = _listed(eos_token_id)
         stop_ids = [
             _checks.integer("eos_token_id", stop)
             for stop in (stops if isinstance(stops, list) else [stops])
         ]
-        budgets = _each("max_new_tokens", max_new_tokens, len(checked), check_budget)
         # A stop id that the model cannot produce never stops it, as in transformers.
         return cls(checked, budgets, [stop for stop in stop_ids if stop < vocabulary])
 
@@ -124,7 +129,7 @@ def _seed_or_random(seed: object) -> int:
     return _checks.integer("seed", seed, most=_MAX_SEED)
 
 
-def _check_prompt(name: str, prompt: object, vocabulary: int) -> list[int]:
+def _check_prompt(name: str, prompt: object, budget: int, vocabulary: int) -> list[int]:
     ids = _listed(prompt)
     if not isinstance(ids, list):
         raise TypeError(
@@ -133,6 +138,11 @@ def _check_prompt(name: str, prompt: object, vocabulary: int) -> list[int]:
         )
     if not ids:
         raise ValueError(f"{name} is empty; a prompt needs at least one token")
+    if len(ids) + budget > MAX_CONTEXT:
+        raise ValueError(
+            f"{name} has {len(ids)} tokens and max_new_tokens is {budget}, but together they may "
+            f"come to at most {MAX_CONTEXT}"
+        )
     if all(type(token) is int and 0 <= token < vocabulary for token in ids):
         return ids
     return [_checks.integer(f"each id in {name}", token, most=vocabulary - 1) for token in ids]

@@ -1,5 +1,6 @@
 """The ``speculative_config`` block of a YAML options file, and a few keys beside it."""
 
+import codecs
 import os
 import re
 from collections import Counter
@@ -10,16 +11,38 @@ from typing import Any
 import yaml
 
 BLOCK = "speculative_config"
+MAX_BYTES, MAX_NESTING, MAX_VALUES = 1 << 20, 64, 100_000
 # YAML 1.2 reads 6e-1 as a number; PyYAML wants a decimal point and a sign.
 _EXPONENT = (
     "tag:yaml.org,2002:float",
     re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"),
     "-+.0123456789",
 )
+_NUMBER_OR_FLAG = re.compile(r"-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?|true|false", re.IGNORECASE)
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """Refuses what would exhaust the stack or, through aliases, the memory."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias, before = self.check_event(yaml.AliasEvent), self._values
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise ValueError(f"line {self.line + 1} is nested more than {MAX_NESTING} deep")
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias and node not in self._sizes:
+            raise ValueError(f"an alias on line {self.line + 1} lies inside its own anchor")
+        self._values += self._sizes[node] if is_alias else 1
+        self._sizes[node] = self._values - before
+        if self._values > MAX_VALUES:
+            raise ValueError(f"there are more than {MAX_VALUES} values, with aliases written out")
+        return node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -30,13 +53,16 @@ _Loader.add_implicit_resolver(*_EXPONENT)
 _Dumper.add_implicit_resolver(*_EXPONENT)
 
 
-def read(path: str | os.PathLike[str], outside: Sequence[str]) -> dict[str, Any]:
+def read(
+    path: str | os.PathLike[str], outside: Sequence[str], text_keys: Sequence[str]
+) -> dict[str, Any]:
     """The block's keys, and those of ``outside`` that stand at the top level.
 
-    Other keys are only parsed, so their tags and values cannot get in the way.
+    Other keys are only parsed, so their tags and values cannot get in the way. The values of
+    ``text_keys`` stay text even if they look like numbers.
     """
     try:
-        loader = _Loader(Path(path).read_bytes())  # as bytes, it finds the encoding from a BOM
+        loader = _Loader(_text_of(path))
         found = _top_level(loader, [BLOCK, *outside])
         blocks = found.pop(BLOCK)
         if len(blocks) != 1:
@@ -52,9 +78,43 @@ def read(path: str | os.PathLike[str], outside: Sequence[str]) -> dict[str, Any]
                 raise ValueError(f"{key} is given {count} times")
             if nodes:
                 settings[key] = loader.construct_document(nodes[0])
-        return settings
     except yaml.YAMLError as error:
         raise ValueError(f"this is not valid YAML: {error}") from None
+    return {
+        key: _checked_text(key, value) if key in text_keys else _unquoted(value)
+        for key, value in settings.items()
+    }
+
+
+def _text_of(path: str | os.PathLike[str]) -> str:
+    """Bytes in another encoding, and tabs that do not indent, should harm only what they are in."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB, so is no options file")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    return re.sub(r"[^\r\n]+", lambda line: _without_inner_tabs(line[0]), text)
+
+
+def _without_inner_tabs(line: str) -> str:
+    """YAML allows them as spaces, but PyYAML does not."""
+    content = line.lstrip(" \t")
+    indented = len(line) - len(content) if content and content[0] != "#" else 0
+    return line[:indented] + line[indented:].replace("\t", " ")
+
+
+def _checked_text(key: str, value: object) -> object:
+    if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
+        raise ValueError(f"{key} has bytes that are not UTF-8; save the file as UTF-8")
+    return value
+
+
+def _unquoted(value: object) -> object:
+    """Templates put numbers and flags in quotes, which TensorRT-LLM accepts."""
+    if isinstance(value, str) and _NUMBER_OR_FLAG.fullmatch(value):
+        return _Loader(value.lower()).get_single_data()
+    return value
 
 
 def _top_level(loader: _Loader, names: list[str]) -> dict[str, list[yaml.Node]]:

@@ -3,6 +3,7 @@
 The cache has an entry for each token, and a request's entries follow each other from its start.
 """
 
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from mtp_ops.ops.cached_attention import TreeMask, cached_attention, visible_ent
 
 # Not cuDNN, which would build a plan for every new prompt length.
 _PREFILL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# The choice is the whole process's, and two threads would each restore the other's.
+_CHOOSING_KERNELS = threading.Lock()
 
 
 class Grid(NamedTuple):
@@ -112,7 +115,7 @@ class Pack(NamedTuple):
     ) -> Tensor:
         results = []
         own_rows = query[0].split([piece.size for piece in self.pieces])
-        with sdpa_kernel(_PREFILL_KERNELS):
+        with _CHOOSING_KERNELS, sdpa_kernel(_PREFILL_KERNELS):
             for piece, rows in zip(self.pieces, own_rows, strict=True):
                 start = piece.request * self.capacity
                 results.append(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,38 +13,61 @@ import torch
 
 from mtp_ops import _torch_compat
 
-# The random generator has one flag for all captures.
-_ONE_CAPTURE_AT_A_TIME = threading.Lock()
+# Never freed: the allocator keeps pointers to a graph whose capture failed.
+_FAILED: list[torch.cuda.CUDAGraph] = []
+
+
+class Pool:
+    """Memory that some graphs of one lane share. It is freed with this object and those graphs."""
+
+    def __init__(self) -> None:
+        self.handle: Any = None
+        self.anchors: list[torch.cuda.CUDAGraph] = []  # torch frees a pool that has no graph
 
 
 class Lane:
-    """The graphs that replay on one stream. They never overlap, so they share one memory pool."""
+    """The graphs that replay on one stream. They never overlap, so they can share memory."""
 
     def __init__(self, device: int) -> None:
         self.device = device
         # Held from copying in to copying out, since any replay may overwrite the pool.
         self.lock = threading.RLock()
         self._capture_stream = torch.cuda.Stream(device)
-        self._pool: Any = None
-        # Never freed. Every graph here uses the cuBLAS workspace that lies in the first pool, and
-        # the allocator keeps pointers to a graph whose capture failed.
-        self._kept: list[torch.cuda.CUDAGraph] = []
+        # Never freed, because every graph here uses the cuBLAS workspaces that lie in it.
+        self._pool = Pool()
 
     def capture(
-        self, run: Callable[..., Any], args: Sequence[Any]
+        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool | None = None
+    ) -> tuple[torch.cuda.CUDAGraph, Any]:
+        """Into the lane's own pool, unless one is given."""
+        # Compiling waits for the whole device, and the random generator has one flag for all
+        # captures. So no other thread may do either meanwhile.
+        with _torch_compat.compile_lock(), self.lock, interrupts_deferred():
+            if pool is None:
+                return self._capture(run, args, self._pool)
+            self._use_cublas()  # a thread's first use cannot be captured
+            _with_workspaces = self._capture(self._use_cublas, (), self._pool)
+            return self._capture(run, args, pool)
+
+    def _use_cublas(self) -> None:
+        square = torch.zeros(16, 16, dtype=torch.float16, device=f"cuda:{self.device}")
+        torch.addmm(square[0], square, square @ square)  # the bias calls for cuBLASLt's workspace
+
+    def _capture(
+        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph = torch.cuda.CUDAGraph()
-        with _ONE_CAPTURE_AT_A_TIME, self._on_capture_stream():
-            if self._pool is None:
-                self._start_pool()
-            self._begin(graph)
+        with self._on_capture_stream():
+            if pool.handle is None:
+                self._start(pool)
+            _begin(graph, pool)
             try:
                 results = run(*args)
             except BaseException:
                 with contextlib.suppress(RuntimeError):  # the first error names the cause
-                    self._end(graph)
+                    self._end(graph, pool)
                 raise
-            self._end(graph)
+            self._end(graph, pool)
         return graph, results
 
     @contextlib.contextmanager
@@ -61,32 +85,51 @@ class Lane:
                 gc.enable()
             callers_stream.wait_stream(self._capture_stream)
 
-    def _start_pool(self) -> None:
-        """With a graph that keeps it alive."""
-        self._pool = torch.cuda.graph_pool_handle()
+    def _start(self, pool: Pool) -> None:
+        pool.handle = torch.cuda.graph_pool_handle()
         anchor = torch.cuda.CUDAGraph()
-        self._begin(anchor)
-        torch.zeros(1, device=f"cuda:{self.device}")  # torch warns of an empty graph
-        anchor.capture_end()
-        self._kept.append(anchor)
+        _begin(anchor, pool)
+        _end_even_if_empty(anchor)
+        pool.anchors.append(anchor)
 
-    def _begin(self, graph: torch.cuda.CUDAGraph) -> None:
-        # This makes the generator's state tensors, which later calls update in any mode.
-        with torch.inference_mode(False):
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
         try:
-            with warnings.catch_warnings():
-                # A call that only makes views launches nothing, which is no fault.
-                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-                graph.capture_end()
+            _end_even_if_empty(graph)
         except RuntimeError:
-            self._kept.append(graph)
-            _torch_compat.stop_allocating_to_pool(self.device, self._pool)
+            _FAILED.append(graph)
+            _torch_compat.stop_allocating_to_pool(self.device, pool.handle)
             # Now, because the random generator refuses to run until some capture has ended well.
-            self._start_pool()
+            self._start(pool)
             raise
+
+
+def _begin(graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
+    # This makes the generator's state tensors, which later calls update in any mode.
+    with torch.inference_mode(False):
+        graph.capture_begin(pool=pool.handle, capture_error_mode="thread_local")
+
+
+def _end_even_if_empty(graph: torch.cuda.CUDAGraph) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        graph.capture_end()
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back. At either end of a capture, it would leave the stream capturing."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    interrupts: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if interrupts:
+            handler(*interrupts[0])
 
 
 def lane(device: int) -> Lane:

@@ -1,4 +1,4 @@
-"""The compiled extension, and how tensors, devices and streams are described to it."""
+"""How tensors, devices and streams are described to the compiled extension."""
 
 import contextlib
 import functools
@@ -10,12 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-try:
-    # A top-level module, so that a checkout in the working directory does not hide it.
-    import _mtp_ops_cuda as extension
-except ImportError as error:
-    extension = None
-    _IMPORT_FAILURE = str(error)
+from mtp_ops.ops._support import extension, obstacle
 
 PATH_VARIABLE = "MTP_OPS_PATH"
 PATHS = ("auto", "portable", "matmul")
@@ -32,16 +27,9 @@ class Device(NamedTuple):
 @functools.cache
 def why_unusable(ordinal: int) -> str | None:
     """The cause and the remedy if the kernels cannot run on this GPU. Warns the first time."""
-    if extension is None:
-        reason = (
-            f"the CUDA kernels of mtp-ops did not load ({_IMPORT_FAILURE}). They are built only if "
-            f"nvcc is found during installation: put nvcc on PATH and reinstall"
-        )
-    elif (capability := torch.cuda.get_device_capability(ordinal)) < (8, 0):
-        reason = f"the kernels of mtp-ops need compute capability (8, 0) or later, not {capability}"
-    else:
-        return None
-    warnings.warn(f"Using slower PyTorch code, because {reason}.", RuntimeWarning, stacklevel=2)
+    if reason := obstacle(ordinal):
+        message = f"Using slower PyTorch code, because {reason}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return reason
 
 
@@ -53,11 +41,11 @@ def requested_path() -> str:
 
 
 def device_of(tensor: Tensor) -> Device:
-    return _describe_device(tensor.get_device(), requested_path() == "portable")
+    return describe_device(tensor.get_device(), requested_path() == "portable")
 
 
 @functools.cache
-def _describe_device(ordinal: int, portable: bool) -> Device:
+def describe_device(ordinal: int, portable: bool) -> Device:
     properties = torch.cuda.get_device_properties(ordinal)
     capability = (properties.major, properties.minor)
     built_for_hopper = capability == (9, 0) and "90a" in extension.architectures

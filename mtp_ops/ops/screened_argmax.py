@@ -143,8 +143,13 @@ def _scratch(copy: LowBitCopy, plan: _plan.Plan, tokens: int) -> tuple[Tensor, .
     """As ``Screen`` in csrc/kernels.h describes it."""
     (rows, row_bytes), new = copy.codes.shape, copy.codes.new_empty
     low_nibbles_row = plan.token_tile // 2 if copy.bits == 4 else 0
+    planes = new(low_nibbles_row + _plan.SCREEN_PLANES * tokens, row_bytes)
+    # The rows between the two nibbles' planes only give sums that nobody uses. Clearing them is for
+    # initcheck, which sees the portable loop's loads, and would cost Hopper a launch.
+    if low_nibbles_row and not plan.hopper:
+        planes.zero_()
     return (
-        new(low_nibbles_row + _plan.SCREEN_PLANES * tokens, row_bytes),
+        planes,
         new(tokens, 4, dtype=torch.float32),
         new(_plan.ceil_div(rows, _plan.RUN_ROWS), tokens, _plan.RUN_ROWS, dtype=torch.int16),
         new(tokens, plan.row_blocks, dtype=torch.int64),

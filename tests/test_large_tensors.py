@@ -1,0 +1,159 @@
+"""More than 2^31 elements. The accept, history and screened ops have such tests of their own, and
+`draft_inputs` takes no tensor of that size.
+"""
+
+import pytest
+import torch
+from oracle import Random, assert_same
+
+import mtp_ops
+from mtp_ops.ops import _cuda
+
+pytestmark = pytest.mark.cuda
+ELEMENTS, DEVICE = 2**31, "cuda"
+
+
+@pytest.fixture(autouse=True)
+def _freeing():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def random():
+    return Random(0, torch.bfloat16, DEVICE)
+
+
+@pytest.fixture(params=_cuda.PATHS)
+def _each_path(request, monkeypatch):
+    monkeypatch.setenv(_cuda.PATH_VARIABLE, request.param)
+
+
+def after_zeros(tail, elements_per_row=None):
+    """`tail`, as the last rows of a tensor whose other rows hold 2^31 elements."""
+    rows = ELEMENTS // (elements_per_row or tail[0].numel()) + len(tail)
+    whole = tail.new_zeros(rows, *tail.shape[1:])
+    whole[-len(tail) :] = tail
+    return whole
+
+
+def far_apart(tensor):
+    """The same rows, the last of which starts 2^31 elements after the first."""
+    pitch = ELEMENTS // (len(tensor) - 1) + 64
+    room = tensor.new_empty(pitch * (len(tensor) - 1) + tensor[0].numel())
+    return room.as_strided(tensor.shape, (pitch, *tensor[0].stride())).copy_(tensor)
+
+
+def assert_tails(results, expected):
+    if isinstance(results, torch.Tensor):
+        results, expected = [results], [expected]
+    for result, tail in zip(results, expected, strict=True):
+        assert_same(result[-len(tail) :], tail)
+
+
+@pytest.mark.usefixtures("_each_path")
+def test_weights_and_tables(random):
+    embeds, hidden = random.signs(2, 8, 1024)
+    norms, weight = random.integers(-1, 1, 2, 1024), random.integers(-1, 1, 64, 2048)
+    table, large = after_zeros(embeds), after_zeros(weight)
+    ids = torch.arange(len(table) - 8, len(table), device=DEVICE)
+    expected = mtp_ops.eh_proj(embeds, hidden, *norms, weight, eps=0.0)
+    assert_tails(mtp_ops.eh_proj(table, hidden, *norms, large, ids=ids, eps=0.0).T, expected.T)
+
+    rows = torch.cat([embeds, hidden], 1)
+    assert_tails(torch.ops.mtp.linear(rows, [large], [])[0].T, weight @ rows.T)
+    tokens = mtp_ops.lm_head_argmax(rows, large)
+    assert_same(tokens, (rows @ weight.T).argmax(-1) + len(large) - len(weight))
+
+
+def test_activations_and_results(random):
+    hidden, norm = random.signs(8, 1024), random.integers(-1, 1, 1024)
+    weight, large = random.integers(-1, 1, 1024, 1024), after_zeros(hidden)
+
+    def head(rows):
+        return mtp_ops.lm_head_outputs(rows, weight, norm_weight=norm, values=True)[:2]
+
+    def stem(rows):
+        return mtp_ops.eh_proj(rows, rows, norm, norm, weight.view(512, 2048)[:8])
+
+    def gated(rows):
+        return torch.ops.mtp.linear(rows, [weight[:8]], [], None, rows)
+
+    assert_tails(head(large), head(hidden))
+    assert_tails(stem(large[len(large) // 2 - 8 :]), stem(hidden))
+    assert_tails(gated(large.abs_().mul_(16)), gated(hidden.abs() * 16))
+
+
+def test_logits(random):
+    logits = random.normal(4, 129280)
+    large, expected = after_zeros(logits), logits.argmax(-1)
+    assert_tails(mtp_ops.argmax(large), expected)
+    logprobs, ids = mtp_ops.topk_logprobs(large, 8)
+    assert_tails(ids, mtp_ops.topk_logprobs(logits, 8)[1])
+    torch.testing.assert_close(logprobs[-4:], logits.float().log_softmax(-1).topk(8).values)
+    large[-4:].scatter_(1, expected[:, None], 50.0)
+    for filters in ({}, {"top_k": 5}, {"threshold": 0.1}):
+        uniforms = torch.full([len(large)], 0.5, device=DEVICE)
+        assert_tails(mtp_ops.sample_targets(large, 1.0, uniforms=uniforms, **filters), expected)
+
+
+def test_draft_probabilities(random):
+    logits, drafts = random.normal(9, 5000), random.integers(0, 4999, 3, 2, dtype=torch.int64)
+    probabilities = random.normal(3, 2, 5000).softmax(-1)
+    uniforms = random.integers(0, 99, 3, 3, dtype=torch.float32) / 100
+    results = [
+        mtp_ops.accept_drafts_sampled(logits, drafts, draft_probs=each, uniforms=uniforms)
+        for each in (far_apart(probabilities), probabilities)
+    ]
+    assert_tails(*results)
+
+
+def test_indexer_scores(random):
+    scores = random.normal(4, 131072)
+    large = after_zeros(scores)
+    lengths = torch.full([len(large)], 131072, device=DEVICE)
+    columns = mtp_ops.indexer_topk(large, lengths, 512)[-4:].long()
+    expected = scores.topk(512).values
+    assert_same(scores.gather(1, columns).sort(descending=True).values, expected)
+    assert_tails(torch.ops.mtp.topk(large, 512)[0], expected)
+
+
+def test_a_kv_cache(random):
+    query, entries = random.normal(1, 4, 8, 128), random.normal(300, 2, 128)
+    cache, positions = after_zeros(entries), torch.arange(296, 300, device=DEVICE)[None]
+
+    def attend(keys):
+        start = torch.tensor([len(keys) - 300], device=DEVICE)
+        return mtp_ops.cached_attention(query, keys, keys, start, positions, max_length=300)
+
+    assert_same(attend(cache), attend(entries))
+    past = torch.tensor([len(cache) - 300], device=DEVICE)
+    mtp_ops.cache_compact(cache[None], past * 0, past, torch.tensor([[0, 7, 9]], device=DEVICE))
+    assert_same(cache[-300:-297], entries[[0, 7, 9]])
+
+
+def test_history_pools(random):
+    hidden, ids = random.normal(2, 4096), torch.tensor([3, 4], device=DEVICE)
+    pool = after_zeros(hidden.new_zeros(1, 2, 4096))
+    one, tokens = ids.new_ones(1), ids.new_zeros(len(pool), 2)
+    step = (tokens, pool, one * (len(pool) - 1), ids, hidden, one * 2)
+    mtp_ops.update_history(*step, one * 2)
+    assert_same(pool[-1], hidden)
+    inputs = mtp_ops.prepare_drafter_inputs(*step, ids[None], one * 2, past_lens=one * 9)
+    assert_same(inputs.hidden, hidden)
+
+
+def test_trees(random):
+    chain = torch.arange(1024, dtype=torch.int32, device=DEVICE)[None] - 1
+    assert_tails(mtp_ops.tree_mask(after_zeros(chain, 1024 * 32)), mtp_ops.tree_mask(chain))
+
+    tokens, parents = random.integers(0, 1, 3, 8, dtype=torch.int32), chain[:, :8].expand(3, 8)
+    scores, roots = -random.normal(3, 8).float().abs(), tokens[:, 0].clone()
+
+    def use(tokens):
+        yield from mtp_ops.tree_accept(tokens, tokens, parents, max_depth=7)
+        yield from mtp_ops.tree_prune(roots, tokens, parents + 1, scores, 5)
+        root = parents[:, :1] + 1
+        yield from mtp_ops.tree_grow(scores[:, None], tokens[:, None], root, root.float(), 0)[1:5]
+
+    assert_tails(list(use(far_apart(tokens))), list(use(tokens)))

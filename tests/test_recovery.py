@@ -1,0 +1,154 @@
+"""After out-of-memory, a failed capture or Ctrl-C, the next call works."""
+
+import contextlib
+import itertools
+import random
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoints import PROMPTS, checkpoint, greedy, load
+
+import compile_passes
+import mtp_ops
+from compile_passes.fusion_pass import FusionPass
+from mtp_ops.decoding import engine, loop
+from mtp_ops.ops import _capture
+
+COUNT = 6
+PACKAGE = str(Path(mtp_ops.__file__).parent)
+
+
+@contextlib.contextmanager
+def ctrl_c_at(chosen, files=PACKAGE):
+    """Python handles a signal when a function starts or a builtin returns. Yields their files."""
+    seen = []
+
+    def count(frame, event, _):
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(files):
+            seen.append(frame.f_code.co_filename)
+            if len(seen) - 1 == chosen:
+                signal.raise_signal(signal.SIGINT)
+
+    # A test runner in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setprofile(count)
+    try:
+        yield seen
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("settings", [{"use_mtp_vanilla": True}, {"use_dynamic_tree": True}])
+def test_ctrl_c_anywhere_in_a_call(monkeypatch, capturing, device, settings):
+    monkeypatch.setattr(engine, "MIN_REACH", 8)
+    monkeypatch.setattr(loop, "_FIRST_ROOM", 1)
+    decoder = capturing(checkpoint("llama"), 2, **settings)
+    expected = greedy(checkpoint("llama"), device, COUNT)
+
+    def interrupted(chosen):
+        decoder._built = None
+        decoder._engine().captures = True
+        assert decoder.generate(PROMPTS[:1], 2).tokens == [expected[0][:2]]
+        with ctrl_c_at(chosen) as seen, contextlib.suppress(KeyboardInterrupt):
+            decoder.generate(PROMPTS, COUNT)
+        assert decoder.generate(PROMPTS[:1], COUNT).tokens == expected[:1]
+        assert decoder.generate(PROMPTS, COUNT).tokens == expected
+        return seen
+
+    files, draw = interrupted(None), random.Random(0)
+    for name in ("_capture.py", "engine.py", "kv_cache.py", "loop.py", ".py"):
+        moments = [moment for moment, file in enumerate(files) if file.endswith(name)]
+        for moment in draw.choices(moments, k=3):
+            assert len(interrupted(moment)) > moment
+
+
+def test_ctrl_c_while_compiling(monkeypatch, device):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    compiled = torch.compile(lambda x, w: (x @ w.T).argmax(-1), backend="mtp")
+    x, w = torch.eye(8, device=device)[:3], torch.eye(8, device=device)
+    with monkeypatch.context() as patch, torch._inductor.config.patch(force_disable_caches=True):
+        patch.setattr(FusionPass, "__call__", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            compiled(x, w)
+    assert compile_passes.explain(compiled, x, w).fusions == {"lm_head_argmax": 1}
+    assert compiled(x, w).tolist() == [0, 1, 2]
+
+
+@pytest.mark.cuda
+def test_ctrl_c_during_a_capture_is_raised_after_it():
+    lane, x = _capture.lane(0), torch.ones(2, device="cuda")
+
+    def run():
+        signal.raise_signal(signal.SIGINT)
+        finished.append(x + 1)
+
+    finished = []
+    with ctrl_c_at(None), pytest.raises(KeyboardInterrupt):
+        lane.capture(run, ())
+    assert finished
+    graph, result = lane.capture(lambda: x * 3, ())
+    graph.replay()
+    assert result.tolist() == [3, 3]
+
+
+# On a GPU: in a prefill and a step, in the capture of each, and in those of a batch.
+@pytest.mark.parametrize("failing_call", range(7))
+def test_out_of_memory_within_a_pass(capturing, device, failing_call):
+    decoder, calls = capturing(checkpoint("llama")), itertools.count()
+
+    def scarce(*_):
+        if next(calls) == failing_call:
+            raise torch.OutOfMemoryError("simulated")
+
+    decoder.model.model.layers[1].mlp.register_forward_hook(scarce)
+    decoder._engine().captures = True
+    with pytest.raises(torch.OutOfMemoryError):
+        for prompts in (PROMPTS[:1], PROMPTS):
+            decoder.generate(prompts, COUNT)
+    expected = greedy(checkpoint("llama"), device, COUNT)
+    assert decoder.generate(PROMPTS[:1], COUNT).tokens == expected[:1]
+    assert decoder.generate(PROMPTS, COUNT).tokens == expected
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_cache_that_does_not_fit_is_named_and_let_go(capturing, device):
+    decoder = capturing(checkpoint("llama"))
+    expected = decoder.generate(PROMPTS, COUNT).tokens
+    before, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match=r"KV caches need 1\.61 GB"):
+            decoder.generate([[1] * 8000] * 256, COUNT)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_allocated() <= before
+    assert decoder.generate(PROMPTS, COUNT).tokens == expected
+
+
+@pytest.mark.cuda
+def test_a_pass_that_cannot_be_captured_runs_plainly():
+    decoder = load(checkpoint("llama"), "cuda", chunk=2048)
+    expected = greedy(checkpoint("llama"), "cuda", COUNT)
+
+    def wait_for_the_gpu(module, inputs, output):
+        output.sum().item()
+
+    hook = decoder.model.model.layers[0].mlp.register_forward_hook(wait_for_the_gpu)
+    decoder._engine().captures = True
+    with pytest.warns(RuntimeWarning, match="its capture failed") as warned:
+        for _ in range(2):
+            assert decoder.generate(PROMPTS[:1], COUNT).tokens == expected[:1]
+    assert sum("capture failed" in str(each.message) for each in warned) == 2  # prefill and step
+
+    hook.remove()
+    decoder._engine().captures = True
+    assert decoder.generate(PROMPTS, COUNT).tokens == expected
+    assert decoder._engine().graphs
