@@ -5,7 +5,7 @@ cache move or slot shows in the text. The drafter knows the hash, but puts its r
 """
 
 import argparse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -103,9 +103,7 @@ class Engine:
         mask = mtp_ops.additive_tree_mask(packed, past, CAPACITY)
         return next_tokens(self.cache[slots], mask[:, 0] == 0), keys
 
-    def _run_drafter(
-        self, slots: Tensor, states: Tensor, inputs: mtp_ops.DraftInputs
-    ) -> tuple[Tensor, Tensor]:
+    def _run_drafter(self, slots: Tensor, states: Tensor, inputs: Any) -> tuple[Tensor, Tensor]:
         """Each request's new length, and its next tree's tokens."""
         rows = torch.arange(len(states), device=slots.device)
         owners = F.pad(slots, (0, 1), value=-1)[torch.searchsorted(inputs.last_rows, rows)]

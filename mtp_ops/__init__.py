@@ -13,17 +13,17 @@ from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
 from mtp_ops.ops.argmax import argmax
 from mtp_ops.ops.cache_compact import cache_compact
 from mtp_ops.ops.cached_attention import cached_attention
-from mtp_ops.ops.draft_inputs import DraftInputs, draft_inputs
+from mtp_ops.ops.draft_inputs import draft_inputs
 from mtp_ops.ops.draft_tree import DraftTree
 from mtp_ops.ops.eh_proj import eh_proj
 from mtp_ops.ops.indexer_topk import indexer_topk
-from mtp_ops.ops.lm_head_argmax import HeadOutputs, lm_head_argmax, lm_head_outputs
-from mtp_ops.ops.prepare_drafter_inputs import DrafterInputs, prepare_drafter_inputs
+from mtp_ops.ops.lm_head_argmax import lm_head_argmax, lm_head_outputs
+from mtp_ops.ops.prepare_drafter_inputs import prepare_drafter_inputs
 from mtp_ops.ops.sample_targets import sample_targets
-from mtp_ops.ops.screened_head import ScreenedHead, Survivors, refresh_screens
+from mtp_ops.ops.screened_head import ScreenedHead, refresh_screens
 from mtp_ops.ops.topk_logprobs import topk_logprobs
-from mtp_ops.ops.tree_accept import AcceptedPaths, tree_accept
-from mtp_ops.ops.tree_grow import Growth, tree_grow
+from mtp_ops.ops.tree_accept import tree_accept
+from mtp_ops.ops.tree_grow import tree_grow
 from mtp_ops.ops.tree_mask import additive_tree_mask, tree_mask
 from mtp_ops.ops.tree_prune import tree_prune
 from mtp_ops.ops.update_history import update_history
@@ -33,18 +33,12 @@ if TYPE_CHECKING:
 
 # Without SpeculativeDecoder, which needs transformers and so is imported on first use.
 __all__ = [
-    "AcceptedPaths",
-    "DraftInputs",
     "DraftTree",
-    "DrafterInputs",
     "GenerationResult",
-    "Growth",
-    "HeadOutputs",
     "ScreenedHead",
     "SpeculativeConfig",
     "Statistics",
     "StepTree",
-    "Survivors",
     "accept_drafts",
     "accept_drafts_relaxed",
     "accept_drafts_sampled",
@@ -79,6 +73,6 @@ def __getattr__(name: str) -> Any:
     except ImportError as error:
         raise ImportError(
             f"SpeculativeDecoder needs transformers 5.17 or later ({error}): "
-            f"pip install 'mtp-ops[transformers]'"
+            f"pip install 'transformers>=5.17'"
         ) from error
     return SpeculativeDecoder

@@ -243,13 +243,15 @@ def test_a_cut_file_and_a_wrong_path(tmp_path):
         load(tmp_path / "absent")
 
 
-def test_the_ops_and_the_config_need_no_transformers():
-    code = """
-import sys
-sys.modules["transformers"] = None
+@pytest.mark.parametrize("installed", ["None", "types.SimpleNamespace(__version__='4.57.1')"])
+def test_the_ops_and_the_config_need_no_transformers(installed):
+    code = f"""
+import sys, types
+sys.modules["transformers"] = {installed}
 from mtp_ops import *
 SpeculativeConfig()
 from mtp_ops import SpeculativeDecoder
 """
     errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "pip install 'mtp-ops[transformers]'" in errors.splitlines()[-1]
+    assert "pip install 'transformers>=5.17'" in errors.splitlines()[-1]
+    assert ("found 4.57.1" in errors) == (installed != "None")

@@ -17,7 +17,7 @@ import compile_passes
 import mtp_ops
 
 ROOT = Path(__file__).parents[1]
-GENERATING, TREE, COMPILING, SCREENING, INDEXING = re.findall(
+ONE_LINE, GENERATING, TREE, COMPILING, SCREENING, INDEXING = re.findall(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
 )
 
@@ -50,6 +50,13 @@ def test_the_backend_example_fuses_and_gives_eagers_tokens(capsys):
     names = run(COMPILING)
     assert torch.equal(names["tokens"], names["head"](names["ids"], names["hidden"]))
     assert "eh_proj x1, lm_head_argmax x1" in capsys.readouterr().out
+
+
+def test_the_one_line_use():
+    names = run(COMPILING + "model = head\n" + ONE_LINE)
+    with compile_passes.record() as report:
+        assert torch.equal(names["model"](names["ids"], names["hidden"]), names["tokens"])
+    assert report.fusions == {"eh_proj": 1, "lm_head_argmax": 1}
 
 
 def test_the_screening_example_gives_the_same_tokens():

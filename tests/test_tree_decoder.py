@@ -10,8 +10,9 @@ from hypothesis import given, settings
 
 import compile_passes
 import mtp_ops
-from mtp_ops import DraftTree, StepTree
+from mtp_ops import DraftTree
 from mtp_ops.decoding import engine, loop
+from mtp_ops.decoding.results import tree_along
 
 COUNT = 14
 CHOICES = [[0], [1], [3], [0, 0], [1, 0], [1, 2], [3, 1], [1, 2, 0], [3, 1, 1]]
@@ -228,7 +229,7 @@ def test_a_seed_gives_the_same_text_in_any_batch(device):
 
 
 def test_a_recorded_tree_is_printed():
-    tree = StepTree.along([5, 1, 2, 7, 7, 8], [-1, 0, 0, 1, 2, 2], passed=[2, 7])
+    tree = tree_along([5, 1, 2, 7, 7, 8], [-1, 0, 0, 1, 2, 2], passed=[2, 7])
     assert tree.format(lambda token: f"<{token}>").splitlines() == [
         "* <5>",
         "  |-- <1>",

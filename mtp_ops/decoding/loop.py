@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtp_ops.decoding import acceptors
+from mtp_ops.decoding import acceptors, results
 from mtp_ops.decoding.engine import Engine, bucket, reach_bucket
 from mtp_ops.decoding.job import Job, Sampling, Seed
 from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
@@ -68,7 +68,7 @@ class _Report:
                 tree = None
                 if self._trees is not None:
                     drafts, parents = self._trees[:, row].tolist()
-                    tree = StepTree.along(drafts, parents, tokens[: accepted - 1])
+                    tree = results.tree_along(drafts, parents, tokens[: accepted - 1])
                 yield self._requests[row], tokens, accepted, tree
 
 
@@ -82,6 +82,8 @@ class _Progress(NamedTuple):
 
 class Generation:
     """Yields each prompt's new tokens, step by step. ``result`` has all of them so far."""
+
+    result: GenerationResult
 
     def __init__(self, engine: Engine, job: Job, prefill_chunk: int, record_trees: bool) -> None:
         own = (len(job.prompts), bool(job.sampling), bool(job.sampling and job.sampling.filters))
@@ -128,7 +130,7 @@ class Generation:
                 new_tokens = self._read_report()
             engine.owner = self._claim
         if was_live and not self._live:
-            self.result.stats.warn_if_useless()
+            results.warn_if_useless(self.result.stats)
         return new_tokens
 
     def close(self) -> None:
@@ -219,7 +221,7 @@ class Generation:
                 self.result.trees[request].append(tree)
             so_far = self.result.tokens[request]
             if so_far:
-                self.result.stats.add_step(accepted - 1, len(tokens))
+                results.add_step(self.result.stats, accepted - 1, len(tokens))
             new_tokens[request] = tokens
             so_far += tokens
             if tokens[-1] in self._stop_ids or len(so_far) == self._job.budgets[request]:

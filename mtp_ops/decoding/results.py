@@ -27,23 +27,6 @@ class Statistics:
         """The share of steps in which each draft was accepted, and so all drafts before it."""
         return [count / max(self.steps, 1) for count in self.accepted_by_position]
 
-    def add_step(self, accepted_drafts: int, returned_tokens: int) -> None:
-        self.steps += 1
-        self.tokens += returned_tokens
-        for position in range(accepted_drafts):
-            self.accepted_by_position[position] += 1
-
-    def warn_if_useless(self) -> None:
-        rates = self.acceptance_by_position
-        if rates and self.steps >= _WARNING_STEPS and rates[0] < _WARNING_RATE:
-            warnings.warn(
-                f"Draft acceptance is near zero: {rates[0]:.1%} of first drafts in {self.steps} "
-                f"steps. The text is right, but slower than with no drafts. Check that the drafter "
-                f"was trained for this model.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
 
 @dataclasses.dataclass(frozen=True)
 class StepTree:
@@ -52,15 +35,6 @@ class StepTree:
     tokens: list[int]
     parents: list[int]
     accepted: list[int]  # nodes, from the root down
-
-    @classmethod
-    def along(cls, tokens: list[int], parents: list[int], passed: list[int]) -> "StepTree":
-        """``passed`` holds the tokens of the accepted drafts."""
-        paths = {0: [0]}
-        for node, parent in enumerate(parents):
-            if parent in paths and passed[len(paths[parent]) - 1 :][:1] == [tokens[node]]:
-                paths[node] = [*paths[parent], node]
-        return cls(tokens, parents, max(paths.values(), key=len))
 
     def format(self, name: Callable[[int], object] = str) -> str:
         """A line for each node, with ``name`` of its token. A star marks the accepted path."""
@@ -83,3 +57,31 @@ class GenerationResult:
     tokens: list[list[int]]  # the new ids of each prompt, with the stop token if there was one
     stats: Statistics
     trees: list[list[StepTree]]  # each prompt's steps, with record_trees=True
+
+
+def add_step(stats: Statistics, accepted_drafts: int, returned_tokens: int) -> None:
+    stats.steps += 1
+    stats.tokens += returned_tokens
+    for position in range(accepted_drafts):
+        stats.accepted_by_position[position] += 1
+
+
+def warn_if_useless(stats: Statistics) -> None:
+    rates = stats.acceptance_by_position
+    if rates and stats.steps >= _WARNING_STEPS and rates[0] < _WARNING_RATE:
+        warnings.warn(
+            f"Draft acceptance is near zero: {rates[0]:.1%} of first drafts in {stats.steps} "
+            f"steps. The text is right, but slower than with no drafts. Check that the drafter "
+            f"was trained for this model.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def tree_along(tokens: list[int], parents: list[int], passed: list[int]) -> StepTree:
+    """``passed`` holds the tokens of the accepted drafts."""
+    paths = {0: [0]}
+    for node, parent in enumerate(parents):
+        if parent in paths and passed[len(paths[parent]) - 1 :][:1] == [tokens[node]]:
+            paths[node] = [*paths[parent], node]
+    return StepTree(tokens, parents, max(paths.values(), key=len))

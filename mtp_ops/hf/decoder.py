@@ -36,6 +36,8 @@ class SpeculativeDecoder:
     nothing is compiled or captured. The model is not changed, and works as before on its own.
     """
 
+    last_stats: Statistics | None  # of the latest generation, however it was called
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -64,7 +66,7 @@ class SpeculativeDecoder:
             own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
             self._peers.agree("making a decoder", own)
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
-        self.last_stats: Statistics | None = None  # of the latest generation, however it was called
+        self.last_stats = None
         self._lock = threading.RLock()
         self._built: tuple[Fingerprint, Engine] | None = None
 

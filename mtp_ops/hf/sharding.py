@@ -38,7 +38,7 @@ class _SharedHead(DataParallelHead):
     def __init__(self, linear: nn.Linear, group: ProcessGroup) -> None:
         super().__init__(linear, group, max_rows=1)
 
-    def padded_size(self, rows: int) -> int:
+    def _padded_size(self, rows: int) -> int:
         if torch.compiler.is_compiling():
             return rows
         return peers_of(self.group).most("running the LM head", rows)[0]

@@ -145,7 +145,7 @@ class DataParallelHead(_ShardedByOutput):
         best = self._returned(self._keys(everyones.flatten(0, 1)), everyones, input).amax(0)
         return keys.column_of(best).view(input.shape[:-1])
 
-    def padded_size(self, rows: int) -> int:
+    def _padded_size(self, rows: int) -> int:
         """The number of rows that every rank sends."""
         if rows > self.max_rows:
             raise ValueError(f"input has {rows} rows, but max_rows is {self.max_rows}")
@@ -153,7 +153,7 @@ class DataParallelHead(_ShardedByOutput):
 
     def _gathered(self, input: Tensor) -> Tensor:
         rows = self._rows(input)
-        return all_gather(pad_rows(rows, self.padded_size(rows.shape[0])), self.group)
+        return all_gather(pad_rows(rows, self._padded_size(rows.shape[0])), self.group)
 
     def _returned(self, results: Tensor, everyones: Tensor, input: Tensor) -> Tensor:
         """Each rank's results for this rank's rows, as ``[ranks, rows, ...]``."""
