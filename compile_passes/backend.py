@@ -1,6 +1,7 @@
 """The entry point that ``torch.compile(backend="mtp")`` finds."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,10 @@ from compile_passes.rewrites import sharded_argmax
 from mtp_ops.ops import _cuda
 
 Runner = Callable[..., Any]
+_NEEDS_GRADIENTS = (
+    "Nothing was fused or captured, because the graph needs gradients: "
+    "call the model under torch.no_grad() or torch.inference_mode()."
+)
 
 
 def compile_graph(
@@ -31,10 +36,8 @@ def compile_graph(
     settings = parse(mode, options)
     summary = GraphReport(screen=settings.screen)
     if _needs_gradients(module.graph):
-        summary.misses.append(
-            "Nothing was fused or captured, because the graph needs gradients: "
-            "call the model under torch.no_grad() or torch.inference_mode()."
-        )
+        summary.misses.append(_NEEDS_GRADIENTS)
+        warnings.warn(_NEEDS_GRADIENTS, RuntimeWarning, stacklevel=2)
         calls = sum(node.op.startswith("call") for node in module.graph.nodes)
         summary.pieces.append(PieceReport(calls, True, uncaptured_because="it needs gradients"))
         run = compat.compile_with_inductor(module, example_inputs, settings.inductor)

@@ -15,7 +15,7 @@ from compile_passes import _torch_compat as compat
 from compile_passes import hazards
 from compile_passes.cuda_graph import CudaGraph, span_bytes
 from compile_passes.findings import Findings
-from mtp_ops.ops import _screen_store
+from mtp_ops.ops import _capture, _screen_store
 
 # A larger input is read where it lies, and so needs a capture for each address.
 MAX_COPIED_INPUT_BYTES = 1 << 20
@@ -209,8 +209,7 @@ class CapturedPiece:
                 self._met.clear()  # a later call may find room
                 return None
             except Exception as error:
-                first_line = str(error).strip().partition("\n")[0]
-                self.failure = f"its capture failed: {first_line}"
+                self.failure = f"its capture failed: {_capture.cause_of(error)}"
                 warnings.warn(
                     f"A piece of the graph will run without CUDA graphs, because {self.failure}. "
                     f"Name the op that waits for the GPU in the split_ops option.",

@@ -1,6 +1,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "common/stream.h"
 #include "kernels.h"
 #include "topk/topk.h"
 #include "tree/tree.h"
@@ -64,6 +65,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("load_error", &load_error);
   module.def("runtime_version", &runtime_version);
   module.def("driver_version", &driver_version);
+  module.def("create_stream", &create_stream);
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);
   module.def("lm_head_argmax", &lm_head_argmax);

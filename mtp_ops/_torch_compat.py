@@ -1,8 +1,9 @@
 """Every private torch API that this package uses."""
 
 import contextlib
+import contextvars
 import datetime
-from collections.abc import Iterator
+import threading
 from typing import Any
 
 import torch
@@ -11,7 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 # Dynamo's limits count all compilations of a function, and every decoder in a process shares ours.
-_RECOMPILE_LIMIT = 4096
+_SHARING_SETTINGS = {
+    "recompile_limit": 4096,
+    "accumulated_recompile_limit": 4096,
+    "skip_nnmodule_hook_guards": False,  # or a layer with a hook would run another's code
+}
 
 
 def current_stream_id(device_index: int) -> int:
@@ -57,21 +62,40 @@ def compile_lock() -> contextlib.AbstractContextManager[Any]:
     return compile_lock
 
 
-@contextlib.contextmanager
-def sharing_compilations() -> Iterator[None]:
-    """Dynamo's settings for a function that is called with many different modules.
+class _SharedPatch:
+    """For settings that all threads have in common: the first in patches, the last out restores."""
 
-    One thread at a time, because torch 2.11 has one set of settings for all.
-    """
-    with (
-        compile_lock(),
-        torch._dynamo.config.patch(
-            recompile_limit=_RECOMPILE_LIMIT,
-            accumulated_recompile_limit=_RECOMPILE_LIMIT,
-            skip_nnmodule_hook_guards=False,  # or a layer with a hook would run another's code
-        ),
-    ):
-        yield
+    def __init__(self) -> None:
+        self._lock, self._users, self._patch = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._patch.enter_context(torch._dynamo.config.patch(_SHARING_SETTINGS))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._patch.close()
+
+
+_SHARED_PATCH = _SharedPatch()
+
+
+def sharing_compilations() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo's settings for a function that is called with many different modules."""
+    config: Any = torch._dynamo.config
+    by_thread = isinstance(config._config["recompile_limit"].user_override, contextvars.ContextVar)
+    return config.patch(_SHARING_SETTINGS) if by_thread else _SHARED_PATCH
+
+
+def record_stream(owners: Any, stream: torch.cuda.Stream) -> None:
+    """For each tensor in nested containers: its memory is not reused while the stream needs it."""
+    for leaf in tree_leaves(owners):
+        if isinstance(leaf, Tensor) and leaf.is_cuda:
+            leaf.record_stream(stream)
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -9,16 +9,18 @@ from importlib import resources
 import torch
 
 
-def compile_a_head():
+def compile_a_head(kernels):
     def head(hidden, weight):
         return (torch.nn.functional.rms_norm(hidden, [64]) @ weight.T).argmax(-1)
 
-    arguments = torch.randn(4, 64), torch.randn(300, 64)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    arguments = torch.randn(4, 64, device=device), torch.randn(300, 64, device=device)
     compiled = torch.compile(head, backend="mtp")  # found by its entry point, with no import
     assert torch.equal(compiled(*arguments), head(*arguments))
     import compile_passes
 
-    assert compile_passes.explain(compiled, *arguments).fusions == {"lm_head_argmax": 1}
+    fuses = kernels or device == "cpu"
+    assert compile_passes.explain(compiled, *arguments).fusions["lm_head_argmax"] == fuses
 
 
 def generate():
@@ -50,7 +52,7 @@ if __name__ == "__main__":
     expected = parser.parse_args()
 
     torch.manual_seed(0)
-    compile_a_head()
+    compile_a_head(expected.kernels)
     generate() if expected.transformers else check_the_remedy()
     report = subprocess.check_output([sys.executable, "-m", "mtp_ops"], text=True)
     print(report)

@@ -10,6 +10,7 @@ import compile_passes
 import mtp_ops
 from compile_passes import options
 from mtp_ops.decoding import config
+from mtp_ops.hf import loading
 from mtp_ops.ops import _cuda, _norm, _topk_plan
 
 PINNED = Path(__file__).with_suffix(".txt")
@@ -64,6 +65,7 @@ def lines():
     schemas = map(str, torch._C._jit_get_all_schemas())
     yield from sorted(schema for schema in schemas if schema.startswith("mtp::"))
     yield from (f"option {name}={getattr(options.Options, name)!r}" for name in options._OWN_NAMES)
+    yield from (f"from_pretrained option {name}" for name in loading.HUB_OPTIONS)
     yield from (f"mode {name}" for name in options._MODES)
     yield from (f"config alias {alias}={name}" for alias, name in config._ALIASES.items())
     yield from (f"config key without effect {name}" for name in config._WITHOUT_EFFECT)

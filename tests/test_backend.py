@@ -64,7 +64,8 @@ def test_gradients_are_eagers(device):
         values, tokens = head.logits(head.stem(ids, hidden)).max(-1)
         return values.sum(), tokens
 
-    with torch.enable_grad(), compile_passes.record() as report:
+    warned = pytest.warns(RuntimeWarning, match="needs gradients")
+    with warned, torch.enable_grad(), compile_passes.record() as report:
         ours, eager = (
             torch.autograd.grad(function(ids, hidden)[0], list(head.parameters()))
             for function in (compiled(model), model)

@@ -11,6 +11,8 @@ from checkpoints import PROMPTS, checkpoint, greedy, load
 from heads import Head, inputs
 
 import compile_passes
+from mtp_ops import _torch_compat
+from mtp_ops.ops import _capture
 
 COUNT = 14
 FAMILIES = ("llama", "qwen3")
@@ -85,3 +87,39 @@ def test_one_thread_compiles_while_another_captures():
     jobs = job(Head().cuda(), True), job(Head().cuda(), False)
     torch.cuda.synchronize()
     assert all(at_once("cuda", *jobs))
+
+
+def test_compiled_parts_run_side_by_side_with_their_settings():
+    """Each may be waiting in a collective for the other's counterpart on another rank."""
+    both_inside, first_left, before = (
+        threading.Barrier(2, timeout=60),
+        threading.Event(),
+        settings(),
+    )
+
+    def job(is_first):
+        with _torch_compat.sharing_compilations():
+            both_inside.wait()
+            assert is_first or first_left.wait(60)
+            limit = settings()[0]
+        first_left.set()
+        return limit
+
+    assert at_once("cpu", lambda: job(True), lambda: job(False)) == [4096, 4096]
+    assert settings() == before
+
+
+@pytest.mark.cuda
+def test_no_other_stream_is_the_capture_stream():
+    own = _capture.lane(0)._capture_stream.cuda_stream
+    assert own not in [torch.cuda.Stream(priority=-(i % 2)).cuda_stream for i in range(128)]
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_stream_of_tokens_may_change_its_cuda_stream(capturing, device):
+    decoder = capturing(checkpoint("llama"), use_mtp_vanilla=True)
+    generation = decoder.stream(PROMPTS, COUNT)
+    for _ in range(COUNT):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            next(generation, None)
+    assert generation.result.tokens == greedy(checkpoint("llama"), device, COUNT)

@@ -45,6 +45,7 @@ def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
     "text",
     [
         "speculative_config:\n max_draft_len: 2",
+        "speculative_config: {max_draft_len: 2, draft_screen: none, eagle_choices: None}",
         "speculative_config:\n\t# a note\n max_draft_len:\t2\t# another",
         "speculative_config: {max_draft_len: '2', use_mtp_vanilla: 'False', relaxed_delta: '0e0'}",
         "%YAML 1.1\n---\n'speculative_config':\n  \"max_draft_len\": 2\n  draft_screen: ~\n...\n",
@@ -108,6 +109,8 @@ def test_other_spellings(tmp_path, text):
         ("{end_thinking_phase_token: 128798}", "must differ"),
         ("{speculative_model: !!python/name:os.getcwd ''}", "not valid YAML"),
         ("\nmax_draft_len: 3", "must be a block of keys"),
+        ("\n max_draft_len:3", "after its colon; see line 2"),
+        ("\n decoding_type: MTP\nmax_draft_len: 5", "max_draft_len stands outside"),
         ("\n\tmax_draft_len: 3", "(?s)not valid YAML.*line 2"),
     ],
 )

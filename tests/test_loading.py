@@ -255,3 +255,31 @@ from mtp_ops import SpeculativeDecoder
     errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "pip install 'transformers>=5.17'" in errors.splitlines()[-1]
     assert ("found 4.57.1" in errors) == (installed != "None")
+
+
+def test_paths_may_start_with_a_tilde(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    edited(checkpoint("llama"), tmp_path / "model")
+    (tmp_path / "options.yaml").write_text("speculative_config: {speculative_model: ~/model}")
+    config = mtp_ops.SpeculativeConfig.from_yaml("~/options.yaml")
+    assert len(mtp_ops.SpeculativeDecoder.from_pretrained("~/model", config).mtp_modules) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name_or_folder": torch.nn.Identity()}, "pass it to SpeculativeDecoder"),
+        ({"name_or_folder": "absent/folder", "local_files_only": True}, "There is no folder"),
+        ({"config": {"max_draft_len": 2}}, "from_dict"),
+        ({"max_draft_len": 2}, "set it in the config"),
+        ({"torch_dtype": "float32"}, "use dtype"),
+        ({"compile_options": {"split_ops": ["aten::mm"]}}, "cannot set split_ops"),
+        ({"compile_options": {"triton.cudagraphs": False}}, "cannot set triton.cudagraphs"),
+        ({"compile_options": {"cudagraphs": "false"}}, "cudagraphs must be True or False"),
+    ],
+)
+def test_usual_mistakes_get_their_remedy(arguments, message):
+    with pytest.raises((TypeError, ValueError, OSError), match=message):
+        mtp_ops.SpeculativeDecoder.from_pretrained(
+            **{"name_or_folder": checkpoint("llama"), **arguments}
+        )

@@ -60,8 +60,10 @@ def test_ctrl_c_anywhere_in_a_call(monkeypatch, capturing, device, settings):
         assert decoder.generate(PROMPTS, COUNT).tokens == expected
         return seen
 
+    interrupted(None)  # the first call fills caches, and so has more moments
     files, draw = interrupted(None), random.Random(0)
-    for name in ("_capture.py", "engine.py", "kv_cache.py", "loop.py", ".py"):
+    captures = "_capture.py" if device == "cuda" else "_interrupts.py"
+    for name in (captures, "engine.py", "kv_cache.py", "loop.py", ".py"):
         moments = [moment for moment, file in enumerate(files) if file.endswith(name)]
         for moment in draw.choices(moments, k=3):
             assert len(interrupted(moment)) > moment
@@ -109,12 +111,23 @@ def test_out_of_memory_within_a_pass(capturing, device, failing_call):
 
     decoder.model.model.layers[1].mlp.register_forward_hook(scarce)
     decoder._engine().captures = True
-    with pytest.raises(torch.OutOfMemoryError):
+    with contextlib.suppress(torch.OutOfMemoryError):  # a capture tries again
         for prompts in (PROMPTS[:1], PROMPTS):
             decoder.generate(prompts, COUNT)
+    assert next(calls) > failing_call
     expected = greedy(checkpoint("llama"), device, COUNT)
     assert decoder.generate(PROMPTS[:1], COUNT).tokens == expected[:1]
     assert decoder.generate(PROMPTS, COUNT).tokens == expected
+
+
+def test_passes_that_never_fit_a_graph_run_plainly(monkeypatch, capturing, device):
+    def no_room(*_):
+        raise torch.OutOfMemoryError("simulated")
+
+    decoder = capturing(checkpoint("llama"))
+    monkeypatch.setattr(_capture.lane(0), "capture", no_room)
+    with pytest.warns(RuntimeWarning, match="capture failed: simulated"):
+        assert decoder.generate(PROMPTS, COUNT).tokens == greedy(checkpoint("llama"), device, COUNT)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])

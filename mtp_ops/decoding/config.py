@@ -187,8 +187,10 @@ class SpeculativeConfig:
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "SpeculativeConfig":
         """From a TensorRT-LLM options file: its ``speculative_config``, and its parallel keys."""
+        keys = [*(field.name for field in dataclasses.fields(cls)), *_ALIASES]
+        inside = [key for key in keys if key not in (*_OUTSIDE_BLOCK, "method")]
         try:
-            return cls.from_dict(options_file.read(path, _OUTSIDE_BLOCK, _PATHS))
+            return cls.from_dict(options_file.read(path, _OUTSIDE_BLOCK, inside, _PATHS))
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 

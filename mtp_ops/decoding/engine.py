@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from mtp_ops import _torch_compat
 from mtp_ops.decoding.acceptors import Acceptor
 from mtp_ops.decoding.compiling import EAGER, Compiler
 from mtp_ops.decoding.config import SpeculativeConfig
@@ -19,7 +20,7 @@ from mtp_ops.decoding.rows import Prompts, Rows
 from mtp_ops.decoding.step import Passes
 from mtp_ops.decoding.tree_drafter import TreeDrafter
 from mtp_ops.decoding.tree_shapes import shape_of
-from mtp_ops.ops import _capture, _screen_store
+from mtp_ops.ops import _capture, _interrupts, _screen_store
 
 MIN_REACH = 256
 # Past the longest, a large model's padding would cost more than its launches.
@@ -102,11 +103,16 @@ class Engine:
             torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext(),
         ):
             if on_gpu and (stream := torch.cuda.current_stream()) != self._stream:
-                if self._stream is not None:
-                    self._stream.synchronize()
-                self.graphs.clear()  # they share memory with the other graphs of their stream
-                self._stream, self._pool = stream, _capture.Pool()
+                self._move_to(stream)
             yield
+
+    def _move_to(self, stream: torch.cuda.Stream) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+        owners = self.passes, self.passes.drafter, *self._caches
+        _torch_compat.record_stream([*map(vars, owners), self._rows, self._padded], stream)
+        self.graphs.clear()  # they share memory with the other graphs of their stream
+        self._stream, self._pool = stream, _capture.Pool()
 
     def rows(self, size: int) -> Rows:
         if size not in self._rows:
@@ -123,7 +129,7 @@ class Engine:
 
     def assign(self, slots: int, capacity: int) -> None:
         """At least this much room for a new generation. Graphs last unless memory has to move."""
-        with _capture.interrupts_deferred():  # or graphs could outlive the pools that they write
+        with _interrupts.deferred():  # or graphs could outlive the pools that they write
             if self.passes.drafter.widen_pools(slots):
                 self.graphs.clear()
         if any(cache.entries < slots * capacity for cache in self._caches):
@@ -182,22 +188,26 @@ class Engine:
             _screen_store.watch(weight)
         self._replay(("step", len(rows.tokens), reach, accept), run)
 
-    def _replay(self, key: Hashable, run: Callable[[], None]) -> None:
+    def _replay(self, key: tuple[Hashable, ...], run: Callable[[], None]) -> None:
         """A new shape runs plainly, which also compiles it, and is then captured for next time."""
-        lane = _capture.lane(self.device.index)
+        lane, kind = _capture.lane(self.device.index), key[0]
         if key in self.graphs:
             with lane.lock:
                 return self.graphs[key].replay()
-        run()
-        if key in self._uncapturable:
-            return
+        if self._uncapturable & {key, kind}:
+            return run()
+        # New kernels are tuned in this run, whose waits would spoil another thread's capture. Ranks
+        # go without the lock, under which they could wait for each other for ever.
+        alone = self.peers.count == 1
+        with _torch_compat.compile_lock() if alone else contextlib.nullcontext():
+            run()
         try:
             self.graphs[key], _ = lane.capture(run, (), self._pool)
         except RuntimeError as error:
-            # Ranks must capture alike.
-            if isinstance(error, torch.OutOfMemoryError) or self.peers.count > 1:
-                raise
-            self._uncapturable.add(key)
-            cause = str(error).strip().partition("\n")[0]
+            if not alone:
+                raise  # ranks must capture alike
+            # Any other fault would recur at each shape, and each failure costs a pool.
+            self._uncapturable.add(key if isinstance(error, torch.OutOfMemoryError) else kind)
+            cause = _capture.cause_of(error)
             message = f"A pass will run without CUDA graphs, because its capture failed: {cause}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

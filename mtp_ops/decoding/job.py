@@ -65,7 +65,10 @@ class Job:
     ) -> "Job":
         rows = _listed(prompts)
         if not isinstance(rows, list):
-            raise TypeError(f"prompts must be a list of lists of ids, got {type(prompts).__name__}")
+            raise TypeError(
+                f"prompts must be a list of lists of ids, such as tokenizer(texts).input_ids, "
+                f"got {type(prompts).__name__}"
+            )
         check_budget = functools.partial(_checks.integer, "max_new_tokens")
         budgets = _each("max_new_tokens", max_new_tokens, len(rows), check_budget)
         checked = [

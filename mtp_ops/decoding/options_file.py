@@ -54,21 +54,30 @@ _Dumper.add_implicit_resolver(*_EXPONENT)
 
 
 def read(
-    path: str | os.PathLike[str], outside: Sequence[str], text_keys: Sequence[str]
+    path: str | os.PathLike[str],
+    outside: Sequence[str],
+    inside: Sequence[str],
+    text_keys: Sequence[str],
 ) -> dict[str, Any]:
     """The block's keys, and those of ``outside`` that stand at the top level.
 
-    Other keys are only parsed, so their tags and values cannot get in the way. The values of
-    ``text_keys`` stay text even if they look like numbers.
+    Other keys are only parsed, so their tags and values cannot get in the way. Keys of
+    ``inside`` are refused there. Quoted values of ``text_keys`` stay text.
     """
     try:
         loader = _Loader(_text_of(path))
-        found = _top_level(loader, [BLOCK, *outside])
+        found = _top_level(loader, [BLOCK, *outside, *inside])
         blocks = found.pop(BLOCK)
         if len(blocks) != 1:
             raise ValueError(f"there must be one top-level {BLOCK} block, found {len(blocks)}")
         if not isinstance(blocks[0], yaml.MappingNode):
-            raise ValueError(f"{BLOCK} must be a block of keys, indented below it")
+            raise ValueError(
+                f"{BLOCK} must be a block of keys, each indented with plain spaces and with one "
+                f"after its colon; see line {blocks[0].start_mark.line + 1}"
+            )
+        for key in inside:
+            if found[key]:
+                raise ValueError(f"{key} stands outside {BLOCK}; indent it")
         for key, count in Counter(str(key.value) for key, _ in blocks[0].value).items():
             if count > 1:
                 raise ValueError(f"{key} is given {count} times in {BLOCK}")
@@ -88,7 +97,7 @@ def read(
 
 def _text_of(path: str | os.PathLike[str]) -> str:
     """Bytes in another encoding, and tabs that do not indent, should harm only what they are in."""
-    with Path(path).open("rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB, so is no options file")
@@ -111,7 +120,9 @@ def _checked_text(key: str, value: object) -> object:
 
 
 def _unquoted(value: object) -> object:
-    """Templates put numbers and flags in quotes, which TensorRT-LLM accepts."""
+    """Templates put numbers and flags in quotes, and Python's users write None."""
+    if value in ("None", "none"):
+        return None
     if isinstance(value, str) and _NUMBER_OR_FLAG.fullmatch(value):
         return _Loader(value.lower()).get_single_data()
     return value

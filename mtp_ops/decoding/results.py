@@ -36,12 +36,12 @@ class StepTree:
     parents: list[int]
     accepted: list[int]  # nodes, from the root down
 
-    def format(self, name: Callable[[int], object] = str) -> str:
-        """A line for each node, with ``name`` of its token. A star marks the accepted path."""
+    def format(self, decode: Callable[[int], object] = str) -> str:
+        """A line for each node, with ``decode`` of its token. A star marks the accepted path."""
 
         def lines(node: int, stem: str, indent: str) -> Iterator[str]:
             text = "".join(
-                c if c.isprintable() else repr(c)[1:-1] for c in str(name(self.tokens[node]))
+                c if c.isprintable() else repr(c)[1:-1] for c in str(decode(self.tokens[node]))
             )
             yield f"{'*' if node in self.accepted else ' '} {stem}{text}"
             children = [child for child, parent in enumerate(self.parents) if parent == node]

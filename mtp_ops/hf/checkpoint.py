@@ -37,8 +37,9 @@ class Checkpoint:
         elif self.has_file(_INDEX_FILE):
             self.files = self._read_json(_INDEX_FILE).get("weight_map", {})
         else:
+            where = source if Path(source).is_dir() else f"{source} is no folder, and on the hub"
             raise FileNotFoundError(
-                f"{source} has no {_SINGLE_FILE} or {_INDEX_FILE}; weights in other formats, "
+                f"{where} has no {_SINGLE_FILE} or {_INDEX_FILE}; weights in other formats, "
                 f"such as pickles, are not loaded"
             )
 

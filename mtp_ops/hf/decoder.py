@@ -15,9 +15,8 @@ from mtp_ops.decoding.engine import Engine
 from mtp_ops.decoding.job import Job, Sampling
 from mtp_ops.decoding.loop import Generation
 from mtp_ops.decoding.results import GenerationResult, Statistics
-from mtp_ops.hf import adapter, custom_generate, loading, sharding
+from mtp_ops.hf import adapter, arguments, custom_generate, loading, sharding
 from mtp_ops.hf.adapter import DrafterModule
-from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import sliding_window
 from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.sharding import Mode, Sharding
@@ -51,15 +50,15 @@ class SpeculativeDecoder:
         self._sharding = Sharding.of(model)
         self._peers = peers_of(self._sharding.group)
         with self._peers.sharing_errors():
-            config = _check_config(config)
+            config = arguments.check_config(config)
             adapter.check_model(model)
             self._sharding.check_config(config)
-            _check_markers(config, model.config.vocab_size)
-            self._options = _check_options(compile, compile_options)
+            arguments.check_markers(config, model.config.vocab_size)
+            self._options = arguments.check_options(compile, compile_options)
             self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
             if mtp_modules is None:
                 mtp_modules = _load_drafter(model, config)
-            _check_drafter(mtp_modules, model, config)
+            arguments.check_drafter(mtp_modules, model, config)
         if self._peers.count > 1:
             own = {"compile": compile, "prefill_chunk_size": self._prefill_chunk}
             own |= {f"the compile option {k}": v for k, v in (self._options or {}).items()}
@@ -92,19 +91,15 @@ class SpeculativeDecoder:
         peers = peers_of(group)
         hub_options = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
         with peers.sharing_errors():
-            if unknown := options.keys() - {"compile_options", "prefill_chunk_size"}:
-                raise TypeError(
-                    f"from_pretrained does not take {', '.join(sorted(unknown))}; to load a model "
-                    f"your own way, pass it to SpeculativeDecoder(model, config)"
-                )
-            config = _check_config(config)
+            arguments.check_loading(name_or_folder, options)
+            config = arguments.check_config(config)
         peers.agree("loading a model", _shared_settings(config))
         if device is None:
             usual = "cuda" if torch.cuda.is_available() else "cpu"
             device = getattr(device_mesh, "device_type", usual)
         with peers.sharing_errors():
             model, modules = loading.load(
-                os.fspath(name_or_folder), config, dtype or "auto", torch.device(device),
+                os.path.expanduser(name_or_folder), config, dtype or "auto", torch.device(device),
                 hub_options, Sharding.asked_for(config, group),
             )  # fmt: skip
         peers.exchange("finishing the load", None)
@@ -128,11 +123,19 @@ class SpeculativeDecoder:
         max_new_tokens: int | Sequence[int] = 64,
         eos_token_id: int | Sequence[int] | None = None,
         do_sample: bool = False,
-        **sampling: Any,
+        *,
+        temperature: float | Sequence[float] = 1.0,
+        top_k: int | Sequence[int] = 0,
+        top_p: float | Sequence[float] = 1.0,
+        seed: int | Sequence[int | None] | None = None,
+        record_trees: bool = False,
     ) -> GenerationResult:
         """Runs :meth:`stream` to its end. Calls from several threads take turns."""
         with self._lock:
-            generation = self.stream(prompts, max_new_tokens, eos_token_id, do_sample, **sampling)
+            generation = self.stream(
+                prompts, max_new_tokens, eos_token_id, do_sample, temperature=temperature,
+                top_k=top_k, top_p=top_p, seed=seed, record_trees=record_trees,
+            )  # fmt: skip
             for _ in generation:
                 pass
         return generation.result
@@ -167,12 +170,15 @@ class SpeculativeDecoder:
                 engine = self._engine()
                 vocabulary = engine.passes.target.vocabulary
                 job = Job.checked(prompts, max_new_tokens, stop_ids, vocabulary)
-                _check_window(job, sliding_window(self._model.config))
+                arguments.warn_if_padded(job, self._model.generation_config.pad_token_id)
+                arguments.check_window(job, sliding_window(self._model.config))
                 if _checks.flag("do_sample", do_sample):
                     sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)
                     job = dataclasses.replace(job, sampling=sampling)
                 else:
-                    _check_unused(temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1))
+                    arguments.check_unused(
+                        temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1)
+                    )
                 record = _checks.flag("record_trees", record_trees)
             if self._sharding.mode is Mode.TENSOR_PARALLEL:
                 job = job.matched(self._peers, seed)
@@ -230,24 +236,9 @@ class SpeculativeDecoder:
         return self._built[1]
 
 
-def _check_config(config: object) -> SpeculativeConfig:
-    if not isinstance(config, SpeculativeConfig | None):
-        raise TypeError(f"config must be a SpeculativeConfig, got {type(config).__name__}")
-    return config or SpeculativeConfig()
-
-
 def _shared_settings(config: SpeculativeConfig) -> dict[str, Any]:
     """Each machine may keep the drafter in another folder."""
     return config.to_dict() | {"speculative_model": config.speculative_model and "given"}
-
-
-def _check_options(compile: object, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    if (options or {}).get("screen") is not None:
-        raise ValueError(
-            "compile_options cannot set screen, which would apply to drafts and verification "
-            "alike; use the config's draft_screen and verify_screen"
-        )
-    return dict(options or {}) if _checks.flag("compile", compile) else None
 
 
 def _load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[DrafterModule]:
@@ -255,51 +246,3 @@ def _load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence
     source = loading.DrafterSource(model.config, model.name_or_path, config, revision)
     source.warn_if_for_another(model)
     return source.load(model)
-
-
-def _check_drafter(
-    modules: Sequence[DrafterModule], model: PreTrainedModel, config: SpeculativeConfig
-) -> None:
-    if config.max_draft_len and not modules:
-        raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
-    vocabulary = model.config.vocab_size
-    for module in modules:
-        if isinstance(module, EagleModule):
-            module.layout.check_fits(model.config, "the drafter")
-            vocabulary = module.layout.head_rows or vocabulary
-            outputs = tuple(tap - 1 for tap in module.layout.taps)
-            if config.eagle3_layers_to_capture not in (None, outputs):
-                raise ValueError(
-                    f"eagle3_layers_to_capture is {config.eagle3_layers_to_capture}, but the "
-                    f"drafter was loaded with {outputs}"
-                )
-            if config.use_mtp_vanilla or len(modules) > 1:
-                raise ValueError("an EAGLE drafter runs alone, and without use_mtp_vanilla")
-    if config.branching > vocabulary:
-        raise ValueError(
-            f"the tree takes a node's best {config.branching} tokens, but the drafter's vocabulary "
-            f"has {vocabulary}"
-        )
-
-
-def _check_markers(config: SpeculativeConfig, vocabulary: int) -> None:
-    if config.use_relaxed_acceptance_for_thinking:
-        for name in ("begin_thinking_phase_token", "end_thinking_phase_token"):
-            if getattr(config, name) >= vocabulary:
-                raise ValueError(
-                    f"{name} is {getattr(config, name)}, but the model has {vocabulary} tokens"
-                )
-
-
-def _check_window(job: Job, window: int | None) -> None:
-    if window is not None and job.longest_total - 1 > window:
-        raise ValueError(
-            f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
-            f"decoder does not go past the model's sliding_window of {window}"
-        )
-
-
-def _check_unused(**settings: tuple[object, float]) -> None:
-    for name, (value, neutral) in settings.items():
-        if not isinstance(value, int | float) or value != neutral:
-            raise ValueError(f"{name}={value!r} has no effect without do_sample=True")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -55,7 +56,7 @@ class DrafterSource:
         if config.max_draft_len == 0:
             return
         if config.speculative_model:
-            source, opened = config.speculative_model, None
+            source, opened = os.path.expanduser(config.speculative_model), None
             hub_options = {
                 k: v for k, v in hub_options.items() if k not in ("revision", "subfolder")
             }
@@ -152,7 +153,12 @@ def load(
     sharding: Sharding,
 ) -> tuple[PreTrainedModel, Sequence[DrafterModule]]:
     check_source(source)
-    model_config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
+    try:
+        model_config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub_options)
+    except OSError as error:
+        if not os.path.isdir(source):
+            error.add_note(f"There is no folder {source}, so it was taken for a hub name.")
+        raise
     family_of(model_config)
     sharding.check_model(model_config)
     checkpoint = Checkpoint(source, hub_options)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from mtp_ops import _torch_compat
+from mtp_ops.ops import _interrupts, _support
 
 # Never freed: the allocator keeps pointers to a graph whose capture failed.
 _FAILED: list[torch.cuda.CUDAGraph] = []
@@ -32,7 +32,7 @@ class Lane:
         self.device = device
         # Held from copying in to copying out, since any replay may overwrite the pool.
         self.lock = threading.RLock()
-        self._capture_stream = torch.cuda.Stream(device)
+        self._capture_stream = _private_stream(device)
         # Never freed, because every graph here uses the cuBLAS workspaces that lie in it.
         self._pool = Pool()
 
@@ -41,13 +41,22 @@ class Lane:
     ) -> tuple[torch.cuda.CUDAGraph, Any]:
         """Into the lane's own pool, unless one is given."""
         # Compiling waits for the whole device, and the random generator has one flag for all
-        # captures. So no other thread may do either meanwhile.
-        with _torch_compat.compile_lock(), self.lock, interrupts_deferred():
-            if pool is None:
-                return self._capture(run, args, self._pool)
-            self._use_cublas()  # a thread's first use cannot be captured
-            _with_workspaces = self._capture(self._use_cublas, (), self._pool)
-            return self._capture(run, args, pool)
+        # captures. So no other thread may do either meanwhile. Ctrl-C at either end would leave the
+        # stream capturing.
+        with _torch_compat.compile_lock(), self.lock, _interrupts.deferred():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._attempt(run, args, pool)
+            torch.cuda.empty_cache()  # which the allocator cannot do during a capture
+            return self._attempt(run, args, pool)
+
+    def _attempt(
+        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool | None
+    ) -> tuple[torch.cuda.CUDAGraph, Any]:
+        if pool is None:
+            return self._capture(run, args, self._pool)
+        self._use_cublas()  # a thread's first use cannot be captured
+        _with_workspaces = self._capture(self._use_cublas, (), self._pool)
+        return self._capture(run, args, pool)
 
     def _use_cublas(self) -> None:
         square = torch.zeros(16, 16, dtype=torch.float16, device=f"cuda:{self.device}")
@@ -115,21 +124,17 @@ def _end_even_if_empty(graph: torch.cuda.CUDAGraph) -> None:
         graph.capture_end()
 
 
-@contextlib.contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back. At either end of a capture, it would leave the stream capturing."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    interrupts: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *interrupt: interrupts.append(interrupt))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if interrupts:
-            handler(*interrupts[0])
+def cause_of(error: Exception) -> str:
+    """Of a failed capture, without CUDA's advice on debugging."""
+    return str(error).strip().partition("\n")[0]
+
+
+def _private_stream(device: int) -> torch.cuda.Stream:
+    """torch hands its 32 streams out in turn, so another thread's work could end up in a graph."""
+    if _support.obstacle(device):
+        return torch.cuda.Stream(device, priority=-1)  # of a set that few others draw from
+    with torch.cuda.device(device):
+        return torch.cuda.ExternalStream(_support.extension.create_stream(device), device)
 
 
 def lane(device: int) -> Lane:

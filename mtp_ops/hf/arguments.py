@@ -1,0 +1,115 @@
+"""Checks of what the decoder is given, with the remedy for each usual mistake."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.decoding.job import Job
+from mtp_ops.hf.adapter import DrafterModule
+from mtp_ops.hf.eagle_module import EagleModule
+from mtp_ops.ops import _checks
+
+_OWN_WAY = "to load a model your own way, pass it to SpeculativeDecoder(model, config)"
+_REMEDIES = {
+    "torch_dtype": "use dtype",
+    "device_map": "use device, or device_mesh for several",
+    **{field.name: "set it in the config" for field in dataclasses.fields(SpeculativeConfig)},
+}
+_ONE_GRAPH = 'since a step is captured whole; "cudagraphs": False turns that off'
+_REFUSED_OPTIONS = {
+    "screen": "which would apply to drafts and verification alike; use the config's draft_screen "
+    "and verify_screen",
+    **dict.fromkeys(("split_ops", "max_captures", "triton.cudagraphs"), _ONE_GRAPH),
+}
+
+
+def check_loading(name_or_folder: object, options: Mapping[str, Any]) -> None:
+    if not isinstance(name_or_folder, str | os.PathLike):
+        kind = type(name_or_folder).__name__
+        raise TypeError(f"name_or_folder must be a folder or a hub name, got {kind}; {_OWN_WAY}")
+    for name in sorted(options.keys() - {"compile_options", "prefill_chunk_size"}):
+        raise TypeError(f"from_pretrained does not take {name}; {_REMEDIES.get(name, _OWN_WAY)}")
+
+
+def warn_if_padded(job: Job, pad_id: int | None) -> None:
+    """Padding cannot be told from text for sure, so it is not refused."""
+    padded = [pad_id in (prompt[0], prompt[-1]) for prompt in job.prompts]
+    if len(set(map(len, job.prompts))) == 1 and any(padded) and not all(padded):
+        warnings.warn(
+            f"prompts[{padded.index(True)}] looks padded with id {pad_id}, which will be read as "
+            f"text. Tokenize without padding, or use model.generate(custom_generate=decoder).",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def check_config(config: object) -> SpeculativeConfig:
+    if not isinstance(config, SpeculativeConfig | None):
+        raise TypeError(
+            f"config must be a SpeculativeConfig, got {type(config).__name__}; make one with "
+            f"SpeculativeConfig(...), its from_dict or its from_yaml"
+        )
+    return config or SpeculativeConfig()
+
+
+def check_options(compile: object, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"compile_options must be a dict, got {options!r}")
+    for name, reason in _REFUSED_OPTIONS.items():
+        if (options or {}).get(name) is not None:
+            raise ValueError(f"compile_options cannot set {name}, {reason}")
+    _checks.flag("cudagraphs", (options or {}).get("cudagraphs", True))
+    return dict(options or {}) if _checks.flag("compile", compile) else None
+
+
+def check_drafter(
+    modules: Sequence[DrafterModule], model: PreTrainedModel, config: SpeculativeConfig
+) -> None:
+    if config.max_draft_len and not modules:
+        raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
+    vocabulary = model.config.vocab_size
+    for module in modules:
+        if isinstance(module, EagleModule):
+            module.layout.check_fits(model.config, "the drafter")
+            vocabulary = module.layout.head_rows or vocabulary
+            outputs = tuple(tap - 1 for tap in module.layout.taps)
+            if config.eagle3_layers_to_capture not in (None, outputs):
+                raise ValueError(
+                    f"eagle3_layers_to_capture is {config.eagle3_layers_to_capture}, but the "
+                    f"drafter was loaded with {outputs}"
+                )
+            if config.use_mtp_vanilla or len(modules) > 1:
+                raise ValueError("an EAGLE drafter runs alone, and without use_mtp_vanilla")
+    if config.branching > vocabulary:
+        raise ValueError(
+            f"the tree takes a node's best {config.branching} tokens, but the drafter's vocabulary "
+            f"has {vocabulary}"
+        )
+
+
+def check_markers(config: SpeculativeConfig, vocabulary: int) -> None:
+    if config.use_relaxed_acceptance_for_thinking:
+        for name in ("begin_thinking_phase_token", "end_thinking_phase_token"):
+            if getattr(config, name) >= vocabulary:
+                raise ValueError(
+                    f"{name} is {getattr(config, name)}, but the model has {vocabulary} tokens"
+                )
+
+
+def check_window(job: Job, window: int | None) -> None:
+    if window is not None and job.longest_total - 1 > window:
+        raise ValueError(
+            f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
+            f"decoder does not go past the model's sliding_window of {window}"
+        )
+
+
+def check_unused(**settings: tuple[object, float]) -> None:
+    for name, (value, neutral) in settings.items():
+        if not isinstance(value, int | float) or value != neutral:
+            raise ValueError(f"{name}={value!r} has no effect without do_sample=True")
