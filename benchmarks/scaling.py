@@ -14,16 +14,14 @@ from typing import NamedTuple
 import generate
 import timing
 import torch
+import tree
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.mtp_module import MtpModule
 
 FACTOR = 10
 NEW_TOKENS = 32
-CONFIGS = {
-    "chain": SpeculativeConfig(),
-    "tree": SpeculativeConfig(use_dynamic_tree=True, max_draft_len=5, max_total_draft_tokens=31),
-}
+CONFIGS = {"chain": SpeculativeConfig(), "tree": tree.dynamic_tree(32)}
 
 
 class Size(NamedTuple):

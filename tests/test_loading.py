@@ -273,6 +273,7 @@ def test_paths_may_start_with_a_tilde(monkeypatch, tmp_path):
         ({"config": {"max_draft_len": 2}}, "from_dict"),
         ({"max_draft_len": 2}, "set it in the config"),
         ({"torch_dtype": "float32"}, "use dtype"),
+        ({"torch_dtype": 0, "device_map": 0}, "device_map, torch_dtype; use device.*; use dtype"),
         ({"compile_options": {"split_ops": ["aten::mm"]}}, "cannot set split_ops"),
         ({"compile_options": {"triton.cudagraphs": False}}, "cannot set triton.cudagraphs"),
         ({"compile_options": {"cudagraphs": "false"}}, "cudagraphs must be True or False"),

@@ -32,8 +32,11 @@ def check_loading(name_or_folder: object, options: Mapping[str, Any]) -> None:
     if not isinstance(name_or_folder, str | os.PathLike):
         kind = type(name_or_folder).__name__
         raise TypeError(f"name_or_folder must be a folder or a hub name, got {kind}; {_OWN_WAY}")
-    for name in sorted(options.keys() - {"compile_options", "prefill_chunk_size"}):
-        raise TypeError(f"from_pretrained does not take {name}; {_REMEDIES.get(name, _OWN_WAY)}")
+    if unknown := sorted(options.keys() - {"compile_options", "prefill_chunk_size"}):
+        remedies = dict.fromkeys(_REMEDIES.get(name, _OWN_WAY) for name in unknown)
+        raise TypeError(
+            f"from_pretrained does not take {', '.join(unknown)}; {'; '.join(remedies)}"
+        )
 
 
 def warn_if_padded(job: Job, pad_id: int | None) -> None:
@@ -60,11 +63,12 @@ def check_config(config: object) -> SpeculativeConfig:
 def check_options(compile: object, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
     if not isinstance(options, Mapping | None):
         raise TypeError(f"compile_options must be a dict, got {options!r}")
+    given = dict(options or {})
     for name, reason in _REFUSED_OPTIONS.items():
-        if (options or {}).get(name) is not None:
+        if given.get(name) is not None:
             raise ValueError(f"compile_options cannot set {name}, {reason}")
-    _checks.flag("cudagraphs", (options or {}).get("cudagraphs", True))
-    return dict(options or {}) if _checks.flag("compile", compile) else None
+    _checks.flag("cudagraphs", given.get("cudagraphs", True))
+    return given if _checks.flag("compile", compile) else None
 
 
 def check_drafter(
