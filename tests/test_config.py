@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import pickle
 import textwrap
 
@@ -51,6 +52,8 @@ def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
         "%YAML 1.1\n---\n'speculative_config':\n  \"max_draft_len\": 2\n  draft_screen: ~\n...\n",
         "---\n   speculative_config:\n      num_speculative_tokens: 2\n      method: Mtp\n---\n",
         '{"speculative_config": {"max_draft_len": 2, "num_nextn_predict_layers": 2}}',
+        '{\n\t"speculative_config": {\n\t\t"max_draft_len": 2\n\t}\n}\n',
+        "speculative_config: {max_draft_len: 2, draft_screen:}",
         "speculative_config: {max_draft_len: 2, decoding_type: MTP, method: mtp}",
         "base: &b {max_draft_len: 5}\nspeculative_config:\n  <<: *b\n  max_draft_len: 2",
         "base: &b {speculative_config: {max_draft_len: 2, mtp_eagle_one_model: true}}\n<<: *b",
@@ -147,14 +150,25 @@ DOUBLING = "a0: &a0 {x: 1}\n" + "".join(
         ("#" * 2**20 + "\nspeculative_config: {}", "larger than 1 MiB"),
         ("other: " + "[" * 50000, "line 1 is nested more than 64 deep"),
         (DOUBLING + "speculative_config: *a60", "more than 100000 values"),
+        (f"a: &a {'x' * 2**18}\nb: [*a, *a, *a, *a]", "larger than 1 MiB, with aliases"),
+        ("a: {b:}\n" + DOUBLING, "more than 100000 values"),
+        ("speculative_config: *a", "(?s)not valid YAML.*undefined alias"),
         ("speculative_config: &a {<<: *a}", "alias on line 1 lies inside its own anchor"),
         ("speculative_config: {speculative_model: café}", "speculative_model .* not UTF-8"),
     ],
-    ids=["size", "nesting", "aliases", "cycle", "encoding"],
+    ids=["size", "nesting", "aliases", "long aliases", "past libyaml", "no anchor", "cycle", "encoding"],
 )
 def test_limits(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text, "cp1252")
+
+
+@pytest.mark.parametrize("start", ["", "0.", ".", "1e", "0x"])
+def test_a_long_run_of_digits_is_read(tmp_path, start):
+    """A pattern that backtracks over these would take an hour."""
+    text = f"{start}{'1' * 500_000}z"
+    config = read(tmp_path, f"speculative_config: {{speculative_model: {text}}}")
+    assert config.speculative_model == text
 
 
 def test_the_largest_tree_is_within_the_limits(tmp_path):
@@ -191,7 +205,7 @@ def test_the_parallel_keys_stand_beside_the_block_or_in_it(tmp_path, key):
         max_draft_len=st.integers(0, 64),
         speculative_model=st.none()
         | st.text(min_size=1)
-        | st.sampled_from(["1e3", "null", "no", "7", "a\tb"]),
+        | st.sampled_from(["1e3", "null", "no", "7", "a\tb", "\N{EAGLE}"]),
         use_mtp_vanilla=st.booleans(),
         enable_attention_dp=st.booleans(),
         relaxed_delta=st.floats(0, 1),
@@ -208,6 +222,7 @@ def test_the_parallel_keys_stand_beside_the_block_or_in_it(tmp_path, key):
 def test_round_trips(tmp_path_factory, config):
     copies = [
         read(tmp_path_factory.getbasetemp(), config.to_yaml()),
+        read(tmp_path_factory.getbasetemp(), json.dumps({"speculative_config": config.to_dict()})),
         SpeculativeConfig.from_dict(config.to_dict()),
         pickle.loads(pickle.dumps(config)),
     ]

@@ -10,39 +10,20 @@ from typing import Any
 
 import yaml
 
+from mtp_ops.decoding import yaml_limits
+
 BLOCK = "speculative_config"
-MAX_BYTES, MAX_NESTING, MAX_VALUES = 1 << 20, 64, 100_000
 # YAML 1.2 reads 6e-1 as a number; PyYAML wants a decimal point and a sign.
 _EXPONENT = (
     "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"),
+    re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+$"),
     "-+.0123456789",
 )
 _NUMBER_OR_FLAG = re.compile(r"-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?|true|false", re.IGNORECASE)
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses what would exhaust the stack or, through aliases, the memory."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = self._values = 0
-        self._sizes: dict[yaml.Node, int] = {}
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, before = self.check_event(yaml.AliasEvent), self._values
-        self._depth += 1
-        if self._depth > MAX_NESTING:
-            raise ValueError(f"line {self.line + 1} is nested more than {MAX_NESTING} deep")
-        node: Any = super().compose_node(parent, index)
-        self._depth -= 1
-        if is_alias and node not in self._sizes:
-            raise ValueError(f"an alias on line {self.line + 1} lies inside its own anchor")
-        self._values += self._sizes[node] if is_alias else 1
-        self._sizes[node] = self._values - before
-        if self._values > MAX_VALUES:
-            raise ValueError(f"there are more than {MAX_VALUES} values, with aliases written out")
-        return node
+    pass
 
 
 class _Dumper(yaml.SafeDumper):
@@ -65,7 +46,9 @@ def read(
     ``inside`` are refused there. Quoted values of ``text_keys`` stay text.
     """
     try:
-        loader = _Loader(_text_of(path))
+        text = _text_of(path)
+        yaml_limits.check(text)
+        loader = _Loader(text)
         found = _top_level(loader, [BLOCK, *outside, *inside])
         blocks = found.pop(BLOCK)
         if len(blocks) != 1:
@@ -98,11 +81,13 @@ def read(
 def _text_of(path: str | os.PathLike[str]) -> str:
     """Bytes in another encoding, and tabs that do not indent, should harm only what they are in."""
     with Path(path).expanduser().open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB, so is no options file")
+        data = file.read(yaml_limits.MAX_BYTES + 1)
+    if len(data) > yaml_limits.MAX_BYTES:
+        raise ValueError(f"the file is larger than {yaml_limits.MAX_SIZE}, so is no options file")
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    if text.lstrip().startswith("{"):  # JSON, where nothing depends on indentation
+        return text.replace("\t", " ")
     return re.sub(r"[^\r\n]+", lambda line: _without_inner_tabs(line[0]), text)
 
 
@@ -114,9 +99,12 @@ def _without_inner_tabs(line: str) -> str:
 
 
 def _checked_text(key: str, value: object) -> object:
-    if isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
+    if not isinstance(value, str):
+        return value
+    if "\N{REPLACEMENT CHARACTER}" in value:
         raise ValueError(f"{key} has bytes that are not UTF-8; save the file as UTF-8")
-    return value
+    # JSON escapes some characters as two surrogates, which PyYAML leaves apart.
+    return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _unquoted(value: object) -> object:
