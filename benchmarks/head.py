@@ -22,6 +22,7 @@ from head_model import (
     check_tokens,
     logits_of,
     random_inputs,
+    read_floor,
     rotating_weights,
     step,
 )
@@ -61,13 +62,7 @@ def compiled_steps() -> dict[str, Step]:
 
 def measure_shape(name: str, token_counts: list[int], results: timing.Results) -> None:
     all_weights = rotating_weights(SHAPES[name])
-    read_stem = timing.fastest_read([weights.eh_proj for weights in all_weights])
-    read_head = timing.fastest_read([weights.lm_head for weights in all_weights[:MIN_CALLS]])
-
-    def floor(weights: Weights, _: Inputs) -> None:
-        read_stem(weights.eh_proj)
-        read_head(weights.lm_head)
-
+    floor = read_floor(all_weights)
     for tokens in token_counts:
         # With more tokens, the logits alone push everything out of L2.
         used = all_weights if tokens <= DECODE_TOKENS else all_weights[:MIN_CALLS]

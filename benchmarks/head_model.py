@@ -98,6 +98,18 @@ def rotating_weights(shape: Shape, dtype: torch.dtype = torch.bfloat16) -> list[
     ]
 
 
+def read_floor(copies: list[Weights]) -> Callable[[Weights, Inputs], None]:
+    """A step that only reads the projection and the head."""
+    read_stem = timing.fastest_read([weights.eh_proj for weights in copies])
+    read_head = timing.fastest_read([weights.lm_head for weights in copies[:MIN_CALLS]])
+
+    def floor(weights: Weights, _: Inputs) -> None:
+        read_stem(weights.eh_proj)
+        read_head(weights.lm_head)
+
+    return floor
+
+
 def random_inputs(shape: Shape, tokens: int, dtype: torch.dtype = torch.bfloat16) -> Inputs:
     ids = torch.randint(shape.vocabulary, (tokens,), device="cuda")
     return Inputs(ids, *(normal(tokens, shape.hidden, dtype=dtype) for _ in range(2)))

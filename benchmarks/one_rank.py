@@ -20,6 +20,7 @@ from head_model import (
     logits_of,
     random_inputs,
     random_weights,
+    read_floor,
     rms_norm,
     step,
 )
@@ -147,17 +148,13 @@ def speed_ups(times: dict[str, float]) -> dict[str, float]:
 def measure(shape: Shape, shards: int, token_counts: list[int], results: timing.Results) -> None:
     whole = random_weights(shape)
     weights_of = rotating_shards(whole, shards)
-    read_stem = timing.fastest_read([weights.eh_proj for weights in weights_of[by_output]])
-    read_head = timing.fastest_read([weights.lm_head for weights in weights_of[by_output]])
-
-    def floor(weights: Weights) -> None:
-        read_stem(weights.eh_proj)
-        read_head(weights.lm_head)
-
+    floor = read_floor(weights_of[by_output])
     for tokens in token_counts:
         inputs = [random_inputs(shape, tokens) for _ in weights_of[naive]]
         received = [from_every_rank(whole, each, shards) for each in inputs]
-        contenders = {"floor": timing.bound(floor, list(zip(weights_of[by_output])))}
+        contenders = {
+            "floor": timing.bound(floor, list(zip(weights_of[by_output], inputs, strict=True)))
+        }
         for name, (plain, compiled) in compiled_steps().items():
             calls = list(zip(weights_of[plain], inputs, received, strict=True))
             screens = check(plain, compiled, *calls[0])
