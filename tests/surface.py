@@ -1,6 +1,7 @@
 """Lists what programs may depend on. `python tests/surface.py` rewrites surface.txt."""
 
 import inspect
+import tomllib
 import typing
 from pathlib import Path
 
@@ -72,6 +73,9 @@ def lines():
     yield from (f"norm_style {name}" for name in _norm.STYLES)
     yield from (f"{_cuda.PATH_VARIABLE}={path}" for path in _cuda.PATHS)
     yield from sorted(v for v in vars(_topk_plan).values() if str(v).startswith("MTP_OPS_"))
+    project = tomllib.loads((PINNED.parents[1] / "pyproject.toml").read_text())
+    defines = project["tool"]["scikit-build"]["cmake"]["define"]
+    yield from (f"build setting {define['env']}" for define in defines.values())
 
 
 if __name__ == "__main__":

@@ -156,7 +156,16 @@ DOUBLING = "a0: &a0 {x: 1}\n" + "".join(
         ("speculative_config: &a {<<: *a}", "alias on line 1 lies inside its own anchor"),
         ("speculative_config: {speculative_model: café}", "speculative_model .* not UTF-8"),
     ],
-    ids=["size", "nesting", "aliases", "long aliases", "past libyaml", "no anchor", "cycle", "encoding"],
+    ids=[
+        "size",
+        "nesting",
+        "aliases",
+        "long aliases",
+        "past libyaml",
+        "no anchor",
+        "cycle",
+        "encoding",
+    ],
 )
 def test_limits(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):

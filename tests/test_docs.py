@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import ranks
+import surface
 import torch
 from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, greedy, load
 from eagles import eagle
@@ -238,6 +239,15 @@ def test_any_other_block_lists_true_signatures(code):
                 assert tuple(results) == returned._fields
             else:
                 assert len(results) == len(typing.get_args(returned))
+
+
+def test_every_registered_op_is_in_the_docs():
+    """They are all public, also those that only the backend calls."""
+    ops = {line[5:].partition("(")[0] for line in surface.lines() if line.startswith("mtp::")}
+    pages = "".join(page.read_text("utf-8") for page in PAGES)
+    named = set(re.findall(r"\b(?:mtp_ops|torch\.ops\.mtp)\.(\w+)", pages))
+    assert ops
+    assert not ops - named
 
 
 def prose(page):
