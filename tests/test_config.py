@@ -54,6 +54,8 @@ def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
         '{"speculative_config": {"max_draft_len": 2, "num_nextn_predict_layers": 2}}',
         '{\n\t"speculative_config": {\n\t\t"max_draft_len": 2\n\t}\n}\n',
         "speculative_config: {max_draft_len: 2, draft_screen:}",
+        "speculative_config: {max_draft_len: 2, speculative_model: None}",
+        "\ufeffother: 1\r\n\ufeffspeculative_config: {max_draft_len: 2}",
         "speculative_config: {max_draft_len: 2, decoding_type: MTP, method: mtp}",
         "base: &b {max_draft_len: 5}\nspeculative_config:\n  <<: *b\n  max_draft_len: 2",
         "base: &b {speculative_config: {max_draft_len: 2, mtp_eagle_one_model: true}}\n<<: *b",
@@ -111,6 +113,12 @@ def test_other_spellings(tmp_path, text):
         ("{use_mtp_vanilla: maybe}", "use_mtp_vanilla must be True or False"),
         ("{end_thinking_phase_token: 128798}", "must differ"),
         ("{speculative_model: !!python/name:os.getcwd ''}", "not valid YAML"),
+        ("{use_dynamic_tree: !!bool x}", "line 1 is no valid bool"),
+        ("{max_draft_len: !!int ''}", "line 1 is no valid int"),
+        ("{speculative_model: !!timestamp x}", "line 1 is no valid timestamp"),
+        ("{speculative_model: 2025-13-01}", "line 1 is no valid timestamp"),
+        ("{}\n/* one each */ enable_attention_dp: true", r"line 2 has a comment with /\*"),
+        ("{}\n// one each: enable_attention_dp", "line 2 has a comment with //"),
         ("\nmax_draft_len: 3", "must be a block of keys"),
         ("\n max_draft_len:3", "after its colon; see line 2"),
         ("\n decoding_type: MTP\nmax_draft_len: 5", "max_draft_len stands outside"),
@@ -180,6 +188,11 @@ def test_a_long_run_of_digits_is_read(tmp_path, start):
     assert config.speculative_model == text
 
 
+def test_layers_may_be_written_as_a_set(tmp_path):
+    config = read(tmp_path, "speculative_config: {eagle3_layers_to_capture: {9, 1, 4}}")
+    assert config.eagle3_layers_to_capture == (1, 4, 9)
+
+
 def test_the_largest_tree_is_within_the_limits(tmp_path):
     choices = [[0] * depth for depth in range(1, 49)]
     choices += [[0] * 48 + [rank] + [0] * below for rank in range(61) for below in range(16)]
@@ -214,7 +227,7 @@ def test_the_parallel_keys_stand_beside_the_block_or_in_it(tmp_path, key):
         max_draft_len=st.integers(0, 64),
         speculative_model=st.none()
         | st.text(min_size=1)
-        | st.sampled_from(["1e3", "null", "no", "7", "a\tb", "\N{EAGLE}"]),
+        | st.sampled_from(["1e3", "null", "None", "no", "7", "a\tb", "\N{EAGLE}"]),
         use_mtp_vanilla=st.booleans(),
         enable_attention_dp=st.booleans(),
         relaxed_delta=st.floats(0, 1),

@@ -19,19 +19,27 @@ _EXPONENT = (
     re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+$"),
     "-+.0123456789",
 )
+# As Python's users write it. In quotes it can still be a folder's name.
+_NONE = ("tag:yaml.org,2002:null", re.compile(r"^[Nn]one$"), "Nn")
 _NUMBER_OR_FLAG = re.compile(r"-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?|true|false", re.IGNORECASE)
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, ValueError):  # from text that does not fit its tag
+            kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
+            raise yaml.YAMLError(f"the value on line {line} is no valid {kind}") from None
 
 
 class _Dumper(yaml.SafeDumper):
     pass
 
 
-_Loader.add_implicit_resolver(*_EXPONENT)
-_Dumper.add_implicit_resolver(*_EXPONENT)
+for _resolver in (_EXPONENT, _NONE):
+    _Loader.add_implicit_resolver(*_resolver)
+    _Dumper.add_implicit_resolver(*_resolver)
 
 
 def read(
@@ -73,7 +81,7 @@ def read(
     except yaml.YAMLError as error:
         raise ValueError(f"this is not valid YAML: {error}") from None
     return {
-        key: _checked_text(key, value) if key in text_keys else _unquoted(value)
+        key: _checked_text(key, value) if key in text_keys else _as_meant(value)
         for key, value in settings.items()
     }
 
@@ -85,7 +93,8 @@ def _text_of(path: str | os.PathLike[str]) -> str:
     if len(data) > yaml_limits.MAX_BYTES:
         raise ValueError(f"the file is larger than {yaml_limits.MAX_SIZE}, so is no options file")
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    text = data.decode("utf-16" if is_wide else "utf-8", "replace")
+    text = re.sub(r"(?<![^\r\n])\ufeff+", "", text)  # joined files have a BOM for each part
     if text.lstrip().startswith("{"):  # JSON, where nothing depends on indentation
         return text.replace("\t", " ")
     return re.sub(r"[^\r\n]+", lambda line: _without_inner_tabs(line[0]), text)
@@ -107,10 +116,12 @@ def _checked_text(key: str, value: object) -> object:
     return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
-def _unquoted(value: object) -> object:
-    """Templates put numbers and flags in quotes, and Python's users write None."""
+def _as_meant(value: object) -> object:
+    """Templates put every value in quotes, and YAML reads Python's {1, 2} as keys alone."""
     if value in ("None", "none"):
         return None
+    if isinstance(value, dict) and value and all(each is None for each in value.values()):
+        return list(value)
     if isinstance(value, str) and _NUMBER_OR_FLAG.fullmatch(value):
         return _Loader(value.lower()).get_single_data()
     return value
@@ -126,11 +137,21 @@ def _top_level(loader: _Loader, names: list[str]) -> dict[str, list[yaml.Node]]:
     while loader.check_node():
         root = loader.get_node()
         if isinstance(root, yaml.MappingNode):
+            _refuse_foreign_comments(root)
             own = {name: values(root, name) for name in names}
             loader.flatten_mapping(root)
             for name in names:
                 found[name] += own[name] or values(root, name)[-1:]
     return found
+
+
+def _refuse_foreign_comments(root: yaml.MappingNode) -> None:
+    """YAML takes one for the start of the next key, which would then be passed over."""
+    for key, _ in root.value:
+        if isinstance(key, yaml.ScalarNode) and not key.style and key.value[:2] in ("//", "/*"):
+            raise ValueError(
+                f"line {key.start_mark.line + 1} has a comment with {key.value[:2]}; start it with #"
+            )
 
 
 def format_text(settings: dict[str, Any], outside: Sequence[str]) -> str:
