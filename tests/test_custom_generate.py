@@ -1,9 +1,13 @@
 """``model.generate(..., custom_generate=decoder)`` against the same call without it."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
 from checkpoints import PROMPTS, Script, checkpoint, greedy, load
+
+from mtp_ops import SpeculativeDecoder
 
 
 class Recorder:
@@ -35,6 +39,7 @@ def test_results_and_streams_are_transformers(device):
     for settings in (
         {"max_new_tokens": 14},
         {"max_length": 30},
+        {"max_new_tokens": 14, "eos_token_id": -1, "pad_token_id": 90},
         {"max_new_tokens": 14, "eos_token_id": [texts[0][2], texts[2][6]], "pad_token_id": 90},
         {"max_new_tokens": 14, "eos_token_id": [text[3] for text in texts]},
         {"max_new_tokens": 14, "stopping_criteria": [StopAtEven()], "eos_token_id": texts[1][4]},
@@ -80,12 +85,30 @@ def test_sampling_settings_reach_the_decoder():
         ({"position_ids": torch.arange(5, 28).expand(3, -1)}, "position_ids"),
         ({"inputs_embeds": torch.zeros(3, 23, 64)}, "inputs_embeds"),
         (padded(side="right"), "right padding"),
+        (
+            {"input_ids": torch.tensor([[5, 0, 9]]), "attention_mask": None, "pad_token_id": 0},
+            "pad id",
+        ),
     ],
 )
 def test_other_settings_are_refused_by_name(settings, name):
     decoder = load(checkpoint("llama"))
     with pytest.raises(ValueError, match=f"does not support .*{name}"):
         decoder.model.generate(**padded() | settings, max_new_tokens=4, custom_generate=decoder)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "off"),
+    [("repetition_penalty", 1.5, 1.0), ("suppress_tokens", [4], None), ("min_new_tokens", 3, 0)],
+)
+def test_a_models_own_setting_is_not_dropped_silently(name, value, off):
+    loaded = load(checkpoint("llama"))
+    setattr(loaded.model.generation_config, name, value)
+    with pytest.warns(RuntimeWarning, match=f"has {name}=.*does not apply"):
+        SpeculativeDecoder(loaded.model, mtp_modules=loaded.mtp_modules)
+    setattr(loaded.model.generation_config, name, off)
+    with warnings.catch_warnings(action="error"):
+        SpeculativeDecoder(loaded.model, mtp_modules=loaded.mtp_modules)
 
 
 def test_a_filled_cache_an_assistant_and_another_model_are_refused():

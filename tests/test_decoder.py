@@ -1,6 +1,7 @@
 """The text that the decoder gives. On a GPU the steps are captured, though not compiled."""
 
 import concurrent.futures
+import itertools
 import warnings
 
 import pytest
@@ -242,6 +243,16 @@ def test_a_later_call_ends_an_unfinished_stream():
     assert decoder.generate(PROMPTS, COUNT).tokens == greedy(checkpoint("llama"), "cpu", COUNT)
     with pytest.raises(RuntimeError, match="another generation"):
         next(stream)
+
+
+def test_a_streams_result_may_be_emptied_as_it_goes():
+    stream, texts = load(checkpoint("llama")).stream(PROMPTS, COUNT), [[] for _ in PROMPTS]
+    for _ in itertools.islice(stream, COUNT):
+        for text, so_far in zip(texts, stream.result.tokens, strict=True):
+            text += so_far
+            so_far.clear()
+    assert next(stream, None) is None
+    assert texts == greedy(checkpoint("llama"), "cpu", COUNT)
 
 
 def test_a_stream_in_another_thread_waits_for_generate():

@@ -97,6 +97,7 @@ class Generation:
         self._overhang, self._records_trees = engine.passes.drafter.overhang, record_trees
         self._stop_ids = set(job.stop_ids)
         self._live = {request for request, budget in enumerate(job.budgets) if budget}
+        self._counts = [0] * len(job.prompts)  # apart from the result, which the caller may change
         self._reports: collections.deque[_Report] = collections.deque()
         # Kept by the engine in place of this object, which would make a cycle.
         self._claim: object = None
@@ -141,11 +142,11 @@ class Generation:
 
     def _progress(self) -> _Progress:
         """The most of any rank."""
-        budgets, tokens, live = self._job.budgets, self.result.tokens, self._live
+        budgets, counts, live = self._job.budgets, self._counts, self._live
         own = _Progress(
             self._wanted and bool(live),
             len(live),
-            max((budgets[request] - len(tokens[request]) for request in live), default=0),
+            max((budgets[request] - counts[request] for request in live), default=0),
             self._reach(0),
             self._reach(self._width),
         )
@@ -155,10 +156,9 @@ class Generation:
         """Above every position in a step that starts after so many more tokens. The target
         needs room for every node, and the drafter goes on from the K + 1 that may be accepted.
         """
-        job, tokens = self._job, self.result.tokens
+        job, counts = self._job, self._counts
         lengths = (
-            len(job.prompts[r]) + min(len(tokens[r]) + new_tokens, job.budgets[r])
-            for r in self._live
+            len(job.prompts[r]) + min(counts[r] + new_tokens, job.budgets[r]) for r in self._live
         )
         longest = max(lengths, default=0)
         return reach_bucket(longest + max(self._engine.config.nodes, self._width + self._overhang))
@@ -219,11 +219,11 @@ class Generation:
         for request, tokens, accepted, tree in self._reports.popleft().read(self._engine.peers):
             if tree is not None:
                 self.result.trees[request].append(tree)
-            so_far = self.result.tokens[request]
-            if so_far:
+            if self._counts[request]:
                 results.add_step(self.result.stats, accepted - 1, len(tokens))
             new_tokens[request] = tokens
-            so_far += tokens
-            if tokens[-1] in self._stop_ids or len(so_far) == self._job.budgets[request]:
+            self.result.tokens[request] += tokens
+            self._counts[request] += len(tokens)
+            if tokens[-1] in self._stop_ids or self._counts[request] == self._job.budgets[request]:
                 self._live.remove(request)
         return new_tokens

@@ -149,9 +149,8 @@ def _refuse_foreign_comments(root: yaml.MappingNode) -> None:
     """YAML takes one for the start of the next key, which would then be passed over."""
     for key, _ in root.value:
         if isinstance(key, yaml.ScalarNode) and not key.style and key.value[:2] in ("//", "/*"):
-            raise ValueError(
-                f"line {key.start_mark.line + 1} has a comment with {key.value[:2]}; start it with #"
-            )
+            line = key.start_mark.line + 1
+            raise ValueError(f"line {line} has a comment with {key.value[:2]}; start it with #")
 
 
 def format_text(settings: dict[str, Any], outside: Sequence[str]) -> str:

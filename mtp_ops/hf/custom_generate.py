@@ -1,6 +1,7 @@
 """``model.generate(..., custom_generate=decoder)``: transformers' settings in, its results out."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,19 +19,13 @@ _WARPERS = {
     "TopKLogitsWarper": "top_k",
     "TopPLogitsWarper": "top_p",
 }
-# Settings that are refused, each with the value that turns it off, besides None.
-_REFUSED: dict[str, Any] = {
+# Settings that change greedy text, each with the value that turns it off, besides None.
+_CHANGING_TEXT: dict[str, Any] = {
     "num_beams": 1,
     "penalty_alpha": 0,
     "dola_layers": None,
     "constraints": None,
     "force_words_ids": None,
-    "prompt_lookup_num_tokens": None,
-    "assistant_early_exit": None,
-    "output_scores": False,
-    "output_logits": False,
-    "output_attentions": False,
-    "output_hidden_states": False,
     "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
@@ -45,6 +40,16 @@ _REFUSED: dict[str, Any] = {
     "exponential_decay_length_penalty": None,
     "remove_invalid_values": False,
     "watermarking_config": None,
+}
+_MIN_LENGTHS = {"min_length": 0, "min_new_tokens": 0}
+_REFUSED: dict[str, Any] = {
+    **_CHANGING_TEXT,
+    "prompt_lookup_num_tokens": None,
+    "assistant_early_exit": None,
+    "output_scores": False,
+    "output_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
 }
 _REFUSED_WHEN_SAMPLING: dict[str, Any] = {
     "min_p": 0,
@@ -62,11 +67,27 @@ def _refuse(what: str, remedy: str = "") -> ValueError:
     return ValueError(f"SpeculativeDecoder does not support {what}{remedy}")
 
 
+def _turned_on(config: Any, off_values: dict[str, Any]) -> dict[str, Any]:
+    values = {name: getattr(config, name, None) for name in off_values}
+    return {name: value for name, value in values.items() if value not in (None, off_values[name])}
+
+
+def warn_of_unapplied(config: Any) -> None:
+    """A model's own settings would otherwise part its text from the decoder's without a word."""
+    if found := _turned_on(config, _CHANGING_TEXT | _MIN_LENGTHS):
+        listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
+        warnings.warn(
+            f"The model's generation_config has {listed}, which the decoder does not apply. Its "
+            f"text is what model.generate gives without that.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
 def _sampling_settings(config: Any, processors: list[Any], length: int) -> dict[str, Any]:
-    for name, off in {**_REFUSED, **(_REFUSED_WHEN_SAMPLING if config.do_sample else {})}.items():
-        value = getattr(config, name, None)
-        if value is not None and value != off:
-            raise _refuse(f"{name}={value!r}", f"; pass {name}={off!r}")
+    refused = _REFUSED | (_REFUSED_WHEN_SAMPLING if config.do_sample else {})
+    for name, value in _turned_on(config, refused).items():
+        raise _refuse(f"{name}={value!r}", f"; pass {name}={refused[name]!r}")
     settings: dict[str, Any] = {}
     remaining = list(_WARPERS)
     for processor in processors:
@@ -109,7 +130,10 @@ def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> list[list[int]]:
         else mask.to(input_ids.device) != 0
     )
     if real.shape != input_ids.shape or (real[:, :-1] & ~real[:, 1:]).any():
-        raise _refuse("an attention_mask with gaps or right padding", "; set padding_side='left'")
+        raise _refuse(
+            "an attention_mask with gaps or right padding",
+            "; set padding_side='left', and pass an attention_mask if a prompt has the pad id",
+        )
     positions = inputs.get("position_ids")
     if positions is not None and ((positions.to(real.device) != real.cumsum(1) - 1) & real).any():
         raise _refuse("position_ids that do not count from 0")
@@ -164,7 +188,7 @@ def run(
             max_new_tokens=max(
                 min([c.max_length for c in limits] or [config.max_length]) - length, 1
             ),
-            eos_token_id=stop_ids,
+            eos_token_id=[token for token in stop_ids if token >= 0],  # -1 is a way to say none
             seed=seed,
             **sampling,
         )

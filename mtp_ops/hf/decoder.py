@@ -64,6 +64,7 @@ class SpeculativeDecoder:
             own |= {f"the compile option {k}": v for k, v in (self._options or {}).items()}
             own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
             self._peers.agree("making a decoder", own)
+        custom_generate.warn_of_unapplied(model.generation_config)
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
         self.last_stats = None
         self._lock = threading.RLock()
