@@ -184,7 +184,7 @@ def measure_steps(results: timing.Results, rows: list[str]) -> None:
         chain = int(nodes) == DEPTH + 1
         config = SpeculativeConfig(max_draft_len=DEPTH) if chain else dynamic_tree(int(nodes))
         figures = generate.measure(model, module, shape, bandwidth, {}, config)
-        results.add({"nodes": config.nodes, **figures})
+        results.add({"nodes": config.num_nodes, **figures})
 
 
 def measure_acceptance(
@@ -196,7 +196,7 @@ def measure_acceptance(
         replies = tokens_per_step.generate(checkpoint, config, prompts, 128)
         chain = chain or replies
         assert replies.tokens == chain.tokens
-        row: dict[str, Any] = {"nodes": config.nodes, "k": config.branching}
+        row: dict[str, Any] = {"nodes": config.num_nodes, "k": config.branching}
         for label, loops in (("all", True), ("without loops", False)):
             ratio = replies.per_step(loops) / chain.per_step(loops)
             row |= {label: replies.per_step(loops), f"{label} / chain": ratio}

@@ -144,7 +144,7 @@ def test_faults_are_named(tmp_path, block, message):
 )
 def test_the_size_of_a_tree(tmp_path, block, depth, nodes):
     config = read(tmp_path, f"speculative_config: {block}")
-    assert (config.max_draft_len, config.nodes) == (depth, nodes)
+    assert (config.max_draft_len, config.num_nodes) == (depth, nodes)
 
 
 DOUBLING = "a0: &a0 {x: 1}\n" + "".join(

@@ -142,7 +142,7 @@ def test_sampled_text_follows_the_model(device):
             [prompt] * draws, 3, do_sample=True, temperature=1.5, top_k=4, seed=0
         ).tokens
     )
-    assert decoder.last_stats.accepted_by_position[0] > 100
+    assert decoder.last_stats.accepted_counts[0] > 100
 
     texts = torch.cartesian_prod(*[torch.arange(6)] * 3)
     ids = torch.cat([torch.tensor(prompt).expand(len(texts), 2), texts], 1)

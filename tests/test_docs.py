@@ -142,7 +142,7 @@ def test_the_options_file_is_read(code, tmp_path):
 @runs("SpeculativeConfig(eagle_choices=")
 def test_the_tree_configs_give_transformers_tokens(code, eager):
     configs = run(code.replace('"my-eagle3"', "drafter"), drafter=eagle(3)).values
-    assert [config.nodes for config in configs] == [6, 32, 41]
+    assert [config.num_nodes for config in configs] == [6, 32, 41]
     for config in configs:
         decoder = SpeculativeDecoder.from_pretrained(checkpoint("llama"), config, device="cpu")
         assert decoder.generate(PROMPTS, 8).tokens == greedy(checkpoint("llama"), "cpu", 8)

@@ -126,7 +126,7 @@ def test_acceptance(move, op):
     for given, expected in eagle_vectors(op):
         sizes = [drafts + 1 for drafts in given["draft_lens"]]
         for b, logits in enumerate(move(given["logits"]).float().split(sizes)):
-            paths, settings = given["paths"][b], []
+            paths, settings = given["paths"][b], [0.0]
             if op == "accept_typical":
                 names = ("temperature", "posterior_alpha", "posterior_threshold")
                 settings = [move(given[name][b : b + 1]) for name in names]
@@ -156,7 +156,7 @@ def test_sglangs_walk(move):
             for node, child in enumerate(firsts):
                 while child >= 0:
                     own[child], child = node, siblings[child]
-        targets = mtp_ops.sample_targets(move(given["target_logits"]).float())
+        targets = mtp_ops.sample_targets(move(given["target_logits"]).float(), 0.0)
         tokens, nodes, counts = mtp_ops.tree_accept(
             targets, move(given["candidates"]), move(parents), max_depth=given["max_path_len"] - 1
         )

@@ -1,6 +1,21 @@
+import inspect
+
 import surface
+import torch
+
+import mtp_ops
 
 
 def test_the_public_surface_is_as_pinned():
     """A release's lines may gain optional arguments, but may not otherwise change or go."""
     assert list(surface.lines()) == surface.PINNED.read_text().splitlines()
+
+
+def test_a_function_and_its_op_have_the_same_defaults():
+    names = [name for name in mtp_ops.__all__ if hasattr(torch.ops.mtp, name)]
+    assert "sample_targets" in names
+    for name in names:
+        parameters = inspect.signature(getattr(mtp_ops, name)).parameters
+        for argument in getattr(torch.ops.mtp, name).default._schema.arguments:
+            if argument.has_default_value() and argument.name in parameters:
+                assert parameters[argument.name].default == argument.default_value, name

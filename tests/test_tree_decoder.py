@@ -91,7 +91,7 @@ def test_each_branch_of_a_small_tree(device, goal, path):
     Detour(decoder, wander=False).follow(PROMPTS, [text]).goal.fill_(goal)
     result = decoder.generate(PROMPTS[:1], 13, record_trees=True)
     assert (result.tokens, result.stats.tokens_per_step) == ([text[:13]], len(path))
-    assert [tree.accepted for tree in result.trees[0]] == [path] * (12 // len(path))
+    assert [tree.accepted_nodes for tree in result.trees[0]] == [path] * (12 // len(path))
     assert_cache_is_a_fresh_prefill(decoder, [PROMPTS[0] + text[:13]])
 
 
@@ -157,7 +157,7 @@ def test_256_nodes(device):
     Detour(decoder).follow(PROMPTS, expected)
     result = decoder.generate(PROMPTS, COUNT, record_trees=True)
     assert result.tokens == expected
-    assert max(tree.accepted[-1] for tree in result.trees[0]) > 200
+    assert max(tree.accepted_nodes[-1] for tree in result.trees[0]) > 200
 
 
 @pytest.mark.parametrize("shape", ["static", "dynamic"])
@@ -203,7 +203,7 @@ def test_sampled_text_follows_the_model(device, config, top_k):
     result = decoder.generate(
         [prompt] * 3000, 3, do_sample=True, temperature=1.5, top_k=top_k, seed=0
     )
-    assert result.stats.accepted_by_position[0] > 300
+    assert result.stats.accepted_counts[0] > 300
 
     texts = torch.cartesian_prod(*[torch.arange(6)] * 3)
     ids = torch.cat([torch.tensor(prompt).expand(len(texts), 2), texts], 1)

@@ -107,7 +107,7 @@ class SpeculativeConfig:
         return self.dynamic_tree_max_topK or DEFAULT_BRANCHING
 
     @property
-    def nodes(self) -> int:
+    def num_nodes(self) -> int:
         """The tokens that a step checks for each request: the newest one, and the drafts."""
         if not self.has_trees:
             return 1 + self.max_draft_len
@@ -139,10 +139,11 @@ class SpeculativeConfig:
     def _check_sizes(self) -> None:
         total, k, depth = self.max_total_draft_tokens, self.branching, self.max_draft_len
         if not self.use_dynamic_tree:
-            if total not in (None, self.nodes - 1):
+            drafts = self.num_nodes - 1
+            if total not in (None, drafts):
                 owner = "eagle_choices" if self.eagle_choices else "a chain of max_draft_len"
                 raise ValueError(
-                    f"max_total_draft_tokens is {total}, but {owner} has {self.nodes - 1} drafts; "
+                    f"max_total_draft_tokens is {total}, but {owner} has {drafts} drafts; "
                     f"it sets their number only with use_dynamic_tree"
                 )
         elif total is not None and total < depth:

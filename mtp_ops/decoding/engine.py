@@ -120,7 +120,7 @@ class Engine:
         return self._rows[size]
 
     def _blank_rows(self, size: int) -> Rows:
-        return Rows.blank(size, self.config.nodes, self.config.max_draft_len, self.device)
+        return Rows.blank(size, self.config.num_nodes, self.config.max_draft_len, self.device)
 
     @property
     def capacity(self) -> int:

@@ -161,7 +161,9 @@ class Generation:
             len(job.prompts[r]) + min(counts[r] + new_tokens, job.budgets[r]) for r in self._live
         )
         longest = max(lengths, default=0)
-        return reach_bucket(longest + max(self._engine.config.nodes, self._width + self._overhang))
+        return reach_bucket(
+            longest + max(self._engine.config.num_nodes, self._width + self._overhang)
+        )
 
     def _start(self) -> None:
         engine, job = self._engine, self._job
@@ -174,7 +176,7 @@ class Generation:
         self._place_rows()
         engine.passes.is_stop.zero_()[job.stop_ids] = True
         self._uniforms = job.sampling and _Uniforms(
-            job.sampling.seeds, self._slots, engine.config.nodes, engine.device
+            job.sampling.seeds, self._slots, engine.config.num_nodes, engine.device
         )
         self._draw_uniforms()
         self._rows.report.fill_(-1)

@@ -13,7 +13,7 @@ _WARNING_RATE = 0.05
 class Statistics:
     """Summed over the requests. A request's first token comes from its prompt and is left out."""
 
-    accepted_by_position: list[int]  # steps in which each draft was accepted
+    accepted_counts: list[int]  # steps in which each draft was accepted
     steps: int = 0
     tokens: int = 0  # that were returned: those past a stop token or the limit do not count
 
@@ -25,7 +25,7 @@ class Statistics:
     @property
     def acceptance_by_position(self) -> list[float]:
         """The share of steps in which each draft was accepted, and so all drafts before it."""
-        return [count / max(self.steps, 1) for count in self.accepted_by_position]
+        return [count / max(self.steps, 1) for count in self.accepted_counts]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class StepTree:
 
     tokens: list[int]
     parents: list[int]
-    accepted: list[int]  # nodes, from the root down
+    accepted_nodes: list[int]  # from the root down
 
     def format(self, decode: Callable[[int], object] = str) -> str:
         """A line for each node, with ``decode`` of its token. A star marks the accepted path."""
@@ -43,7 +43,7 @@ class StepTree:
             text = "".join(
                 c if c.isprintable() else repr(c)[1:-1] for c in str(decode(self.tokens[node]))
             )
-            yield f"{'*' if node in self.accepted else ' '} {stem}{text}"
+            yield f"{'*' if node in self.accepted_nodes else ' '} {stem}{text}"
             children = [child for child, parent in enumerate(self.parents) if parent == node]
             for child in children:
                 branch, below = ("`-- ", "    ") if child == children[-1] else ("|-- ", "|   ")
@@ -63,7 +63,7 @@ def add_step(stats: Statistics, accepted_drafts: int, returned_tokens: int) -> N
     stats.steps += 1
     stats.tokens += returned_tokens
     for position in range(accepted_drafts):
-        stats.accepted_by_position[position] += 1
+        stats.accepted_counts[position] += 1
 
 
 def warn_if_useless(stats: Statistics) -> None:

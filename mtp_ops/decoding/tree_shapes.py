@@ -115,4 +115,4 @@ class DynamicShape:
 def shape_of(config: SpeculativeConfig, device: torch.device) -> TreeShape:
     if config.eagle_choices:
         return StaticShape(DraftTree.from_choices(config.eagle_choices), device)
-    return DynamicShape(config.branching, config.max_draft_len, config.nodes, device)
+    return DynamicShape(config.branching, config.max_draft_len, config.num_nodes, device)

@@ -19,7 +19,7 @@ check_threshold = functools.partial(_sampling.check_not_negative, "threshold")
 
 def sample_targets(
     logits: Tensor,
-    temperature: FloatSetting = 0.0,
+    temperature: FloatSetting = 1.0,
     alpha: FloatSetting = 1.0,
     threshold: FloatSetting = 0.0,
     uniforms: Tensor | None = None,
