@@ -79,8 +79,8 @@ def test_linear(monkeypatch, path, dtype, tokens, form):
     assert_as_on_cpu(
         monkeypatch, path, op,
         random.signs(tokens, 2120) / 64, random.integers(-1, 1, 2120),
-        random.integers(0, 1, tokens, 2120) * 32, random.integers(-1, 1, tokens, 130),
-        *(random.integers(-1, 1, rows, 2120) for rows in (130, 70, 9)),
+        random.integers(0, 1, tokens, 2120) * 32, random.integers(-1, 1, tokens, 132),
+        *(random.integers(-1, 1, rows, 2120) for rows in (132, 70, 9)),
     )  # fmt: skip
 
 

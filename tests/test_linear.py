@@ -70,6 +70,18 @@ def test_more_rows_than_one_wave(device, heights):
         oracle.assert_same(result.float(), rows.float() @ weight.float().T)
 
 
+@pytest.mark.parametrize("offsets", [(0, 0), (1, 0), (0, 1)])
+@pytest.mark.parametrize("width", [72, 1024, 2048, 8192])  # for each number of splits
+def test_a_bias_and_a_residual_at_any_alignment(device, width, offsets):
+    random, tokens, height = oracle.Random(0, torch.bfloat16, device), 19, 132
+    rows, weight = random.integers(-1, 1, tokens, width), random.integers(-1, 1, height, width)
+    bias = random.integers(-9, 9, offsets[0] + height)[offsets[0] :]
+    residual = random.integers(-9, 9, offsets[1] + tokens * height)[offsets[1] :].view(tokens, -1)
+    [result] = torch.ops.mtp.linear(rows, [weight], [bias], None, None, residual)
+    product = F.linear(rows.float(), weight.float(), bias.float()).bfloat16()
+    oracle.assert_same(result, product + residual)
+
+
 def test_opcheck(device):
     random = oracle.Random(0, torch.bfloat16, device)
     weights = [random.normal(9, 16), random.normal(5, 16)]

@@ -38,6 +38,7 @@ def test_plans_cover_the_weight_and_fit_the_device(
     assert head.splits == 1
     assert head.row_blocks <= _plan.ceil_div(rows, head.tile_rows)
     assert projection.row_blocks == _plan.ceil_div(rows, projection.tile_rows)
+    assert projection.tile_rows % 8 == 0 or not projection.hopper
     for plan in (head, projection):
         slab_rows = _plan.ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
         assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes

@@ -9,6 +9,8 @@ namespace mtp {
 namespace {
 
 constexpr int kMaxSplits = 8;
+constexpr int kQuad = 4;  // rows of one token that a thread finishes together
+constexpr int kGroupQuads = kGroupRows / kQuad;
 
 template <typename T>
 struct Destination {
@@ -17,12 +19,46 @@ struct Destination {
   float* sums;        // if given, it takes the unrounded sums, and the output nothing
   const T* residual;  // optional, laid out as the output
   int rows;
+  bool whole_quads;  // every quad is full and aligned, so it moves with one instruction
 };
 
 template <typename T>
 struct ProjectionParams {
   Destination<T> of_weight[kMaxWeights];
 };
+
+#if __CUDA_ARCH__ >= 900
+// A full cluster barrier would also wait for a fence on global memory.
+__device__ void sync_cluster_shared_memory() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
+#else
+  cooperative_groups::this_cluster().sync();
+#endif
+}
+
+// Of the same place in each block's shared memory.
+template <int kBlocks>
+__device__ Pack<float, kQuad> sum_across_cluster(const float* own) {
+  using Quad = Pack<float, kQuad>;
+  Quad parts[kBlocks];
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    parts[block] = *cooperative_groups::this_cluster().map_shared_rank(
+        reinterpret_cast<const Quad*>(own), block);
+  }
+  Quad sums = parts[0];
+#pragma unroll
+  for (int block = 1; block < kBlocks; ++block) {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) sums.set(i, sums.get(i) + parts[block].get(i));
+  }
+  return sums;
+}
+#endif
 
 // For one tile a block.
 template <typename T, int kTokens>
@@ -53,51 +89,37 @@ class ProjectionEpilogue {
     }
   }
 
-  // Each block of the cluster adds up a share of the tile, always in the order of the splits.
+  // A group finishes its own rows, and the blocks of the cluster take the tokens in turn. Memory
+  // idles until this ends, so it has few instructions and no division.
   __device__ void finish() {
-    const int splits = gridDim.x;
-    const int first_row = tiling_.first_row_in_weight(0);
-    const int rows = min(tiling_.tile_rows, to_.rows - first_row);
-    const int quads = ceil_div(rows, kQuad);
-    const int items = tiling_.tokens * quads;
-    const int end = items * (blockIdx.x + 1) / splits;
+    const int first = threadIdx.x / kGroupThreads * kGroupRows + threadIdx.x % kGroupQuads * kQuad;
+    const int row = tiling_.first_row_in_weight(0) + first;
+    const int count = min(tiling_.tile_rows - first, to_.rows - row);
+    const int tokens = count > 0 ? tiling_.tokens : 0;
+    const auto biases = count > 0 ? load(to_.bias.values, row, count) : Pack<T, kQuad>{};
     sync_splits();
-    for (int item = items * blockIdx.x / splits + threadIdx.x; item < end; item += blockDim.x) {
-      const int token = item / quads;
-      const int first = item % quads * kQuad;
-      const int64_t at = int64_t{token} * to_.rows + first_row + first;
-      float biases[kQuad], residuals[kQuad];
+    for (int token = threadIdx.x % kGroupThreads / kGroupQuads * gridDim.x + blockIdx.x;
+         token < tokens; token += kGroupThreads / kGroupQuads * gridDim.x) {
+      const int64_t at = int64_t{token} * to_.rows + row;
+      const auto residuals = load(to_.residual, at, count);
+      const Quad sums = sum_splits(partial_ + token * pitch(tiling_) + first);
+      if (to_.sums) {
+        store(sums, to_.sums + at, count);
+        continue;
+      }
+      Pack<T, kQuad> results;
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
-        if (first + i >= rows) continue;
-        biases[i] = to_.bias.of_row(first_row + first + i);
-        if (to_.residual) residuals[i] = to_.residual[at + i];
+        const T product = to_.bias.add(sums.get(i), biases.get(i));
+        const float residual = residuals.get(i);
+        results.set(i, to_.residual ? T(static_cast<float>(product) + residual) : product);
       }
-      Quad parts[kMaxSplits] = {};
-#pragma unroll
-      for (int split = 0; split < kMaxSplits; ++split) {
-        if (split < splits) parts[split] = load_quad(split, token * pitch(tiling_) + first);
-      }
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        if (first + i >= rows) continue;
-        float sum = 0.0f;
-#pragma unroll
-        for (const Quad& part : parts) sum += part.get(i);
-        if (to_.sums) {
-          to_.sums[at + i] = sum;
-          continue;
-        }
-        const T product = to_.bias.add(sum, biases[i]);
-        to_.output[at + i] =
-            to_.residual ? static_cast<T>(static_cast<float>(product) + residuals[i]) : product;
-      }
+      store(results, to_.output + at, count);
     }
     await_other_readers();
   }
 
  private:
-  static constexpr int kQuad = 4;
   using Quad = Pack<float, kQuad>;
 
   // The padding spreads a warp's stores over all banks.
@@ -105,9 +127,33 @@ class ProjectionEpilogue {
     return tiling.groups * kGroupRows + kQuad;
   }
 
+  // Zeros past `count` values, and where there is no source.
+  __device__ Pack<T, kQuad> load(const T* source, int64_t at, int count) const {
+    Pack<T, kQuad> values{};
+    if (!source) return values;
+    if (to_.whole_quads) return *reinterpret_cast<const Pack<T, kQuad>*>(source + at);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      if (i < count) values.set(i, source[at + i]);
+    }
+    return values;
+  }
+
+  template <typename Value>
+  __device__ void store(const Pack<Value, kQuad>& values, Value* destination, int count) const {
+    if (to_.whole_quads) {
+      *reinterpret_cast<Pack<Value, kQuad>*>(destination) = values;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      if (i < count) destination[i] = values.get(i);
+    }
+  }
+
   __device__ static void sync_splits() {
 #if __CUDA_ARCH__ >= 900
-    if (gridDim.x > 1) return cooperative_groups::this_cluster().sync();
+    if (gridDim.x > 1) return sync_cluster_shared_memory();
 #endif
     __syncthreads();
   }
@@ -120,12 +166,14 @@ class ProjectionEpilogue {
 #endif
   }
 
-  __device__ Quad load_quad(int split, int offset) const {
-    float* source = partial_ + offset;
+  // Always in the order of the splits.
+  __device__ static Quad sum_splits(const float* own) {
 #if __CUDA_ARCH__ >= 900
-    if (gridDim.x > 1) source = cooperative_groups::this_cluster().map_shared_rank(source, split);
+    if (gridDim.x == 2) return sum_across_cluster<2>(own);
+    if (gridDim.x == 4) return sum_across_cluster<4>(own);
+    if (gridDim.x == kMaxSplits) return sum_across_cluster<kMaxSplits>(own);
 #endif
-    return *reinterpret_cast<const Quad*>(source);
+    return *reinterpret_cast<const Quad*>(own);
   }
 
   const Destination<T>& to_;
@@ -140,15 +188,22 @@ void linear(const Queue& queue, const Products& products, const StreamPlan& plan
   require(!products.empty() && products.size() <= kMaxWeights && outputs.size() == products.size(),
           "linear takes one to three products, and an output for each");
   require(plan.row_blocks == ceil_div(make_tiling(products, plan).rows, plan.tile_rows) &&
-              plan.splits <= kMaxSplits,
-          "linear needs a block for each tile, and at most eight splits");
+              plan.splits <= kMaxSplits && cuda::std::has_single_bit<unsigned>(plan.splits),
+          "linear needs a block for each tile, and 1, 2, 4 or 8 splits");
   dispatch_dtype(products[0].dtype, [&](auto element) {
     using T = decltype(element);
     ProjectionParams<T> params{};
     for (size_t i = 0; i < products.size(); ++i) {
-      params.of_weight[i] = {
-          Bias<T>(products[i]), pointer<T>(outputs[i]), pointer<float>(raw_sums ? outputs[i] : 0),
-          pointer<T>(i == 0 ? residual : 0), static_cast<int>(products[i].weight.rows)};
+      const int rows = products[i].weight.rows;
+      const Address added = i == 0 ? residual : 0;
+      const bool whole_quads = (rows | plan.tile_rows) % kQuad == 0 &&
+                               (outputs[i] | added | products[i].bias) % kVectorBytes == 0;
+      params.of_weight[i] = {Bias<T>(products[i]),
+                             pointer<T>(outputs[i]),
+                             pointer<float>(raw_sums ? outputs[i] : 0),
+                             pointer<T>(added),
+                             rows,
+                             whole_quads};
     }
     launch_weight_stream<T, ProjectionEpilogue>(queue, products, plan, params);
   });

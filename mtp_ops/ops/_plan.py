@@ -24,6 +24,7 @@ _PORTABLE_STAGES = 4
 _SPARE_SHARED_BYTES = 5120
 _PORTABLE_BLOCKS_PER_MULTIPROCESSOR = 4
 _MIN_TILE_ROWS = 8
+_PROJECTION_ROW_MULTIPLE = 8  # so that a tile's results are stored in aligned vectors
 _MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of at most 65535
 _MIN_SPLIT_DEPTH = 512
 # Past this many tokens cuBLAS multiplies faster. That outweighs writing the logits, except in a
@@ -263,7 +264,8 @@ def _split_projection(
 
     tallest = _TALLEST_TILE[token_tile]
     most_tiles = ceil_div(tiles(tallest), clusters) * clusters
-    tile_rows = next(n for n in range(_GROUP_ROWS, tallest + 1) if tiles(n) <= most_tiles)
+    candidates = range(_GROUP_ROWS, tallest + 1, _PROJECTION_ROW_MULTIPLE)
+    tile_rows = next(n for n in candidates if tiles(n) <= most_tiles)
     ring = _ring(device, token_tile, tile_rows)
     early = _EARLY_PROJECTION_STAGES
     return Plan(True, token_tile, tile_rows, tiles(tile_rows), splits, *ring, early)
