@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mtp_ops
+from mtp_ops.ops.cached_attention import _BLOCK_KEYS
 
 
 def check(
@@ -97,6 +98,13 @@ def test_the_torch_path(
 @pytest.mark.parametrize("lengths", [[5000], [150] * 70], ids=["all splits", "no split"])
 def test_warps_that_take_several_chunks(device, lengths):
     check(device, oracle.Random(0, torch.bfloat16, "cpu"), lengths, 4, 2, 4, 128)
+
+
+@pytest.mark.parametrize("splits", [2, 4, 5, 8, 9, 16, 17])  # around each size of a merging team
+@pytest.mark.parametrize("size", [64, 128])
+def test_splits_are_merged(device, size, splits):
+    length = splits * _BLOCK_KEYS - 3
+    check(device, oracle.Random(0, torch.bfloat16, "cpu"), [length, 20], 3, 1, 3, size)
 
 
 @given(

@@ -11,18 +11,20 @@ namespace {
 
 constexpr int kTileRows = 16;  // these three are mirrored in mtp_ops/ops/cached_attention.py
 constexpr int kWarps = 4;
-constexpr int kMaxSplits = kWarpSize;
+constexpr int kMaxSplits = 32;
 constexpr int kChunkKeys = 16;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kResidentBlocks = 2;
 constexpr int kQuad = 4;  // lanes that share a row of a tile, and floats that move together
 constexpr int kRun = 8;   // 16-bit values in one load
+constexpr int kThreadParts = kWarps;  // partial results that one thread merges
 
 struct AttentionParams {
   Attention attention;
   int group;  // query heads for each KV head
   int row_tiles;
   int splits;
+  int64_t query_rows;
   float* partial_sums;    // [query rows, splits, dim]
   float2* partial_stats;  // [query rows, splits]: the top score and the sum of weights
   TreeMask tree;
@@ -60,9 +62,8 @@ struct TreeRow {
   TreeRow() = default;
   __device__ TreeRow(const AttentionParams& p, int64_t request, int token) {
     constexpr int64_t kFar = 1 << 30;  // past every key, and no difference overflows
-    const int64_t row = min(int64_t{token}, p.attention.positions.columns - 1);
     bits = pointer<uint32_t>(p.tree.bits) + request * p.tree.request_stride +
-           row * p.tree.token_stride;
+           token * p.tree.token_stride;
     first = min(max(read(p.tree.firsts, request), -kFar), kFar);
   }
 
@@ -206,15 +207,49 @@ struct WarpAttention {
 
 using Quad = Pack<float, kQuad>;
 
-// A row that saw no key gives zeros.
-template <typename T>
-__device__ void store_result(const float (&sums)[kQuad], float mass, T* destination) {
-  Pack<T, kQuad> result;
+// Merges a row's partial results, of which each of kTeam adjacent lanes holds kThreadParts.
+template <int kTeam>
+struct Merge {
+  float top = -INFINITY;
+  float mass = 0.0f;
+  float fades[kThreadParts];
+
+  // Of each part's top score and sum of weights.
+  __device__ explicit Merge(const float2 (&stats)[kThreadParts]) {
 #pragma unroll
-  for (int i = 0; i < kQuad; ++i)
-    result.set(i, static_cast<T>(mass == 0.0f ? 0.0f : sums[i] / mass));
-  *reinterpret_cast<Pack<T, kQuad>*>(destination) = result;
-}
+    for (const float2& part : stats) top = max(top, part.x);
+    top = warp_max<kTeam>(top);
+#pragma unroll
+    for (int part = 0; part < kThreadParts; ++part) {
+      fades[part] = fast_exp2(stats[part].x - finite_or_zero(top));
+      mass += fades[part] * stats[part].y;
+    }
+    mass = warp_sum<kTeam>(mass);
+  }
+
+  __device__ Quad sum(const Quad (&parts)[kThreadParts]) const {
+    Quad sums;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      float own = 0.0f;
+#pragma unroll
+      for (int part = 0; part < kThreadParts; ++part) own += fades[part] * parts[part].get(i);
+      sums.set(i, warp_sum<kTeam>(own));
+    }
+    return sums;
+  }
+
+  // A row that saw no key gives zeros.
+  template <typename T>
+  __device__ void store_result(const Quad& sums, T* destination) const {
+    const float inverse_mass = 1.0f / mass;
+    Pack<T, kQuad> result;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i)
+      result.set(i, static_cast<T>(mass == 0.0f ? 0.0f : sums.get(i) * inverse_mass));
+    *reinterpret_cast<Pack<T, kQuad>*>(destination) = result;
+  }
+};
 
 // A block for each tile (x) and split (y). The warps of all splits take the chunks in turn, so the
 // work follows the lengths that are in use.
@@ -230,26 +265,30 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   wait_for_previous_launch();
   release_next_launch();
 
-  // Load the queries, and find how many keys each may see.
+  // Load the queries, and find how many keys each may see. A row past the last token repeats that
+  // one, so that no branch keeps these loads from being in flight together.
   Warp state;
-  const int64_t start = read(a.starts, tile.request);
-  const int64_t room = start < 0 ? 0 : min(a.max_length, a.entries - start);
-  const auto tree_row = [&](int half) {
-    return kTree ? TreeRow(p, tile.request, tile.token(p, Warp::row(half))) : TreeRow();
-  };
-  const TreeRow tree[2] = {tree_row(0), tree_row(1)};
+  int tokens[2];
+  int64_t positions[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int token = tile.token(p, Warp::row(half));
-    if (token >= a.positions.columns) continue;
-    const int64_t position = read(a.positions, tile.request, token);
+    tokens[half] = min(tile.token(p, Warp::row(half)), static_cast<int>(a.positions.columns) - 1);
     Warp::load_runs(pointer<T>(a.query.data) + tile.request * a.request_stride +
-                        token * a.query.token_stride +
+                        tokens[half] * a.query.token_stride +
                         tile.head(p, Warp::row(half)) * a.query.head_stride,
                     state.queries[half]);
-    state.lengths[half] = within(position, room) ? position + 1 : 0;
+    positions[half] = read(a.positions, tile.request, tokens[half]);
   }
-  const int last = warp_max(max(state.lengths[0], state.lengths[1])) - 1;
+  const int64_t start = read(a.starts, tile.request);
+  const auto tree_row = [&](int token) {
+    return kTree ? TreeRow(p, tile.request, token) : TreeRow();
+  };
+  const TreeRow tree[2] = {tree_row(tokens[0]), tree_row(tokens[1])};
+  const int64_t room = start < 0 ? 0 : min(a.max_length, a.entries - start);
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    state.lengths[half] = within(positions[half], room) ? positions[half] + 1 : 0;
+  const int last = __reduce_max_sync(kFullWarp, max(state.lengths[0], state.lengths[1])) - 1;
 
   // Each chunk's loads are issued as soon as their registers are free.
   const T* keys =
@@ -274,7 +313,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (first + step <= last) state.load_values(values, a.values.token_stride, first + step, last);
   }
 
-  // Merge the warps, in their order.
+  // Merge the warps, with some adjacent threads for each row.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     state.store_row(half, warp_sums[warp][Warp::row(half)]);
@@ -282,69 +321,71 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (lane() % kQuad == 0) warp_stats[warp][Warp::row(half)] = {state.tops[half], mass};
   }
   __syncthreads();
+  constexpr int kRowThreads = kThreads / kTileRows;
+  const int row = threadIdx.x / kRowThreads;
+  if (tile.token(p, row) >= a.positions.columns) return;
+  const int64_t query_row = p.query_row(tile.request, tile.token(p, row), tile.head(p, row));
+  const int64_t partial = query_row * p.splits + blockIdx.y;
+  float2 stats[kWarps];
 #pragma unroll
-  for (int item = threadIdx.x; item < kTileRows * kDim / kQuad; item += kThreads) {
-    const int row = item / (kDim / kQuad);
-    const int dim = item % (kDim / kQuad) * kQuad;
-    if (tile.token(p, row) >= a.positions.columns) break;
-    float top = -INFINITY, mass = 0.0f, sums[kQuad] = {};
+  for (int w = 0; w < kWarps; ++w) stats[w] = warp_stats[w][row];
+  const Merge<1> merge(stats);
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) top = max(top, warp_stats[w][row].x);
+  for (int pass = 0; pass < kDim; pass += kRowThreads * kQuad) {
+    const int dim = pass + threadIdx.x % kRowThreads * kQuad;
+    Quad parts[kWarps];
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      const float fade = fast_exp2(warp_stats[w][row].x - finite_or_zero(top));
-      const Quad part = *reinterpret_cast<const Quad*>(&warp_sums[w][row][dim]);
-      mass += fade * warp_stats[w][row].y;
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) sums[i] += fade * part.get(i);
-    }
-    const int64_t query_row = p.query_row(tile.request, tile.token(p, row), tile.head(p, row));
+    for (int w = 0; w < kWarps; ++w)
+      parts[w] = *reinterpret_cast<const Quad*>(&warp_sums[w][row][dim]);
+    const Quad sums = merge.sum(parts);
     if (p.splits == 1) {
-      store_result(sums, mass, pointer<T>(a.output) + query_row * kDim + dim);
-      continue;
+      merge.store_result(sums, pointer<T>(a.output) + query_row * kDim + dim);
+    } else {
+      *reinterpret_cast<Quad*>(p.partial_sums + partial * kDim + dim) = sums;
     }
-    const int64_t partial = query_row * p.splits + blockIdx.y;
-    *reinterpret_cast<float4*>(p.partial_sums + partial * kDim + dim) = {sums[0], sums[1], sums[2],
-                                                                         sums[3]};
-    if (dim == 0) p.partial_stats[partial] = {top, mass};
   }
+  if (p.splits > 1 && threadIdx.x % kRowThreads == 0)
+    p.partial_stats[partial] = {merge.top, merge.mass};
 }
 
-// A block for each query row, and a warp for each split, so that all loads are in flight at once.
-template <typename T>
-__global__ void __launch_bounds__(kMaxSplits* kWarpSize)
-    attention_merge_kernel(const AttentionParams p) {
-  extern __shared__ float4 shares[];  // [splits, dim / 4]
-  const int dim = p.attention.dim;
-  const int split = threadIdx.x / kWarpSize;
-  const int64_t first_split = int64_t{blockIdx.x} * p.splits;
+// A team of lanes for each quad of the output, so that all loads are in flight at once. The blocks
+// are few and small, since the output projection cannot start until all of them have.
+template <typename T, int kTeam>
+__global__ void __launch_bounds__(kThreads) attention_merge_kernel(const AttentionParams p) {
+  const int width = p.attention.dim;
+  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kTeam * kQuad;
+  const int64_t query_row = at / width;
+  const int dim = at % width;
   // In this order, so that the output projection loads its weight during the attention.
   release_next_launch();
   wait_for_previous_launch();
+  if (query_row >= p.query_rows) return;
 
-  const float4* sums =
-      reinterpret_cast<const float4*>(p.partial_sums + (first_split + split) * dim);
-  const float4 part = sums[min(lane(), dim / kQuad - 1)];
-  const float2 stats = p.partial_stats[first_split + min(lane(), p.splits - 1)];
-  const float top = finite_or_zero(warp_max(stats.x));
-  const float fade = lane() < p.splits ? fast_exp2(stats.x - top) : 0.0f;
-  const float mass = warp_sum(fade * stats.y);
-  const float own = __shfl_sync(kFullWarp, fade, split);
-  if (lane() < dim / kQuad) {
-    shares[split * (dim / kQuad) + lane()] = {own * part.x, own * part.y, own * part.z,
-                                              own * part.w};
+  float2 stats[kThreadParts];
+  Quad parts[kThreadParts] = {};
+#pragma unroll
+  for (int part = 0; part < kThreadParts; ++part) {
+    const int split = part * kTeam + threadIdx.x % kTeam;
+    const int64_t partial = query_row * p.splits + split;
+    stats[part] = {-INFINITY, 0.0f};
+    if (split >= p.splits) continue;
+    stats[part] = p.partial_stats[partial];
+    parts[part] = *reinterpret_cast<const Quad*>(p.partial_sums + partial * width + dim);
   }
-  __syncthreads();
+  const Merge<kTeam> merge(stats);
+  const Quad sums = merge.sum(parts);
+  if (threadIdx.x % kTeam == 0) merge.store_result(sums, pointer<T>(p.attention.output) + at);
+}
 
-  if (threadIdx.x >= dim / kQuad) return;
-  float total[kQuad] = {};
-#pragma unroll 8
-  for (int i = 0; i < p.splits; ++i) {
-    const float4 share = shares[i * (dim / kQuad) + threadIdx.x];
-    total[0] += share.x, total[1] += share.y, total[2] += share.z, total[3] += share.w;
+// With the smallest team that covers the splits.
+template <typename T, int kTeam = 1>
+void launch_merge(const Queue& queue, const AttentionParams& p) {
+  if constexpr (kTeam * kThreadParts < kMaxSplits) {
+    if (kTeam * kThreadParts < p.splits) return launch_merge<T, 2 * kTeam>(queue, p);
   }
-  store_result(total, mass,
-               pointer<T>(p.attention.output) + int64_t{blockIdx.x} * dim + threadIdx.x * kQuad);
+  const int64_t threads = p.query_rows * p.attention.dim / kQuad * kTeam;
+  launch(queue, {dim3(ceil_div<int64_t>(threads, kThreads)), kThreads},
+         attention_merge_kernel<T, kTeam>, p);
 }
 
 template <typename T, bool kTree>
@@ -363,7 +404,7 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
   const int row_tiles = ceil_div<int64_t>(attention.positions.columns * group, kTileRows);
   const int64_t rows =
       attention.positions.rows * attention.positions.columns * attention.query_heads;
-  AttentionParams params{attention, group, row_tiles, splits, pointer<float>(scratch)};
+  AttentionParams params{attention, group, row_tiles, splits, rows, pointer<float>(scratch)};
   params.partial_stats =
       reinterpret_cast<float2*>(params.partial_sums + rows * splits * attention.dim);
   params.tree = tree;
@@ -374,10 +415,7 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
       launch(queue, {grid, kThreads},
              tree.bits ? kernel_for<T, true>(attention.dim) : kernel_for<T, false>(attention.dim),
              params);
-      if (splits == 1) return;
-      const int shared_bytes = splits * attention.dim * sizeof(float);
-      launch(queue, {dim3(rows), splits * kWarpSize, shared_bytes}, attention_merge_kernel<T>,
-             params);
+      if (splits > 1) launch_merge<T>(queue, params);
     }
   });
 }
