@@ -1,7 +1,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "common/stream.h"
+#include "common/device.h"
 #include "kernels.h"
 #include "topk/topk.h"
 #include "tree/tree.h"

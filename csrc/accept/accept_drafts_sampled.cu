@@ -8,19 +8,15 @@ namespace {
 
 constexpr int kJudgeThreads = 256;
 
-struct SampledParams {
-  Values logits;
+struct SampledParams : ScannedRows {
   DraftBatch batch;
-  Sampling sampling;
-  Summary* spans;  // [rows, spans]
   Summary* rows;   // [rows]
   float2* masses;  // [requests, spans]: of the residual, and of the target
-  float* cuts;     // [rows]; null if no request filters
-};
 
-__device__ Softmax softmax_of(const SampledParams& p, const Settings& settings, int64_t row) {
-  return {settings.scale, p.cuts ? p.cuts[row] : -FLT_MAX};
-}
+  __device__ Settings settings(int64_t row) const {
+    return {sampling, Request::of_row(batch, row).index};
+  }
+};
 
 // NaN counts as 0.
 __device__ float uniform(const SampledParams& p, const Request& request, int column) {
@@ -49,21 +45,8 @@ __global__ void __launch_bounds__(CutSearch::kThreads)
   __shared__ CutSearch::Shared shared;
   wait_for_previous_launch();
   release_next_launch();
-  const Settings settings(p.sampling, Request::of_row(p.batch, blockIdx.x).index);
-  const float cut = CutSearch(p.logits, blockIdx.x, shared).run(settings);
+  const float cut = CutSearch(p.logits, blockIdx.x, shared).run(p.settings(blockIdx.x));
   if (threadIdx.x == 0) p.cuts[blockIdx.x] = cut;
-}
-
-// A warp for each span of each row.
-__global__ void __launch_bounds__(kItemThreads) sampled_scan_kernel(const SampledParams p) {
-  wait_for_previous_launch();
-  release_next_launch();
-  const SpanIndex index(spans_in(p.logits));
-  if (!index.exists) return;
-  const Span span(p.logits, index.row, index.span);
-  const Settings settings(p.sampling, Request::of_row(p.batch, index.row).index);
-  const Summary summary = summarise(span, softmax_of(p, settings, index.row), settings.greedy);
-  if (lane() == 0) p.spans[index.flat] = summary;
 }
 
 // A block for each request, and a warp for each row. Leaves the number of tokens in the counts.
@@ -88,7 +71,7 @@ __global__ void __launch_bounds__(kJudgeThreads) sampled_judge_kernel(const Samp
             ? read(draft_probs, request.generation * request.drafts + depth, draft)
             : 1.0f;
     const float bar = uniform(p, request, depth) * fmaxf(proposed, 0.0f);
-    const Softmax softmax = softmax_of(p, settings, row);
+    const Softmax softmax = p.softmax(settings, row);
     const int spans = spans_in(p.logits);
     const Target target(merge(p.spans + row * spans, spans, softmax), softmax, settings);
     if (lane() > 0) continue;
@@ -111,7 +94,7 @@ struct LastRowSpan {
         draft_row(request.generation * request.drafts + depth) {
     const int64_t row = request.first_row + depth;
     const Settings settings(p.sampling, request.index);
-    const Target target(p.rows[row], softmax_of(p, settings, row), settings);
+    const Target target(p.rows[row], p.softmax(settings, row), settings);
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) {
       weights.value[i] = target.probability(weights.value[i], weights.column(i));
@@ -199,14 +182,14 @@ void accept_drafts_sampled(const Queue& queue, const Values& logits, const Draft
   const int64_t rows = logits.matrix.rows;
   const int64_t requests = batch.accepted.rows;
   const int spans = spans_in(logits);
-  SampledParams p{logits, batch, sampling, pointer<Summary>(scratch)};
+  SampledParams p{{logits, sampling, pointer<Summary>(scratch)}, batch};
   p.rows = p.spans + rows * spans;
   p.masses = reinterpret_cast<float2*>(p.rows + rows);
   if (has_filters(sampling)) {
     p.cuts = reinterpret_cast<float*>(p.masses + requests * spans);
     launch(queue, {dim3(rows), CutSearch::kThreads}, sampled_cut_kernel, p);
   }
-  launch(queue, SpanIndex::shape(rows, spans), sampled_scan_kernel, p);
+  launch(queue, SpanIndex::shape(rows, spans), scan_rows_kernel<SampledParams>, p);
   launch(queue, {dim3(requests), kJudgeThreads}, sampled_judge_kernel, p);
   launch(queue, SpanIndex::shape(requests, spans), sampled_residual_kernel, p);
   launch(queue, warp_for_each(requests), sampled_draw_kernel, p);

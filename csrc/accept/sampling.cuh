@@ -1,4 +1,5 @@
-// A request's sampling settings, and the search for the logit at which top-k and top-p cut a row.
+// What the samplers share: a request's settings, the scan that sums each row's weights, and the
+// search for the logit at which top-k and top-p cut a row.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -29,6 +30,31 @@ struct Settings {
     top_p = sampling.top_ps ? pointer<float>(sampling.top_ps)[request] : sampling.top_p;
   }
 };
+
+// A sampler's parameters extend these with settings(row).
+struct ScannedRows {
+  Values logits;
+  Sampling sampling;
+  Summary* spans;  // [rows, spans]
+  float* cuts;     // [rows]; null if no request filters
+
+  __device__ Softmax softmax(const Settings& settings, int64_t row) const {
+    return {settings.scale, cuts ? cuts[row] : -FLT_MAX};
+  }
+};
+
+// A warp for each span of each row.
+template <typename Params>
+__global__ void __launch_bounds__(kItemThreads) scan_rows_kernel(const Params p) {
+  wait_for_previous_launch();
+  release_next_launch();
+  const SpanIndex index(spans_in(p.logits));
+  if (!index.exists) return;
+  const Span span(p.logits, index.row, index.span);
+  const Settings settings = p.settings(index.row);
+  const Summary summary = summarise(span, p.softmax(settings, index.row), settings.greedy);
+  if (lane() == 0) p.spans[index.flat] = summary;
+}
 
 // A radix select by one block. Weights are integers, so the order of the atomics does not matter.
 class CutSearch {

@@ -1,7 +1,7 @@
 // Kernel launches, and both sides of programmatic dependent launch.
 #pragma once
 
-#include "common/error.h"
+#include "common/device.h"
 #include "kernels.h"
 
 namespace mtp {
@@ -27,15 +27,6 @@ struct LaunchShape {
   int shared_bytes = 0;
   dim3 cluster = {};
 };
-
-// Our runtime is linked statically, so it does not share torch's idea of the current device.
-inline void select_device(int device) { check_cuda(cudaSetDevice(device), "select the device"); }
-
-inline int device_attribute(cudaDeviceAttr attribute, int device) {
-  int value = 0;
-  check_cuda(cudaDeviceGetAttribute(&value, attribute, device), "read a property of the device");
-  return value;
-}
 
 // Always the device's limit, so that threads with different needs cannot undo each other's request.
 template <typename Kernel>

@@ -10,20 +10,13 @@ namespace {
 
 constexpr float kColdest = 1e-6f;  // mirrored in mtp_ops/ops/sample_targets.py
 
-struct TargetParams {
-  Values logits;
-  Sampling sampling;
+struct TargetParams : ScannedRows {
   Typical typical;
   uint32_t request_rows;
   int64_t* tokens;
-  Summary* spans;  // [rows, spans]
-  float* cuts;     // [rows]; null if no request filters
 
   __device__ Settings settings(uint32_t row) const {
     return {sampling, row / request_rows, kColdest};
-  }
-  __device__ Softmax softmax(const Settings& settings, uint32_t row) const {
-    return {settings.scale, cuts ? cuts[row] : -FLT_MAX};
   }
 };
 
@@ -76,18 +69,6 @@ __global__ void __launch_bounds__(CutSearch::kThreads)
   if (threadIdx.x == 0) p.cuts[blockIdx.x] = cut;
 }
 
-// A warp for each span of each row.
-__global__ void __launch_bounds__(kItemThreads) targets_scan_kernel(const TargetParams p) {
-  wait_for_previous_launch();
-  release_next_launch();
-  const SpanIndex index(spans_in(p.logits));
-  if (!index.exists) return;
-  const Span span(p.logits, index.row, index.span);
-  const Settings settings = p.settings(index.row);
-  const Summary summary = summarise(span, p.softmax(settings, index.row), settings.greedy);
-  if (lane() == 0) p.spans[index.flat] = summary;
-}
-
 // By one warp: a span, then a column in it.
 __device__ int draw_token(const TargetParams& p, int64_t row, const Softmax& softmax,
                           const Summary& whole) {
@@ -129,17 +110,15 @@ void sample_targets(const Queue& queue, const Values& logits, const Sampling& sa
                     const Typical& typical, int request_rows, Address tokens, Address scratch) {
   const int64_t rows = logits.matrix.rows;
   const int spans = spans_in(logits);
-  TargetParams p{logits,
-                 sampling,
+  TargetParams p{{logits, sampling, pointer<Summary>(scratch)},
                  typical,
                  static_cast<uint32_t>(request_rows),
-                 pointer<int64_t>(tokens),
-                 pointer<Summary>(scratch)};
+                 pointer<int64_t>(tokens)};
   if (has_filters(sampling) || typical.thresholds || typical.threshold > 0.0f) {
     p.cuts = reinterpret_cast<float*>(p.spans + rows * spans);
     launch(queue, {dim3(rows), CutSearch::kThreads}, targets_cut_kernel, p);
   }
-  launch(queue, SpanIndex::shape(rows, spans), targets_scan_kernel, p);
+  launch(queue, SpanIndex::shape(rows, spans), scan_rows_kernel<TargetParams>, p);
   launch(queue, warp_for_each(rows), targets_draw_kernel, p);
 }
 
