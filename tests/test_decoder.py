@@ -112,6 +112,8 @@ def test_the_models_stop_token_is_the_default():
     decoder.model.generation_config.eos_token_id = text[0]
     assert decoder.generate(PROMPTS[:1], COUNT).tokens == [text[:1]]
     assert decoder.generate(PROMPTS[:1], COUNT, eos_token_id=[]).tokens == [text]
+    decoder.model.generation_config.eos_token_id = [-1, VOCABULARY]
+    assert decoder.generate(PROMPTS[:1], COUNT).tokens == [text]
 
 
 def test_statistics_and_the_warning():

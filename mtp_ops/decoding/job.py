@@ -77,11 +77,11 @@ class Job:
         ]
         stops = _listed(eos_token_id)
         stop_ids = [
-            _checks.integer("eos_token_id", stop)
+            _checks.integer("eos_token_id", stop, least=-(2**63))
             for stop in (stops if isinstance(stops, list) else [stops])
         ]
-        # A stop id that the model cannot produce never stops it, as in transformers.
-        return cls(checked, budgets, [stop for stop in stop_ids if stop < vocabulary])
+        # A stop id that the model cannot produce, such as -1, never stops it, as in transformers.
+        return cls(checked, budgets, [stop for stop in stop_ids if 0 <= stop < vocabulary])
 
     @property
     def longest_total(self) -> int:

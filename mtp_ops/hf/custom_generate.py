@@ -188,7 +188,7 @@ def run(
             max_new_tokens=max(
                 min([c.max_length for c in limits] or [config.max_length]) - length, 1
             ),
-            eos_token_id=[token for token in stop_ids if token >= 0],  # -1 is a way to say none
+            eos_token_id=stop_ids,
             seed=seed,
             **sampling,
         )
