@@ -71,9 +71,10 @@ def test_more_rows_than_one_wave(device, heights):
 
 
 @pytest.mark.parametrize("offsets", [(0, 0), (1, 0), (0, 1)])
-@pytest.mark.parametrize("width", [72, 1024, 2048, 8192])  # for each number of splits
-def test_a_bias_and_a_residual_at_any_alignment(device, width, offsets):
-    random, tokens, height = oracle.Random(0, torch.bfloat16, device), 19, 132
+@pytest.mark.parametrize(("height", "width"), [(17004, 72), (132, 72), (132, 2048), (132, 8192)])
+def test_a_bias_and_a_residual_at_any_alignment(device, height, width, offsets):
+    """On Hopper these shapes have 1, 2, 4 and 8 splits."""
+    random, tokens = oracle.Random(0, torch.bfloat16, device), 19
     rows, weight = random.integers(-1, 1, tokens, width), random.integers(-1, 1, height, width)
     bias = random.integers(-9, 9, offsets[0] + height)[offsets[0] :]
     residual = random.integers(-9, 9, offsets[1] + tokens * height)[offsets[1] :].view(tokens, -1)

@@ -349,7 +349,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 // A team of lanes for each quad of the output, so that all loads are in flight at once. The blocks
-// are few and small, since the output projection cannot start until all of them have.
+// are small, since the output projection cannot start until all of them have.
 template <typename T, int kTeam>
 __global__ void __launch_bounds__(kThreads) attention_merge_kernel(const AttentionParams p) {
   const int width = p.attention.dim;

@@ -3,6 +3,7 @@
 // tile's depth.
 #include <cooperative_groups.h>
 
+#include "common/cluster.cuh"
 #include "weight_stream/launch.cuh"
 
 namespace mtp {
@@ -28,18 +29,6 @@ struct ProjectionParams {
 };
 
 #if __CUDA_ARCH__ >= 900
-// A full cluster barrier would also wait for a fence on global memory.
-__device__ void sync_cluster_shared_memory() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile(
-      "fence.release.sync_restrict::shared::cta.cluster;"
-      "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-          : "memory");
-#else
-  cooperative_groups::this_cluster().sync();
-#endif
-}
-
 // Of the same place in each block's shared memory.
 template <int kBlocks>
 __device__ Pack<float, kQuad> sum_across_cluster(const float* own) {
@@ -152,9 +141,7 @@ class ProjectionEpilogue {
   }
 
   __device__ static void sync_splits() {
-#if __CUDA_ARCH__ >= 900
-    if (gridDim.x > 1) return sync_cluster_shared_memory();
-#endif
+    if (gridDim.x > 1) return publish_to_cluster();
     __syncthreads();
   }
 

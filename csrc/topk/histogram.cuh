@@ -47,7 +47,7 @@ class alignas(kVectorBytes) Histogram {
     const bool searches = threadIdx.x < kWarpSize;
     __syncthreads();
     if (searches) groups_[lane()] = group_sum();
-    if (team.size > 1) team.publish();
+    if (team.size > 1) publish_to_cluster();
     if (searches) {
       Cut cut{};
       narrow(cut, gather(team, &groups_[lane()]), wanted);

@@ -3,6 +3,7 @@
 
 #include <cooperative_groups.h>
 
+#include "common/cluster.cuh"
 #include "common/warp.cuh"
 
 namespace mtp::topk {
@@ -23,19 +24,6 @@ struct Team {
     if (size > 1) return cooperative_groups::this_cluster().sync();
 #endif
     __syncthreads();
-  }
-
-  // For a cluster: a barrier that orders only each block's use of its own shared memory, and so
-  // does not wait for a fence across the whole device.
-  __device__ void publish() const {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-    asm volatile(
-        "fence.release.sync_restrict::shared::cta.cluster;"
-        "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-            : "memory");
-#else
-    sync();
-#endif
   }
 
   // A block must outlive the others' reads of it. Each says when its own reads are over, and waits
