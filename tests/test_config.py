@@ -65,9 +65,26 @@ def test_other_spellings(tmp_path, text):
     assert read(tmp_path, text) == SpeculativeConfig(max_draft_len=2)
 
 
+@pytest.mark.parametrize(("text", "value"), [("010", 10), ("08", 8), ("'010'", 10), ("0x10", 16)])
+def test_zero_padded_numbers_are_decimal(tmp_path, text, value):
+    assert read(tmp_path, f"speculative_config: {{relaxed_topk: {text}}}").relaxed_topk == value
+
+
+def test_vllms_drafter_key_beside_its_target(tmp_path):
+    config = read(tmp_path, "model: target\nspeculative_config: {method: eagle3, model: '08'}")
+    assert config == SpeculativeConfig(decoding_type="Eagle3", speculative_model="08")
+    assert read(tmp_path, config.to_yaml()) == config
+
+
+def test_text_in_place_of_a_path():
+    with pytest.raises(ValueError, match="a file's path, not its text"):
+        SpeculativeConfig.from_yaml(EXPECTED.to_yaml())
+
+
 @pytest.mark.parametrize(
     ("block", "message"),
     [
+        ("null", "is null; for no drafts, give max_draft_len: 0"),
         ("{max_draft_length: 3}", "'max_draft_length'; did you mean 'max_draft_len'"),
         ("{relaxed_top_k: null}", "'relaxed_top_k'; did you mean 'relaxed_topk'"),
         (

@@ -358,8 +358,10 @@ def test_no_prompts_and_tensors_of_prompts():
 
 def test_a_padded_batch_gets_a_warning():
     decoder = load(checkpoint("llama"))
-    with pytest.warns(RuntimeWarning, match=r"prompts\[1\] looks padded with id 0"):
+    with pytest.warns(RuntimeWarning, match=r"prompts\[1\] looks padded with id 0") as caught:
         decoder.generate(torch.tensor([[3, 4, 5], [0, 0, 5]]), 1)
+        list(decoder.stream([[3, 4, 5], [0, 0, 5]], 1))
+    assert [warning.filename for warning in caught] == [__file__] * 2
     with warnings.catch_warnings(action="error"):
         decoder.generate([[3, 4, 5], [0, 5]], 1)
         decoder.generate([[0, 4], [0, 5]], 1)  # where the pad id also begins a text

@@ -234,6 +234,22 @@ def test_no_pickle_and_no_remote_code(tmp_path):
     assert type(load(folder).model).__name__ == "LlamaForCausalLM"
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("fp32", torch.float32),
+        ("bf16", torch.bfloat16),
+        ("fp16", torch.float16),
+        ("bfloat16", torch.bfloat16),
+        ("auto", torch.float32),
+    ],
+)
+def test_a_dtype_by_name(name, dtype):
+    decoder = load(checkpoint("llama"), dtype=name)
+    parts = (decoder.model, *decoder.mtp_modules)
+    assert {weight.dtype for part in parts for weight in part.parameters()} == {dtype}
+
+
 def test_a_cut_file_and_a_wrong_path(tmp_path):
     stored = edited(checkpoint("llama"), tmp_path) / "model.safetensors"
     stored.write_bytes(stored.read_bytes()[:-100])
@@ -272,6 +288,8 @@ def test_paths_may_start_with_a_tilde(monkeypatch, tmp_path):
         ({"name_or_folder": "absent/folder", "local_files_only": True}, "There is no folder"),
         ({"config": {"max_draft_len": 2}}, "from_dict"),
         ({"max_draft_len": 2}, "set it in the config"),
+        ({"dtype": "fp8"}, "dtype must be a float type.*got 'fp8'"),
+        ({"dtype": torch.int8}, "dtype must be a float type"),
         ({"torch_dtype": "float32"}, "use dtype"),
         ({"torch_dtype": 0, "device_map": 0}, "device_map, torch_dtype; use device.*; use dtype"),
         ({"compile_options": {"split_ops": ["aten::mm"]}}, "cannot set split_ops"),

@@ -72,14 +72,14 @@ def test_the_indexer_example_pads_the_short_request():
 
 def test_the_decoder_example_gives_transformers_tokens(folder):
     with torch.compiler.set_stance("force_eager"):
-        names = run(GENERATING.replace("results/smollm2-mtp", str(folder)))
+        names = run(GENERATING.replace("./results/smollm2-mtp", str(folder)))
     expected = names["decoder"].model.generate(**names["inputs"], max_new_tokens=32)
     assert torch.equal(names["sequences"], expected)
     assert names["result"].tokens == expected[:, -32:].tolist()
 
 
 def test_the_tree_example_gives_the_same_tokens(folder, capsys):
-    code = GENERATING.replace("results/smollm2-mtp", str(folder)) + "chain = result\n" + TREE
+    code = GENERATING.replace("./results/smollm2-mtp", str(folder)) + "chain = result\n" + TREE
     with torch.compiler.set_stance("force_eager"):
         names = run(code)
     assert names["result"].tokens == names["chain"].tokens

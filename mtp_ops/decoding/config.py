@@ -4,11 +4,10 @@ import dataclasses
 import difflib
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtp_ops.decoding import options_file
+from mtp_ops.decoding import caller, options_file
 from mtp_ops.ops import _checks, _sampling
 from mtp_ops.ops._tree import MAX_BRANCHING, MAX_NODES, MAX_POOL
 from mtp_ops.ops.draft_tree import DraftTree
@@ -22,12 +21,15 @@ _ALIASES = {
     "num_nextn_predict_layers": "max_draft_len",
     "num_speculative_tokens": "max_draft_len",
     "speculative_model_dir": "speculative_model",
+    "model": "speculative_model",
     "method": "decoding_type",
     "enable_lm_tp_in_adp": "enable_lm_head_tp_in_adp",
 }
 # TensorRT-LLM has these at the top level of an options file.
 _OUTSIDE_BLOCK = ("enable_attention_dp", "enable_lm_head_tp_in_adp", "enable_lm_tp_in_adp")
-_PATHS = ("speculative_model", "speculative_model_dir")
+# These can mean something else at the top level.
+_GENERIC = ("model", "method")
+_PATHS = ("speculative_model", "speculative_model_dir", "model")
 # Switches between TensorRT-LLM's implementations of the same results.
 _WITHOUT_EFFECT = ("mtp_eagle_one_model", "eagle3_one_model", "use_rejection_sampling")
 _NOT_WITH_TREES = ("use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen")
@@ -91,7 +93,7 @@ class SpeculativeConfig:
         self._check_together()
         if self.enable_lm_head_tp_in_adp and not self.enable_attention_dp:
             message = "enable_lm_head_tp_in_adp does nothing without enable_attention_dp."
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            caller.warn(message)
 
     @property
     def has_trees(self) -> bool:
@@ -189,7 +191,9 @@ class SpeculativeConfig:
     def from_yaml(cls, path: str | os.PathLike[str]) -> "SpeculativeConfig":
         """From a TensorRT-LLM options file: its ``speculative_config``, and its parallel keys."""
         keys = [*(field.name for field in dataclasses.fields(cls)), *_ALIASES]
-        inside = [key for key in keys if key not in (*_OUTSIDE_BLOCK, "method")]
+        inside = [key for key in keys if key not in (*_OUTSIDE_BLOCK, *_GENERIC)]
+        if isinstance(path, str) and "\n" in path.strip():
+            raise ValueError("from_yaml takes a file's path, not its text; write that to a file")
         try:
             return cls.from_dict(options_file.read(path, _OUTSIDE_BLOCK, inside, _PATHS))
         except ValueError as error:

@@ -19,6 +19,8 @@ _EXPONENT = (
     re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+$"),
     "-+.0123456789",
 )
+# YAML 1.2 reads 010 as ten; PyYAML takes it for octal.
+_ZERO_PADDED = ("tag:yaml.org,2002:int", re.compile(r"^[-+]?0[0-9_]+$"), "-+0")
 # As Python's users write it. In quotes it can still be a folder's name.
 _NONE = ("tag:yaml.org,2002:null", re.compile(r"^[Nn]one$"), "Nn")
 _NUMBER_OR_FLAG = re.compile(r"-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?|true|false", re.IGNORECASE)
@@ -32,12 +34,18 @@ class _Loader(yaml.SafeLoader):
             kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
             raise yaml.YAMLError(f"the value on line {line} is no valid {kind}") from None
 
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        if _ZERO_PADDED[1].match(node.value):
+            return int(node.value.replace("_", ""))
+        return self.construct_yaml_int(node)
+
 
 class _Dumper(yaml.SafeDumper):
     pass
 
 
-for _resolver in (_EXPONENT, _NONE):
+_Loader.add_constructor(_ZERO_PADDED[0], _Loader.construct_integer)
+for _resolver in (_EXPONENT, _ZERO_PADDED, _NONE):
     _Loader.add_implicit_resolver(*_resolver)
     _Dumper.add_implicit_resolver(*_resolver)
 
@@ -61,6 +69,8 @@ def read(
         blocks = found.pop(BLOCK)
         if len(blocks) != 1:
             raise ValueError(f"there must be one top-level {BLOCK} block, found {len(blocks)}")
+        if blocks[0].tag == _NONE[0] and blocks[0].value:
+            raise ValueError(f"{BLOCK} is {blocks[0].value}; for no drafts, give max_draft_len: 0")
         if not isinstance(blocks[0], yaml.MappingNode):
             raise ValueError(
                 f"{BLOCK} must be a block of keys, each indented with plain spaces and with one "

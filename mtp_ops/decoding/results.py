@@ -1,8 +1,9 @@
 """What a generation returns."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterator
+
+from mtp_ops.decoding import caller
 
 # A working head is not this unlucky over this many steps.
 _WARNING_STEPS = 16
@@ -69,12 +70,10 @@ def add_step(stats: Statistics, accepted_drafts: int, returned_tokens: int) -> N
 def warn_if_useless(stats: Statistics) -> None:
     rates = stats.acceptance_by_position
     if rates and stats.steps >= _WARNING_STEPS and rates[0] < _WARNING_RATE:
-        warnings.warn(
+        caller.warn(
             f"Draft acceptance is near zero: {rates[0]:.1%} of first drafts in {stats.steps} "
             f"steps. The text is right, but slower than with no drafts. Check that the drafter "
-            f"was trained for this model.",
-            RuntimeWarning,
-            stacklevel=2,
+            f"was trained for this model."
         )
 
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
+from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.job import Job
 from mtp_ops.hf.adapter import DrafterModule
@@ -20,6 +21,7 @@ _REMEDIES = {
     "device_map": "use device, or device_mesh for several",
     **{field.name: "set it in the config" for field in dataclasses.fields(SpeculativeConfig)},
 }
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _ONE_GRAPH = 'since a step is captured whole; "cudagraphs": False turns that off'
 _REFUSED_OPTIONS = {
     "screen": "which would apply to drafts and verification alike; use the config's draft_screen "
@@ -39,15 +41,28 @@ def check_loading(name_or_folder: object, options: Mapping[str, Any]) -> None:
         )
 
 
+def check_dtype(dtype: object) -> torch.dtype | None:
+    """None stands for the stored one."""
+    if dtype is None or dtype == "auto":
+        return None
+    found = dtype
+    if isinstance(dtype, str):
+        found = getattr(torch, _SHORT_DTYPES.get(dtype, dtype), None)
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise ValueError(
+            f"dtype must be a float type, such as torch.float32, 'bfloat16' or 'fp16', "
+            f"or 'auto' for the stored one, got {dtype!r}"
+        )
+    return found
+
+
 def warn_if_padded(job: Job, pad_id: int | None) -> None:
     """Padding cannot be told from text for sure, so it is not refused."""
     padded = [pad_id in (prompt[0], prompt[-1]) for prompt in job.prompts]
     if len(set(map(len, job.prompts))) == 1 and any(padded) and not all(padded):
-        warnings.warn(
+        caller.warn(
             f"prompts[{padded.index(True)}] looks padded with id {pad_id}, which will be read as "
-            f"text. Tokenize without padding, or use model.generate(custom_generate=decoder).",
-            RuntimeWarning,
-            stacklevel=3,
+            f"text. Tokenize without padding, or use model.generate(custom_generate=decoder)."
         )
 
 

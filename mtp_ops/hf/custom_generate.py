@@ -1,7 +1,6 @@
 """``model.generate(..., custom_generate=decoder)``: transformers' settings in, its results out."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from mtp_ops.decoding import caller
 from mtp_ops.decoding.loop import Generation
 from mtp_ops.parallel.peers import Peers
 
@@ -76,11 +76,9 @@ def warn_of_unapplied(config: Any) -> None:
     """A model's own settings would otherwise part its text from the decoder's without a word."""
     if found := _turned_on(config, _CHANGING_TEXT | _MIN_LENGTHS):
         listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
-        warnings.warn(
+        caller.warn(
             f"The model's generation_config has {listed}, which the decoder does not apply. Its "
-            f"text is what model.generate gives without that.",
-            RuntimeWarning,
-            stacklevel=3,
+            f"text is what model.generate gives without that."
         )
 
 

@@ -93,6 +93,7 @@ class SpeculativeDecoder:
         hub_options = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
         with peers.sharing_errors():
             arguments.check_loading(name_or_folder, options)
+            dtype = arguments.check_dtype(dtype)
             config = arguments.check_config(config)
         peers.agree("loading a model", _shared_settings(config))
         if device is None:
@@ -100,7 +101,7 @@ class SpeculativeDecoder:
             device = getattr(device_mesh, "device_type", usual)
         with peers.sharing_errors():
             model, modules = loading.load(
-                os.path.expanduser(name_or_folder), config, dtype or "auto", torch.device(device),
+                os.path.expanduser(name_or_folder), config, dtype, torch.device(device),
                 hub_options, Sharding.asked_for(config, group),
             )  # fmt: skip
         peers.exchange("finishing the load", None)

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
+from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import SCALE_SUFFIX, Checkpoint, check_source, first_few
@@ -79,11 +79,9 @@ class DrafterSource:
         loaded = model.get_decoder().norm.weight.float().cpu()
         rounding = torch.finfo(torch.bfloat16).eps
         if stored.shape != loaded.shape or not torch.allclose(stored, loaded, rounding, rounding):
-            warnings.warn(
+            caller.warn(
                 f"The MTP weights come from {self._checkpoint.source}, whose model is not this "
-                f"one, so few drafts may pass. Name their folder in speculative_model.",
-                RuntimeWarning,
-                stacklevel=4,
+                f"one, so few drafts may pass. Name their folder in speculative_model."
             )
 
     def load(self, model: PreTrainedModel) -> Sequence[DrafterModule]:
@@ -98,15 +96,14 @@ class DrafterSource:
 
 
 def _dequantised(
-    checkpoint: Checkpoint, config: Any, dtype: torch.dtype | str, device: torch.device
+    checkpoint: Checkpoint, config: Any, dtype: torch.dtype | None, device: torch.device
 ) -> dict[str, Any]:
     """Arguments that load the target from floats.
 
     transformers' own dequantiser takes the block size from the shapes. That fails, or is silently
     wrong, where the last block is cut short, as in DeepSeek-V3's kv_a_proj_with_mqa.
     """
-    if isinstance(dtype, str):
-        dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else getattr(torch, dtype)
+    dtype = dtype or config.dtype or torch.bfloat16
     if hasattr(config, "quantization_config"):
         del config.quantization_config
     layers = tuple(f"model.layers.{index}." for index in range(config.num_hidden_layers))
@@ -136,18 +133,16 @@ def _check_unused(checkpoint: Checkpoint, config: Any, unexpected: Iterable[str]
     unused = sorted(name for name in unexpected if not name.startswith(of_mtp))
     checkpoint.refuse_if_quantised(unused)
     if unused:
-        warnings.warn(
+        caller.warn(
             f"{checkpoint.source} has weights that its config has no place for, and that are not "
-            f"used: {first_few(unused)}",
-            RuntimeWarning,
-            stacklevel=4,
+            f"used: {first_few(unused)}"
         )
 
 
 def load(
     source: str,
     config: SpeculativeConfig,
-    dtype: torch.dtype | str,
+    dtype: torch.dtype | None,
     device: torch.device,
     hub_options: Mapping[str, Any],
     sharding: Sharding,
@@ -166,7 +161,11 @@ def load(
     if checkpoint.is_fp8 or getattr(model_config, "quantization_config", None):
         arguments = _dequantised(checkpoint, model_config, dtype, device)
     else:
-        arguments = {"pretrained_model_name_or_path": source, "dtype": dtype, **hub_options}
+        arguments = {
+            "pretrained_model_name_or_path": source,
+            "dtype": dtype or "auto",
+            **hub_options,
+        }
 
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
     with _without_unused_weights_report():

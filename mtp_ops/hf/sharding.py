@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import hashlib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from mtp_ops import _torch_compat
+from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import DENSE_FAMILIES
@@ -84,11 +84,9 @@ class Sharding:
         shares_head = config.enable_attention_dp and config.enable_lm_head_tp_in_adp
         if self.mode is Mode.INDEPENDENT:
             if shares_head:
-                warnings.warn(
+                caller.warn(
                     "enable_lm_head_tp_in_adp does nothing on one rank; pass from_pretrained a "
-                    "device_mesh with several.",
-                    RuntimeWarning,
-                    stacklevel=3,
+                    "device_mesh with several."
                 )
         elif Sharding.asked_for(config, self.group) != self:
             loaded = "with" if self.mode is Mode.SHARED_HEAD else "without"
