@@ -1,9 +1,11 @@
 """Every private torch API that this package uses."""
 
+import collections
 import contextlib
 import contextvars
 import datetime
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +19,13 @@ _SHARING_SETTINGS = {
     "accumulated_recompile_limit": 4096,
     "skip_nnmodule_hook_guards": False,  # or a layer with a hook would run another's code
 }
+_FORWARD_HOOK_DICTS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 
 
 def current_stream_id(device_index: int) -> int:
@@ -122,3 +131,27 @@ def gloo_channel(group: dist.ProcessGroup, name: str, timeout: datetime.timedelt
 def is_altered(module: torch.nn.Module) -> bool:
     """Whether a call does more than its class's ``forward``, by a hook or a patch."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def has_global_hooks() -> bool:
+    """Whether a forward hook or pre-hook is registered for all modules."""
+    registry = torch.nn.modules.module
+    return bool(registry._global_forward_pre_hooks or registry._global_forward_hooks)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """The module's own, in the order in which they run: pre-hooks first."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def drop_hooks(view: torch.nn.Module) -> None:
+    """Takes the forward hooks off a shallow copy of a module, and leaves the original its own."""
+    for name in _FORWARD_HOOK_DICTS:
+        vars(view)[name] = collections.OrderedDict()
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What a ``torch.compile`` wrapper wraps, or else the function itself."""
+    from torch._dynamo.eval_frame import innermost_fn  # slow to import
+
+    return innermost_fn(function)
