@@ -69,7 +69,22 @@ def _refuse(what: str, remedy: str = "") -> ValueError:
 
 def _turned_on(config: Any, off_values: dict[str, Any]) -> dict[str, Any]:
     values = {name: getattr(config, name, None) for name in off_values}
-    return {name: value for name, value in values.items() if value not in (None, off_values[name])}
+    return {
+        name: value
+        for name, value in values.items()
+        if value not in (None, off_values[name], [], (), {})
+    }
+
+
+def refuse_unapplied(config: Any) -> None:
+    """Raises ValueError if a model's own settings would part its greedy text from the decoder's."""
+    if found := _turned_on(config, _CHANGING_TEXT | _MIN_LENGTHS | {"stop_strings": None}):
+        listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
+        remedy = " and ".join(f"decoder.model.generation_config.{name} = None" for name in found)
+        raise ValueError(
+            f"the model's generation_config has {listed}, which the decoder does not apply; to "
+            f"generate without that, set {remedy}"
+        )
 
 
 def warn_of_unapplied(config: Any) -> None:

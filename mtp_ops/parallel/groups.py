@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
@@ -22,6 +23,19 @@ def group_of(ranks: object, name: str = "device_mesh") -> ProcessGroup:
             f"pick one, as in mesh['tp']"
         )
     return ranks.get_group()
+
+
+def device_for(device_mesh: Ranks | None, device: torch.device | str | int | None) -> torch.device:
+    """Where a model goes: by default the mesh's kind of device, or else a GPU if there is one.
+
+    A GPU without an index is the one that the group is bound to, if any, or else the current one.
+    """
+    bound = None if device_mesh is None else group_of(device_mesh).bound_device_id
+    if device is None:
+        usual = "cuda" if torch.cuda.is_available() else "cpu"
+        device = getattr(device_mesh, "device_type", bound or usual)
+    device = torch.device(device)
+    return bound if bound and bound.type == device.type and device.index is None else device
 
 
 def uses_nccl(group: ProcessGroup) -> bool:
