@@ -30,7 +30,7 @@ class Sampling(NamedTuple):
     def checked(
         cls, requests: int, temperature: object, top_k: object, top_p: object, seed: object
     ) -> "Sampling":
-        if isinstance(seed := _listed(seed), list):
+        if isinstance(seed := listed(seed), list):
             seeds = [(each, 0) for each in _each("seed", seed, requests, _seed_or_random)]
         else:
             # One seed starts a different stream for each request, so that equal prompts differ.
@@ -63,7 +63,7 @@ class Job:
     def checked(
         cls, prompts: object, max_new_tokens: object, eos_token_id: object, vocabulary: int
     ) -> "Job":
-        rows = _listed(prompts)
+        rows = listed(prompts)
         if not isinstance(rows, list):
             raise TypeError(
                 f"prompts must be a list of lists of ids, such as tokenizer(texts).input_ids, "
@@ -75,7 +75,7 @@ class Job:
             _check_prompt(f"prompts[{i}]", row, budgets[i], vocabulary)
             for i, row in enumerate(rows)
         ]
-        stops = _listed(eos_token_id)
+        stops = listed(eos_token_id)
         stop_ids = [
             _checks.integer("eos_token_id", stop, least=-(2**63))
             for stop in (stops if isinstance(stops, list) else [stops])
@@ -99,7 +99,7 @@ class Job:
         }
         if sampling is not None:
             names = ("temperature", "top_k", "top_p", "seed")
-            settings |= zip(names, (*sampling[:3], _listed(seed)), strict=True)
+            settings |= zip(names, (*sampling[:3], listed(seed)), strict=True)
         peers.agree(stage, settings)
         if sampling is None:
             return self
@@ -107,7 +107,7 @@ class Job:
         return dataclasses.replace(self, sampling=sampling._replace(seeds=seeds))
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     """Tensors, arrays and sequences as lists; anything else as it is."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -116,7 +116,7 @@ def _listed(value: Any) -> Any:
 
 
 def _each(name: str, value: object, requests: int, check: Callable[[object], Any]) -> list[Any]:
-    values = _listed(value)
+    values = listed(value)
     if not isinstance(values, list):
         return [check(values)] * requests
     if len(values) != requests:
@@ -133,7 +133,7 @@ def _seed_or_random(seed: object) -> int:
 
 
 def _check_prompt(name: str, prompt: object, budget: int, vocabulary: int) -> list[int]:
-    ids = _listed(prompt)
+    ids = listed(prompt)
     if not isinstance(ids, list):
         raise TypeError(
             f"{name} must be a list of token ids, got {type(prompt).__name__}; "

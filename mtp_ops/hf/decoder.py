@@ -19,6 +19,7 @@ from mtp_ops.hf import adapter, arguments, custom_generate, loading, sharding
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.families import sliding_window
 from mtp_ops.hf.fingerprint import Fingerprint
+from mtp_ops.hf.prompts import unpadded
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.ops import _checks
 from mtp_ops.parallel.groups import Ranks, group_of
@@ -171,8 +172,7 @@ class SpeculativeDecoder:
             with self._peers.sharing_errors():
                 engine = self._engine()
                 vocabulary = engine.passes.target.vocabulary
-                job = Job.checked(prompts, max_new_tokens, stop_ids, vocabulary)
-                arguments.warn_if_padded(job, self._model.generation_config.pad_token_id)
+                job = Job.checked(unpadded(prompts), max_new_tokens, stop_ids, vocabulary)
                 arguments.check_window(job, sliding_window(self._model.config))
                 if _checks.flag("do_sample", do_sample):
                     sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)

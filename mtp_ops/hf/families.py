@@ -1,12 +1,20 @@
-"""The model families that the decoder runs, and where checkpoints keep their MTP weights."""
+"""What the decoder needs to know of a model family. Each family is a file in ``models/``."""
 
-from typing import NamedTuple
+import dataclasses
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import transformers
 from transformers import PreTrainedConfig
+
+from mtp_ops.hf import models
 
 
 class Layout(NamedTuple):
-    """Names under ``prefix``. The decoder layer's own tensors lie directly under it."""
+    """The names of an MTP module's tensors. Its decoder layer lies directly under the prefix."""
 
     prefix: str  # {index} counts MTP modules; {layer} goes on from the target's last layer
     enorm: str
@@ -30,38 +38,62 @@ MIMO = Layout(
 )
 
 
-class Family(NamedTuple):
-    layouts: tuple[Layout, ...] = (DEEPSEEK, MIMO)
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """An embedding, a stack of attention layers, a norm and a head, with nothing in between."""
+
+    transformers_type: str  # the model_type of the transformers classes that run it
+    layouts: tuple[Layout, ...] = (DEEPSEEK, MIMO)  # a new module gets the first
     latent_attention: bool = False
+    has_experts: bool = False
+    # Changes to the model's config, after which its layer 0 is of the MTP layer's kind.
+    mtp_layer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def config_class(self) -> Any:
+        return transformers.CONFIG_MAPPING[self.transformers_type]
+
+    @property
+    def model_class(self) -> Any:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.config_class]
+
+    @property
+    def trunk_class(self) -> Any:
+        return transformers.MODEL_MAPPING[self.config_class]
 
 
-DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-# By model_type. Each is an embedding, a stack of rotary attention layers, a norm and a head, with
-# nothing in between, because the adapter calls those parts itself.
-FAMILIES = {
-    "deepseek_v3": Family((DEEPSEEK,), latent_attention=True),
-    "glm4_moe": Family((DEEPSEEK,)),
-    **dict.fromkeys(DENSE_FAMILIES, Family()),
-}
+@functools.cache
+def families() -> dict[str, Family]:
+    """By ``model_type``, which is the name of the family's file."""
+    names = sorted(module.name for module in pkgutil.iter_modules(models.__path__))
+    return {name: importlib.import_module(f"{models.__name__}.{name}").FAMILY for name in names}
+
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_SETTINGS = ("conv_kernel", "mamba_d_conv", "state_size", "lru_width", "rescale_every")
 
 
+def family_named(model_type: object, settings: Mapping[str, Any]) -> Family:
+    """Raises ValueError for an unknown family. ``settings`` are its config's, and show why."""
+    if isinstance(model_type, str) and model_type in families():
+        return families()[model_type]
+    text = settings.get("text_config") or settings
+    others = set(text.get("layer_types") or ()) - _ATTENTION_LAYERS
+    stateful = sorted(kind for kind in others if "sparse" not in kind and "chunked" not in kind)
+    if stateful or any(setting in text for setting in _RECURRENT_SETTINGS):
+        raise ValueError(
+            f"{model_type} has {', '.join(stateful) or 'recurrent'} layers, whose state cannot be "
+            f"rewound after a rejected draft"
+        )
+    raise ValueError(
+        f"model_type {model_type!r} is not supported; use one of {', '.join(families())}"
+    )
+
+
 def family_of(config: PreTrainedConfig) -> Family:
     """Raises ValueError, with the cause, for a model that the decoder cannot run."""
-    name = config.model_type
-    text = config.get_text_config()
-    others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if name not in FAMILIES:
-        stateful = [kind for kind in others if "sparse" not in kind and "chunked" not in kind]
-        if stateful or any(hasattr(text, setting) for setting in _RECURRENT_SETTINGS):
-            raise ValueError(
-                f"{name} has {', '.join(sorted(stateful)) or 'recurrent'} layers, whose state "
-                f"cannot be rewound after a rejected draft"
-            )
-        raise ValueError(f"model_type {name!r} is not supported; use one of {', '.join(FAMILIES)}")
-    if others:
+    family = families().get(config.model_type) or family_named(config.model_type, config.to_dict())
+    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise ValueError(f"the state of {', '.join(sorted(others))} layers cannot be rewound")
     if not getattr(config, "is_causal", True):
         raise ValueError(
@@ -73,11 +105,22 @@ def family_of(config: PreTrainedConfig) -> Family:
             f"rope_type {rope_type!r} changes its frequencies with the longest position it has "
             f"seen, and that cannot be rewound after a rejected draft"
         )
-    return FAMILIES[name]
+    return family
+
+
+def attention_windows(config: PreTrainedConfig) -> dict[str, int]:
+    """The settings that keep some layer from attending to a sequence longer than their value."""
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types is None:
+        # transformers' cache then drops old entries by either setting, whatever the family.
+        names = ["sliding_window", "attention_chunk_size"]
+    else:
+        names = ["sliding_window"] if "sliding_attention" in layer_types else []
+    return {name: size for name in names if (size := getattr(config, name, None)) is not None}
+
+
+DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def sliding_window(config: PreTrainedConfig) -> int | None:
-    """The length up to which every layer attends to the whole sequence; None for any length."""
-    layer_types = getattr(config, "layer_types", None)
-    slides = layer_types is None or "sliding_attention" in layer_types
-    return getattr(config, "sliding_window", None) if slides else None
+    return min(attention_windows(config).values(), default=None)

@@ -1,0 +1,5 @@
+"""Mistral."""
+
+from mtp_ops.hf.families import Family
+
+FAMILY = Family("mistral")

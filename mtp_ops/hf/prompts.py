@@ -1,0 +1,78 @@
+"""Takes the padding out of a tokenizer's output, and refuses padding that comes with no mask."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from mtp_ops.decoding.job import listed
+
+_REMEDY = (
+    "Pass the tokenizer's whole output, which has the attention_mask, or tokenize without padding. "
+    'If those ids are text, pass {"input_ids": ids, "attention_mask": ones}'
+)
+
+
+def has_mask(prompts: object) -> bool:
+    return isinstance(prompts, Mapping) and prompts.get("attention_mask") is not None
+
+
+def unpadded(prompts: object) -> object:
+    """The ids that a tokenizer's output marks as text, as a batch. Other input is left as it is."""
+    if not isinstance(prompts, Mapping):
+        return prompts
+    if "input_ids" not in prompts:
+        raise ValueError(f"prompts has no input_ids, only {', '.join(map(repr, prompts))}")
+    # Some tokenizers add token_type_ids, which none of our families reads.
+    known = {"input_ids", "attention_mask", "token_type_ids"}
+    if unknown := [name for name in prompts if name not in known and prompts[name] is not None]:
+        raise ValueError(
+            f"prompts has {', '.join(map(repr, unknown))}, but the decoder reads only input_ids "
+            f"and attention_mask"
+        )
+    rows = _batch(prompts["input_ids"])
+    if not has_mask(prompts):
+        return rows
+    masks = _batch(prompts["attention_mask"])
+    if _shape(masks) != _shape(rows) or None in _shape(rows):
+        raise ValueError("attention_mask and input_ids must be rows of the same lengths")
+    return [_text(f"prompts[{i}]", row, masks[i]) for i, row in enumerate(rows)]
+
+
+def refuse_padding(
+    prompts: Sequence[Sequence[int]], pad_id: int | None, bos_id: int | None, stops: Collection[int]
+) -> None:
+    """Raises ValueError for what is plainly padding, with the pad id or with a stop id.
+
+    That is a run of one such id at either end of a prompt. One alone counts only where all prompts
+    are equally long, and either some lack it or the id has no other use.
+    """
+    same_length = len({len(prompt) for prompt in prompts}) == 1
+    for filler, side in itertools.product({pad_id, *stops} - {None}, (iter, reversed)):
+        runs = [_leading(side(prompt), filler) for prompt in prompts]
+        only_pads = filler != bos_id and filler not in stops
+        least = 1 if same_length and (only_pads or 0 in runs) else 2
+        for index, run in enumerate(runs):
+            if least <= run < len(prompts[index]):
+                raise ValueError(f"prompts[{index}] is padded with id {filler}. {_REMEDY}")
+
+
+def _leading(ids: Any, filler: int | None) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda token: token == filler, ids))
+
+
+def _batch(rows: object) -> list[Any]:
+    """A tokenizer gives a single text's ids without a batch dimension."""
+    items = listed(rows)
+    items = [listed(item) for item in items] if isinstance(items, list) else [items]
+    return items if not items or isinstance(items[0], list) else [items]
+
+
+def _shape(rows: list[Any]) -> list[int | None]:
+    return [len(row) if isinstance(row, list) else None for row in rows]
+
+
+def _text(name: str, ids: list[Any], mask: list[Any]) -> list[Any]:
+    """The row without its padding, which may be on either side."""
+    if any(flag not in (0, 1) for flag in mask):
+        raise ValueError(f"the attention_mask of {name} must hold only 0 and 1")
+    return list(itertools.compress(ids, mask))
