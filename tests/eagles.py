@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from checkpoints import MTP, VOCABULARY, WIDTH, checkpoint
 from safetensors.torch import load_file, save_file
 
-HEADS, KV_HEADS, DRAFT_VOCABULARY, TAPS = 2, 1, 40, [1, 2, 0]
+HEADS, KV_HEADS, DRAFT_VOCABULARY, TAPS = 2, 1, 40, [0, 1, 2]
 LAYERS = {
     "model_type": "llama", "hidden_size": WIDTH, "intermediate_size": 48, "vocab_size": VOCABULARY,
     "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "num_hidden_layers": 1,
@@ -19,7 +19,7 @@ LAYERS = {
 _ROOT = tempfile.TemporaryDirectory()
 
 
-def _layer_shapes(prefix, width, inputs):
+def _layer_shapes(prefix, width, inputs, extras):
     kv = width * KV_HEADS // HEADS
     shapes = {
         "self_attn.q_proj": (width, inputs), "self_attn.k_proj": (kv, inputs),
@@ -27,22 +27,41 @@ def _layer_shapes(prefix, width, inputs):
         "mlp.gate_proj": (48, width), "mlp.up_proj": (48, width), "mlp.down_proj": (width, 48),
         "input_layernorm": (width,), "post_attention_layernorm": (width,),
     }  # fmt: skip
-    return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()}
+    if "qk_norm" in extras:
+        shapes |= {f"self_attn.{part}_norm": (width // HEADS,) for part in "qk"}
+    biased = {name: shape for name, shape in shapes.items() if name.rpartition(".")[2] in extras}
+    return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()} | {
+        f"{prefix}{name}.bias": shape[:1] for name, shape in biased.items()
+    }
+
+
+def random_tensors(shapes, seed):
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, shape in sorted(shapes.items()):
+        noise = torch.randn(shape, generator=generator)
+        tensors[name] = 1 + noise / 4 if "norm" in name else noise * shape[-1] ** -0.5
+    return tensors, generator
 
 
 @functools.cache
-def eagle(version, layers=1, width=WIDTH, own_embedding=False, **switches):
-    """Shared between tests, so not to be changed: see `edited`."""
+def eagle(version, layers=1, width=WIDTH, own_embedding=False, extras=(), **switches):
+    """Shared between tests, so not to be changed: see `edited`.
+
+    `extras` names projections with a bias, "qk_norm", and EAGLE-1's "first_norm" and "last_norm".
+    """
     config = LAYERS | {"num_hidden_layers": layers, "hidden_size": width} | switches
     shapes = {"embed_tokens.weight": (VOCABULARY, width)} if own_embedding else {}
     for index in range(1, layers):
-        shapes |= _layer_shapes(f"layers.{index}.", width, width)
+        shapes |= _layer_shapes(f"layers.{index}.", width, width, extras)
     if version == 1:
-        shapes |= _layer_shapes("layers.0.", width, width)
+        shapes |= _layer_shapes("layers.0.", width, width, extras)
         shapes |= {"fc.weight": (width, 2 * width), "fc.bias": (width,)}
-        del shapes["layers.0.input_layernorm.weight"]
+        if "first_norm" not in extras:
+            del shapes["layers.0.input_layernorm.weight"]
+        if "last_norm" in extras:
+            shapes["norm.weight"] = (width,)
     else:
-        shapes |= _layer_shapes("midlayer.", width, 2 * width) | {
+        shapes |= _layer_shapes("midlayer.", width, 2 * width, extras) | {
             "midlayer.hidden_norm.weight": (width,), "norm.weight": (width,),
             "fc.weight": (width, 3 * WIDTH), "lm_head.weight": (DRAFT_VOCABULARY, width),
         }  # fmt: skip
@@ -51,10 +70,9 @@ def eagle(version, layers=1, width=WIDTH, own_embedding=False, **switches):
         if switches.get("fc_norm"):
             shapes |= {f"fc_norm.{index}.weight": (WIDTH,) for index in range(3)}
         config |= {"eagle_aux_hidden_state_layer_ids": TAPS, "target_hidden_size": WIDTH}
-    generator, tensors = torch.Generator().manual_seed(version), {}
-    for name, shape in sorted(shapes.items()):
-        noise = torch.randn(shape, generator=generator)
-        tensors[name] = 1 + noise / 4 if "norm" in name else noise * shape[-1] ** -0.5
+        if switches.get("use_aux_hidden_state") is False:
+            del shapes["fc.weight"]
+    tensors, generator = random_tensors(shapes, version)
     if version == 3:
         ids = torch.randperm(VOCABULARY, generator=generator)[:DRAFT_VOCABULARY].sort().values
         tensors["d2t"] = ids - torch.arange(DRAFT_VOCABULARY)
@@ -99,7 +117,7 @@ class NaiveDrafter:
         final = trunk(torch.tensor([text], device=self.model.device)).last_hidden_state[0]
         for hook in hooks:
             hook.remove()
-        if not self.is_third:
+        if not self.is_third or self.config.get("use_aux_hidden_state") is False:
             return final
         taps = [inputs[i] for i in TAPS]
         if self.config.get("fc_norm"):
@@ -117,6 +135,9 @@ class NaiveDrafter:
             x, x.shape[-1:], self.tensors[f"{name}.weight"], self.config["rms_norm_eps"]
         )
 
+    def _norm_if_any(self, name, x):
+        return self._norm(name, x) if f"{name}.weight" in self.tensors else x
+
     def _run(self, ids, states):
         embeds = self.tensors.get("embed_tokens.weight", self.model.model.embed_tokens.weight)[ids]
         if self.is_mtp:
@@ -133,25 +154,27 @@ class NaiveDrafter:
             )
         else:
             x = self._linear("fc", torch.cat([embeds, states], 1))
-            x = self._layer("layers.0.", x, x)
+            x = self._layer("layers.0.", x, self._norm_if_any("layers.0.input_layernorm", x))
         for index in range(1, self.config["num_hidden_layers"]):
             x = self._layer(f"layers.{index}.", x, self._norm(f"layers.{index}.input_layernorm", x))
         if not self.is_third:
-            return x[-1], self.model.lm_head(x[-1])
+            return x[-1], self.model.lm_head(self._norm_if_any("norm", x[-1]))
         normed = self._norm("norm", x[-1])
         return normed if self.config.get("norm_output") else x[-1], self._linear("lm_head", normed)
 
     def _layer(self, prefix, residual, x):
         size = residual.shape[1] // self.config["num_attention_heads"]
         theta = self.config.get("rope_parameters", self.config)["rope_theta"]
-        steps = torch.arange(0, size, 2, device=x.device) / size
+        turning = int(size * self.config.get("partial_rotary_factor", 1))
+        steps = torch.arange(0, turning, 2, device=x.device) / turning
         turns = torch.exp(1j * torch.arange(len(x), device=x.device)[:, None] * theta**-steps)
 
         def heads(name, rotated):
             each = self._linear(f"{prefix}self_attn.{name}_proj", x).unflatten(1, (-1, size))
-            each = each.transpose(0, 1)
-            turned = torch.complex(*each.chunk(2, -1)) * turns
-            return (torch.cat([turned.real, turned.imag], -1) if rotated else each)[None]
+            each = self._norm_if_any(f"{prefix}self_attn.{name}_norm", each).transpose(0, 1)
+            turned = torch.complex(*each[..., :turning].chunk(2, -1)) * turns
+            parts = [turned.real, turned.imag, each[..., turning:]]
+            return (torch.cat(parts, -1) if rotated else each)[None]
 
         attended = F.scaled_dot_product_attention(
             heads("q", True), heads("k", True), heads("v", False), is_causal=True, enable_gqa=True

@@ -50,7 +50,10 @@ def test_other_spellings_draft_the_same(tmp_path, edit, settings):
     ("settings", "config", "taps"),
     [
         ({TAPS_KEY: None}, {}, (2, 4, 6)),
-        ({TAPS_KEY: [1, 9, 3]}, {}, (1, 9, 3)),
+        ({TAPS_KEY: [1, 9, 3]}, {}, (1, 3, 9)),
+        ({TAPS_KEY: None, "target_layer_ids": [7, 0, 4]}, {}, (1, 5, 8)),
+        ({TAPS_KEY: None, "eagle_config": {"layer_ids": [7, 0, 4]}}, {}, (0, 4, 7)),
+        ({TAPS_KEY: [1, 5, 8], "target_layer_ids": [1, 5, 8]}, {}, (1, 5, 8)),
         ({TAPS_KEY: None, "eagle_config": {TAPS_KEY: [0, 2, 8]}}, {}, (1, 3, 9)),
         ({}, {"eagle3_layers_to_capture": [5, 1, 3]}, (2, 4, 6)),
     ],
@@ -84,12 +87,18 @@ def test_a_reduced_head_is_fused_screened_and_mapped(device):
     config = {"speculative_model": eagle(3), "dtype": torch.bfloat16}
     decoder = load(checkpoint("llama"), device, 1, compile=True, draft_screen="int8", **config)
     [module], ids = decoder.mtp_modules, torch.arange(DRAFT_VOCABULARY, device=device)
-    for row in (2, 17):  # the second time, the screen's copy must follow the write
+
+    def check_drafts_come_from(row):
         module.lm_head.weight.zero_()[row : row + 2] = torch.tensor([[1], [-1]], device=device)
-        with compile_passes.record() as report:
-            [trees] = decoder.generate(PROMPTS[:1], 8, record_trees=True).trees
-        assert {tree.tokens[1] for tree in trees} <= set((ids + module.d2t)[row : row + 2].tolist())
-        assert report.screens or row == 17
+        [trees] = decoder.generate(PROMPTS[:1], 8, record_trees=True).trees
+        drafts = {tree.tokens[1] for tree in trees}
+        assert drafts
+        assert drafts <= set((ids + module.d2t)[row : row + 2].tolist())
+
+    with compile_passes.record() as report:
+        check_drafts_come_from(2)
+    assert set(report.screens) == {"int8"}
+    check_drafts_come_from(17)  # the screen's copy must follow the write
 
 
 def nothing(tensors):
@@ -115,18 +124,28 @@ def nothing(tensors):
         (3, lambda t: t.update(d2t=t["d2t"][1:]), {}, r"d2t .* has shape \[39\]"),
         (3, lambda t: t.pop("lm_head.weight"), {}, "lm_head.weight is missing"),
         (3, nothing, {TAPS_KEY: [0, 1, 3]}, r"layer taps are \[0, 1, 3\].* the model has 2 layers"),
-        (3, nothing, {TAPS_KEY: None}, r"layer taps are \[2, 1, -1\]"),
+        (3, nothing, {TAPS_KEY: None}, r"layer taps are \[-1, 1, 2\]"),
         (3, nothing, {TAPS_KEY: [0, 1]}, r"fc.weight .* with the layer taps \[0, 1\]"),
         (3, nothing, {TAPS_KEY: "1,2,0"}, "must be a list of layers"),
         (3, lambda t: t.pop("midlayer.mlp.up_proj.weight"), {}, r"missing .*mlp\.up_proj"),
         (3, lambda t: t.pop("fc.weight"), {}, r"missing .*fc\.weight"),
-        (3, put("input_norm.weight", torch.ones(3 * WIDTH)), {}, "no place for: input_norm"),
+        (3, put("input_norm.weight", torch.ones(WIDTH)), {}, r"input_norm.weight .* needs \[192\]"),
+        (1, put("input_norm.weight", torch.ones(3 * WIDTH)), {}, "no place for: input_norm"),
+        (3, put("fc_norm.1.weight", torch.ones(WIDTH)), {}, r"missing .*fc_norm\.0"),
+        (3, put("midlayer.self_attn.kv_b_proj.weight", torch.ones(1)), {}, "latent attention"),
+        (3, put("midlayer.mlp.experts.0.up_proj.weight", torch.ones(1)), {}, "has experts"),
+        (3, nothing, {"partial_rotary_factor": 0.1}, "partial_rotary_factor .* 32 channels"),
+        (3, nothing, {"partial_rotary_factor": 2}, "partial_rotary_factor .* got 2"),
+        (3, nothing, {"rope_scaling": {"type": "odd"}}, "rope_type in .* is unknown: 'odd'"),
+        (3, nothing, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic' changes"),
+        (3, nothing, {"rope_parameters": {"full_attention": {}}}, "differ by the kind of layer"),
+        (3, nothing, {TAPS_KEY: None, "target_layer_ids": 1}, "target_layer_ids must be a list"),
         (1, nothing, {"intermediate_size": 7}, r"gate_proj.weight .* the drafter's config needs"),
         (3, nothing, {"eagle_config": [1]}, "eagle_config must be a mapping"),
         (3, nothing, {"target_hidden_size": "64"}, "target_hidden_size in .* integer, got '64'"),
         (3, nothing, {TAPS_KEY: [0, "1"]}, "each of the layer taps .* integer"),
         (1, nothing, {"hidden_act": "nope"}, "hidden_act in .* is unknown: 'nope'"),
-        (1, nothing, {"model_type": "gpt2"}, "model_type 'gpt2'"),
+        (1, nothing, {"model_type": "gpt2", "num_attention_heads": None}, "num_attention_heads"),
         (3, nothing, {"speculators_model_type": "peagle"}, "only its 'eagle3'"),
     ],
 )
@@ -140,6 +159,11 @@ def test_misfits_are_named(tmp_path, version, edit, settings, message):
     [
         (lambda: eagle(1), {"decoding_type": "eagle3"}, "holds EAGLE-1 or 2"),
         (lambda: checkpoint("llama"), {"decoding_type": "Eagle"}, "has no fc.weight"),
+        (
+            lambda: eagle(3, use_aux_hidden_state=False),
+            {"eagle3_layers_to_capture": [0, 1]},
+            "no fc.weight to merge them",
+        ),
         (lambda: eagle(1), {"use_mtp_vanilla": True}, "without use_mtp_vanilla"),
         (lambda: eagle(3), {"eagle_choices": [[50]]}, "best 51 tokens, .* vocabulary has 40"),
     ],

@@ -1,5 +1,6 @@
 """An EAGLE drafter, built from transformers' own layer classes. Its names are the checkpoints'."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeAttention, Glm4MoeRotaryEmbedding
 
 
 @dataclasses.dataclass(frozen=True)
 class EagleLayout:
-    """With taps it is EAGLE-3, and without them EAGLE-1 or 2, which share their weights."""
+    """EAGLE-3 has taps, or else no fc. The rest are EAGLE-1 or 2, which share their weights."""
 
     config: PreTrainedConfig  # of its layers
     target_width: int
@@ -19,11 +21,18 @@ class EagleLayout:
     head_rows: int | None = None  # None shares the target's head
     has_embedding: bool = False
     has_d2t: bool = False
+    without_fc: bool = False  # EAGLE-3's layer on the target's last state
     fc_bias: bool = False
+    has_first_norm: bool = False  # EAGLE-1's authors leave out these two; EAGLE-3 always has them
+    has_last_norm: bool = False
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+
+    @property
+    def is_third(self) -> bool:
+        return bool(self.taps) or self.without_fc
 
     def check_fits(self, target: PreTrainedConfig, name: str) -> None:
         def refuse(what: str, ours: object, theirs: object) -> None:
@@ -50,6 +59,16 @@ class EagleLayout:
                 f"layers, or {[tap - 1 for tap in self.taps]} as eagle3_layers_to_capture counts "
                 f"them, but the model has {target.num_hidden_layers} layers"
             )
+
+
+def _rotating_in_part(plain: Any) -> nn.Module:
+    """Llama's attention rotates whole heads. GLM's is the same, but for leading channels."""
+    config = copy.copy(plain.config)
+    config.attention_bias, config.use_qk_norm = False, hasattr(plain, "q_norm")
+    attention = Glm4MoeAttention(config, plain.layer_idx)
+    for name, child in plain.named_children():
+        setattr(attention, name, child)
+    return attention
 
 
 class _JoiningLayer(nn.Module):
@@ -92,13 +111,22 @@ class EagleModule(nn.Module):
         self.layout, self.layers = layout, trunk.layers
         # Not an instance, whose frequencies would be rounded along with the weights.
         self.rotary_class = type(trunk.rotary_emb)
+        if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+            self.rotary_class = Glm4MoeRotaryEmbedding
+            for layer in self.layers:
+                layer.self_attn = _rotating_in_part(layer.self_attn)
         self.embed_tokens = trunk.embed_tokens if layout.has_embedding else None
         self.lm_head = nn.Linear(width, layout.head_rows, False) if layout.head_rows else None
         d2t = torch.zeros(layout.head_rows or 0, dtype=torch.int64) if layout.has_d2t else None
         self.register_buffer("d2t", d2t)
-        if not layout.taps:
+        self.norm = trunk.norm if layout.is_third or layout.has_last_norm else nn.Identity()
+        if not layout.is_third:
             self.fc = nn.Linear(2 * width, width, layout.fc_bias)
-            self.layers[0].input_layernorm, self.norm = nn.Identity(), nn.Identity()
+            if not layout.has_first_norm:
+                self.layers[0].input_layernorm = nn.Identity()
+            return
+        self.layers[0] = _JoiningLayer(self.layers[0], norm(width), layout.norm_before_residual)
+        if layout.without_fc:
             return
         tapped = len(layout.taps) * layout.target_width
         self.fc = nn.Linear(tapped, width, layout.fc_bias)
@@ -106,8 +134,6 @@ class EagleModule(nn.Module):
         self.fc_norm = nn.ModuleList(
             norm(layout.target_width) if layout.fc_norm else nn.Identity() for _ in layout.taps
         )
-        self.layers[0] = _JoiningLayer(self.layers[0], norm(width), layout.norm_before_residual)
-        self.norm = trunk.norm
 
     def merge(self, taps: list[Tensor]) -> Tensor:
         normed = [norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)]
@@ -115,4 +141,4 @@ class EagleModule(nn.Module):
 
     def stem(self, embeds: Tensor, hidden: Tensor) -> Tensor:
         joined = torch.cat([embeds, hidden], -1)
-        return joined if self.layout.taps else self.fc(joined)
+        return joined if self.layout.is_third else self.fc(joined)

@@ -1,33 +1,60 @@
-"""Finds, checks and loads an EAGLE drafter, as its authors, SpecForge or speculators store it."""
+"""Finds, checks, loads and saves an EAGLE drafter's tensors."""
 
 import dataclasses
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.activations import ACT2FN
+from safetensors.torch import save_file
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf.checkpoint import Checkpoint, check_shape
+from mtp_ops.hf.eagle_config import THIRD_MARK, implied_shapes, read_layout, settings_of
 from mtp_ops.hf.eagle_module import EagleLayout, EagleModule
-from mtp_ops.hf.families import DENSE_FAMILIES, family_of
-from mtp_ops.ops import _checks
 
-_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 # Used only in training, or derived from the config.
 _IGNORED = ("t2d", "verifier_", "rotary_emb.")
+_OWN_PARTS = {
+    "midlayer": "layers.0",
+    "aux_norm_low": "fc_norm.0",
+    "aux_norm_mid": "fc_norm.1",
+    "aux_norm_high": "fc_norm.2",
+}
 
 
 def _own_name(stored: str) -> str:
-    name = stored.removeprefix("model.")
-    return name.replace("midlayer.", "layers.0.", 1) if name.startswith("midlayer.") else name
+    part, dot, rest = stored.removeprefix("model.").partition(".")
+    return _OWN_PARTS.get(part, part) + dot + rest
+
+
+def _blank(layout: EagleLayout) -> EagleModule:
+    with torch.device("meta"):
+        return EagleModule(layout)
 
 
 def holds_eagle(checkpoint: Checkpoint) -> bool:
-    return any(
-        _own_name(name) in ("fc.weight", "layers.0.hidden_norm.weight") for name in checkpoint.files
-    )
+    return any(_own_name(name) in ("fc.weight", THIRD_MARK) for name in checkpoint.files)
+
+
+def blank_eagle(
+    settings: dict[str, Any],
+    source: str,
+    target_config: PreTrainedConfig,
+    speculative_config: SpeculativeConfig,
+) -> EagleModule:
+    """On the meta device, from the drafter's config.json alone. Zeros are a valid ``d2t``."""
+    arguments = source, target_config, speculative_config
+    return _blank(read_layout(settings, implied_shapes(settings, *arguments), *arguments))
+
+
+def save_eagle(module: EagleModule, folder: Path) -> None:
+    """Writes config.json and model.safetensors, which load as an equal module."""
+    folder.mkdir(parents=True, exist_ok=True)
+    state = {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
+    save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(settings_of(module.layout), indent=2) + "\n")
 
 
 class EagleSource:
@@ -38,9 +65,9 @@ class EagleSource:
     ) -> None:
         self._checkpoint = checkpoint
         self._stored = {_own_name(name): name for name in checkpoint.files}
-        self._layout = self._read_layout(target, config)
-        self._layout.check_fits(target, checkpoint.source)
-        blanks = self._blank(self._layout).state_dict()
+        shapes = {name: checkpoint.shape(stored) for name, stored in self._stored.items()}
+        self._layout = read_layout(checkpoint.settings, shapes, checkpoint.source, target, config)
+        blanks = _blank(self._layout).state_dict()
         checkpoint.check_names(
             "EAGLE",
             [self._stored.get(name, name) for name in blanks],
@@ -56,7 +83,7 @@ class EagleSource:
 
     def load(self, model: PreTrainedModel) -> list[EagleModule]:
         layout, state = self._layout, {}
-        for name in self._blank(layout).state_dict().keys() - {"d2t"}:
+        for name in _blank(layout).state_dict().keys() - {"d2t"}:
             weight = self._checkpoint.weight(self._stored[name], model.device)
             state[name] = weight.to(model.device, model.dtype, copy=True)
         if layout.has_d2t:
@@ -65,14 +92,9 @@ class EagleSource:
         if layout.has_embedding and torch.equal(state["embed_tokens.weight"], shared):
             del state["embed_tokens.weight"]
             layout = dataclasses.replace(layout, has_embedding=False)
-        module = self._blank(layout)
+        module = _blank(layout)
         module.load_state_dict(state, assign=True)
         return [module.eval().requires_grad_(shared.requires_grad)]
-
-    @staticmethod
-    def _blank(layout: EagleLayout) -> EagleModule:
-        with torch.device("meta"):
-            return EagleModule(layout)
 
     def _check_shape(self, name: str, expected: Any, reason: str) -> None:
         stored = self._stored[name]
@@ -91,73 +113,3 @@ class EagleSource:
                 f"vocabulary of {vocabulary}; it must hold offsets, not ids"
             )
         return d2t
-
-    def _read_layout(self, target: PreTrainedConfig, config: SpeculativeConfig) -> EagleLayout:
-        source, settings, stored = self._checkpoint.source, self._checkpoint.settings, self._stored
-        is_third = "layers.0.hidden_norm.weight" in stored
-        if not is_third and (config.decoding_type == "Eagle3" or config.eagle3_layers_to_capture):
-            raise ValueError(f"the config asks for EAGLE-3, but {source} holds EAGLE-1 or 2")
-        if (kind := settings.get("speculators_model_type", "eagle3")) != "eagle3":
-            raise ValueError(f"{source} is speculators' {kind!r}; only its 'eagle3' is supported")
-        layers = _layer_config(source, settings.get("transformer_layer_config") or settings)
-        head_rows = None
-        if "lm_head.weight" in stored:
-            head_rows = next(iter(self._checkpoint.shape(stored["lm_head.weight"])), 0) or 1
-        elif "d2t" in stored:
-            raise ValueError(f"{source} has a d2t, but its lm_head.weight is missing")
-        target_width = settings.get("target_hidden_size") or layers.hidden_size
-        return EagleLayout(
-            layers,
-            _whole_number(f"target_hidden_size in {source}", target_width),
-            _taps(settings, target.num_hidden_layers, config) if is_third else (),
-            head_rows,
-            has_embedding="embed_tokens.weight" in stored,
-            has_d2t="d2t" in stored,
-            fc_bias="fc.bias" in stored,
-            **{name: is_third and bool(settings.get(name)) for name in _SWITCHES},
-        )
-
-
-def _whole_number(name: str, value: object, least: int = 0) -> int:
-    try:
-        return _checks.integer(name, value, least)
-    except TypeError as error:  # the fault is a file's, not the caller's
-        raise ValueError(str(error)) from None
-
-
-def _layer_config(source: str, settings: dict[str, Any]) -> PreTrainedConfig:
-    if "hidden_size" not in settings:
-        raise ValueError(f"{source} needs a config.json that gives the drafter's hidden_size")
-    settings = {"model_type": "llama", "num_hidden_layers": 1, **settings, "pad_token_id": None}
-    if settings["model_type"] not in DENSE_FAMILIES:
-        raise ValueError(
-            f"the drafter in {source} has model_type {settings['model_type']!r}; use one of "
-            f"{', '.join(DENSE_FAMILIES)}"
-        )
-    try:
-        config = AutoConfig.for_model(**settings)
-    except Exception as error:  # transformers has error classes of its own
-        raise ValueError(f"config.json in {source} is not valid: {error}") from error
-    _whole_number(f"num_hidden_layers in {source}", config.num_hidden_layers, least=1)
-    if config.hidden_act not in ACT2FN:
-        raise ValueError(f"hidden_act in {source} is unknown: {config.hidden_act!r}")
-    family_of(config)
-    return config
-
-
-def _taps(settings: dict[str, Any], layers: int, config: SpeculativeConfig) -> tuple[int, ...]:
-    """As inputs of layers. TensorRT-LLM and SGLang count outputs, which are one lower."""
-    if not isinstance(nested := settings.get("eagle_config") or {}, dict):
-        raise ValueError(f"the drafter's eagle_config must be a mapping, got {nested!r}")
-    for ids, shift in (
-        (config.eagle3_layers_to_capture, 1),
-        (settings.get(_TAPS_KEY), 0),
-        (nested.get(_TAPS_KEY), 1),
-    ):
-        if not isinstance(ids, list | tuple | None):
-            raise ValueError(f"{_TAPS_KEY} must be a list of layers, got {ids!r}")
-        if ids:
-            return tuple(
-                _whole_number(f"each of the layer taps {list(ids)}", i) + shift for i in ids
-            )
-    return 2, layers // 2, layers - 3
