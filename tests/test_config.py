@@ -268,3 +268,52 @@ def test_round_trips(tmp_path_factory, config):
     assert set(copies) == {config}
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.max_draft_len = 1
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "method: deepseek_mtp",
+        "method: mimo_mtp, decoding_type: MTP",
+        "method: glm4_moe_mtp, draft_tensor_parallel_size: 1",
+        "method: qwen3_5_mtp, use_local_argmax_reduction: true",
+        "method: step3p5_mtp, draft_sample_method: greedy, rejection_sample_method: standard",
+        "eagle3_model_arch: llama3, allow_advanced_sampling: true",
+        "allow_advanced_sampling: false, draft_tensor_parallel_size: null",
+    ],
+)
+def test_other_engines_options_that_change_nothing(tmp_path, keys):
+    config = read(tmp_path, f"speculative_config: {{max_draft_len: 2, {keys}}}")
+    assert config == SpeculativeConfig(max_draft_len=2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "depth"),
+    [
+        ("max_draft_len: 3, num_nextn_predict_layers: 1", 3),
+        ("num_nextn_predict_layers: 1, max_draft_len: 5", 5),
+        ("num_nextn_predict_layers: 4, num_speculative_tokens: 0", 0),
+        ("num_nextn_predict_layers: 1, max_draft_len: null", 1),
+    ],
+)
+def test_a_depth_outranks_the_count_of_layers(tmp_path, keys, depth):
+    assert read(tmp_path, f"speculative_config: {{{keys}}}").max_draft_len == depth
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("method: ngram", "method must be 'MTP'.*'ngram'"),
+        ("method: mimo_mtp, decoding_type: Eagle3", "method and decoding_type are the same"),
+        ("draft_tensor_parallel_size: 2", "draft_tensor_parallel_size must be 1, got 2"),
+        ("draft_tensor_parallel_size: true", "draft_tensor_parallel_size must be 1, got True"),
+        ("eagle3_model_arch: mistral_large3", "eagle3_model_arch must be 'llama3', got 'mistral"),
+        ("allow_advanced_sampling: 1", "allow_advanced_sampling must be True or False, got 1"),
+        ("rejection_sample_method: fly", "rejection_sample_method must be 'standard', got 'fly'"),
+        ("draft_sample_method: probabilistic", "draft_sample_method must be 'greedy'"),
+        ("max_draft_len: 3, num_nextn_predict_layers: one", "num_nextn_predict_layers .*'one'"),
+    ],
+)
+def test_other_engines_options_that_we_cannot_honour(tmp_path, keys, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, f"speculative_config: {{{keys}}}")

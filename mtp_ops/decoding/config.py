@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,8 +18,11 @@ from mtp_ops.ops.tree_grow import pool_size
 MAX_DRAFT_LEN = 64
 DEFAULT_BRANCHING = 8
 _DECODING_TYPES = {name.upper(): name for name in ("MTP", "Eagle", "Eagle3")}
+# vLLM has a name for each family's MTP layers, such as deepseek_mtp. Ours follow from the model.
+_FAMILYS_MTP = re.compile(r"\w+_mtp", re.IGNORECASE)
+_LAYER_COUNT = "num_nextn_predict_layers"
 _ALIASES = {
-    "num_nextn_predict_layers": "max_draft_len",
+    _LAYER_COUNT: "max_draft_len",
     "num_speculative_tokens": "max_draft_len",
     "speculative_model_dir": "speculative_model",
     "model": "speculative_model",
@@ -30,8 +34,18 @@ _OUTSIDE_BLOCK = ("enable_attention_dp", "enable_lm_head_tp_in_adp", "enable_lm_
 # These can mean something else at the top level.
 _GENERIC = ("model", "method")
 _PATHS = ("speculative_model", "speculative_model_dir", "model")
-# Switches between TensorRT-LLM's implementations of the same results.
-_WITHOUT_EFFECT = ("mtp_eagle_one_model", "eagle3_one_model", "use_rejection_sampling")
+# Other engines' keys, with the values under which they give our results.
+_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
+    "mtp_eagle_one_model": (True, False),
+    "eagle3_one_model": (True, False),
+    "use_rejection_sampling": (True, False),
+    "allow_advanced_sampling": (True, False),
+    "use_local_argmax_reduction": (True, False),
+    "eagle3_model_arch": ("llama3",),
+    "draft_tensor_parallel_size": (1,),
+    "draft_sample_method": ("greedy",),
+    "rejection_sample_method": ("standard",),
+}
 _NOT_WITH_TREES = ("use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen")
 
 
@@ -163,15 +177,21 @@ class SpeculativeConfig:
         """Also takes aliases, and None for a default. Any fault raises ValueError."""
         fields = [field.name for field in dataclasses.fields(cls)]
         keys: dict[str, str] = {}  # by field, as they were written
+        has_depth = any(
+            key != _LAYER_COUNT and _ALIASES.get(key, key) == "max_draft_len" and value is not None
+            for key, value in settings.items()
+        )
         for key, value in settings.items():
             name = _ALIASES.get(key, key)
             if name not in (*fields, *_WITHOUT_EFFECT):
-                close = difflib.get_close_matches(str(key), [*fields, *_ALIASES], n=1, cutoff=0.75)
+                known = [*fields, *_ALIASES, *_WITHOUT_EFFECT]
+                close = difflib.get_close_matches(str(key), known, n=1, cutoff=0.75)
                 hint = (
                     f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(fields)}"
                 )
                 raise ValueError(f"unknown or unsupported key {key!r}; {hint}")
-            if value is None:
+            # Beside a depth, this one counts the checkpoint's layers, which its tensors show.
+            if value is None or (key == _LAYER_COUNT and has_depth and type(value) is int):
                 continue
             if name in keys and not _same(name, settings[keys[name]], value):
                 raise ValueError(
@@ -181,7 +201,7 @@ class SpeculativeConfig:
             keys[name] = key
         try:
             for name in keys.keys() & _WITHOUT_EFFECT:
-                _checks.flag(name, settings[keys.pop(name)])
+                _check_without_effect(name, settings[keys.pop(name)])
             return cls(**{name: settings[key] for name, key in keys.items()})
         except (TypeError, ValueError) as error:
             name, _, rest = str(error).partition(" ")
@@ -212,15 +232,25 @@ def _plain(value: object) -> object:
 
 
 def _same(name: str, first: object, second: object) -> bool:
-    return str(first).upper() == str(second).upper() if name == "decoding_type" else first == second
+    return _type_named(first) == _type_named(second) if name == "decoding_type" else first == second
+
+
+def _check_without_effect(name: str, value: object) -> None:
+    allowed = _WITHOUT_EFFECT[name]
+    if not any(type(value) is type(each) and value == each for each in allowed):
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {value!r}")
+
+
+def _type_named(value: object) -> str:
+    return "MTP" if _FAMILYS_MTP.fullmatch(str(value)) else str(value).upper()
 
 
 def _decoding_type(name: str, value: object) -> str:
-    if not isinstance(value, str) or value.upper() not in _DECODING_TYPES:
+    if not isinstance(value, str) or _type_named(value) not in _DECODING_TYPES:
         raise ValueError(
             f"{name} must be 'MTP', 'Eagle' or 'Eagle3', in any letter case, got {value!r}"
         )
-    return _DECODING_TYPES[value.upper()]
+    return _DECODING_TYPES[_type_named(value)]
 
 
 def _choices(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
