@@ -1,7 +1,7 @@
 """``model.generate(..., custom_generate=decoder)``: transformers' settings in, its results out."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -19,13 +19,19 @@ _WARPERS = {
     "TopKLogitsWarper": "top_k",
     "TopPLogitsWarper": "top_p",
 }
-# Settings that change greedy text, each with the value that turns it off, besides None.
-_CHANGING_TEXT: dict[str, Any] = {
+# Each table has settings with the value that turns them off, besides None and an empty list.
+_SEARCHES: dict[str, Any] = {
     "num_beams": 1,
-    "penalty_alpha": 0,
     "dola_layers": None,
     "constraints": None,
     "force_words_ids": None,
+}
+_ASSISTANTS: dict[str, Any] = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None}
+_OUTPUTS = dict.fromkeys(
+    ("output_scores", "output_logits", "output_attentions", "output_hidden_states"), False
+)
+# transformers makes logits processors of these.
+_PROCESSORS: dict[str, Any] = {
     "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
@@ -41,22 +47,24 @@ _CHANGING_TEXT: dict[str, Any] = {
     "remove_invalid_values": False,
     "watermarking_config": None,
 }
-_MIN_LENGTHS = {"min_length": 0, "min_new_tokens": 0}
-_REFUSED: dict[str, Any] = {
-    **_CHANGING_TEXT,
-    "prompt_lookup_num_tokens": None,
-    "assistant_early_exit": None,
-    "output_scores": False,
-    "output_logits": False,
-    "output_attentions": False,
-    "output_hidden_states": False,
-}
-_REFUSED_WHEN_SAMPLING: dict[str, Any] = {
+_SAMPLING_PROCESSORS: dict[str, Any] = {
     "min_p": 0,
     "top_h": None,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
+}
+# transformers applies these around a custom_generate, or passes enough to judge them by.
+_AROUND: dict[str, Any] = {"min_new_tokens": 0, "stop_strings": None, "token_healing": False}
+# Processors that do nothing with some settings, and the test for those.
+_IS_NEUTRAL: dict[str, Callable[[Any], bool]] = {
+    "LogitNormalization": lambda _: True,
+    "MinPLogitsWarper": lambda warper: warper.min_p == 0,
+    "RepetitionPenaltyLogitsProcessor": lambda processor: processor.penalty == 1,
+    "SequenceBiasLogitsProcessor": lambda processor: not any(processor.sequence_bias.values()),
+    "ExponentialDecayLengthPenalty": lambda processor: processor.regulation_factor == 1,
+    "SuppressTokensLogitsProcessor": lambda processor: not len(processor.suppress_tokens),
+    "SuppressTokensAtBeginLogitsProcessor": lambda each: not len(each.begin_suppress_tokens),
 }
 _MIN_LENGTH_PROCESSORS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
 _CACHE_KEYWORDS = ("cache", "past_key_values")
@@ -72,13 +80,26 @@ def _turned_on(config: Any, off_values: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
-        if value not in (None, off_values[name], [], (), {})
+        if (len(value) if isinstance(value, Sized) else value not in (None, off_values[name]))
     }
+
+
+def _refuse_turned_on(config: Any, off_values: dict[str, Any]) -> None:
+    for name, value in _turned_on(config, off_values).items():
+        raise _refuse(f"{name}={value!r}", f"; pass {name}={off_values[name]!r}")
+
+
+def _searches(config: Any) -> dict[str, Any]:
+    """Contrastive search needs several candidates, and transformers' default is 50."""
+    return _SEARCHES if config.top_k in (0, 1) else _SEARCHES | {"penalty_alpha": 0}
 
 
 def refuse_unapplied(config: Any) -> None:
     """Raises ValueError if a model's own settings would part its greedy text from the decoder's."""
-    if found := _turned_on(config, _CHANGING_TEXT | _MIN_LENGTHS | {"stop_strings": None}):
+    found = _turned_on(config, _searches(config) | _PROCESSORS | _AROUND)
+    if (config.min_length or 0) > 1:  # it counts the prompt, which has at least one token
+        found["min_length"] = config.min_length
+    if found:
         listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
         remedy = " and ".join(f"decoder.model.generation_config.{name} = None" for name in found)
         raise ValueError(
@@ -89,7 +110,7 @@ def refuse_unapplied(config: Any) -> None:
 
 def warn_of_unapplied(config: Any) -> None:
     """A model's own settings would otherwise part its text from the decoder's without a word."""
-    if found := _turned_on(config, _CHANGING_TEXT | _MIN_LENGTHS):
+    if found := _turned_on(config, _SEARCHES | _PROCESSORS | _AROUND):
         listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
         caller.warn(
             f"The model's generation_config has {listed}, which the decoder does not apply. Its "
@@ -98,9 +119,9 @@ def warn_of_unapplied(config: Any) -> None:
 
 
 def _sampling_settings(config: Any, processors: list[Any], length: int) -> dict[str, Any]:
-    refused = _REFUSED | (_REFUSED_WHEN_SAMPLING if config.do_sample else {})
-    for name, value in _turned_on(config, refused).items():
-        raise _refuse(f"{name}={value!r}", f"; pass {name}={refused[name]!r}")
+    _refuse_turned_on(config, (_SEARCHES if config.do_sample else _searches(config)) | _ASSISTANTS)
+    if config.return_dict_in_generate:
+        _refuse_turned_on(config, _OUTPUTS)
     settings: dict[str, Any] = {}
     remaining = list(_WARPERS)
     for processor in processors:
@@ -116,13 +137,12 @@ def _sampling_settings(config: Any, processors: list[Any], length: int) -> dict[
         elif built_in and kind in remaining and _is_plain(processor):
             remaining = remaining[remaining.index(kind) + 1 :]
             settings[_WARPERS[kind]] = getattr(processor, _WARPERS[kind])
-        elif not (built_in and _changes_nothing(processor)):
+        elif not (built_in and kind in _IS_NEUTRAL and _IS_NEUTRAL[kind](processor)):
+            _refuse_turned_on(config, _PROCESSORS)
+            _refuse_turned_on(config, _SAMPLING_PROCESSORS if config.do_sample else {})
             raise _refuse(f"{kind}, from logits_processor or prefix_allowed_tokens_fn")
-    return {"do_sample": True, **settings} if config.do_sample else {}
-
-
-def _changes_nothing(processor: Any) -> bool:
-    return type(processor) is transformers.LogitNormalization or getattr(processor, "min_p", 1) == 0
+    # With a top_p of 0, transformers keeps the best token alone.
+    return {"do_sample": True, **settings} if config.do_sample and settings.get("top_p", 1) else {}
 
 
 def _is_plain(warper: Any) -> bool:
@@ -130,7 +150,8 @@ def _is_plain(warper: Any) -> bool:
     return keeps_one and getattr(warper, "filter_value", -torch.inf) == -torch.inf
 
 
-def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> list[list[int]]:
+def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> dict[str, list[list[int]]]:
+    """Without padding. The mask says that a pad id which is left belongs to the text."""
     for name, value in inputs.items():
         if name not in _KNOWN_INPUTS and value is not None and value is not False:
             raise _refuse(f"the model input {name}")
@@ -150,7 +171,8 @@ def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> list[list[int]]:
     positions = inputs.get("position_ids")
     if positions is not None and ((positions.to(real.device) != real.cumsum(1) - 1) & real).any():
         raise _refuse("position_ids that do not count from 0")
-    return [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
+    rows = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
+    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
 
 
 def _dropped_arguments() -> dict[str, Any]:
@@ -187,6 +209,8 @@ def run(
     streamer = dropped["streamer"]
     try:
         length = input_ids.shape[1]
+        # transformers appends int64 tokens, which widens the prompt's ids.
+        input_ids = input_ids.to(torch.promote_types(input_ids.dtype, torch.int64))
         with peers.sharing_errors():
             if dropped["assistant_model"] is not None:
                 raise _refuse("assistant_model", "; the decoder has its own drafter")
