@@ -89,9 +89,11 @@ class ReusedModule(Drafter):
         states = verdict.hidden
         if verdict.taps or verdict.nodes is not None:
             states = run(_kept_states, self.modules[0], verdict)
-        path = Grid(grid.starts, grid.positions[:, : self.depth + 1], grid.reach)
+        # Nothing reads a chain's flags again, but with them this shares the target's compilation.
+        finite = grid.finite if grid.tree is None else None
+        path = Grid(grid.starts, grid.positions[:, : self.depth + 1], grid.reach, finite=finite)
         hidden, positions = self._forward(run, 0, verdict.accepted, states, path)
-        return self._draft(run, hidden, path._replace(positions=positions))
+        return self._draft(run, hidden, Grid(grid.starts, positions, grid.reach))
 
     def _draft(self, run: Runner, hidden: Tensor, grid: Grid) -> Drafts:
         """From the module's output at each row's last position."""
@@ -145,7 +147,7 @@ class ModulePerDraft(Drafter):
 
     def after_step(self, run: Runner, rows: Rows, verdict: Verdict, grid: Grid) -> Drafts:
         ids, hidden, positions = run(_slide_window, self.pools, rows, verdict)
-        grid = grid._replace(positions=positions)
+        grid = Grid(grid.starts, positions, grid.reach)
         drafts: list[Tensor] = []
         for index, module in enumerate(self.modules):
             output, _ = self._forward(run, index, ids, hidden, grid)

@@ -21,12 +21,17 @@ class LayerCache(NamedTuple):
     placement: Grid | Pack
 
     def store(self, keys: Tensor, values: Tensor) -> None:
-        """NaN and infinity become 0. Earlier tokens give a later one no weight, but 0 * NaN would
-        still reach them, and that token may be padding or a wrong draft.
+        """NaN and infinity become 0, and clear their place in the placement's ``finite``.
+
+        Earlier tokens give a later one no weight, but 0 * NaN would still reach them, and that
+        token may be padding or a wrong draft. The flags are not reduced here, so that they cost no
+        kernel of their own.
         """
-        entries = self.placement.entries(spare=len(self.keys) - 1)
-        self.keys[entries] = keys.nan_to_num(0, 0, 0)
-        self.values[entries] = values.nan_to_num(0, 0, 0)
+        entries, finite = self.placement.entries(spare=len(self.keys) - 1), self.placement.finite
+        for buffer, new in ((self.keys, keys), (self.values, values)):
+            buffer[entries] = cleaned = new.nan_to_num(0, 0, 0)
+            if finite is not None:
+                finite[..., : new.shape[-1]].logical_and_(cleaned == new)
 
     def attend(self, query: Tensor, scale: float) -> Tensor:
         return self.placement.attend(query, self.keys, self.values, scale)

@@ -57,19 +57,38 @@ class _Report:
         self._trees = None if trees is None else trees.to("cpu", non_blocking=trees.is_cuda)
         self._copied = torch.cuda.current_stream().record_event() if report.is_cuda else None
 
-    def read(self, peers: Peers) -> Iterator[tuple[int, list[int], int, StepTree | None]]:
+    def wait(self, peers: Peers) -> int:
+        """Until the report has arrived. Returns a request that has overflowed, or else -1."""
+        if self._copied is not None:
+            peers.wait(self._copied)
+        self._rows: list[list[int]] = self._copy.tolist()
+        return max(
+            (self._requests[i] for i, row in enumerate(self._rows) if row[-1] > 0), default=-1
+        )
+
+    def read(self) -> Iterator[tuple[int, list[int], int, StepTree | None]]:
         """For each request that was live: its number, its new tokens, how many were accepted, and
         its tree if that was recorded.
         """
-        if self._copied is not None:
-            peers.wait(self._copied)
-        for row, (*padded, accepted) in enumerate(self._copy.tolist()):
+        for row, (*padded, accepted, _) in enumerate(self._rows):
             if tokens := [token for token in padded if token >= 0]:
                 tree = None
                 if self._trees is not None:
                     drafts, parents = self._trees[:, row].tolist()
                     tree = results.tree_along(drafts, parents, tokens[: accepted - 1])
                 yield self._requests[row], tokens, accepted, tree
+
+
+def _refuse_overflow(requests: list[int]) -> None:
+    """Of each rank, a request that has overflowed, or -1. All ranks raise alike."""
+    for rank, request in enumerate(requests):
+        if request >= 0:
+            where = f" on rank {rank}" if len(requests) > 1 else ""
+            raise RuntimeError(
+                f"the model's keys or values for prompts[{request}]{where} hold NaN or infinity, "
+                f"so its text would be wrong. Check the weights; a model that overflows in fp16 "
+                f"may run in bf16"
+            )
 
 
 class _Progress(NamedTuple):
@@ -128,7 +147,10 @@ class Generation:
                     self._start()
                 else:
                     self._queue_steps(progress)
-                new_tokens = self._read_report()
+                report = self._reports.popleft()
+                overflowed = engine.peers.exchange("reading a step", report.wait(engine.peers))
+            _refuse_overflow(overflowed)
+            new_tokens = self._read_report(report)
             engine.owner = self._claim
         if was_live and not self._live:
             results.warn_if_useless(self.result.stats)
@@ -216,9 +238,9 @@ class Generation:
             smaller.copy_from(self._rows, kept)
             self._rows, self._requests = smaller, [requests[row] for row in kept]
 
-    def _read_report(self) -> list[list[int]]:
+    def _read_report(self, report: _Report) -> list[list[int]]:
         new_tokens: list[list[int]] = [[] for _ in self._job.prompts]
-        for request, tokens, accepted, tree in self._reports.popleft().read(self._engine.peers):
+        for request, tokens, accepted, tree in report.read():
             if tree is not None:
                 self.result.trees[request].append(tree)
             if self._counts[request]:

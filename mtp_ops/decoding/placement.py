@@ -28,9 +28,14 @@ class Grid(NamedTuple):
     positions: Tensor  # [B, T]; -1 masks a token
     reach: Tensor  # [L, 0], where L is above every position; as a size it does not recompile
     tree: TreeMask | None = None  # with it, positions number the entries, and are not depths
+    finite: Tensor | None = None  # see LayerCache.store
 
     def entries(self, spare: int) -> Tensor:
         return torch.where(self.positions >= 0, self.starts[:, None] + self.positions, spare)
+
+    def visible_entries(self, entries: int) -> tuple[Tensor, Tensor]:
+        """Those ``[B, L]`` that each row reads of a cache so long, and the mask ``[B, T, L]``."""
+        return visible_entries(self.starts, self.positions, entries, len(self.reach), self.tree)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         bits, firsts = self.tree or (None, None)
@@ -52,9 +57,7 @@ class Grid(NamedTuple):
         """Applies ``up`` to the few queries and results, and not to every cached latent."""
         plain_size = query.shape[-1] - rotated.shape[-1]
         up = up.unflatten(0, (query.shape[2], -1))
-        index, visible = visible_entries(
-            self.starts, self.positions, len(latents), len(self.reach), self.tree
-        )
+        index, visible = self.visible_entries(len(latents))
         seen = torch.cat([latents[index, 0], rotated[index, 0]], -1)
         absorbed = torch.einsum("bthn,hnr->bthr", query[..., :plain_size], up[:, :plain_size])
         absorbed = torch.cat([absorbed, query[..., plain_size:]], -1)
@@ -85,15 +88,26 @@ class Pack(NamedTuple):
     capacity: int  # entries from one request's start to the next
     positions: Tensor
     token_entries: Tensor
+    finite: Tensor | None = None  # see LayerCache.store
 
     @classmethod
     def of(cls, pieces: list[Piece], capacity: int, device: torch.device) -> "Pack":
         positions = [torch.arange(piece.first, piece.end, device="cpu") for piece in pieces]
         entries = [each + p.request * capacity for each, p in zip(positions, pieces, strict=True)]
-        return cls(pieces, capacity, *(torch.cat(t)[None].to(device) for t in (positions, entries)))
+        positions_row, entries_row = (torch.cat(t)[None].to(device) for t in (positions, entries))
+        return cls(pieces, capacity, positions_row, entries_row)
 
     def entries(self, spare: int) -> Tensor:
         return self.token_entries
+
+    def visible_entries(self, entries: int) -> tuple[Tensor, Tensor]:
+        """As a grid's: one row, with the entries of all of the pieces' requests."""
+        device, own = self.positions.device, self.token_entries[..., None]
+        spans = [
+            p.request * self.capacity + torch.arange(p.end, device=device) for p in self.pieces
+        ]
+        index = torch.cat(spans)
+        return index[None], (index <= own) & (index >= own - self.positions[..., None])
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         return self._attend_each(query, lambda seen: (keys[seen], values[seen]), scale)

@@ -23,7 +23,8 @@ class Rows(NamedTuple):
     top_ks: Tensor
     top_ps: Tensor
     uniforms: Tensor  # [B, N]
-    report: Tensor  # [B, K + 2]: the step's new tokens, padded with -1, then how many were accepted
+    overflowed: Tensor  # 1 once a committed token has had a key or value that is not finite
+    report: Tensor  # [B, K + 3]: the new tokens, padded with -1; how many were accepted; overflowed
 
     @classmethod
     def blank(cls, size: int, nodes: int, depth: int, device: torch.device) -> "Rows":
@@ -32,7 +33,7 @@ class Rows(NamedTuple):
             "tokens": [nodes],
             "parents": [nodes],
             "uniforms": [nodes],
-            "report": [depth + 2],
+            "report": [depth + 3],
         }
         return cls._make(
             torch.zeros(
@@ -103,8 +104,13 @@ def take_rows(states: Tensor, rows: Tensor) -> Tensor:
     return states.gather(1, rows[:, :, None].expand(-1, -1, states.shape[2]))
 
 
-def commit(rows: Rows, accepted: Tensor, counts: Tensor, drafts: Drafts, is_stop: Tensor) -> None:
-    """Report the accepted tokens up to a stop or the budget, rewind, and set up the next step."""
+def commit(
+    rows: Rows, accepted: Tensor, counts: Tensor, finite: Tensor, drafts: Drafts, is_stop: Tensor
+) -> None:
+    """Report the accepted tokens up to a stop or the budget, rewind, and set up the next step.
+
+    ``finite`` says, for each accepted token, whether its inputs had finite keys and values.
+    """
     counts = counts.long()
     stops = (is_stop[accepted.clamp(min=0)] & (accepted >= 0)).long()
     depths = torch.arange(accepted.shape[1], device=accepted.device)
@@ -113,7 +119,9 @@ def commit(rows: Rows, accepted: Tensor, counts: Tensor, drafts: Drafts, is_stop
     returned = (depths < torch.minimum(counts, rows.budgets)[:, None]) & (earlier_stops == 0)
     newest = accepted.gather(1, (counts - 1).clamp(min=0)[:, None]).clamp(min=0)
 
-    rows.report.copy_(torch.cat([accepted.where(returned, -1), counts[:, None]], 1))
+    rows.overflowed.bitwise_or_((returned & ~finite).any(1))
+    outcome = [accepted.where(returned, -1), counts[:, None], rows.overflowed[:, None]]
+    rows.report.copy_(torch.cat(outcome, 1))
     rows.tokens.copy_(torch.cat([newest, *drafts.tokens], 1))
     if drafts.parents is not None:
         rows.parents.copy_(drafts.parents)

@@ -31,18 +31,18 @@ class Passes:
         """No position may get to ``reach``. Nothing here waits for the device."""
         tree = roots = None
         if self._has_trees:
-            hidden, rotary, positions, mask, roots = run(_embed_trees, self.target, rows)
+            hidden, rotary, positions, finite, mask, roots = run(_embed_trees, self.target, rows)
             tree = TreeMask(mask, rows.lengths)
         else:
-            hidden, rotary, positions = run(_embed, self.target, rows)
-        grid = Grid(rows.starts, positions, positions.new_empty(reach, 0), tree)
+            hidden, rotary, positions, finite = run(_embed, self.target, rows)
+        grid = Grid(rows.starts, positions, positions.new_empty(reach, 0), tree, finite)
         hidden, taps = self._layers(run, hidden, rotary, grid)
-        hidden, *judged = run.verifying(_verify, self.target, accept, hidden, rows)
+        hidden, finite, *judged = run.verifying(_verify, self.target, accept, hidden, finite, rows)
         verdict = Verdict(hidden, taps, *judged)
         if roots is not None and verdict.nodes is not None:
             self.cache.keep_paths(roots, verdict.nodes)
         drafts = self.drafter.after_step(run, rows, verdict, grid)
-        run(commit, rows, verdict.accepted, verdict.counts, drafts, self.is_stop)
+        run(commit, rows, verdict.accepted, verdict.counts, finite, drafts, self.is_stop)
 
     def count_packs(self, texts: list[list[int]], chunk: int) -> int:
         return sum(1 for _ in _packs([len(text) for text in texts], chunk, self.drafter.window))
@@ -67,17 +67,22 @@ class Passes:
         """
         target = self.target
         hidden = target.embed(prompts.ids[None])
-        hidden, taps = self._layers(EAGER, hidden, target.rotary(hidden, pack.positions), pack)
+        rotary, finite = target.rotary(hidden, pack.positions), _all_finite(target, hidden)
+        hidden, taps = self._layers(EAGER, hidden, rotary, pack._replace(finite=finite))
         hidden = target.norm(hidden)
-        scores = Scores(target.head, hidden[0, prompts.seq_lens.cumsum(0) - 1])
+        ends = prompts.seq_lens.cumsum(0) - 1
+        faults = (~finite[0].flatten(1).all(1)).cumsum(0)[ends]
+        rows.overflowed.bitwise_or_(faults.diff(prepend=faults.new_zeros(1)) > 0)
+        scores = Scores(target.head, hidden[0, ends])
         verdict = Verdict(hidden, taps, *accept(scores, rows, prompts))
         reach = rows.starts.new_empty(max(p.end for p in pack.pieces) + self.drafter.overhang, 0)
         drafts = self.drafter.after_prompts(rows, verdict, prompts, pack, reach)
 
         done = slice(len(pack.pieces) - goes_on)
         rows.lengths.add_(prompts.seq_lens - 1)
-        drafts = drafts.part(done)
-        commit(rows.part(done), verdict.accepted[done], verdict.counts[done], drafts, self.is_stop)
+        accepted, counts = verdict.accepted[done], verdict.counts[done]
+        finite = torch.ones_like(accepted, dtype=torch.bool)  # the prompts were checked above
+        commit(rows.part(done), accepted, counts, finite, drafts.part(done), self.is_stop)
 
     def _layers(
         self, run: Runner, hidden: Tensor, rotary: Any, placement: Grid | Pack
@@ -110,20 +115,39 @@ def _packs(lengths: list[int], chunk: int, overlap: int) -> Iterator[list[Piece]
         yield pieces
 
 
-def _embed(target: Target, rows: Rows, depths: Tensor | None = None) -> tuple[Tensor, Any, Tensor]:
+def _all_finite(target: Target, hidden: Tensor) -> Tensor:
+    """A flag for each value that a layer caches of each token, for the layers to clear."""
+    (heads, key_size), (_, value_size) = target.layers[0].entry_shapes
+    return hidden.new_ones(*hidden.shape[:2], heads, max(key_size, value_size), dtype=torch.bool)
+
+
+def _embed(target: Target, rows: Rows, depths: Tensor | None = None) -> tuple[Any, ...]:
+    """The hidden states, the rotary embedding, the positions, and the flags of finite values."""
     positions = rows.lengths[:, None] + torch.arange(rows.tokens.shape[1], device=target.device)
     hidden = target.embed(rows.tokens)
     rotary = target.rotary(hidden, positions if depths is None else rows.lengths[:, None] + depths)
-    return hidden, rotary, positions.where(rows.budgets[:, None] > 0, -1)
+    return (
+        hidden,
+        rotary,
+        positions.where(rows.budgets[:, None] > 0, -1),
+        _all_finite(target, hidden),
+    )
 
 
-def _embed_trees(target: Target, rows: Rows) -> tuple[Tensor, Any, Tensor, Tensor, Tensor]:
+def _embed_trees(target: Target, rows: Rows) -> tuple[Any, ...]:
     """Also the mask, and each root's entry in the cache."""
     depths, mask = tree_mask(rows.parents)
     roots = (rows.starts + rows.lengths).where(rows.budgets > 0, -1)
     return *_embed(target, rows, depths), mask, roots
 
 
-def _verify(target: Target, accept: Acceptor, hidden: Tensor, rows: Rows) -> tuple[Tensor, ...]:
+def _verify(
+    target: Target, accept: Acceptor, hidden: Tensor, finite: Tensor, rows: Rows
+) -> tuple[Tensor, ...]:
+    """The final states, the flags along the accepted path, and the acceptor's results."""
     hidden = target.norm(hidden)
-    return hidden, *accept(Scores(target.head, hidden), rows, None)
+    accepted, counts, *nodes = accept(Scores(target.head, hidden), rows, None)
+    finite = finite.flatten(2).all(2)
+    if nodes:
+        finite = finite.gather(1, nodes[0].clamp(min=0).long())
+    return hidden, finite, accepted, counts, *nodes

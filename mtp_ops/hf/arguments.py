@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.job import Job
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.eagle_module import EagleModule
+from mtp_ops.hf.families import attention_windows
+from mtp_ops.hf.loading import LOAD_FORMATS
 from mtp_ops.ops import _checks
 
 _OWN_WAY = "to load a model your own way, pass it to SpeculativeDecoder(model, config)"
@@ -56,13 +57,10 @@ def check_dtype(dtype: object) -> torch.dtype | None:
     return found
 
 
-def warn_if_padded(job: Job, pad_id: int | None) -> None:
-    """Padding cannot be told from text for sure, so it is not refused."""
-    padded = [pad_id in (prompt[0], prompt[-1]) for prompt in job.prompts]
-    if len(set(map(len, job.prompts))) == 1 and any(padded) and not all(padded):
-        caller.warn(
-            f"prompts[{padded.index(True)}] looks padded with id {pad_id}, which will be read as "
-            f"text. Tokenize without padding, or use model.generate(custom_generate=decoder)."
+def check_load_format(load_format: object) -> None:
+    if load_format not in LOAD_FORMATS:
+        raise ValueError(
+            f"load_format must be {' or '.join(map(repr, LOAD_FORMATS))}, got {load_format!r}"
         )
 
 
@@ -111,21 +109,13 @@ def check_drafter(
         )
 
 
-def check_markers(config: SpeculativeConfig, vocabulary: int) -> None:
-    if config.use_relaxed_acceptance_for_thinking:
-        for name in ("begin_thinking_phase_token", "end_thinking_phase_token"):
-            if getattr(config, name) >= vocabulary:
-                raise ValueError(
-                    f"{name} is {getattr(config, name)}, but the model has {vocabulary} tokens"
-                )
-
-
-def check_window(job: Job, window: int | None) -> None:
-    if window is not None and job.longest_total - 1 > window:
-        raise ValueError(
-            f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
-            f"decoder does not go past the model's sliding_window of {window}"
-        )
+def check_windows(job: Job, model: PreTrainedModel) -> None:
+    for name, window in attention_windows(model.config).items():
+        if job.longest_total - 1 > window:
+            raise ValueError(
+                f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
+                f"decoder does not go past the model's {name} of {window}"
+            )
 
 
 def check_unused(**settings: tuple[object, float]) -> None:

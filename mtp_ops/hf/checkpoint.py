@@ -1,54 +1,53 @@
 """Reads tensors from a safetensors checkpoint, and dequantises block FP8."""
 
+import concurrent.futures
 import contextlib
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 
+from mtp_ops.hf.folder import Folder
 from mtp_ops.ops._plan import ceil_div
 
 SCALE_SUFFIX = "_scale_inv"
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 _DEFAULT_BLOCK = (128, 128)
 _QUANTISED_PARTS = ("qweight", "qzeros", "scale", "g_idx", "packed", "absmax", "quant", "zero")
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_PLAIN_HEADER_DTYPES = ("F64", "F32", "F16", "BF16")
+_LFS_POINTER_START = b"version https://git-lfs"
+_DOWNLOADS_AT_ONCE = 8
 
 
-class Checkpoint:
+class Checkpoint(Folder):
     """The tensors in a folder or hub repository. A shard is fetched when it is first read."""
 
     def __init__(self, source: str, hub_options: Mapping[str, Any]) -> None:
-        check_source(source)
-        self.source, self.hub_options = source, hub_options
+        super().__init__(source, hub_options)
         self._open_files: dict[str, Any] = {}
-        self.settings = self._read_json("config.json") if self.has_file("config.json") else {}
-        self._block = self._fp8_block()
+        self._block = fp8_block(self)
         # In transformers' order, so that the target and its head come from the same files.
-        if self.has_file(_SINGLE_FILE):
-            self.files = dict.fromkeys(self._open(_SINGLE_FILE).keys(), _SINGLE_FILE)
-        elif self.has_file(_INDEX_FILE):
-            self.files = self._read_json(_INDEX_FILE).get("weight_map", {})
+        if self.has_file(SINGLE_FILE):
+            self.files = dict.fromkeys(self._open(SINGLE_FILE).keys(), SINGLE_FILE)
+        elif self.has_file(INDEX_FILE):
+            self.files = self._read_index()
         else:
-            where = source if Path(source).is_dir() else f"{source} is no folder, and on the hub"
-            raise FileNotFoundError(
-                f"{where} has no {_SINGLE_FILE} or {_INDEX_FILE}; weights in other formats, "
-                f"such as pickles, are not loaded"
+            raise self.lacks(
+                f"{SINGLE_FILE} or {INDEX_FILE}; weights in other formats, such as pickles, are "
+                f"not loaded"
             )
 
-    @property
-    def is_fp8(self) -> bool:
-        return any(name.endswith(SCALE_SUFFIX) for name in self.files)
-
-    def has_file(self, file: str) -> bool:
-        return self._find(file) is not None
+    def open_shards(self) -> None:
+        """Fetches and checks them all, so that a damaged one shows before a long load."""
+        shards = sorted(set(self.files.values()))
+        with concurrent.futures.ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            opened = list(pool.map(self._open, shards))
+        # transformers also loads the tensors of a shard that the index leaves out.
+        for shard, file in zip(shards, opened, strict=True):
+            self.files = dict.fromkeys(file.keys(), shard) | self.files
 
     def names_under(self, prefix: str) -> list[str]:
         return [name for name in self.files if name.startswith(prefix)]
@@ -57,7 +56,7 @@ class Checkpoint:
         """Every needed tensor must be there, and every one of ``stored`` must be needed."""
         known = {*needed, *(name + SCALE_SUFFIX for name in needed)}
         extra = [name for name in stored if name not in known]
-        self.refuse_if_quantised(extra)
+        self._refuse_if_quantised(extra)
         if missing := [name for name in needed if name not in self.files]:
             raise ValueError(f"{kind} weights are missing from {self.source}: {first_few(missing)}")
         if extra:
@@ -66,7 +65,7 @@ class Checkpoint:
                 f"{first_few(extra)}"
             )
 
-    def refuse_if_quantised(self, unused: list[str]) -> None:
+    def _refuse_if_quantised(self, unused: list[str]) -> None:
         """Without such tensors, the weights that they belong to would be wrong."""
         of_linears = [name for name in unused if "_proj" in name or "lm_head" in name]
         names = [name for name in of_linears if any(part in name for part in _QUANTISED_PARTS)]
@@ -76,17 +75,12 @@ class Checkpoint:
                 f"weight{SCALE_SUFFIX} is supported"
             )
 
-    def refuse_if_not_floats(self, names: Iterable[str]) -> None:
-        """Reads only the headers."""
-        for name in names:
-            with self._file_of(name) as file:
-                dtype = file.get_slice(name).get_dtype()
-            if dtype not in _PLAIN_HEADER_DTYPES:
-                raise ValueError(f"{name} is quantised as {dtype}; only block FP8 is supported")
-
     def shape(self, name: str) -> list[int]:
         with self._file_of(name) as file:
             return list(file.get_slice(name).get_shape())
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self._read(name).dtype
 
     def integers(self, name: str) -> Tensor:
         if (stored := self._read(name)).dtype not in (torch.int16, torch.int32, torch.int64):
@@ -120,16 +114,13 @@ class Checkpoint:
             scale = scale.narrow(dim, 0, weight.shape[dim])
         return weight.to(device).float() * scale
 
-    def _fp8_block(self) -> Sequence[int]:
-        if not (quantisation := self.settings.get("quantization_config")):
-            return _DEFAULT_BLOCK
-        method, block = quantisation.get("quant_method"), quantisation.get("weight_block_size")
-        if method != "fp8" or not block:
+    def _read_index(self) -> dict[str, str]:
+        files = self.read_json(INDEX_FILE).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise ValueError(
-                f"{self.source} is quantised with {method!r}; only block FP8 (quant_method 'fp8' "
-                f"with a weight_block_size) is supported"
+                f"{INDEX_FILE} in {self.source} needs a weight_map, from tensors to their files"
             )
-        return block
+        return files
 
     def _read(self, name: str) -> Tensor:
         with self._file_of(name) as file:
@@ -142,33 +133,43 @@ class Checkpoint:
         except SafetensorError as error:
             raise ValueError(f"cannot read {name} from {self.files[name]}: {error}") from error
 
-    def _read_json(self, file: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(Path(str(self._find(file))).read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{file} in {self.source} is not a JSON object: {error}") from error
-
-    def _find(self, file: str) -> str | None:
-        return cached_file(
-            self.source, file, _raise_exceptions_for_missing_entries=False, **self.hub_options
-        )
-
     def _open(self, file: str) -> Any:
         if file not in self._open_files:
-            if (path := self._find(file)) is None:
+            if (path := self.find(file)) is None:
                 raise FileNotFoundError(f"{self.source} lacks the shard {file}")
             try:
-                self._open_files[file] = safe_open(path, framework="pt")
+                # The pages of a mapped file would stay in this process, as a second copy.
+                self._open_files[file] = safe_open(path, framework="pt", backend="pread")
             except SafetensorError as error:
-                raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+                raise ValueError(f"{path} {_damage(path, error)}") from error
         return self._open_files[file]
 
 
-def check_source(source: str) -> None:
-    """So that a mistyped folder is not reported as a bad hub name."""
-    path = Path(source)
-    if (path.is_absolute() or source.startswith(".")) and not path.is_dir():
-        raise FileNotFoundError(f"{source} is not a folder")
+def _damage(path: str, error: Exception) -> str:
+    with open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
+            return "is a git-lfs pointer, and not the weights; run `git lfs pull` in its folder"
+    return f"is not a whole safetensors file, so download it again: {error}"
+
+
+def fp8_block(folder: Folder) -> Sequence[int]:
+    """The rows and columns that share a scale. Raises ValueError for any other quantisation."""
+    if not (quantisation := folder.settings.get("quantization_config")):
+        return _DEFAULT_BLOCK
+    if not is_block_fp8(quantisation):
+        raise refuse_quantised(folder.source, repr(quantisation.get("quant_method")))
+    return quantisation["weight_block_size"]
+
+
+def is_block_fp8(quantisation: Mapping[str, Any]) -> bool:
+    return quantisation.get("quant_method") == "fp8" and bool(quantisation.get("weight_block_size"))
+
+
+def refuse_quantised(what: str, method: str) -> ValueError:
+    return ValueError(
+        f"{what} is quantised with {method}, which the decoder cannot run; use the model's 16-bit "
+        f"checkpoint without quantising it, or one in block FP8"
+    )
 
 
 def check_shape(name: str, shape: Sequence[int], expected: Sequence[int], reason: str) -> None:

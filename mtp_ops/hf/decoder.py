@@ -1,6 +1,7 @@
 """The public decoder."""
 
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,22 +11,36 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.engine import Engine
 from mtp_ops.decoding.job import Job, Sampling
 from mtp_ops.decoding.loop import Generation
 from mtp_ops.decoding.results import GenerationResult, Statistics
-from mtp_ops.hf import adapter, arguments, custom_generate, loading, sharding
+from mtp_ops.hf import (
+    adapter,
+    arguments,
+    custom_generate,
+    loading,
+    model_checks,
+    padding,
+    peft_models,
+    saving,
+    sharding,
+    weights,
+)
 from mtp_ops.hf.adapter import DrafterModule
-from mtp_ops.hf.families import sliding_window
 from mtp_ops.hf.fingerprint import Fingerprint
-from mtp_ops.hf.prompts import unpadded
+from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.sharding import Mode, Sharding
+from mtp_ops.hf.thinking import with_think_ids
 from mtp_ops.ops import _checks
-from mtp_ops.parallel.groups import Ranks, group_of
+from mtp_ops.parallel.groups import Ranks, device_for, group_of
 from mtp_ops.parallel.peers import peers_of
 
 DEFAULT_PREFILL_CHUNK = 2048
+# Rows of ids without padding, or a tokenizer's output.
+Prompts = Sequence[Sequence[int]] | Mapping[str, Any]
 
 
 class SpeculativeDecoder:
@@ -33,7 +48,7 @@ class SpeculativeDecoder:
 
     Without ``mtp_modules``, they are read from ``config.speculative_model`` or else from the
     model's own checkpoint. ``compile_options`` go to the ``mtp`` backend. With ``compile=False``
-    nothing is compiled or captured. The model is not changed, and works as before on its own.
+    nothing is compiled or captured. The model, which may lie in a peft wrapper, is not changed.
     """
 
     last_stats: Statistics | None  # of the latest generation, however it was called
@@ -48,28 +63,31 @@ class SpeculativeDecoder:
         compile_options: Mapping[str, Any] | None = None,
         prefill_chunk_size: int = DEFAULT_PREFILL_CHUNK,
     ) -> None:
+        self._wrapper, model = model, peft_models.unwrap(model)
         self._sharding = Sharding.of(model)
         self._peers = peers_of(self._sharding.group)
         with self._peers.sharing_errors():
             config = arguments.check_config(config)
-            adapter.check_model(model)
+            peft_models.check(self._wrapper)
+            model_checks.check_model(model)
             self._sharding.check_config(config)
-            arguments.check_markers(config, model.config.vocab_size)
+            folder = functools.partial(loading.folder_of, model)
+            config = with_think_ids(config, model.config.vocab_size, folder)
             self._options = arguments.check_options(compile, compile_options)
             self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
             if mtp_modules is None:
-                mtp_modules = _load_drafter(model, config)
+                mtp_modules = loading.load_drafter(model, config)
             arguments.check_drafter(mtp_modules, model, config)
         if self._peers.count > 1:
             own = {"compile": compile, "prefill_chunk_size": self._prefill_chunk}
             own |= {f"the compile option {k}": v for k, v in (self._options or {}).items()}
             own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
             self._peers.agree("making a decoder", own)
-        custom_generate.warn_of_unapplied(model.generation_config)
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
         self.last_stats = None
         self._lock = threading.RLock()
         self._built: tuple[Fingerprint, Engine] | None = None
+        self._closed = False
 
     @classmethod
     def from_pretrained(
@@ -81,10 +99,12 @@ class SpeculativeDecoder:
         compile: bool = True,
         *,
         device_mesh: Ranks | None = None,
+        load_format: str = "auto",
         **options: Any,
     ) -> "SpeculativeDecoder":
         """From safetensors, with no remote code. By default in the stored dtype, on a GPU if any.
 
+        ``load_format="dummy"`` reads only config.json and makes random weights, for timing.
         ``options`` are the constructor's, or the hub's ``revision``, ``subfolder``, ``token``,
         ``cache_dir`` and ``local_files_only``. With a ``device_mesh``, all of its ranks must call
         this. They run tensor-parallel, or data-parallel if the config has ``enable_attention_dp``.
@@ -94,16 +114,16 @@ class SpeculativeDecoder:
         hub_options = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
         with peers.sharing_errors():
             arguments.check_loading(name_or_folder, options)
+            arguments.check_load_format(load_format)
             dtype = arguments.check_dtype(dtype)
             config = arguments.check_config(config)
         peers.agree("loading a model", _shared_settings(config))
-        if device is None:
-            usual = "cuda" if torch.cuda.is_available() else "cpu"
-            device = getattr(device_mesh, "device_type", usual)
         with peers.sharing_errors():
+            folder = Folder(os.path.expanduser(name_or_folder), hub_options)
+            config = with_think_ids(config, loading.vocabulary_in(folder), lambda: folder)
             model, modules = loading.load(
-                os.path.expanduser(name_or_folder), config, dtype, torch.device(device),
-                hub_options, Sharding.asked_for(config, group),
+                folder, config, dtype, device_for(device_mesh, device),
+                Sharding.asked_for(config, group), load_format,
             )  # fmt: skip
         peers.exchange("finishing the load", None)
         return cls(model, config, mtp_modules=modules, compile=compile, **options)
@@ -122,7 +142,7 @@ class SpeculativeDecoder:
 
     def generate(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: Prompts,
         max_new_tokens: int | Sequence[int] = 64,
         eos_token_id: int | Sequence[int] | None = None,
         do_sample: bool = False,
@@ -145,7 +165,7 @@ class SpeculativeDecoder:
 
     def stream(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: Prompts,
         max_new_tokens: int | Sequence[int] = 64,
         eos_token_id: int | Sequence[int] | None = None,
         do_sample: bool = False,
@@ -158,22 +178,43 @@ class SpeculativeDecoder:
     ) -> Generation:
         """An iterator over steps. Each item has a list of new ids for each prompt, maybe empty.
 
-        Prompts are lists of ids, without padding. ``eos_token_id`` defaults to the model's, and
-        ``[]`` means none. Other settings take one value, or one for each prompt; a single ``seed``
-        gives each prompt a stream of its own. A later generation ends an unfinished stream.
-        With ``record_trees``, the result keeps what each step checked and accepted.
+        Prompts are lists of ids without padding, or a tokenizer's output with its mask.
+        ``eos_token_id`` defaults to the model's, and ``[]`` means none. Other settings take one
+        value, or one for each prompt; a single ``seed`` gives each prompt a stream of its own. A
+        later generation ends an unfinished stream. With ``record_trees``, the result keeps what
+        each step checked and accepted.
         """
+        with self._peers.sharing_errors():
+            custom_generate.refuse_unapplied(self._model.generation_config)
+        return self._stream(
+            prompts, max_new_tokens, eos_token_id, do_sample, temperature, top_k, top_p, seed,
+            record_trees,
+        )  # fmt: skip
+
+    def _stream(
+        self,
+        prompts: Prompts,
+        max_new_tokens: object,
+        eos_token_id: object,
+        do_sample: object = False,
+        temperature: object = 1.0,
+        top_k: object = 0,
+        top_p: object = 1.0,
+        seed: object = None,
+        record_trees: object = False,
+    ) -> Generation:
+        """Both entry points come here, once they have dealt with the model's other settings."""
         if eos_token_id is None:
             eos_token_id = self._model.generation_config.eos_token_id
         stop_ids = [] if eos_token_id is None else eos_token_id
         with self._lock:
-            if self._peers.count > 1:
-                self._follow_changes_together()
+            engine = self._engine()
             with self._peers.sharing_errors():
-                engine = self._engine()
                 vocabulary = engine.passes.target.vocabulary
-                job = Job.checked(unpadded(prompts), max_new_tokens, stop_ids, vocabulary)
-                arguments.check_window(job, sliding_window(self._model.config))
+                job = Job.checked(padding.unpadded(prompts), max_new_tokens, stop_ids, vocabulary)
+                if not padding.has_mask(prompts):
+                    padding.refuse_padding(job, self._model)
+                arguments.check_windows(job, self._model)
                 if _checks.flag("do_sample", do_sample):
                     sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)
                     job = dataclasses.replace(job, sampling=sampling)
@@ -203,48 +244,65 @@ class SpeculativeDecoder:
             raise ValueError("this decoder belongs to another model; call decoder.model.generate")
         with self._lock:
             return custom_generate.run(
-                self.stream, input_ids, logits_processor, stopping_criteria, generation_config,
+                self._stream, input_ids, logits_processor, stopping_criteria, generation_config,
                 seed, model_kwargs, self._peers,
             )  # fmt: skip
 
-    def _follow_changes_together(self) -> None:
-        """Ranks must send the same kind of message, and capture their graphs at the same steps."""
-        stage, heads = "starting a generation", sharding.heads_of(self._model, self._mtp_modules)
-        altered = [not sharding.picks_from_keys(head) for head in heads]
-        self._peers.agree(stage, {"whether each LM head has a hook or a wrapper": altered})
-        [changed] = self._peers.most(stage, self._built is None or not self._built[0].still_holds())
-        if changed:
-            self._built = None
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model and this decoder's drafter, for :meth:`from_pretrained` to load."""
+        with self._lock:
+            saving.save(self._model, self._mtp_modules, folder)
+
+    def close(self) -> None:
+        """Frees the caches and CUDA graphs for good. ``model`` can still be used."""
+        with self._lock:
+            if self._built is not None:
+                self._built[1].close()
+            self._built, self._closed = None, True
 
     def _engine(self) -> Engine:
-        """Built again if the model has changed, since it holds copies of layers, and graphs."""
-        if self._built is None or not self._built[0].still_holds():
-            self._built = None
-            model = self._model
-            adapter.check_model(model)
-            if Sharding.of(model) != self._sharding:
-                raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
-            for module in self._mtp_modules:
-                # Not always the dtype: that would round the router's fp32 bias.
-                differs = next(module.parameters()).dtype != model.dtype
-                module.to(model.device, model.dtype if differs else None)
-            engine = Engine(
-                *adapter.adapt(model, self._mtp_modules),
-                self._config,
-                self._options,
-                self._lock,
-            )
-            self._built = Fingerprint(model, self._mtp_modules), engine
+        """Built again if the model has changed, since it holds views of layers, and graphs."""
+        stage, model = "starting a generation", self._model
+        with self._peers.sharing_errors():
+            if self._closed:
+                raise RuntimeError("this decoder has been closed")
+            peft_models.check(self._wrapper)
+            self._sharding.check_adapters(model)
+            model_checks.check_outer_calls(model)
+        # Ranks must send the same kind of message, and capture their graphs at the same steps.
+        if self._peers.count > 1:
+            heads = sharding.heads_of(model, self._mtp_modules)
+            altered = [not sharding.picks_from_keys(head) for head in heads]
+            shared = {"whether each LM head has a hook or a wrapper": altered}
+            self._peers.agree(stage, shared | sharding.replicated(model, self._mtp_modules))
+        [changed] = self._peers.most(stage, self._built is None or not self._built[0].still_holds())
+        if changed or self._built is None:
+            self._built = None  # so that two engines' caches never coexist
+            options = self._usable_options(stage)
+            with self._peers.sharing_errors():
+                self._built = self._build(options)
         return self._built[1]
+
+    def _usable_options(self, stage: str) -> dict[str, Any] | None:
+        """None, to compile and capture nothing, if some rank's model cannot be compiled."""
+        reasons = self._peers.exchange(
+            stage, adapter.why_not_compiled(self._model, self._mtp_modules)
+        )
+        if self._options is not None and (reason := next(filter(None, reasons), None)):
+            caller.warn(f"Steps will run uncompiled, and so slowly, because {reason}.")
+            return None
+        return self._options
+
+    def _build(self, options: dict[str, Any] | None) -> tuple[Fingerprint, Engine]:
+        model = self._model
+        model_checks.check_model(model)
+        if Sharding.of(model) != self._sharding:
+            raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
+        self._mtp_modules = tuple(weights.converted(each, model) for each in self._mtp_modules)
+        engine = Engine(*adapter.adapt(model, self._mtp_modules), self._config, options, self._lock)
+        return Fingerprint(model, self._mtp_modules), engine
 
 
 def _shared_settings(config: SpeculativeConfig) -> dict[str, Any]:
     """Each machine may keep the drafter in another folder."""
     return config.to_dict() | {"speculative_model": config.speculative_model and "given"}
-
-
-def _load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[DrafterModule]:
-    revision = {"revision": getattr(model.config, "_commit_hash", None)}
-    source = loading.DrafterSource(model.config, model.name_or_path, config, revision)
-    source.warn_if_for_another(model)
-    return source.load(model)

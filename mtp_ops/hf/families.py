@@ -117,10 +117,3 @@ def attention_windows(config: PreTrainedConfig) -> dict[str, int]:
     else:
         names = ["sliding_window"] if "sliding_attention" in layer_types else []
     return {name: size for name in names if (size := getattr(config, name, None)) is not None}
-
-
-DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-
-
-def sliding_window(config: PreTrainedConfig) -> int | None:
-    return min(attention_windows(config).values(), default=None)

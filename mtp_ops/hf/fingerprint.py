@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 
 class Fingerprint:
-    """Of the parts, their hooks and settings, such as an adapter's, and of where weights lie.
+    """Of the config, the parts, their hooks and settings, and of where weights lie.
 
     Left out are the weights' values, which copies and graphs read in place, and the model's own
     attributes: ``generate`` sets some, and only the model's parts are called.
     """
 
     def __init__(self, model: nn.Module, others: Iterable[nn.Module]) -> None:
+        self._model, self._settings = model, _settings_of(model)
         # Live views, so that a check, which every call makes, need not walk the modules.
         self._views: list[Iterable[object]] = [model._modules.values()]
         for root in (*model.children(), *others):
@@ -34,7 +35,13 @@ class Fingerprint:
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
             and self._current_places() == self._places
+            and _settings_of(self._model) == self._settings
         )
 
     def _current_places(self) -> list[object]:
         return [(tensor.data_ptr(), tensor.dtype) for tensor in self._tensors]
+
+
+def _settings_of(model: nn.Module) -> str:
+    """As text, so that an edit inside a list or a dict shows too."""
+    return repr(vars(model.config))

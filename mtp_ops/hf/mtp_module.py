@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mtp_ops.hf.families import DEEPSEEK, Layout
+from mtp_ops.hf.families import Layout, family_of
 
 
 class Stem(nn.Module):
@@ -26,11 +26,11 @@ class Stem(nn.Module):
 class MtpModule(nn.Module):
     """A stem, a decoder layer and a norm, with fresh weights. The embedding and head are shared."""
 
-    def __init__(self, model: PreTrainedModel, layout: Layout = DEEPSEEK) -> None:
+    def __init__(self, model: PreTrainedModel, layout: Layout | None = None) -> None:
         super().__init__()
-        config = copy.deepcopy(model.config)
-        if hasattr(config, "first_k_dense_replace"):
-            config.first_k_dense_replace = 0  # an MTP layer always has experts
+        family, config = family_of(model.config), copy.deepcopy(model.config)
+        config.update(dict(family.mtp_layer_settings))
+        layout = layout or family.layouts[0]
         trunk = model.get_decoder()
         norm_class = type(trunk.norm)
         self.layout = layout

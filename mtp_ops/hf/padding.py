@@ -1,10 +1,12 @@
 """Takes the padding out of a tokenizer's output, and refuses padding that comes with no mask."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mtp_ops.decoding.job import listed
+from transformers import PreTrainedModel
+
+from mtp_ops.decoding.job import Job, listed
 
 _REMEDY = (
     "Pass the tokenizer's whole output, which has the attention_mask, or tokenize without padding. "
@@ -38,25 +40,32 @@ def unpadded(prompts: object) -> object:
     return [_text(f"prompts[{i}]", row, masks[i]) for i, row in enumerate(rows)]
 
 
-def refuse_padding(
-    prompts: Sequence[Sequence[int]], pad_id: int | None, bos_id: int | None, stops: Collection[int]
-) -> None:
+def refuse_padding(job: Job, model: PreTrainedModel) -> None:
     """Raises ValueError for what is plainly padding, with the pad id or with a stop id.
 
     That is a run of one such id at either end of a prompt. One alone counts only where all prompts
-    are equally long, and either some lack it or the id has no other use.
+    are equally long, and either some lack it, or it is known neither to begin nor to end a text.
     """
+    prompts, stops = job.prompts, {*job.stop_ids, *_ids_named("eos_token_id", model)}
+    pads, beginnings = _ids_named("pad_token_id", model), _ids_named("bos_token_id", model)
+    never_text = pads - stops - beginnings if beginnings else set()
     same_length = len({len(prompt) for prompt in prompts}) == 1
-    for filler, side in itertools.product({pad_id, *stops} - {None}, (iter, reversed)):
+    for filler, side in itertools.product(stops | pads, (iter, reversed)):
         runs = [_leading(side(prompt), filler) for prompt in prompts]
-        only_pads = filler != bos_id and filler not in stops
-        least = 1 if same_length and (only_pads or 0 in runs) else 2
+        least = 1 if same_length and (filler in never_text or 0 in runs) else 2
         for index, run in enumerate(runs):
             if least <= run < len(prompts[index]):
                 raise ValueError(f"prompts[{index}] is padded with id {filler}. {_REMEDY}")
 
 
-def _leading(ids: Any, filler: int | None) -> int:
+def _ids_named(setting: str, model: PreTrainedModel) -> set[int]:
+    values = [
+        listed(getattr(owner, setting, None)) for owner in (model.generation_config, model.config)
+    ]
+    return {i for value in values for i in (value if isinstance(value, list) else [value])} - {None}
+
+
+def _leading(ids: Iterable[int], filler: int) -> int:
     return sum(1 for _ in itertools.takewhile(lambda token: token == filler, ids))
 
 

@@ -1,0 +1,44 @@
+"""Finds the hooks and patches in a model. A compiled or replayed step would skip their Python."""
+
+import inspect
+from collections.abc import Iterable
+
+from torch import nn
+
+from mtp_ops import _torch_compat
+
+# transformers leaves these on a model for good, and outside its own calls they change nothing.
+_INERT_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+
+
+def alteration(module: nn.Module) -> str | None:
+    """What makes a call of this module more than its class's ``forward``, not counting children."""
+    if not all(map(_is_inert, _torch_compat.forward_hooks(module))):
+        return "a hook"
+    if "forward" in vars(module) and not _is_own_forward(module):
+        return "a replaced forward"
+    return None
+
+
+def first_alteration(named_modules: Iterable[tuple[str, nn.Module]]) -> str | None:
+    """As a clause, such as "model.layers.0 has a hook"."""
+    found = ((name, alteration(module)) for name, module in named_modules)
+    return next((f"{name} has {what}" for name, what in found if what), None)
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether it, or any part of it, has an alteration."""
+    return first_alteration(module.named_modules()) is not None
+
+
+def _is_inert(hook: object) -> bool:
+    from_transformers = (getattr(hook, "__module__", None) or "").startswith("transformers.")
+    return from_transformers and getattr(hook, "__name__", None) in _INERT_HOOKS
+
+
+def _is_own_forward(module: nn.Module) -> bool:
+    """Or a hub kernel, which transformers binds to norms and activations in this way."""
+    forward = _torch_compat.uncompiled(module.forward)
+    if not inspect.ismethod(forward) or forward.__self__ is not module:
+        return False
+    return forward.__func__ is type(module).forward or hasattr(module, "kernel_layer_name")

@@ -1,0 +1,147 @@
+"""Runs a transformers decoder layer over the loop's cache."""
+
+import copy
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from mtp_ops import _torch_compat
+from mtp_ops.decoding.kv_cache import LayerCache
+from mtp_ops.hf.alterations import is_altered
+from mtp_ops.hf.families import family_of
+
+ATTENTION_NAME = "mtp_ops"
+# Requests are refused before they pass a window, and the others do not change the result.
+_KNOWN_ARGUMENTS = ("scaling", "sliding_window", "dropout", "position_ids", "use_cache")
+
+
+def with_our_attention(config: Any) -> Any:
+    AttentionInterface.register(ATTENTION_NAME, _attend)
+    config = copy.deepcopy(config)
+    config._attn_implementation = ATTENTION_NAME
+    return config
+
+
+def view(module: nn.Module, config: Any) -> Any:
+    """The same classes and weights under another config, for a module with no alterations."""
+    twin = copy.copy(module)
+    twin._modules = {
+        name: None if child is None else view(child, config)
+        for name, child in module._modules.items()
+    }
+    twin.training = False
+    _torch_compat.drop_hooks(twin)
+    if "forward" in vars(module):
+        method: Any = _torch_compat.uncompiled(module.forward)
+        twin.forward = types.MethodType(method.__func__, twin)
+    if hasattr(module, "config"):
+        twin.config = config
+    if hasattr(module, "layer_idx"):
+        twin.layer_idx = 0  # type: ignore[assignment]  # or Dynamo would compile each layer apart
+    return twin
+
+
+def adapt_layer(layer: nn.Module, config: Any) -> Any:
+    """``config`` comes from :func:`with_our_attention`."""
+    if is_altered(layer):
+        return _OriginalLayer(layer, config)
+    return _FusedLayer(view(layer, config), config)
+
+
+class _Layer(nn.Module):
+    def __init__(self, layer: nn.Module, config: Any) -> None:
+        super().__init__()
+        self.layer, self.latent = layer, family_of(config).latent_attention
+        attention = _attention_of(layer)
+        if self.latent:
+            self.entry_shapes = (1, attention.kv_lora_rank), (1, attention.qk_rope_head_dim)
+        else:
+            # Not the config's number, since a rank may hold only some of the heads.
+            width = getattr(attention.k_proj, "out_features", None)
+            heads = width // attention.head_dim if width else config.num_key_value_heads
+            shape = (heads, attention.head_dim)
+            self.entry_shapes = shape, shape
+        # Renamed after 5.17, where the new name would vanish into **kwargs.
+        parameters = inspect.signature(type(attention).forward).parameters
+        self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
+
+    def run(self, hidden: Tensor, rotary: Any, mask: object, cache: object) -> Tensor:
+        return self.layer(
+            hidden, attention_mask=mask, position_embeddings=rotary, **{self.cache_keyword: cache}
+        )
+
+
+def _attention_of(layer: nn.Module) -> Any:
+    """The layer may lie inside a wrapper."""
+    return next(part for name, part in layer.named_modules() if name.endswith("self_attn"))
+
+
+class _FusedLayer(_Layer):
+    """A view of the layer, whose attention is ours and reads the cache in place."""
+
+    def forward(self, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
+        bridge = _Bridge(cache, self.latent)
+        return self.run(hidden, rotary, bridge, bridge)
+
+
+class _Bridge:
+    """A layer gets this as its cache and as its mask, so both calls reach the loop's cache."""
+
+    def __init__(self, cache: LayerCache, latent: bool) -> None:
+        self.cache, self.latent = cache, latent
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        self.cache.store(keys.transpose(1, 2), values.transpose(1, 2))
+        # Attention reads the cache itself, so the layer need not expand more than one token.
+        return keys[:, :, :1], values[:, :, :1]
+
+
+def _attend(
+    module: Any, query: Tensor, keys: Tensor, values: Tensor, bridge: _Bridge, **kwargs: Any
+) -> tuple[Tensor, None]:
+    for name, value in kwargs.items():
+        if name not in _KNOWN_ARGUMENTS and value is not None:
+            raise ValueError(f"the decoder's attention does not support the argument {name}")
+    query, scale = query.transpose(1, 2), kwargs["scaling"]
+    if bridge.latent:
+        return bridge.cache.attend_latent(query, module.kv_b_proj.weight, scale), None
+    return bridge.cache.attend(query, scale), None
+
+
+class _OriginalLayer(_Layer):
+    """The layer itself, with its own attention, since hooks and patches refer to its modules."""
+
+    def __init__(self, layer: nn.Module, config: Any) -> None:
+        super().__init__(layer, config)
+        implementation = _attention_of(layer).config._attn_implementation
+        if implementation not in ("sdpa", "eager", None):
+            raise ValueError(
+                f"a layer with a hook or a replaced forward cannot run on {implementation}; call "
+                f'model.set_attn_implementation("sdpa")'
+            )
+        if layer.training and getattr(layer, "gradient_checkpointing", False):
+            raise ValueError(
+                "a layer with a hook or a replaced forward keeps no cache under gradient "
+                "checkpointing; call model.eval()"
+            )
+
+    def forward(self, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
+        entries, visible = cache.placement.visible_entries(len(cache.keys))
+        mask = hidden.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(hidden.dtype).min)
+        return self.run(hidden, rotary, mask[:, None], _GatheringCache(cache, entries))
+
+
+class _GatheringCache:
+    """Returns copies of the entries that a pass can see, as transformers' own caches do."""
+
+    def __init__(self, cache: LayerCache, entries: Tensor) -> None:
+        self.cache, self.entries = cache, entries
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        self.cache.store(keys.transpose(1, 2), values.transpose(1, 2))
+        buffers = self.cache.keys, self.cache.values
+        return tuple(buffer[self.entries].transpose(1, 2) for buffer in buffers)

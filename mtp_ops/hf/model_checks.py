@@ -1,0 +1,88 @@
+"""Refuses a model whose tokens the decoder would not reproduce."""
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from mtp_ops import _torch_compat
+from mtp_ops.hf.alterations import alteration
+from mtp_ops.hf.checkpoint import is_block_fp8, refuse_quantised
+from mtp_ops.hf.families import family_of
+
+_SKIPPED = (
+    "the decoder would skip that, since it calls the embedding, layers, norm and lm_head itself; "
+    "apply it to one of those, or generate without the decoder"
+)
+
+
+def check_model(model: PreTrainedModel) -> None:
+    """Looks at all of the model's parts, so is for a model that is new or has changed."""
+    if not isinstance(model, PreTrainedModel) or not hasattr(model, "lm_head"):
+        raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
+    check_outer_calls(model)
+    _check_floats(model)
+    _check_place(model)
+    for name, module in model.named_modules():
+        if name.endswith("kv_b_proj") and type(module) is not nn.Linear:
+            kind = f"{type(module).__module__}.{type(module).__name__}"
+            raise ValueError(
+                f"latent attention reads the weight of {name} directly, so would skip this {kind}; "
+                f"merge the adapter, as with peft's merge_and_unload(), or leave kv_b_proj out of "
+                f"its target_modules"
+            )
+
+
+def check_outer_calls(model: PreTrainedModel) -> None:
+    """The model and its trunk are never called, so they must do only what their family does."""
+    family = family_of(model.config)
+    if _torch_compat.has_global_hooks():
+        raise ValueError(
+            "a forward hook is registered for all modules, and the decoder would skip it for the "
+            "model and its trunk; remove it, or register it on the layers"
+        )
+    for name, module, plain, methods in (
+        ("the model", model, family.model_class, ("forward", "prepare_inputs_for_generation")),
+        ("model.model", model.get_decoder(), family.trunk_class, ("forward",)),
+    ):
+        if what := alteration(module):
+            raise ValueError(f"{name} has {what}; {_SKIPPED}")
+        for method in ("__call__", *methods):
+            if getattr(type(module), method) is not getattr(plain, method):
+                raise ValueError(
+                    f"{type(module).__name__} overrides {plain.__name__}.{method}; {_SKIPPED}"
+                )
+
+
+def _check_floats(model: PreTrainedModel) -> None:
+    settings = getattr(model.config, "quantization_config", None) or {}
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    if any(weight.element_size() == 1 for weight in model.parameters()):
+        if is_block_fp8(settings):
+            raise ValueError(
+                "the model is quantised; load it with SpeculativeDecoder.from_pretrained, which "
+                "dequantises block FP8"
+            )
+        method = settings.get("quant_method", "8-bit weights")
+        raise refuse_quantised("the model", getattr(method, "value", method))
+    # Their scale comes from all tokens in a pass, so drafts and other requests would change it.
+    if any(type(module).__module__.startswith("torch.ao.") for module in model.modules()):
+        raise refuse_quantised("the model", "torch.ao.quantization")
+    if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(
+            f"the model's dtype must be float32, float16 or bfloat16, got {model.dtype}"
+        )
+
+
+def _check_place(model: PreTrainedModel) -> None:
+    if any(map(_torch_compat.is_dtensor, model.parameters())):
+        raise ValueError(
+            "the model holds DTensors; to shard it, pass device_mesh to "
+            "SpeculativeDecoder.from_pretrained"
+        )
+    devices = {str(weight.device) for weight in model.parameters()}
+    hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
+    if len(devices) > 1 or hooked or model.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"the model must lie whole on one GPU or on the CPU, with no device_map hooks; "
+            f"it is on {', '.join(sorted(devices))}"
+        )

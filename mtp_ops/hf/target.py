@@ -1,0 +1,120 @@
+"""Builds the transformers model of a folder, and loads its weights."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging
+
+from mtp_ops.hf import weights
+from mtp_ops.hf.checkpoint import Checkpoint, fp8_block
+from mtp_ops.hf.families import Family, family_named, family_of
+from mtp_ops.hf.folder import CONFIG_FILE, GENERATION_FILE, Folder
+from mtp_ops.hf.mtp_weights import find_modules
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# No causal LM reads these: a table that older releases stored, and heads for other tasks.
+_UNUSED_ENDINGS = ("rotary_emb.inv_freq",)
+_UNUSED_PREFIXES = ("v_head.", "score.")
+
+
+def family_in(folder: Folder) -> Family:
+    """Raises, with the cause, if the folder holds no model that the decoder can run."""
+    if not folder.has_file(CONFIG_FILE):
+        raise folder.lacks(CONFIG_FILE)
+    family = family_named(folder.settings.get("model_type"), folder.settings)
+    family_of(config_in(folder, family))
+    fp8_block(folder)
+    return family
+
+
+def config_in(folder: Folder, family: Family) -> PreTrainedConfig:
+    """With no remote code, and for floats, since FP8 is dequantised."""
+    dropped = ("auto_map", "model_type", "quantization_config")
+    settings = {name: value for name, value in folder.settings.items() if name not in dropped}
+    try:
+        return family.config_class(**settings)
+    except Exception as error:  # transformers has error classes of its own
+        raise ValueError(f"{CONFIG_FILE} in {folder.source} is not valid: {error}") from error
+
+
+def _generation_config(folder: Folder) -> GenerationConfig:
+    """transformers would pass over a file that it cannot parse, and so lose its stop ids."""
+    if not folder.has_file(GENERATION_FILE):
+        return GenerationConfig.from_model_config(dict(folder.settings))
+    settings = folder.read_json(GENERATION_FILE)
+    try:
+        return GenerationConfig.from_dict(settings)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{GENERATION_FILE} in {folder.source} is not valid: {error}") from error
+
+
+def blank_model(folder: Folder, family: Family, dtype: torch.dtype | None) -> PreTrainedModel:
+    """On the meta device. Without a ``dtype`` it has the config's, or else the stored one."""
+    config = config_in(folder, family)
+    dtype = dtype or config.dtype or _stored_dtype(folder)
+    config.name_or_path = folder.source
+    config._commit_hash = folder.hub_options.get("revision")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model.generation_config = _generation_config(folder)
+    return model.eval()
+
+
+def _stored_dtype(folder: Folder) -> torch.dtype:
+    """The final norm's, which is never quantised."""
+    if isinstance(folder, Checkpoint):
+        norm = _stored_name(folder, "model.norm.weight")
+        if norm in folder.files:
+            return folder.stored_dtype(norm)
+    return torch.bfloat16
+
+
+def _stored_name(checkpoint: Checkpoint, name: str) -> str:
+    """A model that was saved without its head has no ``model.`` in its names."""
+    return name.removeprefix("model.") if "norm.weight" in checkpoint.files else name
+
+
+def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Family) -> weights.Fill:
+    """Checks the headers: the model must find all of its tensors, and use all that are there."""
+    checkpoint.open_shards()
+    names = {name: _stored_name(checkpoint, name) for name in model.state_dict()}
+    if model.config.tie_word_embeddings:
+        for name, other in ((_HEAD, _EMBEDDING), (_EMBEDDING, _HEAD)):
+            if names[name] not in checkpoint.files and names[other] in checkpoint.files:
+                names[name] = names[other]
+    unused = (*_UNUSED_PREFIXES, *(prefix for _, prefix in find_modules(checkpoint, family)))
+    fill = weights.Stored(checkpoint, names.__getitem__)
+    fill.check(
+        "model",
+        model.state_dict(),
+        [n for n in checkpoint.files if not (n.startswith(unused) or n.endswith(_UNUSED_ENDINGS))],
+    )
+    return fill
+
+
+def materialise(
+    model: PreTrainedModel,
+    fill: weights.Fill,
+    device: torch.device,
+    finish_layer: Callable[[nn.Module], object] = lambda layer: None,
+) -> None:
+    """Gives a blank model its weights. ``finish_layer`` gets each layer before the next is read."""
+    trunk, dtype = model.get_decoder(), model.dtype
+    for name in ("lm_head", "model.embed_tokens", "model.norm"):
+        weights.materialise(model.get_submodule(name), fill, model, dtype, device, f"{name}.")
+    # As in transformers, a head that was stored with other values is not tied.
+    if model.config.tie_word_embeddings and (
+        isinstance(fill, weights.Random)
+        or torch.equal(model.lm_head.weight, trunk.embed_tokens.weight)
+    ):
+        model.lm_head.weight = trunk.embed_tokens.weight
+    else:
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
+    for index, layer in enumerate(logging.tqdm(trunk.layers, desc="Loading layers")):
+        weights.materialise(layer, fill, model, dtype, device, f"model.layers.{index}.")
+        finish_layer(layer)
+    # Its frequencies are computed, not stored.
+    trunk.rotary_emb = type(trunk.rotary_emb)(model.config).to(device).eval()
