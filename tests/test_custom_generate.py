@@ -1,13 +1,9 @@
 """``model.generate(..., custom_generate=decoder)`` against the same call without it."""
 
-import warnings
-
 import pytest
 import torch
 import transformers
 from checkpoints import PROMPTS, Script, checkpoint, greedy, load
-
-from mtp_ops import SpeculativeDecoder
 
 
 class Recorder:
@@ -98,17 +94,59 @@ def test_other_settings_are_refused_by_name(settings, name):
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "top_p": 0.0},
+        {"do_sample": True, "top_p": 0.0, "top_k": 0, "temperature": 5.0},
+        {"do_sample": True, "top_k": 1, "min_p": 0.0, "typical_p": 1.0, "penalty_alpha": 0.6},
+        {"do_sample": True, "top_k": 1, "epsilon_cutoff": 1.0, "eta_cutoff": 1.0},
+        {"suppress_tokens": [], "begin_suppress_tokens": ()},
+        {"sequence_bias": [[[4], 0.0]], "no_repeat_ngram_size": -1},
+        {"exponential_decay_length_penalty": (1, 1.0), "eos_token_id": 90},
+        {"penalty_alpha": 0.6, "top_k": 1},
+        {"output_scores": True, "output_logits": True},
+        {"min_length": 3, "min_new_tokens": 0, "eos_token_id": 90},
+        {"logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(1.0)]},
+        {"input_ids": padded()["input_ids"].int()},
+        {"input_ids": torch.tensor([[0, 0, 9]]), "attention_mask": torch.ones(1, 3)},
+    ],
+    ids=" ".join,
+)
+def test_neutral_settings_and_unusual_ids_give_transformers_result(settings):
+    decoder, arguments = load(checkpoint("llama")), padded() | settings | {"max_new_tokens": 6}
+    result = decoder.model.generate(**arguments, custom_generate=decoder)
+    torch.testing.assert_close(result, decoder.model.generate(**arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
     ("name", "value", "off"),
-    [("repetition_penalty", 1.5, 1.0), ("suppress_tokens", [4], None), ("min_new_tokens", 3, 0)],
+    [
+        ("repetition_penalty", 1.5, 1.0),
+        ("suppress_tokens", [4], []),
+        ("min_new_tokens", 3, 0),
+        ("min_length", 9, 1),
+        ("stop_strings", "END", []),
+        ("num_beams", 2, 1),
+        ("penalty_alpha", 0.6, None),
+    ],
 )
 def test_a_models_own_setting_is_not_dropped_silently(name, value, off):
-    loaded = load(checkpoint("llama"))
-    setattr(loaded.model.generation_config, name, value)
-    with pytest.warns(RuntimeWarning, match=f"has {name}=.*does not apply"):
-        SpeculativeDecoder(loaded.model, mtp_modules=loaded.mtp_modules)
-    setattr(loaded.model.generation_config, name, off)
-    with warnings.catch_warnings(action="error"):
-        SpeculativeDecoder(loaded.model, mtp_modules=loaded.mtp_modules)
+    decoder = load(checkpoint("llama"))
+    setattr(decoder.model.generation_config, name, value)
+    for call in (decoder.generate, decoder.stream):
+        with pytest.raises(ValueError, match=f"has {name}=.*generation_config.{name} = None"):
+            call(PROMPTS, 4)
+    setattr(decoder.model.generation_config, name, off)
+    assert decoder.generate(PROMPTS, 4).tokens == greedy(checkpoint("llama"), "cpu", 4)
+
+
+def test_a_keyword_turns_a_models_own_setting_off():
+    decoder = load(checkpoint("llama"))
+    decoder.model.generation_config.repetition_penalty = 1.5
+    result = decoder.model.generate(
+        **padded(), max_new_tokens=4, repetition_penalty=1.0, custom_generate=decoder
+    )
+    assert result[:, -4:].tolist() == greedy(checkpoint("llama"), "cpu", 4)
 
 
 def test_a_filled_cache_an_assistant_and_another_model_are_refused():

@@ -9,7 +9,6 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from mtp_ops.decoding import caller
 from mtp_ops.decoding.loop import Generation
 from mtp_ops.parallel.peers import Peers
 
@@ -105,16 +104,6 @@ def refuse_unapplied(config: Any) -> None:
         raise ValueError(
             f"the model's generation_config has {listed}, which the decoder does not apply; to "
             f"generate without that, set {remedy}"
-        )
-
-
-def warn_of_unapplied(config: Any) -> None:
-    """A model's own settings would otherwise part its text from the decoder's without a word."""
-    if found := _turned_on(config, _SEARCHES | _PROCESSORS | _AROUND):
-        listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
-        caller.warn(
-            f"The model's generation_config has {listed}, which the decoder does not apply. Its "
-            f"text is what model.generate gives without that."
         )
 
 

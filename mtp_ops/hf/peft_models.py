@@ -14,7 +14,7 @@ from mtp_ops.hf import _torch_compat
 
 # By peft's ``PeftType``. A method that is not known to be of that kind is refused.
 WITHIN_LAYERS = frozenset({
-    "ADALORA", "ADAMSS", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "FROD", "GLORA",
+    "ADALORA", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "FROD", "GLORA",
     "GRALORA", "HIRA", "HRA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "MISS", "OFT", "OSF",
     "PACA", "PEANUT", "PSOFT", "PVERA", "RANDLORA", "ROAD", "SHIRA", "SUPERTUNING", "TINYLORA",
     "TRAINABLE_TOKENS", "UNILORA", "VBLORA", "VERA", "WAVEFT",
@@ -35,7 +35,7 @@ def check(model: nn.Module) -> None:
     inner = unwrap(model)
     if not isinstance(inner, PreTrainedModel):
         return
-    for what in _unsupported(model, inner):
+    if what := next(_unsupported(model, inner), None):
         raise ValueError(
             f"SpeculativeDecoder does not support peft's {what}; generate without the decoder, or "
             f"use an adapter that treats every token alike, such as LoRA"
