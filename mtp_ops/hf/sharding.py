@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,14 +15,19 @@ from transformers import PreTrainedModel
 from mtp_ops import _torch_compat
 from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.hf import plain_generate
 from mtp_ops.hf.eagle_module import EagleModule
-from mtp_ops.hf.families import DENSE_FAMILIES
+from mtp_ops.hf.families import families, family_of
 from mtp_ops.hf.mtp_module import MtpModule
+from mtp_ops.parallel.checksum import checksum
 from mtp_ops.parallel.collectives import all_reduce
+from mtp_ops.parallel.groups import check_own_gpus
 from mtp_ops.parallel.layers import COLUMN_MULTIPLE, DataParallelHead, OutputShardedLinear, copy_of
 from mtp_ops.parallel.peers import peers_of
 
 _OF_LAYERS = "layers.*."
+# The attribute in which a model or a drafter keeps the checksum of its whole weights.
+_UNCUT = "_uncut_checksum"
 
 
 class Mode(enum.Enum):
@@ -44,7 +48,20 @@ class _SharedHead(DataParallelHead):
         return peers_of(self.group).most("running the LM head", rows)[0]
 
 
-class _SummedLinear(nn.Module):
+class _ColumnShardedLinear(nn.Module):
+    """transformers' "colwise". Not an ``nn.Linear``, which peft would take for a whole layer."""
+
+    def __init__(self, linear: nn.Linear, rows: slice) -> None:
+        super().__init__()
+        self.weight: Any = copy_of(linear.weight, rows)
+        self.bias = copy_of(linear.bias, rows)
+        self.out_features, self.in_features = self.weight.shape
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight, self.bias)
+
+
+class _RowShardedLinear(nn.Module):
     """transformers' "rowwise": the input is already this rank's columns."""
 
     def __init__(self, linear: nn.Linear, columns: slice, group: ProcessGroup) -> None:
@@ -99,9 +116,10 @@ class Sharding:
         """By the model's config, so that a misfit is refused before a long load."""
         if self.mode is not Mode.TENSOR_PARALLEL:
             return
-        if config.model_type not in DENSE_FAMILIES:
+        if family_of(config).has_experts:
+            dense = [name for name, family in families().items() if not family.has_experts]
             raise ValueError(
-                f"tensor parallelism takes {', '.join(DENSE_FAMILIES)}, not {config.model_type!r}; "
+                f"tensor parallelism takes {', '.join(dense)}, not {config.model_type!r}; "
                 f"use enable_attention_dp with enable_lm_head_tp_in_adp"
             )
         if config.num_key_value_heads < self.group.size():
@@ -111,8 +129,19 @@ class Sharding:
             )
         _layer_plan(config)
 
+    def check_adapters(self, model: PreTrainedModel) -> None:
+        if self.mode is Mode.TENSOR_PARALLEL and getattr(model, "peft_config", None):
+            raise ValueError(
+                "a tensor-parallel model takes no peft adapter, since each rank holds only part of "
+                "a layer; merge the adapter into the checkpoint, and load that"
+            )
+
     def shard_model(self, model: PreTrainedModel) -> None:
+        self.check_adapters(model)
+        self._note_whole(model)
         if self.mode is Mode.TENSOR_PARALLEL:
+            if self.group.size() > 1:
+                plain_generate.guard(model, peers_of(self.group))
             for layer in model.get_decoder().layers:
                 self._shard_layer(layer, model.config)
         model.lm_head = self._head(model.lm_head)
@@ -122,11 +151,17 @@ class Sharding:
     def shard_drafter(self, modules: Sequence[MtpModule | EagleModule], config: Any) -> None:
         """An EAGLE drafter's layers stay whole."""
         for module in modules:
+            self._note_whole(module)
             if isinstance(module, EagleModule):
                 module.lm_head = module.lm_head and self._head(module.lm_head)
             elif self.mode is Mode.TENSOR_PARALLEL:
                 self._shard_layer(module.layer, config)
                 module.stem.eh_proj = self._head(module.stem.eh_proj)
+
+    def _note_whole(self, module: nn.Module) -> None:
+        """Once they are cut, the ranks can no longer compare these weights."""
+        if self.group is not None and self.group.size() > 1:
+            setattr(module, _UNCUT, checksum(module.state_dict().values()))
 
     def _head(self, linear: nn.Linear) -> Any:
         if self.mode is Mode.INDEPENDENT:
@@ -144,10 +179,9 @@ class Sharding:
                 size, size // config.num_key_value_heads if by_heads else COLUMN_MULTIPLE
             )
             if style == "rowwise":
-                layer.set_submodule(name, _SummedLinear(linear, own, self.group))
+                layer.set_submodule(name, _RowShardedLinear(linear, own, self.group))
             else:
-                linear.weight, linear.bias = copy_of(linear.weight, own), copy_of(linear.bias, own)
-                linear.out_features = len(linear.weight)
+                layer.set_submodule(name, _ColumnShardedLinear(linear, own))
 
     def _part(self, size: int, unit: int) -> slice:
         """As even as whole units allow."""
@@ -183,22 +217,44 @@ def _layer_plan(config: Any) -> dict[str, str]:
 
 
 def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:
-    """What tells this model from another, and is whole on every rank."""
-    trunk = model.get_decoder()
-    samples = (trunk.norm.weight, trunk.embed_tokens.weight[-1])
+    """What tells a sharded model from another, for the ranks to agree on. All must call this."""
+    check_own_gpus(Sharding.of(model).group, model.device)
+    settings = {
+        f"the model's {name}": value
+        for name, value in model.config.to_dict().items()
+        if not name.startswith("_") and name not in ("dtype", "transformers_version")
+    }
     return {
         "the model's dtype": model.dtype,
         "the model's device type": model.device.type,
-        "the model's shape": (len(trunk.layers), *trunk.embed_tokens.weight.shape),
-        "a sample of the model's weights": [sample[:8].tolist() for sample in samples],
+        **settings,
+        "the checksum of the model's weights": getattr(model, _UNCUT, None),
         "the drafter's modules": [type(module).__name__ for module in modules],
         "the drafter's taps, head and d2t": [
             _eagle_identity(module) for module in modules if isinstance(module, EagleModule)
         ],
+        "the checksum of the drafter's weights": [getattr(each, _UNCUT, None) for each in modules],
+        **replicated(model, modules),
     }
 
 
 def _eagle_identity(module: EagleModule) -> tuple[Any, ...]:
     """Ranks that mapped a draft to different ids would run the model on different tokens."""
-    d2t = b"" if module.d2t is None else module.d2t.cpu().numpy().tobytes()
-    return module.layout.taps, module.layout.head_rows, hashlib.sha256(d2t).hexdigest()
+    d2t = None if module.d2t is None else checksum([module.d2t])
+    return module.layout.taps, module.layout.head_rows, d2t
+
+
+def replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:
+    """The weights that each tensor-parallel rank holds whole, such as the embedding, as they are
+    now. The ranks agree on this at each generation, since an adapter may have been merged in.
+    """
+    if Sharding.of(model).mode is not Mode.TENSOR_PARALLEL:
+        return {}  # each rank's own layers serve only its own requests
+    whole = [
+        weight
+        for owner in (model, *modules)
+        for part in owner.modules()
+        if not isinstance(part, _ColumnShardedLinear | _RowShardedLinear | OutputShardedLinear)
+        for weight in part.parameters(recurse=False)
+    ]
+    return {"the checksum of the weights that are not sharded": checksum(whole)}

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from mtp_ops.parallel.peers import peers_of
+
 Ranks: TypeAlias = DeviceMesh | ProcessGroup
 
 
@@ -41,6 +43,22 @@ def device_for(device_mesh: Ranks | None, device: torch.device | str | int | Non
 def uses_nccl(group: ProcessGroup) -> bool:
     """Whether a CUDA graph can hold the group's collectives."""
     return "nccl" in dist.get_backend_config(group)
+
+
+def check_own_gpus(group: ProcessGroup, device: torch.device) -> None:
+    """Raises ValueError on every rank if two would run NCCL on one GPU. All must call this."""
+    if not uses_nccl(group):
+        return
+    # An index names a GPU only within one process's CUDA_VISIBLE_DEVICES.
+    own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    gpus = peers_of(group).exchange("comparing GPUs", own)
+    for rank, gpu in enumerate(gpus):
+        if gpu is not None and gpus.index(gpu) < rank:
+            raise ValueError(
+                f"ranks {gpus.index(gpu)} and {rank} are on the same GPU, but NCCL needs one for "
+                f"each; call torch.cuda.set_device(local_rank) first, or pass device_id to "
+                f"init_process_group"
+            )
 
 
 class Shard(NamedTuple):

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from mtp_ops.parallel.checksum import checksum
 from mtp_ops.parallel.groups import Ranks, group_of
 from mtp_ops.parallel.layers import (
     DataParallelHead,
@@ -31,7 +32,7 @@ def shard_head(
     ``eh_proj`` and ``lm_head`` are their dotted names; None leaves one as it is. ``split`` is the
     side by which ``eh_proj`` is cut. With ``max_rows`` the ranks hold different rows, so the LM
     head becomes a :class:`DataParallelHead` and ``eh_proj`` stays whole. Every rank must call this.
-    If one has other settings or shapes, all raise, and nothing is changed.
+    If one has other settings or weights, all raise, and nothing is changed.
     """
     group = group_of(device_mesh)
     peers, parts = peers_of(group), {}
@@ -47,11 +48,15 @@ def shard_head(
                 if max_rows is None
                 else DataParallelHead(head, group, max_rows)
             )
+        weights = {
+            f"the checksum of {name}": checksum(module.get_submodule(name).parameters())
+            for name in parts
+        }
     layers = {
         f"the shape and dtype of {name}": (part.out_features, part.in_features, part.weight.dtype)
         for name, part in parts.items()
     }
-    peers.agree("sharding a head", {"split": split, "max_rows": max_rows, **layers})
+    peers.agree("sharding a head", {"split": split, "max_rows": max_rows, **layers, **weights})
     for name, part in parts.items():
         module.set_submodule(name, part)
     return module

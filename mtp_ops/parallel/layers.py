@@ -116,8 +116,11 @@ class OutputShardedLinear(_ShardedByOutput):
     def argmax(self, input: Tensor) -> Tensor:
         """``self(input).argmax(-1)``, for which a rank sends 8 bytes a row.
 
-        The lowest column wins a tie, and the first NaN beats every number. Hooks do not run.
+        The lowest column wins a tie, and the first NaN beats every number. A hook or a patched
+        ``forward`` may change the result, so with one the whole result is gathered.
         """
+        if _torch_compat.is_altered(self):
+            return self(input).argmax(-1)
         best = all_gather(self._keys(self._rows(input)), self.group).amax(0)
         return keys.column_of(best).view(input.shape[:-1])
 
@@ -141,6 +144,8 @@ class DataParallelHead(_ShardedByOutput):
 
     def argmax(self, input: Tensor) -> Tensor:
         """This rank's own tokens ``[...]``. The lowest id wins a tie, and the first NaN wins."""
+        if _torch_compat.is_altered(self):
+            return self(input).argmax(-1)
         everyones = self._gathered(input)
         best = self._returned(self._keys(everyones.flatten(0, 1)), everyones, input).amax(0)
         return keys.column_of(best).view(input.shape[:-1])
