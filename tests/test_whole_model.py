@@ -1,0 +1,79 @@
+"""The README's first snippet, on a transformers model."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoints import PROMPTS, checkpoint
+from transformers import AutoModelForCausalLM, CompileConfig
+
+import compile_passes
+from compile_passes import _torch_compat, fusion_pass
+from compile_passes.rewrites import linear
+from mtp_ops.ops import _cuda, _plan
+
+README = (Path(__file__).parents[1] / "README.md").read_text()
+SNIPPET = re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]
+COUNT = 32
+# In each of two layers: q, k and v; o; gate and up; down. Then the LM head.
+PROJECTIONS = 2 * 4 + 1
+
+
+def load(device, dtype=torch.float32, **settings):
+    folder = checkpoint("llama", max_position_embeddings=64, **settings)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    rows = [torch.tensor(prompt, device=device) for prompt in PROMPTS[:2]]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+    return model, {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def run_snippet(model, inputs):
+    """The prompt and the steps must each be one graph of ours, however many tokens there are."""
+    names = {"torch": torch, "model": model, "inputs": inputs}
+    with compile_passes.record() as report:
+        exec(compile(SNIPPET, "README.md", "exec"), names)
+    assert report.pieces == 2, report
+    assert (report.captures > 0) == (model.device.type == "cuda"), report
+    return names["sequences"], report
+
+
+def test_every_step_reaches_our_backend_where_transformers_would_compile(monkeypatch):
+    monkeypatch.setattr(_torch_compat, "compile_with_inductor", lambda module, *_: module.forward)
+    model, inputs = load("cpu")
+    expected = model.generate(**inputs, max_new_tokens=COUNT)
+    # As on a GPU, where a static cache makes transformers compile the steps itself.
+    monkeypatch.setattr(CompileConfig, "_compile_all_devices", True)
+    model.generation_config.compile_config = CompileConfig(backend="eager", mode=None)
+    assert torch.equal(run_snippet(model, inputs)[0], expected)
+
+
+@pytest.mark.slow
+def test_it_fuses_and_gives_eagers_tokens(monkeypatch, device):
+    # The rewrite as on Hopper, for any size and dtype. Such graphs are cached apart.
+    monkeypatch.setattr(_plan, "streams_projections", lambda weight: True)
+    monkeypatch.setattr(linear, "MIN_WEIGHT_BYTES", 0)
+    source_hash = fusion_pass._source_hash()
+    monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"any weight")
+    model, inputs = load(device)
+    expected = model.generate(**inputs, max_new_tokens=COUNT)
+    sequences, report = run_snippet(model, inputs)
+    assert torch.equal(sequences, expected)
+    assert report.fusions == {"linear": 2 * PROJECTIONS}, report
+
+
+@pytest.mark.cuda
+def test_in_16_bits_it_streams_the_weights_on_hopper():
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 1024}
+    model, inputs = load("cuda", torch.float16, **sizes)
+    sequences, report = run_snippet(model, inputs)
+    hopper = _cuda.device_of(model.lm_head.weight).hopper
+    assert report.fusions == ({"linear": 2 * PROJECTIONS} if hopper else {}), report
+
+    # A near tie may fall either way, so each token is judged by fp32 logits after the same text.
+    exact, _ = load("cuda", **sizes)
+    for row, prompt in zip(sequences, PROMPTS, strict=False):
+        text = row[-len(prompt) - COUNT :]
+        logits = exact(text[None, :-1]).logits[0, -COUNT:]
+        chosen = logits.gather(1, text[-COUNT:, None])[:, 0]
+        assert (logits.amax(1) - chosen).max() < 0.05
