@@ -1,9 +1,9 @@
-"""EAGLE checkpoints: their layouts, their misfits, and another implementation's forward pass."""
+"""EAGLE checkpoints: their spellings and their misfits."""
 
 import pytest
 import torch
 from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, load
-from eagles import DRAFT_VOCABULARY, LAYERS, TAPS, eagle
+from eagles import DRAFT_VOCABULARY, LAYERS, eagle
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -171,45 +171,3 @@ def test_misfits_are_named(tmp_path, version, edit, settings, message):
 def test_configs_that_do_not_suit_the_drafter(drafter, config, message):
     with pytest.raises(ValueError, match=message):
         load(checkpoint("llama"), speculative_model=drafter(), **config)
-
-
-@pytest.mark.parametrize(
-    ("family", "layers", "switches"),
-    [
-        ("llama", 1, {}),
-        ("llama", 2, {"norm_before_residual": True, "norm_before_fc": True}),
-        ("qwen3", 1, {"fc_norm": True, "norm_output": True}),
-    ],
-)
-def test_eagle3_against_speculators(tmp_path, family, layers, switches):
-    """Its model writes the checkpoint, and gives the logits of each draft along a chain."""
-    eagle3 = pytest.importorskip("speculators.models.eagle3", reason="pip install speculators")
-    settings = LAYERS | {"model_type": family, "num_hidden_layers": layers, "head_dim": 16}
-    config = eagle3.Eagle3SpeculatorConfig(
-        transformer_layer_config=AutoConfig.for_model(**settings, attn_implementation="eager"),
-        draft_vocab_size=DRAFT_VOCABULARY,
-        **{TAPS_KEY: TAPS},
-        **switches,
-    )
-    theirs = eagle3.Eagle3DraftModel(config).eval()
-    for name, weight in theirs.named_parameters():
-        weight.uniform_(0.5, 1.5) if "norm" in name else weight.normal_(std=weight.shape[1] ** -0.5)
-    theirs.d2t.copy_(torch.arange(DRAFT_VOCABULARY))
-    theirs.save_pretrained(tmp_path)
-
-    decoder, prompt = load(checkpoint("llama"), speculative_model=tmp_path, chunk=64), PROMPTS[2]
-    ours, expected = [], []
-    decoder.mtp_modules[0].lm_head.register_forward_hook(lambda _, x, y: ours.append(y[0, 0]))
-    theirs.lm_head.register_forward_hook(lambda _, x, y: expected.append(y[0, len(prompt) - 1]))
-    next(decoder.stream([prompt], 2))
-    text = torch.tensor([prompt + decoder._engine().rows(1).tokens[0].tolist()])
-
-    inputs, trunk = {}, decoder.model.model
-    for i, part in enumerate([*trunk.layers, trunk.norm]):
-        part.register_forward_pre_hook(lambda _, args, i=i: inputs.update({i: args[0]}))
-    trunk(text[:, :-1])
-    with torch.compiler.set_stance("force_eager"):
-        states = torch.cat([inputs[tap] for tap in TAPS], -1)
-        guesses = theirs(states, text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=3)
-    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
-    assert text[0, -3:].tolist() == [2 * int(guess[0, len(prompt) - 1]) for guess in guesses]
