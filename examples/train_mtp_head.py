@@ -9,6 +9,7 @@ import itertools
 import math
 import random
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,14 +19,18 @@ from typing import Any, NamedTuple
 import chat_prompts
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoTokenizer, DynamicCache
 
-from mtp_ops.hf.families import family_of
+from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.loading import load_model
 from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.mtp_weights import save_with_mtp
+from mtp_ops.hf.target import family_in
 
 WRITING_SHARE = 0.75
 REPLY_TOKENS = 128
@@ -162,16 +167,42 @@ def train(model: Any, replies: list[Reply], seconds: float) -> MtpModule:
     return module
 
 
-def save(model: Any, tokenizer: Any, module: MtpModule, folder: Path) -> None:
-    """Under another name first, so that an interrupted run leaves no half checkpoint."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(dir=folder.parent))
+def save_head_alone(model: Any, module: MtpModule, folder: Path) -> Path:
+    """In a new folder under ``folder``, or among the temporary files if that has failed."""
+    prefix = module.layout.module_prefix(model.config, 0)
+    state = {prefix + module.stored_name(name): each for name, each in module.state_dict().items()}
+    for parent in (folder, Path(tempfile.gettempdir())):
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            spare = Path(tempfile.mkdtemp(prefix="head-", dir=parent))
+            save_file(state, spare / "model.safetensors")
+            return spare
+        except (OSError, SafetensorError) as error:
+            print(f"Cannot write to {parent}: {error}", file=sys.stderr)
+    raise SystemExit("There is nowhere to save the head.")
+
+
+def save(model: Any, tokenizer: Any, module: MtpModule, dtype: torch.dtype, folder: Path) -> Path:
+    """Returns the checkpoint's place: not ``folder``, if that would overwrite a file.
+
+    The head is small, so it is written first and outlives any failure to write the rest.
+    """
+    spare = save_head_alone(model, module, folder)
+    whole = spare / "checkpoint"
     try:
-        save_with_mtp(model, [module], scratch / "new")
-        tokenizer.save_pretrained(scratch / "new")
-        (scratch / "new").replace(folder)
-    finally:
-        shutil.rmtree(scratch)
+        save_with_mtp(model.to(dtype), [module], whole)
+        tokenizer.save_pretrained(whole)
+        # With config.json last, an interrupted run leaves nothing that passes for a checkpoint.
+        names = sorted((file.name for file in whole.iterdir()), key="config.json".__eq__)
+        if spare.parent != folder or any((folder / name).exists() for name in names):
+            return whole
+        for name in names:
+            (whole / name).rename(folder / name)
+    except BaseException:
+        print(f"The head is kept in {spare}; name that in speculative_model.", file=sys.stderr)
+        raise
+    shutil.rmtree(spare)
+    return folder
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -184,9 +215,6 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not 0 < arguments.minutes < math.inf:
         parser.error(f"--minutes must be positive, got {arguments.minutes}")
-    output = arguments.output = arguments.output.resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        parser.error(f"{output} is in use; remove it or choose another --output")
     arguments.texts = chat_prompts.TRAINING
     if arguments.prompts:
         try:
@@ -196,23 +224,27 @@ def parse_arguments() -> argparse.Namespace:
         arguments.texts = [line.strip() for line in lines if line.strip()]
         if not arguments.texts:
             parser.error(f"{arguments.prompts} has no prompts")
+    output = arguments.output = arguments.output.resolve()
+    try:
+        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+            parser.error(f"{output} is in use; remove it or choose another --output")
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryDirectory(dir=output).cleanup()
+    except OSError as error:
+        parser.error(f"cannot write to --output {output}: {error}")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
     torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
-    family_of(config)
-    if hasattr(config, "n_routed_experts"):
+    if family_in(Folder(arguments.model, {})).has_experts:
         raise SystemExit(f"{arguments.model} has experts; this example trains dense layers only.")
     tokenizer = AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
-    model = AutoModelForCausalLM.from_pretrained(
-        arguments.model, attn_implementation="sdpa", use_safetensors=True
-    )
+    model = load_model(arguments.model, device=torch.device(arguments.device))
     stored_dtype = model.dtype
-    # Most CPUs multiply 16-bit floats several times slower.
-    model.to(arguments.device, torch.float32 if arguments.device == "cpu" else stored_dtype)
+    if model.device.type == "cpu":
+        model.float()  # most CPUs multiply 16-bit floats several times slower
     model.requires_grad_(False)
 
     seconds = arguments.minutes * 60
@@ -220,9 +252,11 @@ def main() -> None:
     if not replies:
         raise SystemExit("The model's replies were all too short to learn from.")
     module = train(model, replies, seconds * (1 - WRITING_SHARE))
-    save(model.to(stored_dtype), tokenizer, module, arguments.output)
+    saved = save(model, tokenizer, module, stored_dtype, arguments.output)
     tokens = sum(len(reply.ids) for reply in replies)
-    print(f"Trained on {tokens} tokens and saved to {arguments.output}")
+    print(f"Trained on {tokens} tokens and saved to {saved}")
+    if saved != arguments.output:
+        raise SystemExit(f"{arguments.output} changed during training, so it was not used.")
 
 
 if __name__ == "__main__":
