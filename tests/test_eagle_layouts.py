@@ -112,6 +112,20 @@ def test_the_tensors_decide(tmp_path, model, export):
     check_drafts(decoder, NaiveDrafter(model, folder))
 
 
+@pytest.mark.slow
+def test_a_partly_rotating_drafter_without_an_fc_compiles(device):
+    folder = eagle(3, **HALF, **NO_FC)
+    settings = {"speculative_model": folder, "eagle_choices": CHOICES}
+    eager, compiled = (
+        load(checkpoint("llama"), device, compile=compile, **settings).generate(
+            PROMPTS[2:], 4, record_trees=True
+        )
+        for compile in (False, True)
+    )
+    assert len(eager.trees[0]) > 1  # the first tree comes from the prefill, which is not compiled
+    assert compiled.trees == eager.trees
+
+
 def test_sglangs_first_names_for_the_norms(tmp_path, model):
     def rename(tensors):
         for index, place in enumerate(("low", "mid", "high")):

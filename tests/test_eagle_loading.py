@@ -83,6 +83,7 @@ def test_a_stored_copy_of_the_embedding_is_shared(tmp_path):
     assert trees_of(folder) == trees_of(eagle(1))
 
 
+@pytest.mark.slow
 def test_a_reduced_head_is_fused_screened_and_mapped(device):
     config = {"speculative_model": eagle(3), "dtype": torch.bfloat16}
     decoder = load(checkpoint("llama"), device, 1, compile=True, draft_screen="int8", **config)
