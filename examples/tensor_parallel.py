@@ -4,7 +4,6 @@ torchrun --nproc-per-node 2 examples/tensor_parallel.py [checkpoint] [--data-par
 """
 
 import argparse
-import gc
 import os
 import tempfile
 from typing import Any
@@ -17,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.mtp_module import MtpModule
-from mtp_ops.hf.mtp_weights import save_with_mtp
+from mtp_ops.hf.saving import save_checkpoint
 
 QUESTIONS = ["What makes volcanoes interesting?", "Why is the sea salty?", "How is bread baked?"]
 RANDOM_LLAMA = {
@@ -64,7 +63,7 @@ def connect(device: str) -> DeviceMesh:
 def save_random_llama(folder: str) -> str:
     torch.manual_seed(0)  # so that every rank makes the same one
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**RANDOM_LLAMA))
-    save_with_mtp(model, [MtpModule(model)], folder)
+    save_checkpoint(model, [MtpModule(model)], folder)
     return folder
 
 
@@ -96,7 +95,9 @@ def run(arguments: argparse.Namespace, checkpoint: str, mesh: DeviceMesh) -> lis
         prompts, show = [chat_prompts.encode(tokenizer, q) for q in QUESTIONS], tokenizer.decode
     if shared:
         prompts = prompts[rank :: mesh.size()]
+    decoder.model.generation_config.repetition_penalty = None  # the decoder applies none
     result = decoder.generate(prompts, arguments.max_new_tokens)
+    decoder.close()  # NCCL does not shut down while the decoder's CUDA graphs exist
 
     whole = transformers.AutoModelForCausalLM.from_pretrained(
         checkpoint, dtype=decoder.model.dtype, trust_remote_code=False
@@ -127,7 +128,6 @@ def main() -> None:
     if mesh.get_local_rank() == 0:
         print(f"{mesh.size()} ranks on {arguments.device}, over {dist.get_backend()}")
         print(*reports, sep="\n")
-    gc.collect()  # NCCL does not shut down while the decoder's CUDA graphs exist
     dist.destroy_process_group()
 
 

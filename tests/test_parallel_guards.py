@@ -146,7 +146,9 @@ def _dense_families(mesh, folders):
         )
         assert (ours.tokens, ours.trees) == (alone.tokens, alone.trees)
     torch.manual_seed(mesh.get_local_rank())
-    ours, alone = (sharded(each, folders[0], load_format="dummy") for each in (mesh, None))
+    ours, alone = (
+        sharded(each, folders[0], load_format="dummy", dtype="fp32") for each in (mesh, None)
+    )
     assert ours.generate(PROMPTS, 8).tokens == alone.generate(PROMPTS, 8).tokens
 
 
