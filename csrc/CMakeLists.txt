@@ -58,6 +58,7 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   screen/cut.cu
   screen/estimate.cu
   screen/rescore.cu
+  screen/row_hashes.cu
   screen/screened_argmax.cu
   screen/split_activations.cu
   topk/indexer_topk.cu

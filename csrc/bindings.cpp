@@ -28,8 +28,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<HeadOutputs>(module, "HeadOutputs")
       .def(py::init<Address, Address, Address, Address>());
   py::class_<Screen>(module, "Screen")
-      .def(py::init<int, int, Matrix, Address, Address, Address, Matrix, Address, Address, Address,
-                    Address, Address>());
+      .def(py::init<int, int, Matrix, Address, Address, Address, Address, Address, Address, Matrix,
+                    Address, Address, Address, Address, Address>());
   py::class_<Values>(module, "Values").def(py::init<DType, Matrix>());
   py::class_<Ids>(module, "Ids").def(py::init<Matrix, bool>());
   py::class_<DraftBatch>(module, "DraftBatch").def(py::init<int64_t, Ids, Ids, Address>());
@@ -63,6 +63,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .def(py::init<int, int, int, int, bool, int, int, int, bool>());
 
   module.def("load_error", &load_error);
+  module.def("ptx_version", &ptx_version);
   module.def("runtime_version", &runtime_version);
   module.def("driver_version", &driver_version);
   module.def("create_stream", &create_stream);
@@ -70,6 +71,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("linear", &linear);
   module.def("lm_head_argmax", &lm_head_argmax);
   module.def("screened_argmax", &screened_argmax);
+  module.def("row_hashes", &row_hashes);
   module.def("resident_clusters", &resident_clusters);
   module.def("argmax", &argmax);
   module.def("accept_tokens", &accept_tokens);

@@ -40,7 +40,7 @@ struct Ids : Matrix {
 // One block of columns in the output of rms_norm.
 struct NormPart {
   Matrix input;
-  Address ids;  // if present, token t reads row ids[t] of the input
+  Address ids;  // if present, token t reads row ids[t], which is asserted to be in the input
   bool ids_are_int64;
   Address weight;  // if absent, the rows are copied as they are
   bool weight_is_fp32;
@@ -112,6 +112,9 @@ struct Screen {
   Address row_terms;      // fp32 [rows, 4] with 8 bits, [rows, 1] with 4
   Address mean;           // bf16 [depth]
   Address column_scales;  // bf16 [depth]
+  Address row_hashes;     // uint32 [rows], of the weight that the copy was made from
+  Address stale;          // int32, 0 or 1. Set when a row has changed; all rows are then rescored
+  Address stale_on_host;  // int32 in pinned memory, set with it
   Matrix planes;          // int8 [tokens * 2, bytes]; with 4 bits, token_tile / 2 more rows
   Address token_terms;    // fp32 [tokens, 4]
   Address ceilings;       // ranks, uint16 [runs of 16 rows, tokens, 16]
@@ -124,6 +127,9 @@ struct Screen {
 // with 4 bits at least `guesses` rows are rescored. There are no logits.
 void screened_argmax(const Queue& queue, const Product& product, const Screen& screen,
                      const StreamPlan& plan, int guesses, const HeadOutputs& outputs);
+
+// Fills uint32 [rows]. The weight's rows are contiguous, aligned multiples of 16 bytes.
+void row_hashes(const Queue& queue, const Matrix& weight, int element_bytes, Address hashes);
 
 // How many clusters of `splits` blocks, one block to a multiprocessor, the device runs at once.
 int resident_clusters(int device, int splits);
@@ -244,6 +250,8 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
 
 // The name of the error that keeps these kernels from loading on a device, or null.
 const char* load_error(int device);
+// The architecture, as 10 * major + minor, for which the code that this device runs was compiled.
+int ptx_version(int device);
 // As 1000 * major + 10 * minor. The driver's is the newest CUDA that it supports, or 0 without one.
 int runtime_version();
 int driver_version();

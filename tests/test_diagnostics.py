@@ -22,13 +22,14 @@ def diagnose(monkeypatch, capsys):
     _cuda.describe_device.cache_clear()
 
 
-def imitate(monkeypatch, capability, built_for, failure):
+def imitate(monkeypatch, capability, built_for, failure, ptx=80):
     major, minor = capability
     gpu = SimpleNamespace(name="Card", major=major, minor=minor, multi_processor_count=8)
     gpu.shared_memory_per_block_optin = 2**16
     extension = built_for and SimpleNamespace(
         architectures=built_for,
         load_error=lambda ordinal: failure,
+        ptx_version=lambda ordinal: ptx,
         runtime_version=lambda: 13000,
         driver_version=lambda: 12080,
     )
@@ -62,6 +63,25 @@ def test_each_machine_gets_its_verdict(
     assert verdict in diagnose().splitlines()[-1]
 
 
+@pytest.mark.usefixtures("diagnose")
+@pytest.mark.parametrize(
+    ("capability", "built_for", "ptx", "overlaps"),
+    [
+        ((12, 0), "80 100-real", 80, False),
+        ((12, 0), "80-real 100", 100, True),
+        ((12, 0), "120", 120, True),
+        ((9, 0), "80", 80, False),
+        ((9, 0), "80-real 90a-real", 90, True),
+    ],
+)
+def test_launches_overlap_only_if_the_loaded_code_waits(
+    monkeypatch, capability, built_for, ptx, overlaps
+):
+    imitate(monkeypatch, capability, built_for, None, ptx)
+    assert _cuda.describe_device(0, False).overlaps_launches == overlaps
+    assert not _cuda.describe_device(0, True).overlaps_launches
+
+
 def test_this_machine(diagnose):
     report = diagnose()
     assert torch.__version__ in report and 'backend="mtp"  registered' in report
@@ -78,3 +98,5 @@ def test_a_real_build_without_a_driver():
 @pytest.mark.cuda
 def test_the_kernels_run_here(diagnose):
     assert "kernels will run" in diagnose()
+    device = _cuda.describe_device(0, False)
+    assert device.overlaps_launches or not device.hopper

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import oracle
 import pytest
 import torch
@@ -103,16 +106,47 @@ def test_a_bad_value_stays_in_its_row(op_device, dtype, value):
 
 
 @pytest.mark.parametrize("bad_id", [-1, 3, 2**40])
-def test_id_outside_the_table(op_device, bad_id):
-    arguments = stem_arguments(op_device, dtype=torch.bfloat16)
-    ids = torch.tensor([0, bad_id, 2], device=op_device)
-    if op_device == "cpu":
-        with pytest.raises(IndexError):
-            mtp_ops.eh_proj(**arguments, ids=ids)
-        return
-    expected = mtp_ops.eh_proj(**arguments)
-    expected[1] = float("nan")
-    assert_same(mtp_ops.eh_proj(**arguments, ids=ids), expected)
+def test_id_outside_the_table(bad_id):
+    with pytest.raises(IndexError):
+        mtp_ops.eh_proj(**stem_arguments("cpu"), ids=torch.tensor([0, bad_id, 2]))
+
+
+_STEM_WITH_A_BAD_ID = """
+import sys, torch, compile_passes, mtp_ops
+from torch.nn.functional import embedding, linear, rms_norm
+
+def stem(ids):
+    halves = [rms_norm(x, (8,), scale, 1e-6) for x in (embedding(ids, table), hidden)]
+    return linear(torch.cat(halves, -1), weight)
+
+def op(ids):
+    return mtp_ops.eh_proj(table, hidden, scale, scale, weight, ids=ids)
+
+table, hidden, scale, weight = (
+    torch.randn(shape).bfloat16().cuda() for shape in [(3, 8), (3, 8), (8,), (8, 16)]
+)
+run, ids = op, torch.arange(3, device="cuda")
+if sys.argv[1] == "compiled":
+    run = torch.compile(stem, backend="mtp")
+    assert compile_passes.explain(run, ids).fusions["eh_proj"] == 1
+for _ in range(3):
+    assert run(ids).isfinite().all()
+print("good ids passed", flush=True)
+ids[1] = int(sys.argv[2])
+run(ids)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("call", "bad_id"), [("compiled", -1), ("op", 3), ("op", 2**40)])
+def test_id_outside_the_table_on_a_gpu(call, bad_id):
+    """In a process of its own, since the assertion ends the CUDA context."""
+    command = [sys.executable, "-c", _STEM_WITH_A_BAD_ID, call, str(bad_id)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert "good ids passed" in ended.stdout, ended.stderr
+    assert ended.returncode != 0 and "device-side assert triggered" in ended.stderr
+    assert "an id is outside the embedding table" in ended.stdout + ended.stderr
 
 
 @pytest.mark.parametrize("ids", [None, [2, 0, 0]])

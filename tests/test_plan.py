@@ -80,6 +80,14 @@ def test_when_the_head_streams(device, tokens, matrix, streams):
     assert (_plan.for_head(device, tokens, matrix) is not None) == streams
 
 
+@pytest.mark.parametrize("largest", [1, 2, 4, 8])
+def test_a_projection_takes_no_cluster_that_the_device_refuses(monkeypatch, largest):
+    monkeypatch.setattr(
+        _cuda.extension, "resident_clusters", lambda _, splits: 128 // splits * (splits <= largest)
+    )
+    assert _plan.for_projection(H100, 1, [weight(512, 16384)]).splits == largest
+
+
 def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv(_cuda.PATH_VARIABLE, "fast")
     with pytest.raises(ValueError, match=r"MTP_OPS_PATH must be one of .* got 'fast'"):

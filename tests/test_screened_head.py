@@ -13,6 +13,7 @@ import mtp_ops
 from mtp_ops import ScreenedHead
 from mtp_ops.ops import _cuda, _plan, _screen_bound, _screen_store
 from mtp_ops.ops._linear import Linear
+from mtp_ops.ops._row_hashes import row_hashes
 
 HALVES = DTYPES[1:]
 
@@ -175,6 +176,39 @@ def test_rescoring_sums_in_the_unscreened_order(screening_device, dtype, rows):
     assert_same(ours[:2], plain[:2])
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("width", [8, 264, 8200])
+@pytest.mark.parametrize("changed", ["one leader", "the first row", "row 171", "the last row"])
+def test_one_changed_bit_makes_every_token_read_the_weight(screening_device, changed, width, bits):
+    hidden, weight = gaussian(screening_device, 3, 600, width)
+    weight[100:103] = 4 * hidden  # so that the winners also lead
+    head = ScreenedHead(weight, bits=bits)
+    copy, leader = copy_of(weight, bits), head.argmax(hidden)[2]
+    assert not copy.stale
+    row = {"one leader": leader, "the first row": 0, "row 171": 171, "the last row": -1}[changed]
+    weight.data.view(torch.int16)[row, -1] ^= 1
+    assert head.survivors(hidden).per_token.tolist() == [len(weight)] * 3
+    assert copy.stale and copy.stale_on_host
+    assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight))
+    assert not copy.stale and not copy.stale_on_host
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [7, 8, 1032, 8200])
+def test_a_rows_hash_follows_its_bits_and_their_places(device, dtype, width):
+    row = gaussian("cpu", 1, 1, width, dtype)[1][0]
+    row[0] = 0
+    swapped, minus_zero, negated_pair = row.clone(), row.clone(), row.clone()
+    swapped[[1, 5]], minus_zero[0], negated_pair[[1, 3]] = row[[5, 1]], -0.0, -row[[1, 3]]
+    rows = [row, -row, row * 2, row.roll(2), row.roll(8 % width + 3), row * NAN]
+    weight = torch.stack([*rows, swapped, minus_zero, negated_pair, row])
+    hashes = row_hashes(weight)
+    assert len(set(hashes.tolist())) == len(weight) - 1 and hashes[0] == hashes[-1]
+    weight = weight.to(device)
+    for laid_out in (weight, weight.T.contiguous().T, weight.repeat(1, 2)[:, :width]):
+        assert_same(row_hashes(laid_out).cpu(), hashes)
+
+
 def test_a_zero_token_needs_one_row(screening_device):
     hidden, weight = gaussian(screening_device)
     head = ScreenedHead(weight)
@@ -253,7 +287,7 @@ def test_an_fp32_matmul_in_fewer_bits_is_not_screened():
 
 @pytest.mark.parametrize("width", [576, 1024, 7168])
 def test_memory(width):
-    weight = gaussian("cpu", 1, 1024, width)[1]
+    weight = gaussian("cpu", 1, 2048, width)[1]
     assert 0.5 < ScreenedHead(weight).nbytes / weight.nbytes < 0.52
     assert 0.25 < ScreenedHead(weight, bits=4).nbytes / weight.nbytes < 0.26
 

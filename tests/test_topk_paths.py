@@ -160,3 +160,16 @@ def test_each_boundary_is_crossed(monkeypatch, path):
         scores = torch.randn(rows, width, device="cuda").bfloat16()
         seq_lens = torch.full((rows,), width, device="cuda")
         cases.rows.check(scores, mtp_ops.indexer_topk(scores, seq_lens, 512))
+
+
+@pytest.mark.parametrize("largest", [1, 8, 16])
+def test_a_refused_cluster_gives_way_to_a_smaller_one(monkeypatch, largest):
+    monkeypatch.setattr(_topk_plan, "_resident_clusters", lambda _, size: 4 * (size <= largest))
+    assert _topk_plan._blocks(HOPPER, 1, 1 << 17) == largest
+
+
+@pytest.mark.cuda
+def test_a_cluster_that_the_driver_refuses_counts_as_none():
+    assert _cuda.extension.topk_resident_clusters(0, 64) == 0
+    scores = torch.randn(1, 1 << 17, device="cuda")
+    assert torch.equal(torch.ops.mtp.topk(scores, K)[0], scores.topk(K).values)

@@ -7,9 +7,13 @@
 
 namespace mtp {
 
+inline bool succeeded(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();  // so that the next call does not report it again
+  return status == cudaSuccess;
+}
+
 inline void check_cuda(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // so that the next call does not report it again
+  if (succeeded(status)) return;
   throw std::runtime_error(std::string("mtp-ops could not ") + action + ": " +
                            cudaGetErrorString(status));
 }

@@ -53,7 +53,8 @@ inline cudaLaunchAttribute cluster_attribute(dim3 blocks) {
   return attribute;
 }
 
-// How many clusters the device runs at once, if each block takes a whole multiprocessor.
+// How many clusters the device runs at once, if each block takes a whole multiprocessor. None if
+// the driver refuses the size, as it may on a slice of a GPU.
 template <typename Kernel>
 int resident_clusters_of(int device, Kernel kernel, int blocks, int threads) {
   select_device(device);
@@ -61,8 +62,7 @@ int resident_clusters_of(int device, Kernel kernel, int blocks, int threads) {
   cudaLaunchAttribute cluster = cluster_attribute(blocks);
   const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), shared_bytes, nullptr, &cluster, 1};
   int clusters = 0;
-  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "count resident clusters");
-  return clusters;
+  return succeeded(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config)) ? clusters : 0;
 }
 
 template <typename... Params, typename... Args>

@@ -6,6 +6,10 @@
 #include "common/numeric.cuh"
 #include "common/row_batches.cuh"
 
+// Last, so that only this file's assertion stays in a release build.
+#undef NDEBUG
+#include <cassert>
+
 namespace mtp {
 namespace {
 
@@ -180,14 +184,12 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     }
   }
 
-  T* output_start = pointer<T>(p.output.data) + token * p.output.row_stride +
-                    (blockIdx.y ? p.parts[0].input.columns : 0);
-  Row* output = reinterpret_cast<Row*>(output_start);
+  Row* output = reinterpret_cast<Row*>(pointer<T>(p.output.data) + token * p.output.row_stride +
+                                       (blockIdx.y ? p.parts[0].input.columns : 0));
   const Row* input = reinterpret_cast<const Row*>(source_row<T>(part, token));
   if (!input) {
-    for (int64_t i = threadIdx.x; i < part.input.columns; i += kThreads) {
-      output_start[i] = static_cast<T>(nanf(""));
-    }
+    // A row without columns has no address either.
+    assert((threadIdx.x > 0 || packs == 0) && "mtp-ops: an id is outside the embedding table");
   } else if (!part.weight) {
     copy_row(part, input, packs, output);
   } else if (part.weight_is_fp32) {

@@ -1,6 +1,7 @@
 // Asks the driver whether this build can run, without running anything.
 #include <cuda_runtime.h>
 
+#include "common/device.h"
 #include "kernels.h"
 
 namespace mtp {
@@ -15,9 +16,14 @@ const char* load_error(int device) {
   cudaFuncAttributes attributes;
   cudaError_t status = cudaSetDevice(device);
   if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, probe_kernel);
-  if (status == cudaSuccess) return nullptr;
-  cudaGetLastError();  // so that the next call does not report it again
-  return cudaGetErrorName(status);
+  return succeeded(status) ? nullptr : cudaGetErrorName(status);
+}
+
+int ptx_version(int device) {
+  select_device(device);
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, probe_kernel), "load the kernels");
+  return attributes.ptxVersion;
 }
 
 int runtime_version() { return CUDART_VERSION; }

@@ -1,8 +1,11 @@
 // Finds each token's cut: the key that a row's ceiling must reach for the row to be rescored.
+// On the way, it checks the leaders and a few fixed rows against their hashes.
+#include <algorithm>
 #include <cub/block/block_reduce.cuh>
 
 #include "common/row_batches.cuh"
 #include "common/warp.cuh"
+#include "screen/row_hash.cuh"
 #include "screen/screen.cuh"
 #include "weight_stream/tile.cuh"
 
@@ -11,56 +14,95 @@ namespace {
 
 constexpr int kThreads = kRowThreads;
 constexpr int kMaxLeaders = 1024;
+// Spread evenly from the first row to the last. The grid ends with a block for each.
+constexpr int kSampleRows = 8;
 
-// This thread's share of a dot product.
-template <typename T>
-__device__ float partial_dot(const T* first_row, const T* second_row, int depth) {
+struct RowSums {
+  HashSum hash;
+  float dot;
+};
+using Reduce = cub::BlockReduce<RowSums, kThreads>;
+using Storage = Reduce::TempStorage;
+
+// Marks the copy as stale if the row has changed. With kDots, thread 0 gets the row's product with
+// this block's token, from the same loads.
+template <typename T, bool kDots>
+__device__ float check_row(const Product& product, const Screen& screen, Storage& storage,
+                           uint32_t row) {
   using Vector = Pack<T, kVectorSize<T>>;
-  const int vectors = depth / kVectorSize<T>;
-  float sum = 0.0f;
+  const Matrix &weight = product.weight, &activations = product.activations;
+  const T* weights = pointer<T>(weight.data) + row * weight.row_stride;
+  const T* inputs = pointer<T>(activations.data) + blockIdx.x * activations.row_stride;
+  const uint32_t stored_hash = pointer<uint32_t>(screen.row_hashes)[row];
+
+  const int vectors = weight.columns / kVectorSize<T>;
+  RowSums sums{};
   for (int first = 0; first < vectors; first += kRowBatch) {
     Vector a[kRowLoads], b[kRowLoads];
     for_each_in_batch(first, vectors, [&](int slot, int at) {
-      a[slot] = reinterpret_cast<const Vector*>(first_row)[at];
-      b[slot] = reinterpret_cast<const Vector*>(second_row)[at];
+      a[slot] = reinterpret_cast<const Vector*>(weights)[at];
+      if constexpr (kDots) b[slot] = reinterpret_cast<const Vector*>(inputs)[at];
     });
-    for_each_in_batch(first, vectors, [&](int slot, int) {
+    for_each_in_batch(first, vectors, [&](int slot, int at) {
+      sums.hash += hash_share<T>(a[slot], at);
+      if constexpr (kDots) {
 #pragma unroll
-      for (int i = 0; i < kVectorSize<T>; ++i) {
-        sum = fmaf(static_cast<float>(a[slot].get(i)), static_cast<float>(b[slot].get(i)), sum);
+        for (int i = 0; i < kVectorSize<T>; ++i) {
+          sums.dot = fmaf(static_cast<float>(a[slot].get(i)), static_cast<float>(b[slot].get(i)),
+                          sums.dot);
+        }
       }
     });
   }
-  return sum;
+  sums = Reduce(storage).Reduce(sums, [](const RowSums& a, const RowSums& b) {
+    return RowSums{a.hash + b.hash, a.dot + b.dot};
+  });
+  if (threadIdx.x == 0 && hash_of(sums.hash) != stored_hash) {
+    *pointer<int32_t>(screen.stale) = 1;
+    *pointer<int32_t>(screen.stale_on_host) = 1;
+  }
+  return sums.dot;
+}
+
+// False in a block that has no sample. The norm has waited for all earlier work, so a sample need
+// not wait for the estimates.
+template <typename T>
+__device__ bool check_sample(const Product& product, const Screen& screen, Storage& storage) {
+  if (blockIdx.x + kSampleRows < gridDim.x) return false;
+  release_next_launch();
+  const int sample = blockIdx.x + kSampleRows - gridDim.x;
+  check_row<T, false>(product, screen, storage,
+                      (product.weight.rows - 1) * sample / (kSampleRows - 1));
+  return true;
+}
+
+// Each warp finds it for itself.
+__device__ uint32_t leading_row(const Screen& screen, int token, int blocks) {
+  ArgmaxKey leader = 0;
+#pragma unroll 8
+  for (int block = lane(); block < blocks; block += kWarpSize) {
+    leader = max(leader, pointer<ArgmaxKey>(screen.block_leaders)[token * blocks + block]);
+  }
+  return ~static_cast<uint32_t>(warp_max(leader));
 }
 
 // A block for each token. The cut is the lowest logit that the leader can have.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     certain_cut_kernel(const Product product, const Bias<T> bias, const Screen screen, int blocks) {
-  using Reduce = cub::BlockReduce<float, kThreads>;
-  __shared__ typename Reduce::TempStorage storage;
+  __shared__ Storage storage;
+  if (check_sample<T>(product, screen, storage)) return;
   const int token = blockIdx.x;
   // In this order: the rescorer reads the ceilings while this launch runs.
   wait_for_previous_launch();
   release_next_launch();
-
-  // Each warp finds the leader for itself.
-  ArgmaxKey leader = 0;
-#pragma unroll 8
-  for (int block = lane(); block < blocks; block += kWarpSize) {
-    leader = max(leader, pointer<ArgmaxKey>(screen.block_leaders)[token * blocks + block]);
-  }
-  const uint32_t row = ~static_cast<uint32_t>(warp_max(leader));
+  const uint32_t row = leading_row(screen, token, blocks);
 
   // This sum and the rescorer's each lie within the drift of the true one.
   const float drift = pointer<RowTerms>(screen.row_terms)[row].drift;
   const float length = pointer<TokenTerms>(screen.token_terms)[token].length;
   const float row_bias = bias.of_row(row);
-  const Matrix &weight = product.weight, &activations = product.activations;
-  const float sum = Reduce(storage).Sum(
-      partial_dot(pointer<T>(weight.data) + row * weight.row_stride,
-                  pointer<T>(activations.data) + token * activations.row_stride, weight.columns));
+  const float sum = check_row<T, true>(product, screen, storage, row);
   if (threadIdx.x == 0) {
     const T lowest = bias.add(sum - 2 * drift * length, row_bias);
     pointer<ArgmaxKey>(screen.cuts)[token] =
@@ -69,13 +111,22 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A block for each token. The cut is the leader that `guesses` - 1 other blocks' leaders beat, so
-// at least that many rows reach it.
+// at least that many rows reach it. Meanwhile a second block for each token checks its leader.
 __global__ void __launch_bounds__(kThreads)
-    guessed_cut_kernel(const Screen screen, int blocks, int guesses) {
+    guessed_cut_kernel(const Product product, const Screen screen, int blocks, int guesses) {
+  using AnyHalf = __half;  // only the bits are read
   extern __shared__ ArgmaxKey leaders[];
+  // A launch may ask for all shared memory as dynamic, which leaves none to be static.
+  Storage& storage = *reinterpret_cast<Storage*>(leaders);
+  if (check_sample<AnyHalf>(product, screen, storage)) return;
   const int token = blockIdx.x;
   wait_for_previous_launch();
   release_next_launch();
+  if (token >= screen.tokens) {
+    check_row<AnyHalf, false>(product, screen, storage,
+                              leading_row(screen, token - screen.tokens, blocks));
+    return;
+  }
 
   for (int block = threadIdx.x; block < blocks; block += kThreads) {
     leaders[block] = pointer<ArgmaxKey>(screen.block_leaders)[token * blocks + block];
@@ -98,14 +149,15 @@ __global__ void __launch_bounds__(kThreads)
 
 void cut(const Queue& queue, const Product& product, const Screen& screen, int blocks,
          int guesses) {
-  const dim3 grid(product.activations.rows);
+  const dim3 grid(screen.tokens * (screen.bits == 4 ? 2 : 1) + kSampleRows);
   if (screen.bits == 4) {
     require(blocks <= kMaxLeaders && guesses > 0, "a guess takes at most 1024 blocks, and a row");
     // In whole vectors, since the compiler reads the keys in pairs.
-    const int shared_bytes = ceil_div<int>(blocks * sizeof(ArgmaxKey), kVectorBytes) * kVectorBytes;
+    const int key_bytes = ceil_div<int>(blocks * sizeof(ArgmaxKey), kVectorBytes) * kVectorBytes;
+    const int shared_bytes = std::max<int>(key_bytes, sizeof(Storage));
     leave_room_for_a_ring(queue.device, guessed_cut_kernel);
-    return launch(queue, {grid, kThreads, shared_bytes}, guessed_cut_kernel, screen, blocks,
-                  guesses);
+    return launch(queue, {grid, kThreads, shared_bytes}, guessed_cut_kernel, product, screen,
+                  blocks, guesses);
   }
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);

@@ -47,7 +47,9 @@ class Survivors {
     __syncthreads();
     wait_for_previous_launch();
 
-    const ArgmaxKey cut = pointer<ArgmaxKey>(screen.cuts)[min(token, tokens - 1)];
+    // A stale copy rules nothing out. This is a mask, so that neither load waits for the other.
+    const ArgmaxKey if_current = ArgmaxKey{*pointer<uint32_t>(screen.stale)} - 1;
+    const ArgmaxKey cut = pointer<ArgmaxKey>(screen.cuts)[min(token, tokens - 1)] & if_current;
     int passes = 0;
     for (int first = 0; first < runs; first += kLoadsInFlight * run_step) {
       if (first > 0) for_each_run(first, load);

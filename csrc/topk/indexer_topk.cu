@@ -157,10 +157,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename Kernel>
-void allow_large_clusters(int device, Kernel kernel) {
+cudaError_t allow_large_clusters(int device, Kernel kernel) {
   select_device(device);
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-             "allow a large cluster");
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
 }
 
 bool is_power_of_two(int value) { return value > 0 && (value & (value - 1)) == 0; }
@@ -191,7 +190,10 @@ void indexer_topk(const Queue& queue, const TopkRows& rows, const TopkPlan& plan
     const Params params{rows, plan, list_bytes, ring_vectors<T>(rows.scores.matrix, plan)};
     const int shared_bytes =
         sizeof(Shared) + params.list_bytes + params.ring_vectors * plan.threads * kVectorBytes;
-    if (plan.blocks > kPortableBlocks) allow_large_clusters(queue.device, indexer_topk_kernel<T>);
+    if (plan.blocks > kPortableBlocks) {
+      check_cuda(allow_large_clusters(queue.device, indexer_topk_kernel<T>),
+                 "allow a large cluster");
+    }
     launch(queue,
            {dim3(rows.scores.matrix.rows * plan.blocks, plan.pieces), plan.threads, shared_bytes,
             dim3(plan.blocks)},
@@ -201,7 +203,9 @@ void indexer_topk(const Queue& queue, const TopkRows& rows, const TopkPlan& plan
 
 int topk_resident_clusters(int device, int blocks) {
   const auto kernel = topk::indexer_topk_kernel<float>;
-  topk::allow_large_clusters(device, kernel);
+  if (blocks > topk::kPortableBlocks && !succeeded(topk::allow_large_clusters(device, kernel))) {
+    return 0;
+  }
   return resident_clusters_of(device, kernel, blocks, topk::kMaxThreads);
 }
 

@@ -14,6 +14,7 @@ from mtp_ops.ops._support import extension, obstacle
 
 PATH_VARIABLE = "MTP_OPS_PATH"
 PATHS = ("auto", "portable", "matmul")
+_OLDEST_PTX_THAT_WAITS = 90
 
 
 class Device(NamedTuple):
@@ -49,14 +50,15 @@ def describe_device(ordinal: int, portable: bool) -> Device:
     properties = torch.cuda.get_device_properties(ordinal)
     capability = (properties.major, properties.minor)
     built_for_hopper = capability == (9, 0) and "90a" in extension.architectures
-    built_for_blackwell = capability >= (10, 0) and "100" in extension.architectures
+    with torch.cuda.device(ordinal):
+        # Code that was compiled for an older GPU does not wait for the previous launch.
+        waits = extension.ptx_version(ordinal) >= _OLDEST_PTX_THAT_WAITS
     return Device(
         ordinal,
         properties.multi_processor_count,
         properties.shared_memory_per_block_optin,
         hopper=built_for_hopper and not portable,
-        # Code that the driver compiled from sm_80's PTX would not wait for the previous launch.
-        overlaps_launches=(built_for_hopper or built_for_blackwell) and not portable,
+        overlaps_launches=waits and not portable,
     )
 
 

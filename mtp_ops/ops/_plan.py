@@ -248,7 +248,9 @@ def _hopper_projection(device: Device, tokens: int, heights: tuple[int, ...], de
     lowest_tile = _GROUP_ROWS * 3 // 4 if token_tile == min(_TALLEST_TILE) else _GROUP_ROWS
     splits, clusters = 1, device.multiprocessors
     for more in (2, 4, 8) if rows < 2 * clusters * _GROUP_ROWS else ():
-        splits, clusters = more, max(_cuda.extension.resident_clusters(device.ordinal, more), 1)
+        if not (resident := _cuda.extension.resident_clusters(device.ordinal, more)):
+            break
+        splits, clusters = more, resident
         if rows >= clusters * lowest_tile or depth <= splits * _MIN_SPLIT_DEPTH:
             break
     return _split_projection(device, token_tile, heights, splits, clusters)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from mtp_ops.ops._linear import Linear
+from mtp_ops.ops._row_hashes import row_hashes
 from mtp_ops.ops._screen_copy import HUGE, TINY, LowBitCopy, summing_error
 
 GUESSES = 48  # rows that a 4-bit screen rescores for each token
+_SAMPLE_ROWS = 8  # that each call checks against their hashes, beside the leaders
 _LARGEST_INTEGER = 127 * 256 + 127  # in two signed bytes
 
 
@@ -52,18 +54,32 @@ def cuts(
 
 
 def survivors(copy: LowBitCopy, linear: Linear, activations: Tensor) -> Tensor:
-    """A ``[tokens, V]`` mask. With 8 bits it holds the winner for certain."""
+    """A ``[tokens, V]`` mask. With 8 bits it holds the winner for certain.
+
+    If a leader or a sample row has changed, the copy is marked as stale, and every row survives.
+    """
     estimates = estimate(copy, activations)
     guesses = _logits(linear, estimates.sums, slice(None), side=0)
+    leaders = guesses.argmax(1, keepdim=True)
+    _check_rows(copy, linear.weight, leaders[:, 0])
+    if copy.stale:
+        return torch.ones_like(guesses, dtype=torch.bool)
     if copy.bits == 4:
         best = guesses.sort(descending=True, stable=True).indices[:, :GUESSES]
         return torch.zeros_like(guesses, dtype=torch.bool).scatter_(1, best, True)
 
-    leaders = guesses.argmax(1, keepdim=True)
     lowest = cuts(copy, linear, activations, estimates, leaders)
     highest = ceilings(copy, linear, estimates)
     loses_ties = torch.arange(highest.shape[1], device=leaders.device) > leaders
     return ~((highest < lowest) | ((highest == lowest) & loses_ties))
+
+
+def _check_rows(copy: LowBitCopy, weight: Tensor, leaders: Tensor) -> None:
+    samples = torch.arange(_SAMPLE_ROWS, device=weight.device) * (len(weight) - 1)
+    rows = torch.cat([leaders, samples // (_SAMPLE_ROWS - 1)])
+    if not torch.equal(row_hashes(weight[rows]), copy.hashes[rows]):
+        copy.stale.fill_(1)
+        copy.stale_on_host.fill_(1)
 
 
 def _logits(linear: Linear, sums: Tensor, rows: slice | Tensor, side: int) -> Tensor:

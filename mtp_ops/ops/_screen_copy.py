@@ -1,12 +1,14 @@
 """A head's low-bit copy, and the terms that bound its error. docs/screening.md has the proof."""
 
 import dataclasses
+import weakref
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from mtp_ops.ops._plan import ceil_div
+from mtp_ops.ops._row_hashes import row_hashes
 
 # Lengths get the first added and may not pass the second, so no product underflows or overflows.
 TINY, HUGE = 2.0**-48, 2.0**60
@@ -19,6 +21,8 @@ _LARGEST_CODE = {8: 127, 4: 120}
 # In theory both powers are a half. On real heads these do better, since a row's step follows its
 # largest element. No column moves by more than the limit, so one bad hint cannot spoil the rest.
 _SPREAD_POWER, _HINT_POWER, _RATIO_LIMIT = 0.75, 0.25, 256.0
+# A queued kernel may set a flag after its copy has gone, so that memory is put to no other use.
+_SPARE_HOST_FLAGS: list[Tensor] = []
 
 
 def summing_error(depth: int) -> float:
@@ -36,19 +40,28 @@ class LowBitCopy:
     mean: Tensor  # bf16 [H]
     column_scales: Tensor  # bf16 [H]
     hint: Tensor  # fp32 [H]: how large each activation tends to be
+    hashes: Tensor  # int32 [V], of the weight's rows
+    stale: Tensor  # an int32 scalar: once a call has met a changed row, every row survives
+    stale_on_host: Tensor  # the same, where it can be read without waiting for the GPU
 
     @classmethod
     def empty(cls, weight: Tensor, bits: int) -> "LowBitCopy":
         rows, depth = weight.shape
         row_bytes = ceil_div(depth * bits, 8 * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-        return cls(
+        copy = cls(
             bits,
             weight.new_empty(rows, row_bytes, dtype=torch.int8),
             weight.new_empty(rows, 4 if bits == 8 else 1, dtype=torch.float32),
             weight.new_empty(depth, dtype=torch.bfloat16),
             weight.new_empty(depth, dtype=torch.bfloat16),
             weight.new_ones(depth, dtype=torch.float32),
+            weight.new_empty(rows, dtype=torch.int32),
+            stale := weight.new_ones((), dtype=torch.int32),
+            _pinned_flag() if weight.is_cuda else stale,
         )
+        if weight.is_cuda:
+            weakref.finalize(copy, _SPARE_HOST_FLAGS.append, copy.stale_on_host)
+        return copy
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +74,7 @@ class LowBitCopy:
 
     def fill(self, weight: Tensor) -> None:
         """In place, so that CUDA graphs which read the copy stay valid."""
+        self.stale.fill_(1)  # for a replay that comes before the end
         self._condition(weight)
         mean, column_scales = self.mean.double(), self.column_scales.double()
         for rows in self.chunks():
@@ -68,6 +82,9 @@ class LowBitCopy:
             codes, terms = _quantise(scaled, mean / column_scales, self.bits)
             self.codes[rows] = self._packed(codes)
             self.row_terms[rows] = terms[:, : self.row_terms.shape[1]]
+        self.hashes.copy_(row_hashes(weight))
+        self.stale.zero_()
+        self.stale_on_host.zero_()
 
     def integers(self, rows: slice) -> Tensor:
         """The int8 ``[rows, H]`` that the kernels multiply by."""
@@ -97,6 +114,13 @@ class LowBitCopy:
         self.column_scales.copy_(
             _beside_median(spread) ** _SPREAD_POWER / _beside_median(self.hint) ** _HINT_POWER
         )
+
+
+def _pinned_flag() -> Tensor:
+    try:
+        return _SPARE_HOST_FLAGS.pop()
+    except IndexError:
+        return torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
 
 
 def _beside_median(sizes: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Keeps each weight's low-bit copies for as long as its memory lives, and keeps them current."""
 
+import contextlib
 import functools
 import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from mtp_ops import _torch_compat
+from mtp_ops.ops._row_hashes import row_hashes
 from mtp_ops.ops._screen_copy import LowBitCopy
 
 UNWATCHABLE = (
@@ -24,6 +26,16 @@ _NOT_WATCHED = "its weight is neither a parameter nor the weight of a ScreenedHe
 _MAX_WATCHED_TENSORS = 16  # for one storage, against a new alias in each call
 _LOCK = threading.RLock()
 _SERIAL_NUMBERS = itertools.count()
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    """A build waits for the whole device, which would spoil another thread's capture.
+
+    Captures hold the first lock while they take the second. So never enter this with the second.
+    """
+    with _torch_compat.compile_lock(), _LOCK:
+        yield
 
 
 class _Place(NamedTuple):
@@ -80,16 +92,39 @@ class _Entry:
             if (version := _torch_compat.version(proxy)) != seen:
                 self.stale, self._watched[key] = True, (proxy, version)
 
+    def compare_hashes(self, storage: UntypedStorage) -> None:
+        """Reads the whole of each weight that has a copy, and waits for the result."""
+        if self.stale or self._is_offloaded(storage):
+            return
+        places = {place for place, _ in self.copies}
+        hashes = {place: row_hashes(place.weight_in(storage)) for place in places}
+        self.stale = not all(
+            torch.equal(copy.hashes, hashes[place]) for (place, _), copy in self.copies.items()
+        )
+
     def catch_up(self, storage: UntypedStorage) -> None:
-        if self.stale and self.copies:
-            # Offloading frees a weight's memory by resizing it.
-            if _is_capturing(storage.device) or storage.nbytes() < self.storage_bytes:
+        with _LOCK:
+            if not self._needs_rebuild(storage):
                 return
+        with _building():
+            if not self._needs_rebuild(storage):
+                return
+            self.stale = True  # stays so if this fails half-way
             if storage.device.type == "cuda":
                 torch.cuda.synchronize(storage.device)  # another stream may still read the copies
             for (place, _), copy in self.copies.items():
                 _fill(copy, place.weight_in(storage))
-        self.stale = False
+            self.stale = False
+
+    def _needs_rebuild(self, storage: UntypedStorage) -> bool:
+        self.stale &= bool(self.copies)
+        if not self.stale and not any(copy.stale_on_host for copy in self.copies.values()):
+            return False
+        return not _is_capturing(storage.device) and not self._is_offloaded(storage)
+
+    def _is_offloaded(self, storage: UntypedStorage) -> bool:
+        """Offloading may free a weight's memory by resizing it."""
+        return storage.nbytes() < self.storage_bytes
 
 
 _ENTRIES: weakref.WeakKeyDictionary[UntypedStorage, _Entry] = weakref.WeakKeyDictionary()
@@ -114,8 +149,17 @@ def watch(weight: Tensor) -> int | None:
         entry.watch(local)
         if local is not weight:
             entry.watch_wrapper(weight)
-        entry.catch_up(storage)
-        return entry.serial_number
+    entry.catch_up(storage)
+    return entry.serial_number
+
+
+def verify(weight: Tensor) -> int | None:
+    """:func:`watch`, which for one read of the weight also finds the writes that torch missed."""
+    storage = _storage_of(weight)
+    with _LOCK:
+        if entry := _ENTRIES.get(storage):
+            entry.compare_hashes(storage)
+    return watch(weight)
 
 
 def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> LowBitCopy | None:
@@ -124,16 +168,20 @@ def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> Low
     Unless it is a parameter, the weight must lie in memory that is watched. That rules out the
     buffers of compiled code, which are written again without a trace.
     """
+    if isinstance(weight, torch.nn.Parameter):
+        watch(weight)
+    storage, key = weight.untyped_storage(), (_Place.of(weight), bits)
     with _LOCK:
-        if isinstance(weight, torch.nn.Parameter):
-            watch(weight)
-        storage, key = weight.untyped_storage(), (_Place.of(weight), bits)
         if entry := _ENTRIES.get(storage):
             entry.notice_writes()
-            entry.catch_up(storage)
-            if key not in entry.copies and not _is_capturing(weight.device):
-                entry.copies[key] = _build(weight, bits, hint())
-                entry.storage_bytes = storage.nbytes()
+    if entry:
+        entry.catch_up(storage)
+        if key not in entry.copies and not _is_capturing(weight.device):
+            with _building():
+                if key not in entry.copies:
+                    entry.copies[key] = _build(weight, bits, hint())
+                    entry.storage_bytes = storage.nbytes()
+        with _LOCK:
             if key in entry.copies and not entry.stale:
                 return entry.copies[key]
     reason = _NOT_READY if entry else UNWATCHABLE if weight.is_inference() else _NOT_WATCHED
@@ -143,7 +191,7 @@ def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> Low
 
 def recondition(weight: Tensor, bits: int, hint: Tensor) -> None:
     """Gives the copy, if there is one yet, another hint."""
-    with _LOCK:
+    with _building():
         entry = _ENTRIES.get(weight.untyped_storage())
         if entry and (copy := entry.copies.get((_Place.of(weight), bits))):
             copy.hint.copy_(hint)
@@ -152,7 +200,7 @@ def recondition(weight: Tensor, bits: int, hint: Tensor) -> None:
 
 def refresh(weight: Tensor | None) -> None:
     """Rebuilds the copies in this weight's memory, or all."""
-    with _LOCK:
+    with _building():
         for storage, entry in list(_ENTRIES.items()):
             if weight is None or storage is _storage_of(weight):
                 entry.stale = True

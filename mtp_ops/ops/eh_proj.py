@@ -30,8 +30,8 @@ def eh_proj(
 
     ``embeds`` is ``[..., E]``, ``hidden`` ``[..., H]`` and ``weight`` ``[out, E + H]``. With
     ``ids`` ``[...]``, ``embeds`` is the ``[vocabulary, E]`` table; an id outside it raises
-    IndexError on the CPU and gives a row of NaN on the GPU. A NaN stays within its token's row.
-    ``eps`` and ``norm_style`` take one value, or a pair for (embeds, hidden).
+    IndexError on the CPU and fails a device-side assertion on the GPU. A NaN stays within its
+    token's row. ``eps`` and ``norm_style`` take one value, or a pair for (embeds, hidden).
     """
     _checks.tensors(
         embeds=embeds,

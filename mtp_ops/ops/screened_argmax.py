@@ -119,6 +119,7 @@ def _kernel(call: _Call) -> tuple[Tensor, ...]:
         call.tokens,
         _cuda.matrix(copy.codes),
         *map(_cuda.address, (copy.row_terms, copy.mean, copy.column_scales)),
+        *map(_cuda.address, (copy.hashes, copy.stale, copy.stale_on_host)),
         _cuda.matrix(planes),
         *map(_cuda.address, (*scratch, counts)),
     )
@@ -166,6 +167,6 @@ _library.register(
     fake=_fake,
     reference=_reference,
     kernel=_kernel,
-    # A replay would not see that the weight has changed. Our backend and decoder look first.
+    # A replay would neither see every write nor rebuild the copy. Our own graphs look first.
     tags=(torch.Tag.cudagraph_unsafe,),
 )

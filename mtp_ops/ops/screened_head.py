@@ -63,7 +63,7 @@ class ScreenedHead:
         return Survivors(counts[:-1].view(tokens.shape), counts[-1])
 
     def refresh(self) -> None:
-        """Rebuild the copy in place, after a write to the weight that torch cannot see."""
+        """Rebuild the copy in place, after a write that neither torch nor a call can see."""
         _screen_store.refresh(self._tensors[0])
 
     @property
@@ -123,5 +123,5 @@ class ScreenedHead:
 
 
 def refresh_screens() -> None:
-    """Rebuild every low-bit copy in place, after writes to weights that torch cannot see."""
+    """Rebuild every low-bit copy in place, after writes that neither torch nor a call can see."""
     _screen_store.refresh(None)
