@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -116,6 +118,7 @@ class Signature:
 class _Capture:
     graph: CudaGraph
     last_call: int
+    owners: list[weakref.ref[torch.UntypedStorage]]
 
 
 class CapturedPiece:
@@ -130,7 +133,7 @@ class CapturedPiece:
         self._max_captures = max_captures
         self._captures: dict[Hashable, _Capture] = {}
         self._in_place: dict[Hashable, list[int]] = {}  # by sizes
-        self._met: set[Hashable] = set()
+        self._met: dict[Hashable, list[weakref.ref[torch.UntypedStorage]]] = {}  # with its owners
         self._lock = threading.Lock()
         self._calls = 0
         self._has_run = False
@@ -191,13 +194,25 @@ class CapturedPiece:
             if len(self._met) >= _MAX_REMEMBERED_CALLS:
                 self._met.clear()
             # By thread, because cuBLAS cannot make a thread's handle during a capture.
-            self._met.add((key, threading.get_ident()))
+            self._met[key, threading.get_ident()] = self._owners(args)
         return results
+
+    def _owners(
+        self, args: Sequence[Any], on_end: Callable[[object], None] | None = None
+    ) -> list[weakref.ref[torch.UntypedStorage]]:
+        """The memory of the parameters and screened weights. A capture ends with any of it."""
+        return [
+            weakref.ref(compat.local_part(args[index]).untyped_storage(), on_end)
+            for index in self._inputs.pinned
+            if isinstance(args[index], torch.nn.Parameter) or index in self._inputs.screened
+        ]
 
     def _capture_if_met(
         self, key: Hashable, in_place: list[int], args: Sequence[Any]
     ) -> _Capture | None:
-        if (key, threading.get_ident()) not in self._met:
+        owners = self._met.get((key, threading.get_ident()))
+        # Weights that are made anew for each call would cost a capture each time.
+        if owners is None or any(owner() is None for owner in owners):
             return None
         with self._lock:
             if not self._make_room():
@@ -217,12 +232,21 @@ class CapturedPiece:
                     stacklevel=2,
                 )
                 return None
-            self._captures[key] = _Capture(graph, self._calls)
-            return self._captures[key]
+            forget = functools.partial(_forget, weakref.ref(self), key)
+            self._captures[key] = capture = _Capture(graph, self._calls, self._owners(args, forget))
+            return capture
 
     def _make_room(self) -> bool:
         if self.is_full:
-            idlest = min(self._captures, key=lambda key: self._captures[key].last_call)
-            if self._calls - self._captures[idlest].last_call > MAX_IDLE_CALLS:
-                del self._captures[idlest]
+            # From a copy, since a capture may be forgotten at any moment.
+            for key, capture in self._captures.copy().items():
+                if self._calls - capture.last_call > MAX_IDLE_CALLS:
+                    self._captures.pop(key, None)
         return not self.is_full
+
+
+def _forget(piece: weakref.ref[CapturedPiece], key: Hashable, _: object) -> None:
+    """Dynamo keeps a piece for as long as the model's class, and so past the model itself."""
+    # Destroying a graph would end a capture that is under way.
+    if (alive := piece()) and not torch.cuda.is_current_stream_capturing():
+        alive._captures.pop(key, None)

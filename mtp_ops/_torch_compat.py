@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import ctypes
 import datetime
 import threading
 from collections.abc import Callable
@@ -33,10 +34,16 @@ def current_stream_id(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
-def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
-    """What ``capture_end`` leaves undone, on some versions, when the capture has failed."""
-    with contextlib.suppress(RuntimeError):
+def abandon_capture(graph: torch.cuda.CUDAGraph, device_index: int, pool: Any) -> None:
+    """Gives up the hold on its pool that a graph keeps when ``capture_end`` has failed.
+
+    The graph object, which then owns no memory, is never destroyed, not even at exit: older
+    versions keep pointers to it, and newer ones would give the hold up a second time.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
+    with contextlib.suppress(RuntimeError):  # newer versions have done this
         torch._C._cuda_endAllocateToPool(device_index, pool)
+    torch._C._cuda_releasePool(device_index, pool)
 
 
 def version(tensor: Tensor) -> int:

@@ -1,11 +1,14 @@
 """A low-bit copy is built once, shared, never stale, and freed with its weight."""
 
 import gc
+import threading
 import weakref
 
 import pytest
+import ranks
 import simulated_graphs
 import torch
+from checkpoints import PROMPTS, checkpoint, load
 from hard_heads import copy_of
 from heads import compiled
 from oracle import assert_same
@@ -13,7 +16,8 @@ from torch import nn
 
 import compile_passes
 import mtp_ops
-from mtp_ops import ScreenedHead
+from mtp_ops import ScreenedHead, _torch_compat
+from mtp_ops.ops import _capture, _screen_store
 from mtp_ops.ops._screen_copy import LowBitCopy
 
 ROWS, WIDTH = 1500, 64
@@ -157,14 +161,146 @@ def test_a_copy_outlives_its_head_but_not_its_weight(device):
     assert codes() is None
 
 
-def test_a_write_through_data_needs_a_refresh(device):
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("use", ["class", "option"])
+def test_a_write_through_data_is_answered_from_the_weight(monkeypatch, builds, device, use, bits):
+    if device == "cpu":
+        simulated_graphs.install(monkeypatch)
+    layer, hidden = layer_and_hidden(device)
+    run = compiled(lambda hidden: layer(hidden).argmax(-1), screen=f"int{bits}")
+    if use == "class":
+        run = ScreenedHead(layer.weight, bits=bits).argmax
+    with compile_passes.record() as report:
+        for _ in range(3):
+            run(hidden)
+    assert report.captures == (use == "option")
+    layer.weight.data.copy_(torch.randn(ROWS, WIDTH))
+    for rebuilds in (0, 1, 1):
+        assert_same(run(hidden), mtp_ops.lm_head_argmax(hidden, layer.weight))
+        assert len(builds) == 1 + rebuilds
+    assert not copy_of(layer.weight, bits).stale
+
+
+def test_a_refresh_finds_a_write_to_a_row_that_no_call_checks(device):
     layer, hidden = layer_and_hidden(device)
     head = ScreenedHead(layer.weight)
-    layer.weight.data.neg_()
-    expected = mtp_ops.lm_head_argmax(hidden, layer.weight)
-    assert not torch.equal(head.argmax(hidden), expected)
+    assert 1234 not in head.argmax(hidden)
+    layer.weight.data[1234] = hidden[0]
+    assert head.argmax(hidden)[0] != 1234
     head.refresh()
-    assert_same(head.argmax(hidden), expected)
+    assert head.argmax(hidden)[0] == 1234
+
+
+def screening_decoder(capturing):
+    """Its captured steps are not compiled, so the copy that they would read is made here."""
+    decoder = capturing(checkpoint("llama"), dtype=torch.bfloat16, verify_screen="int8")
+    ScreenedHead(decoder.model.lm_head.weight)
+    decoder.generate(PROMPTS, 3)
+    return decoder, decoder.model.lm_head.weight
+
+
+def test_a_generation_finds_any_write_and_keeps_its_graphs(capturing, builds):
+    decoder, weight = screening_decoder(capturing)
+    graphs = dict(decoder._engine().graphs)
+    writes = [
+        lambda data: data.view(torch.int16)[5, 9:10].bitwise_xor_(1),
+        lambda data: data[3:5].copy_(data[3:5].flip(0)),
+        lambda data: data[3].copy_(data[3].roll(2)),
+    ]
+    for count, write in enumerate(writes, 2):
+        write(weight.data)
+        for _ in range(2):
+            decoder.generate(PROMPTS, 3)
+            assert len(builds) == count
+    assert graphs and decoder._engine().graphs == graphs
+
+
+def return_to_the_same_address(weight):
+    """As an offloaded weight may: in another storage, so that the old one's copies are freed."""
+    weight.data = torch.from_dlpack(weight.data)
+
+
+def test_graphs_do_not_outlive_the_copy_that_they_read(capturing):
+    decoder, weight = screening_decoder(capturing)
+    engine = decoder._engine()
+    graphs = dict(engine.graphs)
+    return_to_the_same_address(weight)
+    decoder.generate(PROMPTS, 3)
+    assert decoder._engine() is engine and engine.graphs.keys() == graphs.keys()
+    assert graphs and not any(engine.graphs[key] is graph for key, graph in graphs.items())
+
+    stream = decoder.stream(PROMPTS, 9)
+    next(stream)
+    return_to_the_same_address(weight)
+    with pytest.raises(RuntimeError, match="the model has since been moved"):
+        next(stream)
+
+
+def _one_rank_moves(mesh, folder):
+    _capture.lane = lambda device: simulated_graphs.CALLING_LANE
+    config = mtp_ops.SpeculativeConfig(max_draft_len=2, verify_screen="int8")
+    decoder = mtp_ops.SpeculativeDecoder.from_pretrained(
+        folder, config, device="cpu", compile=False, device_mesh=mesh
+    )
+    engine = decoder._engine()
+    engine.captures = True
+    tokens, graphs = decoder.generate(PROMPTS, 3).tokens, dict(engine.graphs)
+    if mesh.get_local_rank() == 1:
+        return_to_the_same_address(engine._watched[0])
+    assert decoder.generate(PROMPTS, 3).tokens == tokens
+    assert decoder._engine() is engine
+    assert graphs and not any(engine.graphs[key] is graph for key, graph in graphs.items())
+
+
+@pytest.mark.slow
+def test_all_ranks_drop_their_graphs_when_one_must():
+    ranks.run(2, _one_rank_moves, checkpoint("llama"))
+
+
+@pytest.mark.cuda
+def test_the_decoders_text_follows_writes_that_torch_does_not_count():
+    settings = {"device": "cuda", "compile": True, "dtype": torch.bfloat16}
+    ours = load(checkpoint("llama"), **settings, draft_screen="int4", verify_screen="int8")
+    plain = load(checkpoint("llama"), **settings)
+
+    def favour_one_row(weight):
+        weight.data[5] = 8 * weight.data[texts[-1][0][-1]]
+
+    def offload_and_negate(weight):
+        return_to_the_same_address(weight)
+        weight.data.neg_()
+
+    texts = []
+    for write in (lambda _: None, favour_one_row, offload_and_negate):
+        for decoder in (ours, plain):
+            write(decoder.model.lm_head.weight)
+        texts.append(plain.generate(PROMPTS, 9).tokens)
+        for _ in range(2):
+            assert ours.generate(PROMPTS, 9).tokens == texts[-1]
+    assert texts[0] != texts[1] != texts[2]
+
+
+@pytest.mark.parametrize("rebuild", ["refresh", "write", "calibration", "first copy"])
+def test_a_build_waits_for_a_capture_which_can_still_reach_its_copies(monkeypatch, builds, rebuild):
+    layer, hidden = layer_and_hidden("cpu")
+    head = ScreenedHead(layer.weight)
+    jobs = {
+        "refresh": head.refresh,
+        "write": lambda: (layer.weight.detach().neg_(), head.argmax(hidden)),
+        "calibration": lambda: ScreenedHead(layer.weight, calibration=hidden),
+        "first copy": lambda: ScreenedHead(layer.weight, bits=4),
+    }
+    lock, asked = _torch_compat.compile_lock(), threading.Event()
+    monkeypatch.setattr(_torch_compat, "compile_lock", lambda: asked.set() or lock)
+    thread = threading.Thread(target=jobs[rebuild], daemon=True)
+    with lock:  # as a capture holds it
+        thread.start()
+        assert asked.wait(60)
+        assert _screen_store._LOCK.acquire(timeout=60)
+        _screen_store._LOCK.release()
+        assert len(builds) == 1
+    thread.join()
+    assert len(builds) == 2
 
 
 def test_a_weight_that_cannot_be_watched_is_not_screened(device):
@@ -252,6 +388,24 @@ def test_the_users_own_graph_is_valid_after_a_refresh():
         graph.replay()
         assert_same(tokens, mtp_ops.lm_head_argmax(hidden, layer.weight))
         assert (union == ROWS) == (value != value)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_users_own_graph_answers_from_a_changed_weight(bits):
+    layer, hidden = layer_and_hidden("cuda")
+    head, graph = ScreenedHead(layer.weight, bits=bits), torch.cuda.CUDAGraph()
+    head.argmax(hidden)
+    with torch.cuda.graph(graph):
+        tokens, counts = head.argmax(hidden), head.survivors(hidden).per_token
+    for _ in range(2):
+        _load(layer)
+        graph.replay()
+        assert_same(tokens, mtp_ops.lm_head_argmax(hidden, layer.weight))
+        assert counts.min() == ROWS
+    head.refresh()
+    graph.replay()
+    assert counts.max() < ROWS
 
 
 @pytest.mark.cuda

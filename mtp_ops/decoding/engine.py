@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from mtp_ops import _torch_compat
+from mtp_ops.decoding import caller
 from mtp_ops.decoding.acceptors import Acceptor
 from mtp_ops.decoding.compiling import EAGER, Compiler
 from mtp_ops.decoding.config import SpeculativeConfig
@@ -68,6 +68,7 @@ class Engine:
         heads = [target.head_weights, *(module.head_weights for module in modules)]
         weights = {id(weight): weight for head in heads for weight in head}
         self._watched = list(weights.values()) if any(screens) else []
+        self._memories: list[int | None] = []  # of those weights, when the graphs were captured
         self._run = (
             EAGER
             if compile_options is None
@@ -80,16 +81,30 @@ class Engine:
         )
         if self.captures and target.why_not_captured:
             self.captures = False
-            message = f"Steps will run without CUDA graphs, because {target.why_not_captured}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            caller.warn(f"Steps will run without CUDA graphs, because {target.why_not_captured}.")
         self._rows: dict[int, Rows] = {}
         self._padded: dict[int, tuple[Prompts, Pack]] = {}
-        self.graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self.graphs: dict[Hashable, _capture.Graph] = {}
         self._uncapturable: set[Hashable] = set()
         self._pool = _capture.Pool()
         self._lock = lock
         self.owner: object = None  # the generation whose state the caches hold
         self._stream: torch.cuda.Stream | None = None
+        self.closed = False
+
+    def close(self) -> None:
+        """Frees the caches, graphs and pools, and lets go of the model, which a stream that is
+        still held would keep alive through this object. That stream raises at its next step.
+        """
+        with self._lock, _interrupts.deferred():
+            if self.closed:
+                return
+            self.closed = True
+            for held in (self.graphs, self._rows, self._padded, self._watched):
+                held.clear()
+            del self.passes, self._caches, self._run, self._pool
+            if self.device.type == "cuda":
+                _capture.release_memory(self.device.index)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -102,6 +117,8 @@ class Engine:
             torch.autocast(self.device.type, enabled=False),
             torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext(),
         ):
+            if self.closed:
+                raise RuntimeError("this stream cannot go on, because its decoder has been closed")
             if on_gpu and (stream := torch.cuda.current_stream()) != self._stream:
                 self._move_to(stream)
             yield
@@ -129,6 +146,8 @@ class Engine:
 
     def assign(self, slots: int, capacity: int) -> None:
         """At least this much room for a new generation. Graphs last unless memory has to move."""
+        if self._watched:
+            self._follow_screened_weights()
         with _interrupts.deferred():  # or graphs could outlive the pools that they write
             if self.passes.drafter.widen_pools(slots):
                 self.graphs.clear()
@@ -137,6 +156,14 @@ class Engine:
             self.resize(slots, capacity)
         for cache in self._caches:
             cache.divide(slots)
+
+    def _follow_screened_weights(self) -> None:
+        """A copy is freed with its weight's memory, also if the weight returns to its address."""
+        memories = [_screen_store.verify(weight) for weight in self._watched]
+        [moved] = self.peers.most("checking the screens", memories != self._memories)
+        if moved:
+            self.graphs.clear()
+        self._memories = memories
 
     def resize(self, slots: int, capacity: int) -> None:
         """If this fails, the caches are left empty, so that they hold no memory and are alike."""
@@ -184,8 +211,8 @@ class Engine:
         run = functools.partial(self.passes.step, self._run, rows, accept, reach)
         if not self.captures:
             return run()
-        for weight in self._watched:
-            _screen_store.watch(weight)
+        if [_screen_store.watch(weight) for weight in self._watched] != self._memories:
+            raise RuntimeError("this stream cannot go on, because the model has since been moved")
         self._replay(("step", len(rows.tokens), reach, accept), run)
 
     def _replay(self, key: tuple[Hashable, ...], run: Callable[[], None]) -> None:
@@ -206,8 +233,9 @@ class Engine:
         except RuntimeError as error:
             if not alone:
                 raise  # ranks must capture alike
-            # Any other fault would recur at each shape, and each failure costs a pool.
+            if not self.graphs:
+                self._pool = _capture.Pool()  # frees what the attempt took
+            # Any other fault would recur at each shape.
             self._uncapturable.add(key if isinstance(error, torch.OutOfMemoryError) else kind)
             cause = _capture.cause_of(error)
-            message = f"A pass will run without CUDA graphs, because its capture failed: {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            caller.warn(f"A pass will run without CUDA graphs, because its capture failed: {cause}")

@@ -1,20 +1,18 @@
 """CUDA graph capture, for the backend and the decoder alike."""
 
+import collections
 import contextlib
-import functools
 import gc
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mtp_ops import _torch_compat
 from mtp_ops.ops import _interrupts, _support
-
-# Never freed: the allocator keeps pointers to a graph whose capture failed.
-_FAILED: list[torch.cuda.CUDAGraph] = []
 
 
 class Pool:
@@ -23,40 +21,75 @@ class Pool:
     def __init__(self) -> None:
         self.handle: Any = None
         self.anchors: list[torch.cuda.CUDAGraph] = []  # torch frees a pool that has no graph
+        self.lane: Lane | None = None
+
+
+class Graph(NamedTuple):
+    """Keeps its pool alive, and through that its lane."""
+
+    captured: torch.cuda.CUDAGraph
+    pool: Pool
+
+    def replay(self) -> None:
+        self.captured.replay()
+
+
+class _Workspace:
+    """A stream to capture on, and the pool in which its cuBLAS workspaces lie.
+
+    torch keeps those for each stream that has used cuBLAS, and cannot free just one stream's. So
+    this passes from a lane that has ended to the next one.
+    """
+
+    def __init__(self, device: int) -> None:
+        self.stream = _private_stream(device)
+        self.pool = Pool()
+        self.replayed_on: int | None = None  # the id of a stream
+
+
+_SPARE_WORKSPACES: dict[int, list[_Workspace]] = collections.defaultdict(list)  # by device
 
 
 class Lane:
     """The graphs that replay on one stream. They never overlap, so they can share memory."""
 
-    def __init__(self, device: int) -> None:
-        self.device = device
+    def __init__(self, device: int, stream_id: int) -> None:
+        self.device, self._stream_id = device, stream_id
         # Held from copying in to copying out, since any replay may overwrite the pool.
         self.lock = threading.RLock()
-        self._capture_stream = _private_stream(device)
-        # Never freed, because every graph here uses the cuBLAS workspaces that lie in it.
-        self._pool = Pool()
+        self._shared_pool: Callable[[], Pool | None] = lambda: None
+        spares = _SPARE_WORKSPACES[device]
+        self._workspace = spares.pop() if spares else _Workspace(device)
+        self._capture_stream = self._workspace.stream
+        weakref.finalize(self, spares.append, self._workspace)
 
     def capture(
         self, run: Callable[..., Any], args: Sequence[Any], pool: Pool | None = None
-    ) -> tuple[torch.cuda.CUDAGraph, Any]:
-        """Into the lane's own pool, unless one is given."""
+    ) -> tuple[Graph, Any]:
+        """Graphs that are given no pool share one, which lasts as long as any of them."""
         # Compiling waits for the whole device, and the random generator has one flag for all
         # captures. So no other thread may do either meanwhile. Ctrl-C at either end would leave the
         # stream capturing.
         with _torch_compat.compile_lock(), self.lock, _interrupts.deferred():
+            if self._workspace.replayed_on not in (None, self._stream_id):
+                torch.cuda.synchronize(self.device)  # the last lane's replays may still run
+            self._workspace.replayed_on = self._stream_id
+            if pool is None:
+                pool = self._shared_pool() or Pool()
+                self._shared_pool = weakref.ref(pool)
+            pool.lane = self
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._attempt(run, args, pool)
             torch.cuda.empty_cache()  # which the allocator cannot do during a capture
             return self._attempt(run, args, pool)
 
     def _attempt(
-        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool | None
-    ) -> tuple[torch.cuda.CUDAGraph, Any]:
-        if pool is None:
-            return self._capture(run, args, self._pool)
+        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool
+    ) -> tuple[Graph, Any]:
         self._use_cublas()  # a thread's first use cannot be captured
-        _with_workspaces = self._capture(self._use_cublas, (), self._pool)
-        return self._capture(run, args, pool)
+        _with_workspaces = self._capture(self._use_cublas, (), self._workspace.pool)
+        graph, results = self._capture(run, args, pool)
+        return Graph(graph, pool), results
 
     def _use_cublas(self) -> None:
         square = torch.zeros(16, 16, dtype=torch.float16, device=f"cuda:{self.device}")
@@ -105,8 +138,7 @@ class Lane:
         try:
             _end_even_if_empty(graph)
         except RuntimeError:
-            _FAILED.append(graph)
-            _torch_compat.stop_allocating_to_pool(self.device, pool.handle)
+            _torch_compat.abandon_capture(graph, self.device, pool.handle)
             # Now, because the random generator refuses to run until some capture has ended well.
             self._start(pool)
             raise
@@ -137,11 +169,21 @@ def _private_stream(device: int) -> torch.cuda.Stream:
         return torch.cuda.ExternalStream(_support.extension.create_stream(device), device)
 
 
+def release_memory(device: int) -> None:
+    """Hands the pools that have ended back to the driver, with the rest of torch's cache."""
+    with _torch_compat.compile_lock():  # or this would spoil another thread's capture
+        torch.cuda.synchronize(device)  # a replay may still run
+        torch.cuda.empty_cache()
+
+
+_LANES: weakref.WeakValueDictionary[tuple[int, int], Lane] = weakref.WeakValueDictionary()
+_LANES_LOCK = threading.Lock()
+
+
 def lane(device: int) -> Lane:
-    """Of the device's current stream."""
-    return _lane_of_stream(device, _torch_compat.current_stream_id(device))
-
-
-@functools.cache
-def _lane_of_stream(device: int, stream_id: int) -> Lane:
-    return Lane(device)
+    """Of the device's current stream. It lasts as long as any pool that it has captured into."""
+    key = device, _torch_compat.current_stream_id(device)
+    with _LANES_LOCK:
+        if (found := _LANES.get(key)) is None:
+            found = _LANES[key] = Lane(*key)
+    return found
