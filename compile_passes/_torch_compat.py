@@ -64,7 +64,13 @@ def compile_with_inductor(
 ) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx  # takes seconds, so not on import
 
-    return typing.cast(Callable[..., Any], compile_fx(module, inputs, config_patches=options))
+    # On 2.11 the caches' key says whether autocast is on, but not for which device or dtype.
+    autocast = [
+        (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")
+    ]
+    config: Any = torch.compiler.config
+    with config.patch(cache_key_tag=f"{config.cache_key_tag}{autocast}"):
+        return typing.cast(Callable[..., Any], compile_fx(module, inputs, config_patches=options))
 
 
 def inductor_option_names() -> list[str]:
