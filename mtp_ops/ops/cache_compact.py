@@ -21,7 +21,8 @@ def cache_compact(
     ``cache`` is one tensor or a list, such as every layer's keys and values. Each is
     ``[slots, capacity]`` and up to two more dimensions, with any dtype and strides. ``slots`` and
     ``past_lens`` are ``[B]``, and ``accepted_nodes`` is :func:`tree_accept`'s. A slot or an entry
-    outside the cache is skipped, and so is a node that is not above its j, such as -1.
+    outside the cache is skipped, and so is a node that is not above its j, such as -1. A tensor
+    that is listed twice, as by layers that share their cache, is compacted once.
     """
     caches = list(cache) if isinstance(cache, list | tuple) else [cache]
     _checks.tensors(**{f"cache[{index}]": each for index, each in enumerate(caches)})
@@ -58,12 +59,29 @@ def _checked(
     return _Call(slots, past_lens, accepted_nodes, cache)
 
 
+def _distinct(caches: Sequence[Tensor]) -> list[Tensor]:
+    """A second round of moves over the same memory would overwrite accepted entries."""
+    firsts: dict[int, int] = {}  # by address
+    for index, cache in enumerate(caches):
+        first = firsts.setdefault(cache.data_ptr(), index) if cache.numel() else index
+        if first != index and _view_of(caches[first]) != _view_of(cache):
+            raise ValueError(
+                f"cache[{first}] and cache[{index}] overlap; pass one tensor that covers both"
+            )
+    return [caches[index] for index in firsts.values()]
+
+
+def _view_of(cache: Tensor) -> tuple[object, ...]:
+    return cache.dtype, cache.shape, cache.stride()
+
+
 def _reference(call: _Call) -> None:
+    caches = _distinct(call.caches)
     if not call.nodes.numel():
         return
     places = torch.arange(call.nodes.shape[1], device=call.nodes.device)
     slots, past = call.slots.long()[:, None], call.past_lens.long()[:, None]
-    for cache in (each for each in call.caches if each.numel()):
+    for cache in caches:
         size, capacity = cache.shape[:2]
         moves = (slots >= 0) & (slots < size) & (past >= 0) & (past < capacity)
         moves = moves & (call.nodes > places) & (call.nodes < capacity - past)
@@ -87,7 +105,7 @@ def _layout(cache: Tensor) -> Any:
 
 
 def _kernel(call: _Call) -> None:
-    caches = [cache for cache in call.caches if cache.numel()]
+    caches = _distinct(call.caches)
     if not caches or not call.nodes.numel():
         return
     addresses, layouts = [cache.data_ptr() for cache in caches], list(map(_layout, caches))
