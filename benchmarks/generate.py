@@ -11,68 +11,27 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import models
 import timing
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 
+import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.mtp_module import MtpModule
 
 DRAFTS = 3
 SKIPPED_STEPS, TIMED_STEPS = 4, 48
 READ_BYTES = 4 << 30
-MODELS: dict[str, dict[str, Any]] = {
-    "llama-3-8b": {
-        "model_type": "llama",
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 8192,
-    },
-    # Its real widths, with 4 of 61 layers and 32 of 256 experts.
-    "deepseek-v3-cut": {
-        "model_type": "deepseek_v3",
-        "num_hidden_layers": 4,
-        "first_k_dense_replace": 1,
-        "n_routed_experts": 32,
-    },
-}
 SCREENS: dict[str, dict[str, Any]] = {
     "off": {},
     "drafts": {"draft_screen": "int4"},
     "both": {"draft_screen": "int4", "verify_screen": "int8"},
 }
 ROWS = ["1x512", "1x5000", "8x512", "8x5000", "32x512"]
-
-
-def random_model(name: str, **changes: int) -> Any:
-    torch.cuda.empty_cache()  # or weights would be carved from a free block, and keep it reserved
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(**MODELS[name] | changes, num_mtp_layers=1, eos_token_id=None)
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-
-def random_module(build: Callable[[], Any]) -> Any:
-    # Without fp32 weights first, whose gaps in torch's allocator would count as extra memory.
-    with torch.device("meta"):
-        module = build().eval()
-    for weight in module.parameters():
-        weight.data = weight.bfloat16()
-    module.to_empty(device="cuda")
-    for weight in module.parameters():
-        weight.normal_(std=0.02) if weight.dim() > 1 else weight.fill_(1)
-    for bias in module.buffers():
-        bias.zero_()
-    return module
 
 
 def bytes_per_microsecond() -> float:
@@ -94,17 +53,18 @@ def bytes_in_a_step(
 
     depth = config.max_draft_len
     decoder = SpeculativeDecoder(model, config, mtp_modules=[module], compile=False)
-    steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (depth + 1))
-    next(steps)
     parts = [*model.model.layers.modules(), *module.modules(), model.model.norm, model.lm_head]
     weighted = [part for part in parts if list(part.parameters(recurse=False))]
     hooks = [part.register_forward_pre_hook(count) for part in weighted]
+    steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (depth + 1))
+    next(steps)
+    read = 0  # the prefill is no step
     for _ in range(SKIPPED_STEPS):
         next(steps)
+    passes = decoder._engine().passes
     for hook in hooks:
         hook.remove()
 
-    passes = decoder._engine().passes
     entry_bytes = 2 * sum(heads * size for heads, size in passes.target.layers[0].entry_shapes)
     length = len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2
     cached = len(prompts) * length * (len(passes.target.layers) + depth) * entry_bytes
@@ -149,8 +109,11 @@ def measure(
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     decoder = SpeculativeDecoder(model, config, mtp_modules=[module], compile_options=options)
-    tokens = decoder.generate(prompts, 16).tokens
+    with compile_passes.record() as report:
+        tokens = decoder.generate(prompts, 16).tokens
     first_call = time.perf_counter() - start
+    assert any(key[0] == "step" for key in decoder._engine().graphs), "no step was captured"
+    assert report.fusions or "fusions" in options, "none of our kernels ran"
     time_steps(decoder, prompts)
     prefills, steps = zip(*(time_steps(decoder, prompts) for _ in range(3)), strict=True)
     passes = decoder._engine().passes
@@ -204,7 +167,10 @@ def use_mtp_step(model: Any, module: MtpModule, length: int) -> float:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
+    parser.add_argument(
+        "--model", default="mimo-7b", help=f"{', '.join(models.CONFIGS)}, or a model's folder"
+    )
+    parser.add_argument("--stored", action="store_true", help="read that folder's weights")
     parser.add_argument("--rows", nargs="+", default=ROWS, metavar="BATCHxPROMPT")
     parser.add_argument("--fusions", nargs="*", help="the backend's option; default: all")
     parser.add_argument("--screens", nargs="+", choices=SCREENS, default=["off"])
@@ -214,8 +180,8 @@ def main() -> None:
     results = timing.Results(arguments.json)
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
     bandwidth = bytes_per_microsecond()
-    model = random_model(arguments.model)
-    module = random_module(lambda: MtpModule(model))
+    torch.manual_seed(0)
+    model, module = models.load(arguments.model, stored=arguments.stored)
     options = {} if arguments.fusions is None else {"fusions": arguments.fusions}
     # Screens last, since a copy stays in memory with its weight.
     for screens, row in itertools.product(

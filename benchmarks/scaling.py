@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import generate
+import models
 import timing
 import torch
 import tree
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.mtp_module import MtpModule
 
 FACTOR = 10
 NEW_TOKENS = 32
@@ -36,10 +36,7 @@ def time_calls(decoder: SpeculativeDecoder, prompts: list[list[int]]) -> float:
 
 
 def measure(size: Size, layers: int, config: SpeculativeConfig) -> dict[str, float]:
-    model = generate.random_model(
-        "llama-3-8b", num_hidden_layers=layers, vocab_size=size.vocabulary
-    )
-    module = generate.random_module(lambda: MtpModule(model))
+    model, module = models.load("llama-3-8b", num_hidden_layers=layers, vocab_size=size.vocabulary)
     decoder = SpeculativeDecoder(model, config, mtp_modules=[module])
     prompts = torch.randint(size.vocabulary, (size.batch, size.prompt)).tolist()
     generate.check(decoder, prompts[-1], decoder.generate(prompts, NEW_TOKENS, []).tokens[-1])

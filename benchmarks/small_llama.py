@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.mtp_module import MtpModule
-from mtp_ops.hf.mtp_weights import save_with_mtp
+from mtp_ops.hf.saving import save_checkpoint
 
 VOCABULARY, WIDTH = 4096, 512
 SEQUENCES, SEQUENCE_TOKENS = 64, 512
@@ -100,7 +100,7 @@ def train(tokens: Tensor, layers: int, seconds: float, folder: Path) -> None:
             start = time.monotonic()
     epochs = updates * SEQUENCES * SEQUENCE_TOKENS / len(tokens)
     print(f"{updates} updates, {epochs:.1f} times over {len(tokens)} tokens")
-    save_with_mtp(model.bfloat16(), [module], folder)
+    save_checkpoint(model.bfloat16(), [module], folder)
 
 
 def measure(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import generate
+import models
 import timing
 import tokens_per_step
 import torch
@@ -21,6 +22,7 @@ from torch import Tensor
 import mtp_ops
 from mtp_ops import SpeculativeConfig
 from mtp_ops.decoding.tree_shapes import DynamicShape
+from mtp_ops.hf import weights
 from mtp_ops.hf.eagle_module import EagleLayout, EagleModule
 
 PARTS = ("bookkeeping", "logits", "step", "acceptance")
@@ -166,19 +168,23 @@ def measure_logits(results: timing.Results) -> None:
         results.add(row)
 
 
-def random_eagle3(target: Any) -> EagleModule:
+def random_eagle3(model: Any) -> EagleModule:
+    target = model.config
     layers, config = target.num_hidden_layers, copy.deepcopy(target)
     config.num_hidden_layers = 1
     taps = (2, layers // 2, layers - 3)
     layout = EagleLayout(config, target.hidden_size, taps, DRAFT_VOCABULARY, has_d2t=True)
-    return generate.random_module(lambda: EagleModule(layout))
+    with torch.device("meta"):
+        module = EagleModule(layout)
+    weights.materialise_drafter(module, weights.Random(), model)
+    return module
 
 
 def measure_steps(results: timing.Results, rows: list[str]) -> None:
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
     bandwidth = generate.bytes_per_microsecond()
-    model = generate.random_model("llama-3-8b")
-    module = random_eagle3(model.config)
+    model = models.load("llama-3-8b")[0]
+    module = random_eagle3(model)
     for row in rows:
         shape, _, nodes = row.rpartition("x")
         chain = int(nodes) == DEPTH + 1

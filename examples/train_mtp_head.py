@@ -29,7 +29,7 @@ from transformers import AutoTokenizer, DynamicCache
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.loading import load_model
 from mtp_ops.hf.mtp_module import MtpModule
-from mtp_ops.hf.mtp_weights import save_with_mtp
+from mtp_ops.hf.saving import save_checkpoint
 from mtp_ops.hf.target import family_in
 
 WRITING_SHARE = 0.75
@@ -190,7 +190,7 @@ def save(model: Any, tokenizer: Any, module: MtpModule, dtype: torch.dtype, fold
     spare = save_head_alone(model, module, folder)
     whole = spare / "checkpoint"
     try:
-        save_with_mtp(model.to(dtype), [module], whole)
+        save_checkpoint(model.to(dtype), [module], whole)
         tokenizer.save_pretrained(whole)
         # With config.json last, an interrupted run leaves nothing that passes for a checkpoint.
         names = sorted((file.name for file in whole.iterdir()), key="config.json".__eq__)

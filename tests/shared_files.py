@@ -38,3 +38,7 @@ def _vectors(file, op):
     chosen = [(case["inputs"], case["expected"]) for case in cases if case["op"] == op]
     assert chosen
     return chosen
+
+
+def release(name, file):
+    return _find("releases", name, file)

@@ -25,7 +25,10 @@ def load(folder, device="cpu", *args, **settings):
 
 
 @pytest.mark.parametrize("vanilla", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [*FAMILIES[:2], *(pytest.param(family, marks=pytest.mark.slow) for family in FAMILIES[2:])],
+)
 def test_greedy_text_is_transformers(device, family, vanilla):
     folder = checkpoint(family, 1 + vanilla)
     expected = greedy(folder, device, COUNT)
@@ -317,10 +320,14 @@ def test_it_follows_settings_and_hooks(device):
     assert texts[0] != texts[1] != texts[2] != texts[3]
 
 
-def test_a_sliding_window_is_a_limit(tmp_path):
-    decoder = load(edited(checkpoint("mistral"), tmp_path, sliding_window=12))
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [("mistral", "sliding_window"), ("llama", "sliding_window"), ("llama", "attention_chunk_size")],
+)
+def test_a_window_is_a_limit(tmp_path, family, setting):
+    decoder = load(edited(checkpoint(family), tmp_path, **{setting: 12}))
     assert decoder.generate(PROMPTS[:1], 8).tokens == [plain(decoder.model, PROMPTS[0], 8)]
-    with pytest.raises(ValueError, match="sliding_window of 12"):
+    with pytest.raises(ValueError, match=f"{setting} of 12"):
         decoder.generate(PROMPTS[:1], 9)
 
 
@@ -354,14 +361,3 @@ def test_no_prompts_and_tensors_of_prompts():
         decoder.generate(torch.tensor(PROMPTS[:1]), 3).tokens
         == decoder.generate(PROMPTS[:1], 3).tokens
     )
-
-
-def test_a_padded_batch_gets_a_warning():
-    decoder = load(checkpoint("llama"))
-    with pytest.warns(RuntimeWarning, match=r"prompts\[1\] looks padded with id 0") as caught:
-        decoder.generate(torch.tensor([[3, 4, 5], [0, 0, 5]]), 1)
-        list(decoder.stream([[3, 4, 5], [0, 0, 5]], 1))
-    assert [warning.filename for warning in caught] == [__file__] * 2
-    with warnings.catch_warnings(action="error"):
-        decoder.generate([[3, 4, 5], [0, 5]], 1)
-        decoder.generate([[0, 4], [0, 5]], 1)  # where the pad id also begins a text

@@ -1,10 +1,12 @@
 import json
 import logging
+import shutil
 import subprocess
 import sys
 import warnings
 
 import pytest
+import releases
 import shared_files
 import torch
 from checkpoints import MTP, PROMPTS, checkpoint, edited, greedy, load, plain
@@ -90,17 +92,142 @@ def test_a_loaded_model_and_a_head_from_elsewhere(tmp_path):
     assert model.model.layers[1].self_attn.layer_idx == 1
 
 
-def test_unused_weights_are_named_unless_they_are_mtps(tmp_path):
+def test_unused_weights_are_refused_unless_no_model_reads_them(tmp_path):
     source, extra = checkpoint("llama", 2), "model.layers.0.self_attn.q_proj.bias"
+    harmless = ("model.layers.0.self_attn.rotary_emb.inv_freq", "v_head.summary.weight")
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         load(source, drafts=0)
+        load(edited(source, tmp_path, lambda t: t.update({n: torch.ones(8) for n in harmless})))
         mtp_ops.SpeculativeDecoder(load(source, dtype=torch.bfloat16).model, compile=False)
-    with pytest.warns(RuntimeWarning, match=f"not used: {extra}$"):
+    with pytest.raises(ValueError, match=f"no place for: {extra}$"):
         load(edited(source, tmp_path, lambda t: t.update({extra: torch.ones(64)})))
-    with pytest.warns(RuntimeWarning, match="not used: logit_scale$"):
+    with pytest.raises(ValueError, match=r"no place for: logit_scale$"):
         load(edited(source, tmp_path / "a", lambda t: t.update(logit_scale=torch.ones(1))))
-    with pytest.warns(RuntimeWarning, match=r"not used: model\.layers\.1\."):
+    with pytest.raises(ValueError, match=r"no place for: model\.layers\.1\."):
         load(edited(source, tmp_path / "b", num_hidden_layers=1), drafts=0)
+
+
+def copied_release(folder, family="mimo"):
+    return shutil.copytree(releases.release(family)[0], folder, dirs_exist_ok=True)
+
+
+def test_a_tensor_that_the_index_leaves_out_is_still_seen(tmp_path):
+    shard = copied_release(tmp_path, "llama") / "model-00001-of-00003.safetensors"
+    extra = {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}
+    save_file({name: t.clone() for name, t in load_file(shard).items()} | extra, shard)
+    with pytest.raises(ValueError, match=r"no place for: .*q_proj\.bias"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-100], "is not a whole safetensors file"),
+        (lambda data: b"", "is not a whole safetensors file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+    ],
+)
+def test_a_damaged_shard_is_named(tmp_path, damage, message):
+    shard = copied_release(tmp_path) / "model-00002-of-00003.safetensors"
+    shard.write_bytes(damage(shard.read_bytes()))
+    for drafts in (0, 3):
+        with pytest.raises(ValueError, match=f"{shard.name} .*{message}"):
+            load(tmp_path, drafts=drafts)
+
+
+def test_an_index_needs_only_its_weight_map(tmp_path):
+    index = copied_release(tmp_path) / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": json.loads(index.read_text())["weight_map"]}))
+    assert_same_weights(load(tmp_path).model, load(releases.release("mimo")[0]).model)
+    index.write_text('{"metadata": {}}')
+    with pytest.raises(ValueError, match=r"index\.json in .* needs a weight_map"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_as_editors_save_them(tmp_path, encoding):
+    (copied_release(tmp_path) / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    for file in tmp_path.glob("*.json"):
+        file.write_text(file.read_text() + "\r\n", encoding)
+    assert load(tmp_path).model.generation_config.eos_token_id == [7, 9]
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_json_that_does_not_parse_is_named(tmp_path, file):
+    (copied_release(tmp_path) / file).write_text('{"eos_token_id": [7, 9],}')
+    with pytest.raises(ValueError, match=f"^{file} in .* is not a JSON object"):
+        load(tmp_path)
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("stored", ["embedding", "head", "equal", "different", "no prefix"])
+def test_tied_weights_load_as_in_transformers(tmp_path, stored):
+    def edit(tensors):
+        head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+        for name in [name for name in tensors if name.startswith(MTP)]:
+            del tensors[name]
+        if stored == "equal":
+            tensors[head] = tensors[embedding].clone()
+        elif stored != "different":
+            del tensors[embedding if stored == "head" else head]
+        for name in list(tensors) if stored == "no prefix" else ():
+            tensors[name.removeprefix("model.")] = tensors.pop(name)
+
+    edited(checkpoint("llama"), tmp_path, edit, tie_word_embeddings=True)
+    ours = load(tmp_path, drafts=0).model
+    assert_same_weights(ours, AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert (ours.lm_head.weight is ours.model.embed_tokens.weight) == (stored != "different")
+
+
+@pytest.mark.parametrize("prefix", ["model.layers.0.", "model.layers.61.", "mtp.layers.0.", ""])
+def test_a_folder_with_the_mtp_layer_alone(tmp_path, prefix):
+    def keep_head(tensors):
+        head = {n.replace(MTP, prefix): t for n, t in tensors.items() if n.startswith(MTP)}
+        head["lm_head.weight"] = tensors["lm_head.weight"]
+        tensors.clear()
+        tensors.update(head)
+
+    source = checkpoint("deepseek_v3")
+    labels = {"model_type": "deepseek_mtp", "num_hidden_layers": 1, "num_nextn_predict_layers": 3}
+    decoder = load(source, speculative_model=edited(source, tmp_path, keep_head, **labels))
+    [ours], [expected] = decoder.mtp_modules, load(source).mtp_modules
+    assert_same_weights(ours, expected)
+
+
+def test_modules_load_in_the_order_of_their_numbers(tmp_path):
+    def renumber(tensors):
+        for name in list(tensors):
+            new = name.replace("layers.2.", "layers.9.").replace("layers.3.", "layers.10.")
+            tensors[new] = tensors.pop(name)
+
+    source = checkpoint("llama", 2)
+    decoder = load(source, speculative_model=edited(source, tmp_path, renumber))
+    for ours, expected in zip(decoder.mtp_modules, load(source).mtp_modules, strict=True):
+        assert_same_weights(ours, expected)
+
+
+def test_a_trained_head_beside_its_base_models_count(tmp_path):
+    folder = edited(checkpoint("llama"), tmp_path, num_nextn_predict_layers=2)
+    assert len(load(folder).mtp_modules) == 1
+
+
+def test_the_weights_do_not_follow_their_file(tmp_path):
+    stored = edited(checkpoint("llama"), tmp_path) / "model.safetensors"
+    decoder = load(tmp_path)
+    with stored.open("r+b") as file:
+        file.write(bytes(stored.stat().st_size))
+    assert decoder.generate(PROMPTS, 4).tokens == greedy(checkpoint("llama"), "cpu", 4)
+
+
+def test_an_adapter_beside_the_weights_is_applied(tmp_path):
+    import peft
+
+    base = AutoModelForCausalLM.from_pretrained(edited(checkpoint("llama"), tmp_path))
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, lora_alpha=64))
+    model.save_pretrained(tmp_path)
+    expected = [plain(model, prompt, 6) for prompt in PROMPTS]
+    assert load(tmp_path).generate(PROMPTS, 6).tokens == expected
+    assert expected != greedy(checkpoint("llama"), "cpu", 6)
 
 
 def test_a_model_from_a_subfolder_does_not_silently_get_the_roots_head(tmp_path):
@@ -161,7 +288,7 @@ def put(name, tensor):
     [
         (lambda t: t.pop(MTP + "hnorm.weight"), r"missing .*layers\.2\.hnorm\.weight"),
         (lambda t: t.pop(MTP + "mlp.experts.3.up_proj.weight"), r"missing .*experts\.3\.up_proj"),
-        (lambda t: t.pop("model.norm.weight"), r"lacks weights: model\.norm\.weight"),
+        (lambda t: t.pop("model.norm.weight"), r"missing .*: model\.norm\.weight"),
         (
             put("eh_proj.weight", torch.zeros(64, 64)),
             r"eh_proj\.weight has shape \[64, 64\].*\[64, 128\]",
@@ -176,7 +303,7 @@ def put(name, tensor):
         ),
         (
             lambda t: t.update({"lm_head.weight": t["lm_head.weight"].char()}),
-            r"lm_head\.weight is quantised as I8",
+            r"lm_head\.weight is quantised as torch\.int8",
         ),
         (put("eh_proj.weight_scale", torch.ones(1)), r"quantised .*weight_scale"),
         (put("eh_proj.weight", torch.zeros(64, 128).char()), r"quantised as torch\.int8"),
@@ -259,6 +386,7 @@ def test_a_cut_file_and_a_wrong_path(tmp_path):
         load(tmp_path / "absent")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installed", ["None", "types.SimpleNamespace(__version__='4.57.1')"])
 def test_the_ops_and_the_config_need_no_transformers(installed):
     code = f"""
@@ -291,6 +419,7 @@ def test_paths_may_start_with_a_tilde(monkeypatch, tmp_path):
         ({"dtype": "fp8"}, "dtype must be a float type.*got 'fp8'"),
         ({"dtype": torch.int8}, "dtype must be a float type"),
         ({"torch_dtype": "float32"}, "use dtype"),
+        ({"load_format": "pt"}, "load_format must be 'auto' or 'dummy', got 'pt'"),
         ({"torch_dtype": 0, "device_map": 0}, "device_map, torch_dtype; use device.*; use dtype"),
         ({"compile_options": {"split_ops": ["aten::mm"]}}, "cannot set split_ops"),
         ({"compile_options": {"triton.cudagraphs": False}}, "cannot set triton.cudagraphs"),

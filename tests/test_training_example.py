@@ -104,7 +104,7 @@ def test_the_head_outlives_a_failure_to_save_the_model(example, failure, capsys,
     def fail(*arguments):
         raise failure
 
-    monkeypatch.setattr(example.module, "save_with_mtp", fail)
+    monkeypatch.setattr(example.module, "save_checkpoint", fail)
     with pytest.raises(type(failure)):
         example.run()
     [kept] = re.findall("The head is kept in (.*);", capsys.readouterr().err)

@@ -89,8 +89,9 @@ class ReusedModule(Drafter):
         states = verdict.hidden
         if verdict.taps or verdict.nodes is not None:
             states = run(_kept_states, self.modules[0], verdict)
-        # Nothing reads a chain's flags again, but with them this shares the target's compilation.
-        finite = grid.finite if grid.tree is None else None
+        # Nothing reads the flags again, but with them a like layer shares the target's compilation.
+        alike = self.modules[0].layers[0].entry_shapes == self.target.layers[0].entry_shapes
+        finite = grid.finite if alike and grid.tree is None else None
         path = Grid(grid.starts, grid.positions[:, : self.depth + 1], grid.reach, finite=finite)
         hidden, positions = self._forward(run, 0, verdict.accepted, states, path)
         return self._draft(run, hidden, Grid(grid.starts, positions, grid.reach))

@@ -251,7 +251,7 @@ class SpeculativeDecoder:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model and this decoder's drafter, for :meth:`from_pretrained` to load."""
         with self._lock:
-            saving.save(self._model, self._mtp_modules, folder)
+            saving.save_checkpoint(self._model, self._mtp_modules, folder)
 
     def close(self) -> None:
         """Frees the caches and CUDA graphs for good. ``model`` can still be used."""
@@ -267,7 +267,7 @@ class SpeculativeDecoder:
             if self._closed:
                 raise RuntimeError("this decoder has been closed")
             peft_models.check(self._wrapper)
-            self._sharding.check_adapters(model)
+            self._sharding.check_adapters(getattr(model, "peft_config", None))
             model_checks.check_outer_calls(model)
         # Ranks must send the same kind of message, and capture their graphs at the same steps.
         if self._peers.count > 1:

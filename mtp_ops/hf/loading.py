@@ -14,7 +14,7 @@ from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafter_source import random_drafter, stored_drafter
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.sharding import Mode, Sharding
+from mtp_ops.hf.sharding import Sharding
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 LOAD_FORMATS = ("auto", "dummy")
@@ -33,7 +33,6 @@ def load(
     """All that the configs and the files' headers can show is checked before a weight is read."""
     family = target.family_in(folder)
     fill: weights.Fill
-    place = _CPU if sharding.mode is Mode.TENSOR_PARALLEL else device
     if load_format == "dummy":
         model = target.blank_model(folder, family, dtype)
         fill = weights.Random()
@@ -44,12 +43,13 @@ def load(
         load_drafter = stored_drafter(lambda: checkpoint, folder.hub_options, model, family, config)
         fill = target.stored_weights(checkpoint, model, family)
     sharding.check_model(model.config)
-    target.materialise(model, fill, place)
-    if load_format != "dummy" and folder.has_file(_ADAPTER_FILE):
-        # transformers applies an adapter that lies beside the weights.
+    # transformers applies an adapter that lies beside the weights, so we do too.
+    has_adapter = load_format != "dummy" and folder.has_file(_ADAPTER_FILE)
+    sharding.check_adapters(has_adapter)
+    target.materialise(model, fill, device, lambda layer: sharding.shard_layer(layer, model.config))
+    if has_adapter:
         model.load_adapter(folder.source, adapter_kwargs=dict(folder.hub_options))
     sharding.shard_model(model)
-    model.to(device)
     modules = load_drafter(model)
     sharding.shard_drafter(modules, model.config)
     return model, modules

@@ -71,9 +71,3 @@ class MtpSource:
 def blank_module(model: PreTrainedModel, layout: Layout) -> MtpModule:
     with torch.device("meta"):
         return MtpModule(model, layout)
-
-
-def save_with_mtp(model: PreTrainedModel, modules: list[MtpModule], folder: str) -> None:
-    from mtp_ops.hf.saving import save
-
-    save(model, modules, folder)

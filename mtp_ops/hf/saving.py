@@ -19,12 +19,19 @@ from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import GENERATION_FILE
 from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.mtp_weights import COUNT_SETTINGS, find_modules
+from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
 
 
-def save(
+def save_checkpoint(
     model: PreTrainedModel, modules: Sequence[DrafterModule], folder: str | os.PathLike[str]
 ) -> None:
-    """A checkpoint that the folder already holds is replaced only when the new one is whole."""
+    """A checkpoint that the folder already holds is replaced only when the new one is whole.
+
+    As in transformers, only rank 0 of a distributed job writes.
+    """
+    _check_model(model)
+    if not model.should_save_on_this_rank(True):
+        return
     folder = Path(folder).expanduser()
     mtp_modules = [module for module in modules if isinstance(module, MtpModule)]
     old_files = _replaced_files(folder, model, len(mtp_modules))
@@ -58,7 +65,6 @@ def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> s
 
 def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -> None:
     state = model.state_dict()
-    _check_names(model, state)
     for index, module in enumerate(modules):
         prefix = module.layout.module_prefix(model.config, index)
         for name, tensor in module.state_dict().items():
@@ -73,11 +79,13 @@ def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -
     model.generation_config.to_json_file(folder / GENERATION_FILE, use_diff=True)
 
 
-def _check_names(model: PreTrainedModel, state: dict[str, torch.Tensor]) -> None:
+def _check_model(model: PreTrainedModel) -> None:
     """A folder with other tensors than its config implies would not load."""
+    if Sharding.of(model).mode is not Mode.INDEPENDENT:
+        refuse_to_save()
     with torch.device("meta"):
         blank = family_of(model.config).model_class(copy.deepcopy(model.config))
-    if others := sorted(state.keys() ^ blank.state_dict().keys()):
+    if others := sorted(model.state_dict().keys() ^ blank.state_dict().keys()):
         raise ValueError(
             f"the model's tensors are not those of its config ({first_few(others)}); merge its "
             f"adapters before saving, as with peft's merge_and_unload()"

@@ -129,24 +129,31 @@ class Sharding:
             )
         _layer_plan(config)
 
-    def check_adapters(self, model: PreTrainedModel) -> None:
-        if self.mode is Mode.TENSOR_PARALLEL and getattr(model, "peft_config", None):
+    def check_adapters(self, has_adapters: object) -> None:
+        if self.mode is Mode.TENSOR_PARALLEL and has_adapters:
             raise ValueError(
                 "a tensor-parallel model takes no peft adapter, since each rank holds only part of "
                 "a layer; merge the adapter into the checkpoint, and load that"
             )
 
-    def shard_model(self, model: PreTrainedModel) -> None:
-        self.check_adapters(model)
-        self._note_whole(model)
+    def shard_layer(self, layer: nn.Module, config: Any) -> None:
+        """Each layer is cut as soon as it is read, so that no rank ever holds the whole model."""
+        self._note_whole(layer)
         if self.mode is Mode.TENSOR_PARALLEL:
-            if self.group.size() > 1:
-                plain_generate.guard(model, peers_of(self.group))
-            for layer in model.get_decoder().layers:
-                self._shard_layer(layer, model.config)
+            self._cut_layer(layer, config)
+
+    def shard_model(self, model: PreTrainedModel) -> None:
+        """The rest of a model whose layers have been through :meth:`shard_layer`."""
+        trunk = model.get_decoder()
+        for part in (trunk.embed_tokens, trunk.norm, model.lm_head):
+            self._note_whole(part)
+        parts = (trunk.embed_tokens, *trunk.layers, trunk.norm, model.lm_head)
+        setattr(model, _UNCUT, [vars(part).pop(_UNCUT, None) for part in parts])
+        if self.mode is Mode.TENSOR_PARALLEL and self.group.size() > 1:
+            plain_generate.guard(model, peers_of(self.group))
         model.lm_head = self._head(model.lm_head)
         if self.mode is not Mode.INDEPENDENT:
-            model.save_pretrained = _refuse_to_save
+            model.save_pretrained = refuse_to_save
 
     def shard_drafter(self, modules: Sequence[MtpModule | EagleModule], config: Any) -> None:
         """An EAGLE drafter's layers stay whole."""
@@ -155,7 +162,7 @@ class Sharding:
             if isinstance(module, EagleModule):
                 module.lm_head = module.lm_head and self._head(module.lm_head)
             elif self.mode is Mode.TENSOR_PARALLEL:
-                self._shard_layer(module.layer, config)
+                self._cut_layer(module.layer, config)
                 module.stem.eh_proj = self._head(module.stem.eh_proj)
 
     def _note_whole(self, module: nn.Module) -> None:
@@ -169,7 +176,7 @@ class Sharding:
         kind = _SharedHead if self.mode is Mode.SHARED_HEAD else OutputShardedLinear
         return kind(linear, self.group)
 
-    def _shard_layer(self, layer: nn.Module, config: Any) -> None:
+    def _cut_layer(self, layer: nn.Module, config: Any) -> None:
         """Attention is cut between key-value heads, and the MLP between the kernels' vectors."""
         for name, style in _layer_plan(config).items():
             linear: Any = layer.get_submodule(name)
@@ -189,7 +196,7 @@ class Sharding:
         return slice(units * rank // ranks * unit, units * (rank + 1) // ranks * unit)
 
 
-def _refuse_to_save(*_: object, **__: object) -> None:
+def refuse_to_save(*_: object, **__: object) -> None:
     raise RuntimeError("a sharded model cannot be saved: this rank holds only part of its weights")
 
 

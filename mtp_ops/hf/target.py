@@ -98,7 +98,7 @@ def materialise(
     model: PreTrainedModel,
     fill: weights.Fill,
     device: torch.device,
-    finish_layer: Callable[[nn.Module], object] = lambda layer: None,
+    finish_layer: Callable[[nn.Module], object],
 ) -> None:
     """Gives a blank model its weights. ``finish_layer`` gets each layer before the next is read."""
     trunk, dtype = model.get_decoder(), model.dtype

@@ -1,0 +1,63 @@
+"""The models that the benchmarks time, with random weights."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mtp_ops import SpeculativeDecoder
+
+# What matters of each release's config.json. transformers' defaults are the rest.
+CONFIGS: dict[str, dict[str, Any]] = {
+    "mimo-7b": {
+        "model_type": "mimo",
+        "vocab_size": 151680,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "rope_theta": 640000,
+        "rms_norm_eps": 1e-5,
+    },
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "routed_scaling_factor": 1.8},
+    "llama-3-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+    },
+    # Its real widths, with 4 of 61 layers and 32 of 256 experts.
+    "deepseek-v3-cut": {
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 32,
+    },
+}
+
+
+def settings_of(model: str) -> dict[str, Any]:
+    """Of a name in ``CONFIGS``, or of a folder with a config.json."""
+    if model in CONFIGS:
+        return CONFIGS[model] | {"num_nextn_predict_layers": 1, "dtype": "bfloat16"}
+    return json.loads(Path(model, "config.json").read_bytes())
+
+
+def load(model: str, *, stored: bool = False, **changes: int) -> tuple[Any, Any]:
+    """The transformers model and its first MTP module. Only ``stored`` reads a folder's weights."""
+    torch.cuda.empty_cache()  # or weights would be carved from a free block, and keep it reserved
+    if stored:
+        decoder = SpeculativeDecoder.from_pretrained(model)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(settings_of(model) | changes))
+            decoder = SpeculativeDecoder.from_pretrained(folder, load_format="dummy")
+    decoder.model.generation_config.eos_token_id = None  # so that every reply runs to its limit
+    return decoder.model, decoder.mtp_modules[0]

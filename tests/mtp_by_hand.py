@@ -1,0 +1,103 @@
+"""An MTP module's drafts, computed from a checkpoint's raw tensors with no model library."""
+
+import torch
+import torch.nn.functional as F
+from releases import mtp_names
+
+
+class Module:
+    def __init__(self, config, tensors):
+        self.config, self.names = config, mtp_names(config)
+        self.embedding = tensors["model.embed_tokens.weight"]
+        self.head = tensors.get("lm_head.weight", self.embedding)
+        self.own = {name.removeprefix(self.names.prefix): t for name, t in tensors.items()}
+
+    def drafts(self, text, states, count):
+        """`states` `[len(text) - 1, H]` are the model's, after its final norm."""
+        ids = list(text[1:])
+        for _ in range(count):
+            newest = self.forward(torch.tensor(ids), states)[-1:]
+            ids.append(int((newest @ self.head.T).argmax()))
+            states = torch.cat([states, newest])
+        return ids[-count:]
+
+    def forward(self, ids, states):
+        names = self.names
+        halves = [self.norm(names.enorm, self.embedding[ids]), self.norm(names.hnorm, states)]
+        if self.config["model_type"] == "mimo":
+            halves.reverse()
+        x = self.linear(names.projection, torch.cat(halves, 1))
+        x = x + self.attention(self.norm("input_layernorm", x))
+        x = x + self.mlp(self.norm("post_attention_layernorm", x))
+        return self.norm(names.norm, x)
+
+    def linear(self, name, x):
+        return F.linear(x, self.own[f"{name}.weight"], self.own.get(f"{name}.bias"))
+
+    def norm(self, name, x, eps=None):
+        mean_square = x.square().mean(-1, keepdim=True) + (eps or self.config["rms_norm_eps"])
+        return x / mean_square.sqrt() * self.own[f"{name}.weight"]
+
+    def rotate(self, x):
+        """`[T, heads, D]`, where dimension i turns with dimension i + D / 2."""
+        half = x.shape[2] // 2
+        speeds = self.config["rope_theta"] ** (-torch.arange(half) / half)
+        angles = torch.arange(len(x))[:, None, None] * speeds
+        turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles)
+        return torch.cat([turned.real, turned.imag], 2)
+
+    def attention(self, x):
+        q, k, v = self.latent_heads(x) if "kv_lora_rank" in self.config else self.grouped_heads(x)
+        scores = torch.einsum("thd,shd->hts", q, k) / q.shape[2] ** 0.5
+        scores = scores + torch.full(scores.shape[1:], -torch.inf).triu(1)
+        mixed = torch.einsum("hts,shd->thd", scores.softmax(2), v)
+        return self.linear("self_attn.o_proj", mixed.flatten(1))
+
+    def grouped_heads(self, x):
+        heads, results = self.config["num_attention_heads"], []
+        size = len(self.own["self_attn.q_proj.weight"]) // heads
+        turning = int(size * self.config.get("partial_rotary_factor", 1))
+        for name in "qkv":
+            part = self.linear(f"self_attn.{name}_proj", x).view(len(x), -1, size)
+            if f"self_attn.{name}_norm.weight" in self.own:
+                part = self.norm(f"self_attn.{name}_norm", part)
+            if name != "v":
+                part = torch.cat([self.rotate(part[..., :turning]), part[..., turning:]], 2)
+            results.append(part.repeat_interleave(heads // part.shape[1], 1))
+        return results
+
+    def latent_heads(self, x):
+        heads, plain = self.config["num_attention_heads"], self.config["qk_nope_head_dim"]
+
+        def rotate_pairs(part):
+            return self.rotate(torch.cat([part[..., ::2], part[..., 1::2]], 2))
+
+        q = self.norm("self_attn.q_a_layernorm", self.linear("self_attn.q_a_proj", x), 1e-6)
+        q = self.linear("self_attn.q_b_proj", q).view(len(x), heads, -1)
+        both = self.linear("self_attn.kv_a_proj_with_mqa", x)
+        latent, shared = both.tensor_split([self.config["kv_lora_rank"]], 1)
+        latent = self.norm("self_attn.kv_a_layernorm", latent, 1e-6)
+        kv = self.linear("self_attn.kv_b_proj", latent).view(len(x), heads, -1)
+        q = torch.cat([q[..., :plain], rotate_pairs(q[..., plain:])], 2)
+        k = torch.cat([kv[..., :plain], rotate_pairs(shared[:, None]).expand(-1, heads, -1)], 2)
+        return q, k, kv[..., plain:]
+
+    def gated(self, name, x):
+        inner = F.silu(self.linear(f"{name}.gate_proj", x)) * self.linear(f"{name}.up_proj", x)
+        return self.linear(f"{name}.down_proj", inner)
+
+    def mlp(self, x):
+        if "mlp.gate.weight" not in self.own:
+            return self.gated("mlp", x)
+        logits, bias = self.linear("mlp.gate", x), self.own.get("mlp.gate.e_score_correction_bias")
+        scores = logits.softmax(1) if bias is None else logits.sigmoid()
+        chosen = (scores if bias is None else scores + bias).topk(
+            self.config["num_experts_per_tok"]
+        )
+        shares = torch.zeros_like(scores).scatter(1, chosen.indices, 1) * scores
+        shares *= self.config.get("routed_scaling_factor", 1) / shares.sum(1, keepdim=True)
+        routed = sum(
+            share[:, None] * self.gated(f"mlp.experts.{expert}", x)
+            for expert, share in enumerate(shares.T)
+        )
+        return routed if bias is None else routed + self.gated("mlp.shared_experts", x)
