@@ -112,7 +112,8 @@ def measure(
     with compile_passes.record() as report:
         tokens = decoder.generate(prompts, 16).tokens
     first_call = time.perf_counter() - start
-    assert any(key[0] == "step" for key in decoder._engine().graphs), "no step was captured"
+    graphs: Any = decoder._engine().graphs
+    assert any(key[0] == "step" for key in graphs), "no step was captured"
     assert report.fusions or "fusions" in options, "none of our kernels ran"
     time_steps(decoder, prompts)
     prefills, steps = zip(*(time_steps(decoder, prompts) for _ in range(3)), strict=True)

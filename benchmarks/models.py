@@ -22,7 +22,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "rope_theta": 640000,
         "rms_norm_eps": 1e-5,
     },
-    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "routed_scaling_factor": 1.8},
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "rope_theta": 1000000},
     "llama-3-8b": {
         "model_type": "llama",
         "vocab_size": 128256,

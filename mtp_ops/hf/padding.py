@@ -50,8 +50,8 @@ def refuse_padding(job: Job, model: PreTrainedModel) -> None:
     pads, beginnings = _ids_named("pad_token_id", model), _ids_named("bos_token_id", model)
     never_text = pads - stops - beginnings if beginnings else set()
     same_length = len({len(prompt) for prompt in prompts}) == 1
-    for filler, side in itertools.product(stops | pads, (iter, reversed)):
-        runs = [_leading(side(prompt), filler) for prompt in prompts]
+    for filler, from_end in itertools.product(stops | pads, (False, True)):
+        runs = [_leading(reversed(prompt) if from_end else prompt, filler) for prompt in prompts]
         least = 1 if same_length and (filler in never_text or 0 in runs) else 2
         for index, run in enumerate(runs):
             if least <= run < len(prompts[index]):

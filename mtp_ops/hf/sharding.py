@@ -55,7 +55,8 @@ class _ColumnShardedLinear(nn.Module):
         super().__init__()
         self.weight: Any = copy_of(linear.weight, rows)
         self.bias = copy_of(linear.bias, rows)
-        self.out_features, self.in_features = self.weight.shape
+        self.out_features: int = len(self.weight)
+        self.in_features = linear.in_features
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)

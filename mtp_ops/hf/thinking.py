@@ -34,5 +34,5 @@ def with_think_ids(
 
 
 def _token_ids(folder: Folder | None) -> dict[str, int]:
-    tokenizer = folder and folder.tokenizer()
+    tokenizer = None if folder is None else folder.tokenizer()
     return {} if tokenizer is None else tokenizer.get_vocab()
