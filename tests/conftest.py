@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,15 +7,46 @@ from hypothesis import HealthCheck, settings
 
 from mtp_ops.ops import _capture, _cuda
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=int(os.environ.get("MTP_OPS_TEST_EXAMPLES", "60")),
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# Inductor would build and load a test program for each instruction set that the CPU reports.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="draw fewer examples; on the CPU, leave out slow tests and optional code generation",
+    )
+
+
+def pytest_configure(config):
+    examples = 15 if config.getoption("quick") else 60
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=int(os.environ.get("MTP_OPS_TEST_EXAMPLES", examples)),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def _is_shortened(item, marker):
+    return (
+        item.config.getoption("quick")
+        and item.get_closest_marker(marker)
+        and not item.get_closest_marker("cuda")
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if _is_shortened(item, "slow")])
+    items[:] = [item for item in items if not _is_shortened(item, "slow")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch and transformers
 
 
 def pytest_runtest_setup(item):
@@ -64,4 +96,16 @@ def _fresh_state():
     torch.manual_seed(0)
     torch._dynamo.reset()
     with torch.no_grad():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _optional_codegen(request):
+    item = request.node
+    if _is_shortened(item, "codegen_optional") and not item.get_closest_marker("codegen"):
+        import codegen  # it imports Inductor, which takes seconds
+
+        with codegen.skipped():
+            yield
+    else:
         yield

@@ -3,24 +3,24 @@
 import contextlib
 import datetime
 import multiprocessing
+import multiprocessing.forkserver
 import os
+import sys
 import tempfile
 import time
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import codegen
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-# Ranks are forked from a server that has done the slow imports. Those look for a GPU, after which
-# a forked process cannot use it.
+# CPU ranks are forked from rank_server.py, which sees no GPU.
 _STARTS = {"cpu": "forkserver", "cuda": "spawn"}
-multiprocessing.set_forkserver_preload(
-    ["compile_passes", "mtp_ops.hf.decoder", "torch._inductor.compile_fx", "hypothesis", "pytest"]
-)
 _HUNG_AFTER_SECONDS = 900
 
 
@@ -30,8 +30,10 @@ def on_gpu(*values):
 
 def run(count, function, *args, device="cpu", backend="gloo", seconds=600):
     """Calls `function(mesh, *args)` on each rank. `seconds` is the group's time-out."""
+    if device == "cpu":
+        _start_server()
     with tempfile.TemporaryDirectory() as folder:
-        setup = (count, Path(folder), device, backend, seconds)
+        setup = (count, Path(folder), device, backend, seconds, codegen.is_skipped())
         context = multiprocessing.get_context(_STARTS[device])
         ranks = [
             context.Process(target=_main, args=(rank, *setup, function, args))
@@ -51,12 +53,18 @@ def run(count, function, *args, device="cpu", backend="gloo", seconds=600):
         assert codes == [0] * count, "\n".join([str(codes), *map(Path.read_text, errors)])
 
 
-def _main(rank, count, folder, device, backend, seconds, function, args):
+def _start_server():
+    """It does not take this process's `sys.path` until after it has preloaded its modules."""
+    multiprocessing.set_forkserver_preload(["rank_server"])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
+
+
+def _main(rank, count, folder, device, backend, seconds, skip_codegen, function, args):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.manual_seed(0)
     torch._inductor.config.compile_threads = 1
-    torch._inductor.config.cpp.vec_isa_ok = True  # each rank's own probes would take longest
     warnings.filterwarnings(
         "error", "A piece of the graph will run|A pass will run|A head is not screened"
     )
@@ -67,7 +75,7 @@ def _main(rank, count, folder, device, backend, seconds, function, args):
         store = dist.FileStore(str(folder / "store"), count)
         dist.init_process_group(backend, store=store, rank=rank, world_size=count)
         group = dist.new_group(timeout=datetime.timedelta(seconds=seconds))
-        with torch.no_grad():
+        with torch.no_grad(), codegen.skipped() if skip_codegen else contextlib.nullcontext():
             function(DeviceMesh.from_group(group, device), *args)
     except BaseException:
         (folder / f"error{rank}").write_text(f"Rank {rank}: {traceback.format_exc()}")

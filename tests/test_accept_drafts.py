@@ -8,6 +8,8 @@ from oracle import Random
 import compile_passes
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 
 def naive(rows, drafts):
     tokens = []

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 BEGIN, END = 3, 4
 MARKERS = {"begin_think": BEGIN, "end_think": END, "relaxed_delta": 0.6}
 

@@ -9,6 +9,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 DRAWS = 200_000
 TARGET, DRAFT = [0.5, 0.3, 0.2], [0.2, 0.2, 0.6]
 SLACK = 2e-5  # of fp32 sums

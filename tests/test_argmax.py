@@ -6,6 +6,8 @@ from oracle import DTYPES, Random, assert_same, dtypes, lay_out, layouts, seeds
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 NAN, INF = float("nan"), float("inf")
 
 

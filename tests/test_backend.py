@@ -16,6 +16,8 @@ from torch._inductor import config as inductor_config
 import compile_passes
 from mtp_ops.ops import _cuda, _support
 
+pytestmark = pytest.mark.codegen_optional
+
 BOTH = {"eh_proj": 1, "lm_head_argmax": 1}
 
 
@@ -41,6 +43,7 @@ def test_bad_options(options, error, message):
         compiled(lambda x: x + 1, **options)(torch.ones(1))
 
 
+@pytest.mark.codegen
 def test_modes():
     head, arguments = Head(), inputs(3)
     with pytest.raises(BackendCompilerFailed, match="unknown mode 'fastest'"):
@@ -81,6 +84,7 @@ def test_frozen_weights_need_no_no_grad(device):
         assert check(head, *inputs(3, device=device)).fusions == BOTH
 
 
+@pytest.mark.compat
 def test_a_users_pass_still_runs_and_other_compiles_are_untouched():
     graphs = []
 
@@ -169,6 +173,7 @@ print(json.dumps(runs))
 """
 
 
+@pytest.mark.slow
 def test_caches_across_processes(tmp_path):
     def run(all_options, script=FRESH_PROCESS):
         (tmp_path / "user.py").write_text(script)

@@ -8,6 +8,8 @@ from trees import mover
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 SLOTS, CAPACITY = 5, 30
 entries = st.sampled_from([(2, 8), (), (3,), (3, 5), (1, 1100), (2, 0)])
 dtypes = st.sampled_from([*oracle.DTYPES, torch.int8, torch.float64])

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import mtp_ops
 from mtp_ops.ops.cached_attention import _BLOCK_KEYS
 
+pytestmark = pytest.mark.kernels
+
 
 def check(
     device, random, lengths, tokens, kv_heads, group, size, layout="dense", id_dtype=torch.int64

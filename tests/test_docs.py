@@ -185,12 +185,14 @@ def test_the_sharded_decoder_gives_transformers_tokens(code, folder):
 def shard_on_a_rank(mesh, code):
     head, ids, hidden = readme_head()
     expected = head(ids, hidden)
-    with torch.compiler.set_stance("force_eager"):
+    with compile_passes.record() as report:
         names = run(code, head=head, mesh=mesh, ids=ids, hidden=hidden)
+    assert report.fusions == {"eh_proj": 1, "sharded_argmax": 1, "lm_head_argmax": 1}, report
     assert (len(head.eh_proj.weight), len(head.lm_head.weight)) == (WIDTH // 2, VOCABULARY // 2)
     assert torch.equal(names.tokens, expected)
 
 
+@pytest.mark.codegen_optional
 @runs("shard_head(head, mesh)")
 def test_the_sharded_head_gives_one_devices_tokens(code):
     ranks.run(2, shard_on_a_rank, code)

@@ -13,6 +13,8 @@ from trees import mover, packed, padded, paths_from_root
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 FORMS = {"layout": oracle.layouts, "id_dtype": id_dtypes, "dtype": oracle.dtypes}
 specials = st.lists(st.sampled_from([math.nan, -math.inf, math.inf]), max_size=2)
 

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 STEP = ("past_tokens", "past_hidden", "slots", "input_ids", "hidden", "seq_lens")
 
 

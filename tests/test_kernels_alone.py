@@ -7,7 +7,7 @@ from oracle import DTYPES, Random, assert_same
 import mtp_ops
 from mtp_ops.ops import _cuda, _norm, _plan
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
 
 STREAMS = [
     *[("auto", dtype, tokens) for dtype in DTYPES[1:] for tokens in (3, 17, 64)],

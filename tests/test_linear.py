@@ -15,6 +15,8 @@ from compile_passes.rewrites import linear as rewrite
 from mtp_ops.ops import _cuda, _plan
 from mtp_ops.ops import linear as linear_op
 
+pytestmark = pytest.mark.kernels_and_cublas
+
 
 @given(
     seed=oracle.seeds, dtype=oracle.dtypes, leading=oracle.leading_shapes, layout=oracle.layouts,
@@ -118,6 +120,7 @@ def compiled_calls(monkeypatch, function, *args):
     return calls
 
 
+@pytest.mark.compat
 @pytest.mark.usefixtures("anywhere")
 def test_a_decoder_layer_compiles_to_four_calls(monkeypatch, device):
     config = Qwen2Config(
@@ -136,6 +139,7 @@ def test_a_decoder_layer_compiles_to_four_calls(monkeypatch, device):
     assert calls == [(3, "norm", "bias"), (1, "add"), (2, "norm"), (1, "gate", "add")]
 
 
+@pytest.mark.codegen_optional
 @pytest.mark.usefixtures("anywhere")
 def test_what_others_read_is_still_computed(monkeypatch, device):
     random = oracle.Random(0, torch.bfloat16, device)

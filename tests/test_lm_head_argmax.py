@@ -8,6 +8,8 @@ from oracle import DTYPES, Random, assert_could_win, assert_same, assert_within,
 import mtp_ops
 from mtp_ops.ops._linear import Linear
 
+pytestmark = pytest.mark.kernels_and_cublas
+
 NAN, INF = float("nan"), float("inf")
 shapes = {
     "dtype": oracle.dtypes,

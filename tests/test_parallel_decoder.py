@@ -18,6 +18,7 @@ from mtp_ops.decoding import engine, loop
 from mtp_ops.ops import _capture
 
 COUNT = 14
+COUNTS = [(2, "cpu"), (3, "cpu"), pytest.param(4, "cpu", marks=pytest.mark.slow), ranks.on_gpu(2)]
 # Nothing here divides by 3, nor the vocabulary by 2 or 4.
 UNEVEN = {
     "vocab_size": 97,
@@ -70,7 +71,7 @@ def _tensor_parallel(mesh, cases):
         assert sizes[0] < 0.55 * sizes[1]
 
 
-@pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), (4, "cpu"), ranks.on_gpu(2)])
+@pytest.mark.parametrize(("count", "device"), COUNTS)
 def test_tensor_parallel_text_and_drafts_are_one_devices(count, device):
     cases = {
         2: [
@@ -115,7 +116,7 @@ def _data_parallel(mesh, cases):
         assert ours.generate([]).tokens == []
 
 
-@pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), (4, "cpu"), ranks.on_gpu(2)])
+@pytest.mark.parametrize(("count", "device"), COUNTS)
 def test_data_parallel_ranks_get_their_own_text(count, device):
     cases = {
         2: [
@@ -177,6 +178,7 @@ def _compiled(mesh, folder, settings, captured=False):
             assert gathers[::2] == [3 * 4 * 8] + [3 * 8] * 3  # eh_proj's lie between
 
 
+@pytest.mark.codegen_optional
 @pytest.mark.parametrize("settings", [{"draft_screen": "int8"}, SHARED_HEAD], ids=["tp", "dp"])
 def test_compiled_steps_send_keys_and_no_logits(settings):
     ranks.run(2, _compiled, checkpoint("llama", **UNEVEN), settings)
@@ -328,7 +330,12 @@ def _lost(mesh, folder, settings, how):
 
 
 @pytest.mark.parametrize(
-    ("settings", "how"), [({}, "in a step"), (SHARED_HEAD, "between steps"), ({}, "silently")]
+    ("settings", "how"),
+    [
+        ({}, "in a step"),
+        (SHARED_HEAD, "between steps"),
+        pytest.param({}, "silently", marks=pytest.mark.slow),
+    ],
 )
 def test_a_lost_rank_is_an_error(settings, how):
     ranks.run(2, _lost, checkpoint("llama"), settings, how, seconds=10)

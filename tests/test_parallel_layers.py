@@ -123,6 +123,7 @@ def test_each_rank_gets_its_own_rows(count, device):
     ranks.run(count, _own_rows, False, device=device)
 
 
+@pytest.mark.codegen_optional
 @pytest.mark.parametrize(("count", "device"), [(2, "cpu"), ranks.on_gpu(2)])
 def test_a_compiled_head_serves_empty_ranks(count, device):
     ranks.run(count, _own_rows, True, device=device)
@@ -159,6 +160,7 @@ def _fused_head(mesh, split, captured):
         assert ranks.traffic(run, sharded, *arguments)[1] == [stem, ("all_gather", 6 * 8)]
 
 
+@pytest.mark.codegen_optional
 @pytest.mark.parametrize("split", ["input", "output"])
 @pytest.mark.parametrize(("count", "device"), [(3, "cpu"), ranks.on_gpu(2)])
 def test_a_sharded_head_is_fused_with_two_collectives(count, device, split):
@@ -244,6 +246,7 @@ def _reduce_scatter(mesh):
             parallel.reduce_scatter(own, sizes=sizes)
 
 
+@pytest.mark.codegen_optional
 @pytest.mark.parametrize(("count", "device"), COUNTS)
 def test_reduce_scatter(count, device):
     ranks.run(count, _reduce_scatter, device=device)

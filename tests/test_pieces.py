@@ -11,6 +11,8 @@ import compile_passes
 from compile_passes import capture
 from compile_passes.capture import MAX_COPIED_INPUT_BYTES
 
+pytestmark = pytest.mark.codegen_optional
+
 CALLS = []
 
 
@@ -46,6 +48,7 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.codegen
 @pytest.mark.parametrize(
     ("op", "split_ops"),
     [
@@ -180,6 +183,7 @@ def test_a_replay_bumps_the_version_of_what_it_writes(device):
         assert state._version > before
 
 
+@pytest.mark.codegen
 def test_aliases_are_kept(device):
     def model(x):
         doubled = x * 2
@@ -230,6 +234,7 @@ def test_each_instance_uses_its_own_weights(device):
     assert report.captures > 0, report
 
 
+@pytest.mark.compat
 def test_no_grad_inside_the_model(device):
     head = Head().to(device)
 
@@ -327,6 +332,7 @@ def _two_equal_temporaries(x, state):
     return first + second
 
 
+@pytest.mark.codegen
 @pytest.mark.parametrize(
     "model",
     [_scales_by_one, _keeps_the_old_state, _scales_a_copy_of_the_state, _two_equal_temporaries],

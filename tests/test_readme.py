@@ -117,8 +117,8 @@ def test_a_head_is_trained_and_then_generates(monkeypatch, capsys, folder, tmp_p
 @pytest.mark.parametrize(
     ("options", "texts"),
     [
-        (["--device", "cpu"], 6),
-        (["--device", "cpu", "--data-parallel"], 3),
+        pytest.param(["--device", "cpu"], 6, marks=pytest.mark.slow),
+        pytest.param(["--device", "cpu", "--data-parallel"], 3, marks=pytest.mark.slow),
         pytest.param(["--device", "cuda"], 6, marks=pytest.mark.cuda),
     ],
 )

@@ -9,6 +9,8 @@ import torch
 
 import mtp_ops
 
+pytestmark = pytest.mark.slow
+
 TOKENS, BATCH = 256, 32
 
 

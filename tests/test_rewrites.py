@@ -12,6 +12,8 @@ from torch._inductor.fx_passes import pad_mm
 import compile_passes
 from compile_passes.rewrites.argmax import MIN_WIDTH
 
+pytestmark = pytest.mark.codegen_optional
+
 BOTH = {"eh_proj": 1, "lm_head_argmax": 1}
 HEAD = {"lm_head_argmax": 1}
 PICKS = {
@@ -171,6 +173,7 @@ def test_head_variants(device, model, dynamic):
     assert report.fusions == HEAD
 
 
+@pytest.mark.codegen
 def test_tokens_of_some_rows_are_contiguous(device):
     head = Head().to(device)
 
@@ -189,6 +192,8 @@ def test_autocast_fuses_the_head_and_explains_the_rest():
     assert any(miss.startswith("eh_proj") and "autocast" in miss for miss in report.misses)
 
 
+@pytest.mark.compat
+@pytest.mark.codegen
 def test_a_draft_loop_fuses_every_step(device):
     def model(head, ids, hidden):
         drafts = []
@@ -325,6 +330,8 @@ def test_wide_argmax_after_a_processor(device, pick):
     assert report.fusions == {"argmax": 1}
 
 
+@pytest.mark.compat
+@pytest.mark.codegen
 def test_argmax_of_existing_logits(device):
     logits = torch.randn(MIN_WIDTH, 3, device=device).bfloat16().T
     logits[1, 77] = float("nan")
@@ -338,6 +345,7 @@ def test_a_narrowing_cast_makes_its_ties(device):
     assert check(lambda x: x.bfloat16().argmax(-1), logits).fusions == {"argmax": 1}
 
 
+@pytest.mark.compat
 def test_a_changed_eps_is_honoured():
     head, arguments = Head(), inputs(4)
     ours = heads.compiled(lambda *args: head.stem(*args), dynamic=True)
@@ -348,6 +356,7 @@ def test_a_changed_eps_is_honoured():
         assert report.fusions == {"eh_proj": 1}
 
 
+@pytest.mark.codegen
 def test_an_input_is_read_before_it_is_overwritten(device):
     head = Head().to(device)
 
@@ -363,6 +372,7 @@ def test_an_input_is_read_before_it_is_overwritten(device):
         torch.testing.assert_close((function(*ours), *ours), (model(*eager), *eager))
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize("padding", [True, False])
 def test_inductor_pads_only_the_matmuls_that_are_left(device, monkeypatch, padding):
     for gpu_check in ("check_device", "has_triton", "has_triton_for_device", "_pad_pass_measured"):
@@ -385,6 +395,7 @@ def test_inductor_pads_only_the_matmuls_that_are_left(device, monkeypatch, paddi
     assert ("constant_pad_nd" in graphs[0]) == padding
 
 
+@pytest.mark.codegen
 def test_the_late_padding_drops_no_cast():
     ours = heads.compiled(lambda x: x.bfloat16().float().half())
     assert ours(torch.tensor([257.0, 1.0])).tolist() == [256, 1]

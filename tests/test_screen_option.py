@@ -9,6 +9,8 @@ import compile_passes
 import mtp_ops
 from mtp_ops.ops import screened_argmax
 
+pytestmark = pytest.mark.codegen_optional
+
 
 @pytest.fixture
 def screened_bits(monkeypatch):
@@ -25,6 +27,7 @@ def head_and_hidden(device, *leading, **settings):
     return Head(**settings).to(device, dtype), inputs(*leading, dtype=dtype, device=device)[1]
 
 
+@pytest.mark.codegen
 @pytest.mark.parametrize("screen", ["int8", "int4"])
 def test_a_head_is_screened_with_its_value_and_normed_state(device, screened_bits, screen):
     head, hidden = head_and_hidden(device, 2, 3, bias=True)
@@ -47,6 +50,7 @@ def test_it_is_off_by_default(screened_bits):
     assert (report.screens, report.misses, screened_bits) == ({}, [], [])
 
 
+@pytest.mark.compat
 def test_a_head_after_a_split_and_one_called_as_an_op_are_screened(device):
     head, hidden = head_and_hidden(device, 3)
 

@@ -18,6 +18,8 @@ import mtp_ops
 from compile_passes import _torch_compat as compat
 from compile_passes import collectives
 
+pytestmark = pytest.mark.codegen_optional
+
 FUSED = {"eh_proj": 1, "sharded_argmax": 1, "lm_head_argmax": 1}
 
 
@@ -70,7 +72,7 @@ def _hand_written(mesh, cases):
     ("count", "cases", "device"),
     [
         (2, [(by_cat, 5, (1,), False), (by_stack, 12, (2, 4), True)], "cpu"),
-        (3, [(by_movedim, 11, (4, 2), True)], "cpu"),
+        pytest.param(3, [(by_movedim, 11, (4, 2), True)], "cpu", marks=pytest.mark.slow),
         (4, [(by_cat, 5, (8,), False)], "cpu"),  # the last rank has only padding
         ranks.on_gpu(2, [(by_cat, 5, (1,), False), (by_movedim, 9001, (4, 2), True)]),
     ],
@@ -140,6 +142,7 @@ def _one_after_the_other(mesh):
     assert_same(run(own), logits.argmax(-1))
 
 
+@pytest.mark.codegen
 def test_a_rank_does_not_load_anothers_code_from_the_cache():
     ranks.run(2, _one_after_the_other)
 
@@ -206,7 +209,11 @@ def _dtensor(mesh, vocabulary, by_input):
 
 @pytest.mark.parametrize(
     ("count", "vocabulary", "by_input", "device"),
-    [(2, 132, True, "cpu"), (3, 131, False, "cpu"), ranks.on_gpu(2, 131, True)],
+    [
+        pytest.param(2, 132, True, "cpu", marks=pytest.mark.compat),
+        pytest.param(3, 131, False, "cpu", marks=pytest.mark.slow),
+        ranks.on_gpu(2, 131, True),
+    ],
 )
 def test_dtensor_plans(count, vocabulary, by_input, device):
     ranks.run(count, _dtensor, vocabulary, by_input, device=device)
@@ -259,13 +266,14 @@ def _one_rank_of_nccl(mesh):
     group, head = mesh.get_group(), Head().cuda()
     sharded = planned(head, mesh)
     by_hand = compiled(lambda *given: by_cat(head.logits(head.stem(*given)), group).argmax(-1))
-    for run, fusions in [(by_hand, FUSED), (compiled(sharded), None)]:
+    ungathered = {"eh_proj": 1, "lm_head_argmax": 1}  # DTensor skips a gather over one rank
+    for run, fusions in [(by_hand, FUSED), (compiled(sharded), ungathered)]:
         with compile_passes.record() as report:
             for _ in range(4):
                 arguments = inputs(4, device="cuda")
                 assert_same(run(*arguments), head(*arguments))
         assert (report.pieces, report.captures) == (1, 1), report
-        assert fusions in (None, report.fusions)  # DTensor skips a gather over one rank
+        assert report.fusions == fusions, report
 
 
 @pytest.mark.cuda

@@ -1,13 +1,16 @@
 import inspect
 
+import pytest
 import surface
 import torch
 
 import mtp_ops
 
+pytestmark = pytest.mark.compat
+
 
 def test_the_public_surface_is_as_pinned():
-    """A release's lines may gain optional arguments, but may not otherwise change or go."""
+    """A change that breaks a release's line needs an upgrade step in CHANGELOG.md."""
     assert list(surface.lines()) == surface.PINNED.read_text().splitlines()
 
 

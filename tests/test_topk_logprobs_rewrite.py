@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import compile_passes
 
+pytestmark = pytest.mark.codegen_optional
+
 SPELLINGS = {
     "method": lambda x: x.log_softmax(-1).topk(5),
     "widened": lambda x: torch.topk(F.log_softmax(x.float(), dim=x.dim() - 1), k=5, dim=-1),
@@ -41,6 +43,8 @@ def test_spellings(device, name):
     assert (report.fusions, report.misses) == ({"topk_logprobs": 1}, [])
 
 
+@pytest.mark.compat
+@pytest.mark.codegen
 def test_dynamic_shapes(device):
     assert run(SPELLINGS["method"], apart(device), dynamic=True).fusions == {"topk_logprobs": 1}
 

@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import compile_passes
 from compile_passes.rewrites.topk import MIN_WIDTH
 
+pytestmark = pytest.mark.codegen_optional
+
 
 def run(function, *inputs, **settings):
     with compile_passes.record() as report:
@@ -33,6 +35,7 @@ def test_spellings(device, function):
     oracle.assert_same(results, function(scores))
 
 
+@pytest.mark.codegen
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_ties_go_to_the_lowest_columns(device, is_sorted):
     scores = cases.rows.draw("10 + 0.1 g", 3, 9000, torch.bfloat16, "cpu")
@@ -42,6 +45,7 @@ def test_ties_go_to_the_lowest_columns(device, is_sorted):
     assert torch.equal(values.cpu(), scores.gather(1, columns.cpu()))
 
 
+@pytest.mark.compat
 def test_a_row_that_starts_short_and_grows(device):
     def select(scores):
         return scores.topk(min(64, scores.shape[-1]))
@@ -98,7 +102,7 @@ MODELS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("family", "ratio"), [("deepseek_v32", 1), ("deepseek_v4", 4)])
 def test_transformers_indexers_are_rewritten_and_routers_are_not(device, family, ratio, dynamic):
     config = AutoConfig.for_model(family, **_COMMON, **MODELS[family])

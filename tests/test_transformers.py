@@ -1,36 +1,38 @@
 """transformers' own MtpModel and norms, unedited."""
 
 import pytest
-import shared_files
 import torch
+from checkpoints import DEPTH, WIDTH, checkpoint
 from heads import Head, check, inputs
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm
 
+pytestmark = pytest.mark.codegen_optional
+
 
 @pytest.mark.parametrize(
     ("family", "layers", "dynamic", "settings"),
     [
-        ("deepseek_v3", 1, False, {}),
+        pytest.param("deepseek_v3", 1, False, {}, marks=pytest.mark.compat),
         ("glm4_moe", 1, False, {"mtp_hidden_states_first": True}),
-        ("llama", 2, True, {"unpadded_vocab_size": 200}),
+        ("llama", 2, True, {"unpadded_vocab_size": 80}),
     ],
 )
-def test_mtp_model(device, tmp_path, family, layers, dynamic, settings):
-    tiny_checkpoint = shared_files.tiny_checkpoint()
-    tiny_checkpoint.write_tiny_checkpoint(
-        family, tmp_path, num_hidden_layers=2, num_mtp_layers=layers
-    )
-    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+def test_mtp_model(device, family, layers, dynamic, settings):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint(family, layers))
     model.config.update(settings)
-    tiny_checkpoint.register_mtp_weights(model)
+    # transformers finds MTP weights by these patterns, which hold the released models' depths.
+    model._keys_to_ignore_on_load_unexpected = {
+        rf"model\.layers\.{index}\..*" for index in range(DEPTH, DEPTH + layers)
+    }
     head = MtpModel.from_pretrained(model).to(device).eval()
 
-    ids = torch.randint(200, (2, 3), device=device)
+    ids = torch.randint(80, (2, 3), device=device)
     positions = torch.arange(1, 4, device=device).repeat(2, 1)
-    arguments = (ids, torch.randn(2, 3, 64, device=device), torch.ones_like(ids), positions, None)
+    hidden = torch.randn(2, 3, WIDTH, device=device)
+    arguments = (ids, hidden, torch.ones_like(ids), positions, None)
     report = check(head, *arguments, dynamic=dynamic)
     assert report.fusions == {"eh_proj": layers, "lm_head_argmax": layers}, report
     # A layer that feeds another needs all its normed rows, and the head only the last.

@@ -189,10 +189,12 @@ def test_a_drafter_that_gives_nan_does_no_harm(device):
 @pytest.mark.parametrize(
     ("config", "top_k"),
     [
-        ({"eagle_choices": [[0], [1], [2], [1, 0], [2, 1]]}, 0),
+        pytest.param({"eagle_choices": [[0], [1], [2], [1, 0], [2, 1]]}, 0, marks=pytest.mark.slow),
         ({"use_dynamic_tree": True, "dynamic_tree_max_topK": 2}, 4),
         ({"eagle_choices": [[0], [1]], "posterior_threshold": 0.15, "posterior_alpha": 9.0}, 0),
-        ({"eagle_choices": [[0], [1]], "posterior_threshold": 0.6}, 0),
+        pytest.param(
+            {"eagle_choices": [[0], [1]], "posterior_threshold": 0.6}, 0, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_sampled_text_follows_the_model(device, config, top_k):
@@ -221,6 +223,7 @@ def test_sampled_text_follows_the_model(device, config, top_k):
     assert_follows(draws, chances.gather(2, texts[..., None]).prod(1))
 
 
+@pytest.mark.compat
 def test_a_seed_gives_the_same_text_in_any_batch(device):
     decoder = load_tree(device)
     together = decoder.generate(PROMPTS, 40, do_sample=True, seed=[7, 8, 9], temperature=[1, 0, 2])
@@ -245,6 +248,7 @@ def on_gpu(*values):
     return pytest.param("cuda", *values, marks=pytest.mark.cuda)
 
 
+@pytest.mark.codegen_optional
 @pytest.mark.parametrize(
     ("device", "shape", "drafter", "family"),
     [

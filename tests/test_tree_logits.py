@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 
 def check_topk(logits, on_device, k):
     logprobs, ids = mtp_ops.topk_logprobs(on_device, k)

@@ -11,6 +11,8 @@ from trees import mover, packed, padded, paths_from_root
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels
+
 FORMS = {"layout": oracle.layouts, "id_dtype": id_dtypes}
 
 
