@@ -162,3 +162,11 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._dynamo.eval_frame import innermost_fn  # slow to import
 
     return innermost_fn(function)
+
+
+def pop_pre_hooks(module: torch.nn.Module, chosen: Callable[[Any], object]) -> list[Any]:
+    """Removes and returns the chosen forward pre-hooks, as their handles would."""
+    keys = [key for key, hook in module._forward_pre_hooks.items() if chosen(hook)]
+    for key in keys:
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
+    return [module._forward_pre_hooks.pop(key) for key in keys]

@@ -233,5 +233,6 @@ def test_a_closed_decoder_raises_and_leaves_its_model():
     for attempt in (lambda: next(stream), lambda: decoder.generate(PROMPTS, 1)):
         with pytest.raises(RuntimeError, match="closed"):
             attempt()
+    stream.close()
     no_drafts = SpeculativeConfig(max_draft_len=0)
     assert_transformers_text(SpeculativeDecoder(decoder.model, no_drafts, compile=False))

@@ -158,7 +158,7 @@ class Generation:
 
     def close(self) -> None:
         """Ends the stream. If other ranks still need this one, it first steps until they end."""
-        self._wanted = False
+        self._wanted, self._ended = False, self._ended or self._engine.closed
         for _ in self:
             pass
 

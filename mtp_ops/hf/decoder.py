@@ -185,7 +185,7 @@ class SpeculativeDecoder:
         each step checked and accepted.
         """
         with self._peers.sharing_errors():
-            custom_generate.refuse_unapplied(self._model.generation_config)
+            custom_generate.refuse_unapplied(self._wrapper.generation_config)
         return self._stream(
             prompts, max_new_tokens, eos_token_id, do_sample, temperature, top_k, top_p, seed,
             record_trees,
@@ -205,7 +205,7 @@ class SpeculativeDecoder:
     ) -> Generation:
         """Both entry points come here, once they have dealt with the model's other settings."""
         if eos_token_id is None:
-            eos_token_id = self._model.generation_config.eos_token_id
+            eos_token_id = self._wrapper.generation_config.eos_token_id
         stop_ids = [] if eos_token_id is None else eos_token_id
         with self._lock:
             engine = self._engine()

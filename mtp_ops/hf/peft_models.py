@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from mtp_ops.hf import _torch_compat
+from mtp_ops import _torch_compat
 
 # By peft's ``PeftType``. A method that is not known to be of that kind is refused.
 WITHIN_LAYERS = frozenset({
