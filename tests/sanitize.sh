@@ -5,12 +5,9 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 tool="${1:?name a tool: memcheck, racecheck or initcheck}"
-files=(test_kernels_alone.py test_argmax.py test_accept_drafts*.py test_history.py
-  test_cached_attention.py test_tree_ops.py test_dynamic_tree_ops.py test_tree_logits.py
-  test_cache_compact.py test_topk_paths.py)
-# These also run cuBLAS, and racecheck stops in them with an internal error.
-[[ $tool != memcheck ]] || files+=(test_eh_proj.py test_lm_head_argmax.py test_linear.py
-  test_screened_head.py)
+markers=kernels
+# Racecheck stops inside cuBLAS with an internal error.
+[[ $tool != memcheck ]] || markers+=" or kernels_and_cublas"
 
 slow="opcheck or across_blocks or more_rows or compile or distribution or past_32_bits or torch_path or 300001 or one_launch or 1024_requests or boundary"
 
@@ -20,4 +17,4 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 MTP_OPS_TEST_EXAMPLES="${MTP_OPS_TEST_EX
 only_ours=(--kernel-name kns=3mtp)
 [[ $tool != initcheck ]] || only_ours=()
 compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all "${only_ours[@]}" \
-  python -m pytest -q -m cuda -k "not ($slow)" "${@:2}" "${files[@]}"
+  python -m pytest -q -m "cuda and ($markers)" -k "not ($slow)" "${@:2}"
