@@ -34,7 +34,7 @@ class Replies(NamedTuple):
 
 def generate(checkpoint: str, config: SpeculativeConfig, count: int, length: int) -> Replies:
     decoder = SpeculativeDecoder.from_pretrained(checkpoint, config, torch.float32, compile=False)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
     prompts = [PROMPTS["encode"](tokenizer, text) for text in PROMPTS["HELD_OUT"][:count]]
     generation = decoder.stream(prompts, length)
     next(generation)  # the prompts' own tokens

@@ -15,6 +15,7 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.loading import load_model
 from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.saving import save_checkpoint
 
@@ -99,9 +100,7 @@ def run(arguments: argparse.Namespace, checkpoint: str, mesh: DeviceMesh) -> lis
     result = decoder.generate(prompts, arguments.max_new_tokens)
     decoder.close()  # NCCL does not shut down while the decoder's CUDA graphs exist
 
-    whole = transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint, dtype=decoder.model.dtype, trust_remote_code=False
-    ).to(decoder.model.device)
+    whole = load_model(checkpoint, decoder.model.dtype, decoder.model.device)
     share = len(decoder.model.lm_head.weight), len(whole.lm_head.weight)
     lines = [f"Rank {rank} holds {share[0]} of the LM head's {share[1]} rows."]
     for prompt, tokens in zip(prompts, result.tokens, strict=True):

@@ -1,12 +1,13 @@
 """A model that its user has changed gives transformers' tokens, or an error that says why not."""
 
 import contextlib
+import functools
 import types
 
 import pytest
 import torch
 from checkpoints import PROMPTS, Script, checkpoint, edited, greedy, load, plain
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM, LlamaForCausalLM
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf import adapter
@@ -125,6 +126,31 @@ def test_a_subclass_may_add_but_not_override():
     model.__class__ = Capped
     with pytest.raises(ValueError, match=r"Capped overrides LlamaForCausalLM\.forward"):
         SpeculativeDecoder(model)
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize("method", ["forward", "prepare_inputs_for_generation"])
+def test_a_patch_that_keeps_the_methods_name_is_refused(monkeypatch, method, on_class):
+    decoder = load(checkpoint("llama"))
+    owner = LlamaForCausalLM if on_class else decoder.model
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, functools.wraps(original)(lambda *a, **k: original(*a, **k)))
+    with pytest.raises(ValueError, match=f"has a replaced {method}"):
+        decoder.generate(PROMPTS, 1)
+
+
+def test_attention_that_ours_cannot_stand_in_for_is_refused(monkeypatch):
+    decoder = load(checkpoint("llama"))
+    monkeypatch.setitem(AttentionInterface._global_mapping, "mine", lambda *a, **k: None)
+    decoder.model.set_attn_implementation("mine")
+    with pytest.raises(ValueError, match="custom attention function 'mine'"):
+        decoder.generate(PROMPTS, 1)
+    decoder.model.set_attn_implementation("flex_attention")
+    assert decoder.generate(PROMPTS, COUNT).tokens == greedy(checkpoint("llama"), "cpu", COUNT)
+    decoder.model.model.layers[1].self_attn.is_causal = False
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn has is_causal=False"):
+        decoder.generate(PROMPTS, 1)
 
 
 def test_an_edit_to_the_config_is_followed(device):

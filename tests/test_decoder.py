@@ -331,6 +331,15 @@ def test_a_window_is_a_limit(tmp_path, family, setting):
         decoder.generate(PROMPTS[:1], 9)
 
 
+def test_layer_types_do_not_hide_a_window_that_every_layer_has(tmp_path):
+    kinds = ["full_attention"] * 2
+    decoder = load(edited(checkpoint("mistral"), tmp_path, sliding_window=4, layer_types=kinds))
+    with pytest.raises(ValueError, match="sliding_window of 4"):
+        decoder.generate(PROMPTS[:1], 2)
+    with pytest.raises(ValueError, match="mixed layer_types"):
+        load(edited(tmp_path, tmp_path / "mixed", layer_types=[kinds[0], "sliding_attention"]))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

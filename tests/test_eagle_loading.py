@@ -159,7 +159,7 @@ def test_misfits_are_named(tmp_path, version, edit, settings, message):
     ("drafter", "config", "message"),
     [
         (lambda: eagle(1), {"decoding_type": "eagle3"}, "holds EAGLE-1 or 2"),
-        (lambda: checkpoint("llama"), {"decoding_type": "Eagle"}, "has no fc.weight"),
+        (lambda: checkpoint("llama"), {"decoding_type": "Eagle"}, "holds no EAGLE drafter"),
         (
             lambda: eagle(3, use_aux_hidden_state=False),
             {"eagle3_layers_to_capture": [0, 1]},

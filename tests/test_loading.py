@@ -69,6 +69,7 @@ def test_a_hub_name(tmp_path):
     decoder = mtp_ops.SpeculativeDecoder.from_pretrained(
         "someone/tiny", device="cpu", compile=False, cache_dir=tmp_path, local_files_only=True
     )
+    assert decoder.model.config._commit_hash == "a" * 40
     assert_same_weights(decoder.mtp_modules[0], load(checkpoint("llama")).mtp_modules[0])
 
 
@@ -94,7 +95,11 @@ def test_a_loaded_model_and_a_head_from_elsewhere(tmp_path):
 
 def test_unused_weights_are_refused_unless_no_model_reads_them(tmp_path):
     source, extra = checkpoint("llama", 2), "model.layers.0.self_attn.q_proj.bias"
-    harmless = ("model.layers.0.self_attn.rotary_emb.inv_freq", "v_head.summary.weight")
+    harmless = (
+        "model.layers.0.self_attn.rotary_emb.cos_cached",
+        "position_ids",
+        "v_head.summary.weight",
+    )
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         load(source, drafts=0)
         load(edited(source, tmp_path, lambda t: t.update({n: torch.ones(8) for n in harmless})))
@@ -209,6 +214,42 @@ def test_modules_load_in_the_order_of_their_numbers(tmp_path):
 def test_a_trained_head_beside_its_base_models_count(tmp_path):
     folder = edited(checkpoint("llama"), tmp_path, num_nextn_predict_layers=2)
     assert len(load(folder).mtp_modules) == 1
+
+
+def test_a_config_may_name_its_weights(tmp_path):
+    edited(
+        checkpoint("llama"),
+        tmp_path,
+        lambda t: t["lm_head.weight"].neg_(),
+        transformers_weights="b.safetensors",
+    )
+    shutil.copy(checkpoint("llama") / "model.safetensors", tmp_path / "b.safetensors")
+    assert_same_weights(load(tmp_path).model, load(checkpoint("llama")).model)
+
+
+def test_a_model_that_was_saved_inside_a_wrapper(tmp_path):
+    def wrap(tensors):
+        tensors.update({f"model.{name}": tensors.pop(name) for name in list(tensors)})
+
+    ours, expected = load(edited(checkpoint("llama"), tmp_path, wrap)), load(checkpoint("llama"))
+    assert_same_weights(ours.model, expected.model)
+    assert_same_weights(ours.mtp_modules[0], expected.mtp_modules[0])
+
+
+def test_the_stored_dtype_is_not_the_norms(tmp_path):
+    def halve(tensors):
+        tensors.update({name: t.bfloat16() for name, t in tensors.items() if t.dim() > 1})
+
+    assert (
+        load(edited(checkpoint("llama"), tmp_path, halve, dtype=None)).model.dtype == torch.bfloat16
+    )
+
+
+def test_weights_are_ordinary_tensors_under_inference_mode():
+    with torch.inference_mode():
+        decoder = load(checkpoint("llama"))
+    parts = (decoder.model, *decoder.mtp_modules)
+    assert not any(weight.is_inference() for part in parts for weight in part.parameters())
 
 
 def test_the_weights_do_not_follow_their_file(tmp_path):

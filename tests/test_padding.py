@@ -42,6 +42,7 @@ def test_one_chat_has_no_batch_dimension(decoder):
         ([[5, 6, 7], [9, 7, 1]], 1, 1),
         ([[5, 6, 7], [95, 9, 7]], 1, 95),
         ([[5], [9, 7, 95, 95]], 1, 95),
+        ([[0, 0, 9], [5, 6, 7]], 0, 0),
         ({"input_ids": torch.tensor([[1, 1, 9]])}, 0, 1),
     ],
 )
@@ -54,6 +55,15 @@ def test_one_pad_id_is_padding_if_it_has_no_other_use(decoder):
     decoder.model.generation_config.bos_token_id = 2
     with pytest.raises(ValueError, match="padded with id 1"):
         decoder.generate([[1, 9, 7]], 1)
+
+
+def test_a_callers_stop_id_is_padding_only_where_it_evens_out_rows(decoder):
+    for prompts in ([[5, 6, 30], [5, 6, 7]], [[5, 30, 30]], [[5, 30, 30], [7]]):
+        assert decoder.generate(prompts, 1, 30).tokens == [
+            plain(decoder.model, p, 1) for p in prompts
+        ]
+    with pytest.raises(ValueError, match="padded with id 30"):
+        decoder.generate([[5, 30, 30], [5, 6, 7]], 1, 30)
 
 
 @pytest.mark.parametrize(

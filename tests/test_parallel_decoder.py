@@ -169,7 +169,8 @@ def _compiled(mesh, folder, settings, captured=False):
     if device == "cpu":
         stream = decoder.stream(prompts, COUNT)
         next(stream)
-        sent = ranks.traffic(next, stream)[1][1:]  # after the hosts' message
+        before, *sent, after = ranks.traffic(next, stream)[1]
+        assert before == after == ("all_gather", 128)  # the hosts' messages
         if "enable_attention_dp" in settings:
             hidden, keys = 3 * 64 * 4, mesh.size() * 3 * 8
             assert sent[2:] == [("all_gather", hidden), ("all_to_all", keys)] * 3
@@ -179,7 +180,11 @@ def _compiled(mesh, folder, settings, captured=False):
 
 
 @pytest.mark.codegen_optional
-@pytest.mark.parametrize("settings", [{"draft_screen": "int8"}, SHARED_HEAD], ids=["tp", "dp"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"draft_screen": "int8"}, pytest.param(SHARED_HEAD, marks=pytest.mark.slow)],
+    ids=["tp", "dp"],
+)
 def test_compiled_steps_send_keys_and_no_logits(settings):
     ranks.run(2, _compiled, checkpoint("llama", **UNEVEN), settings)
 

@@ -64,6 +64,12 @@ def test_generation_settings_are_kept_and_the_model_is_not_changed(tmp_path):
     assert decoder.model.config.to_dict() == config
 
 
+def test_a_folder_with_an_adapter_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="holds a peft adapter"):
+        load(checkpoint("llama")).save_pretrained(tmp_path)
+
+
 def test_an_unmerged_adapter_is_refused(tmp_path):
     import peft
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mtp_ops.decoding.model import DraftModule, Target
-from mtp_ops.hf.alterations import first_alteration, is_altered
+from mtp_ops.hf.alterations import first_alteration, has_alterations
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
@@ -99,7 +99,7 @@ def adapt(
         limits["why_not_captured"] = "only NCCL's collectives can be captured"
     embedding = trunk.embed_tokens
     target = Target(
-        embedding if is_altered(embedding) else view(embedding, config),
+        embedding if has_alterations(embedding) else view(embedding, config),
         trunk.rotary_emb,
         [adapt_layer(layer, config) for layer in trunk.layers[: config.num_hidden_layers]],
         trunk.norm,

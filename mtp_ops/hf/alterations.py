@@ -26,7 +26,7 @@ def first_alteration(named_modules: Iterable[tuple[str, nn.Module]]) -> str | No
     return next((f"{name} has {what}" for name, what in found if what), None)
 
 
-def is_altered(module: nn.Module) -> bool:
+def has_alterations(module: nn.Module) -> bool:
     """Whether it, or any part of it, has an alteration."""
     return first_alteration(module.named_modules()) is not None
 

@@ -15,6 +15,7 @@ from mtp_ops.ops._plan import ceil_div
 SCALE_SUFFIX = "_scale_inv"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+WEIGHTS_SETTING = "transformers_weights"  # a config may name another file than those two
 _DEFAULT_BLOCK = (128, 128)
 _QUANTISED_PARTS = ("qweight", "qzeros", "scale", "g_idx", "packed", "absmax", "quant", "zero")
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -30,15 +31,18 @@ class Checkpoint(Folder):
         self._open_files: dict[str, Any] = {}
         self._block = fp8_block(self)
         # In transformers' order, so that the target and its head come from the same files.
-        if self.has_file(SINGLE_FILE):
-            self.files = dict.fromkeys(self._open(SINGLE_FILE).keys(), SINGLE_FILE)
-        elif self.has_file(INDEX_FILE):
+        named = self.settings.get(WEIGHTS_SETTING)
+        candidates = [named] if named else [SINGLE_FILE, INDEX_FILE]
+        self.main_file: str = next(filter(self.has_file, candidates), "")
+        if not self.main_file:
+            raise self.lacks(
+                f"{' or '.join(candidates)}; weights in other formats, such as pickles, are not "
+                f"loaded"
+            )
+        if self.main_file.endswith(".json"):
             self.files = self._read_index()
         else:
-            raise self.lacks(
-                f"{SINGLE_FILE} or {INDEX_FILE}; weights in other formats, such as pickles, are "
-                f"not loaded"
-            )
+            self.files = dict.fromkeys(self._open(self.main_file).keys(), self.main_file)
 
     def open_shards(self) -> None:
         """Fetches and checks them all, so that a damaged one shows before a long load."""
@@ -80,7 +84,8 @@ class Checkpoint(Folder):
             return list(file.get_slice(name).get_shape())
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        return self._read(name).dtype
+        with self._file_of(name) as file:
+            return file.get_slice(name)[:1].dtype
 
     def integers(self, name: str) -> Tensor:
         if (stored := self._read(name)).dtype not in (torch.int16, torch.int32, torch.int64):
@@ -115,10 +120,10 @@ class Checkpoint(Folder):
         return weight.to(device).float() * scale
 
     def _read_index(self) -> dict[str, str]:
-        files = self.read_json(INDEX_FILE).get("weight_map")
+        files = self.read_json(self.main_file).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
             raise ValueError(
-                f"{INDEX_FILE} in {self.source} needs a weight_map, from tensors to their files"
+                f"{self.main_file} in {self.source} needs a weight_map, from tensors to files"
             )
         return files
 

@@ -46,7 +46,9 @@ def stored_drafter(
     if not stored and holds_eagle(checkpoint):
         return EagleSource(checkpoint, model.config, config).load
     if config.decoding_type != "MTP" or config.eagle3_layers_to_capture:
-        raise ValueError(f"the config asks for EAGLE, but {checkpoint.source} has no fc.weight")
+        raise ValueError(
+            f"the config asks for EAGLE, but {checkpoint.source} holds no EAGLE drafter"
+        )
     used = _used_modules(max(len(stored), declared, 1), config)
     if len(stored) < used:
         layouts = [stored[0].layout] if stored else family.layouts

@@ -93,8 +93,11 @@ def family_named(model_type: object, settings: Mapping[str, Any]) -> Family:
 def family_of(config: PreTrainedConfig) -> Family:
     """Raises ValueError, with the cause, for a model that the decoder cannot run."""
     family = families().get(config.model_type) or family_named(config.model_type, config.to_dict())
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - _ATTENTION_LAYERS:
         raise ValueError(f"the state of {', '.join(sorted(others))} layers cannot be rewound")
+    if len(kinds) > 1 and not _reads_layer_types(config):
+        raise ValueError(f"{config.model_type} with mixed layer_types is not supported")
     if not getattr(config, "is_causal", True):
         raise ValueError(
             "is_causal=False is not supported: a token must not see the drafts after it"
@@ -108,6 +111,11 @@ def family_of(config: PreTrainedConfig) -> Family:
     return family
 
 
+def _reads_layer_types(config: PreTrainedConfig) -> bool:
+    """Other families give every layer the window, whatever such a list says."""
+    return "layer_types" in {field.name for field in dataclasses.fields(config)}
+
+
 def attention_windows(config: PreTrainedConfig) -> dict[str, int]:
     """The settings that keep some layer from attending to a sequence longer than their value."""
     layer_types = getattr(config, "layer_types", None)
@@ -115,5 +123,6 @@ def attention_windows(config: PreTrainedConfig) -> dict[str, int]:
         # transformers' cache then drops old entries by either setting, whatever the family.
         names = ["sliding_window", "attention_chunk_size"]
     else:
-        names = ["sliding_window"] if "sliding_attention" in layer_types else []
+        slides = "sliding_attention" in layer_types or not _reads_layer_types(config)
+        names = ["sliding_window"] if slides else []
     return {name: size for name in names if (size := getattr(config, name, None)) is not None}

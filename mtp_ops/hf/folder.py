@@ -1,6 +1,7 @@
 """The files of a model, in a local folder or a hub repository."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from transformers.utils import cached_file
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+ADAPTER_FILE = "adapter_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -37,6 +39,11 @@ class Folder:
             if not Path(self.source).is_dir():
                 error.add_note(f"There is no folder {self.source}, so it was taken for a hub name.")
             raise
+
+    def commit(self) -> str | None:
+        """Of a hub repository. The hub's cache names a folder after it."""
+        found = re.search(r"snapshots[/\\]([0-9a-f]{40})", self.find(CONFIG_FILE) or "")
+        return found[1] if found else None
 
     def tokenizer(self) -> Any:
         """None if the folder has none."""

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from mtp_ops import _torch_compat
 from mtp_ops.decoding.kv_cache import LayerCache
-from mtp_ops.hf.alterations import is_altered
+from mtp_ops.hf.alterations import has_alterations
 from mtp_ops.hf.families import family_of
 
 ATTENTION_NAME = "mtp_ops"
@@ -47,7 +47,7 @@ def view(module: nn.Module, config: Any) -> Any:
 
 def adapt_layer(layer: nn.Module, config: Any) -> Any:
     """``config`` comes from :func:`with_our_attention`."""
-    if is_altered(layer):
+    if has_alterations(layer):
         return _OriginalLayer(layer, config)
     return _FusedLayer(view(layer, config), config)
 

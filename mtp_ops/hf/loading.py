@@ -13,12 +13,11 @@ from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafter_source import random_drafter, stored_drafter
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.folder import ADAPTER_FILE, Folder
 from mtp_ops.hf.sharding import Sharding
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 LOAD_FORMATS = ("auto", "dummy")
-_ADAPTER_FILE = "adapter_config.json"
 _CPU = torch.device("cpu")
 
 
@@ -44,7 +43,7 @@ def load(
         fill = target.stored_weights(checkpoint, model, family)
     sharding.check_model(model.config)
     # transformers applies an adapter that lies beside the weights, so we do too.
-    has_adapter = load_format != "dummy" and folder.has_file(_ADAPTER_FILE)
+    has_adapter = load_format != "dummy" and folder.has_file(ADAPTER_FILE)
     sharding.check_adapters(has_adapter)
     target.materialise(model, fill, device, lambda layer: sharding.shard_layer(layer, model.config))
     if has_adapter:

@@ -1,14 +1,19 @@
 """Refuses a model whose tokens the decoder would not reproduce."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mtp_ops import _torch_compat
 from mtp_ops.hf.alterations import alteration
 from mtp_ops.hf.checkpoint import is_block_fp8, refuse_quantised
 from mtp_ops.hf.families import family_of
 
+# transformers wraps its methods with decorators from the other two.
+_OWN_PACKAGES = frozenset({"transformers", "kernels", "torch"})
 _SKIPPED = (
     "the decoder would skip that, since it calls the embedding, layers, norm and lm_head itself; "
     "apply it to one of those, or generate without the decoder"
@@ -22,7 +27,21 @@ def check_model(model: PreTrainedModel) -> None:
     check_outer_calls(model)
     _check_floats(model)
     _check_place(model)
+    _check_attention(model)
+
+
+def _check_attention(model: PreTrainedModel) -> None:
+    """Ours takes its place, so it must be plain causal attention."""
+    implementation = model.config._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get(implementation)
+    if function is not None and not _is_transformers(function):
+        raise ValueError(
+            f"the decoder would replace the custom attention function {implementation!r} with its "
+            f'own; call model.set_attn_implementation("sdpa"), or generate without the decoder'
+        )
     for name, module in model.named_modules():
+        if name.endswith("self_attn") and not getattr(module, "is_causal", True):
+            raise ValueError(f"{name} has is_causal=False, but a token must not see later drafts")
         if name.endswith("kv_b_proj") and type(module) is not nn.Linear:
             kind = f"{type(module).__module__}.{type(module).__name__}"
             raise ValueError(
@@ -30,6 +49,14 @@ def check_model(model: PreTrainedModel) -> None:
                 f"merge the adapter, as with peft's merge_and_unload(), or leave kv_b_proj out of "
                 f"its target_modules"
             )
+
+
+def _is_transformers(function: Any) -> bool:
+    """By the module that defined it and all that it wraps, since a patch may copy the names."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    if module.partition(".")[0] not in _OWN_PACKAGES:
+        return False
+    return not hasattr(function, "__wrapped__") or _is_transformers(function.__wrapped__)
 
 
 def check_outer_calls(model: PreTrainedModel) -> None:
@@ -51,6 +78,9 @@ def check_outer_calls(model: PreTrainedModel) -> None:
                 raise ValueError(
                     f"{type(module).__name__} overrides {plain.__name__}.{method}; {_SKIPPED}"
                 )
+            own = _torch_compat.uncompiled(getattr(module, method))
+            if not _is_transformers(getattr(own, "__func__", own)):
+                raise ValueError(f"{name} has a replaced {method}; {_SKIPPED}")
 
 
 def _check_floats(model: PreTrainedModel) -> None:

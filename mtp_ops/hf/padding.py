@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from mtp_ops.decoding.job import Job, listed
 
+_KINDS = ("pad", "eos", "bos")
 _REMEDY = (
     "Pass the tokenizer's whole output, which has the attention_mask, or tokenize without padding. "
     'If those ids are text, pass {"input_ids": ids, "attention_mask": ones}'
@@ -41,18 +42,24 @@ def unpadded(prompts: object) -> object:
 
 
 def refuse_padding(job: Job, model: PreTrainedModel) -> None:
-    """Raises ValueError for what is plainly padding, with the pad id or with a stop id.
+    """Raises ValueError for what is plainly padding: a run of a filler at either end of a prompt.
 
-    That is a run of one such id at either end of a prompt. One alone counts only where all prompts
-    are equally long, and either some lack it, or it is known neither to begin nor to end a text.
+    How long the run must be depends on what else that id can mean.
     """
-    prompts, stops = job.prompts, {*job.stop_ids, *_ids_named("eos_token_id", model)}
-    pads, beginnings = _ids_named("pad_token_id", model), _ids_named("bos_token_id", model)
+    pads, stops, beginnings = (_ids_named(f"{kind}_token_id", model) for kind in _KINDS)
     never_text = pads - stops - beginnings if beginnings else set()
+    # Tokenizers are often told to pad with these, which the model's config does not show.
+    borrowed = {0, *beginnings, *job.stop_ids}
+    prompts = job.prompts
     same_length = len({len(prompt) for prompt in prompts}) == 1
-    for filler, from_end in itertools.product(stops | pads, (False, True)):
+    for filler, from_end in itertools.product(pads | stops | borrowed, (False, True)):
         runs = [_leading(reversed(prompt) if from_end else prompt, filler) for prompt in prompts]
-        least = 1 if same_length and (filler in never_text or 0 in runs) else 2
+        if filler in pads | stops:
+            least = 1 if same_length and (filler in never_text or 0 in runs) else 2
+        elif same_length and len(set(runs)) > 1:
+            least = 2
+        else:
+            continue
         for index, run in enumerate(runs):
             if least <= run < len(prompts[index]):
                 raise ValueError(f"prompts[{index}] is padded with id {filler}. {_REMEDY}")

@@ -16,7 +16,7 @@ from mtp_ops.hf.drafter_source import EAGLE_FOLDER
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.eagle_weights import save_eagle
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.folder import GENERATION_FILE
+from mtp_ops.hf.folder import ADAPTER_FILE, GENERATION_FILE
 from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.mtp_weights import COUNT_SETTINGS, find_modules
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
@@ -51,6 +51,11 @@ def save_checkpoint(
 
 def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> set[Path]:
     """The folder's present weights, which would otherwise be read in place of the new ones."""
+    if (folder / ADAPTER_FILE).exists():
+        raise FileExistsError(
+            f"{folder} holds a peft adapter, which loading would apply to the saved model; choose "
+            f"another folder"
+        )
     if not any((folder / file).exists() for file in (SINGLE_FILE, INDEX_FILE)):
         return set()
     old = Checkpoint(str(folder), {})
@@ -59,8 +64,9 @@ def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> s
             f"{folder} holds {count} MTP modules and this decoder {new_modules}, so saving there "
             f"would lose some; choose another folder"
         )
+    files = {old.main_file, *old.files.values()}
     # Only plain names, since an index could name any path.
-    return {Path(file) for file in (INDEX_FILE, *old.files.values()) if Path(file).name == file}
+    return {Path(file) for file in files if Path(file).name == file}
 
 
 def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -> None:

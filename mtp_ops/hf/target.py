@@ -1,5 +1,6 @@
 """Builds the transformers model of a folder, and loads its weights."""
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -8,15 +9,14 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from transformers.utils import logging
 
 from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import Checkpoint, fp8_block
+from mtp_ops.hf.checkpoint import WEIGHTS_SETTING, Checkpoint, fp8_block
 from mtp_ops.hf.families import Family, family_named, family_of
 from mtp_ops.hf.folder import CONFIG_FILE, GENERATION_FILE, Folder
 from mtp_ops.hf.mtp_weights import find_modules
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# No causal LM reads these: a table that older releases stored, and heads for other tasks.
-_UNUSED_ENDINGS = ("rotary_emb.inv_freq",)
-_UNUSED_PREFIXES = ("v_head.", "score.")
+# No causal LM reads these: tables that older releases stored, and heads for other tasks.
+_UNUSED = re.compile(r"(.*\.)?(rotary_emb\..*|position_ids)|(v_head|score)\..*")
 
 
 def family_in(folder: Folder) -> Family:
@@ -31,7 +31,7 @@ def family_in(folder: Folder) -> Family:
 
 def config_in(folder: Folder, family: Family) -> PreTrainedConfig:
     """With no remote code, and for floats, since FP8 is dequantised."""
-    dropped = ("auto_map", "model_type", "quantization_config")
+    dropped = ("auto_map", "model_type", "quantization_config", WEIGHTS_SETTING)
     settings = {name: value for name, value in folder.settings.items() if name not in dropped}
     try:
         return family.config_class(**settings)
@@ -55,7 +55,7 @@ def blank_model(folder: Folder, family: Family, dtype: torch.dtype | None) -> Pr
     config = config_in(folder, family)
     dtype = dtype or config.dtype or _stored_dtype(folder)
     config.name_or_path = folder.source
-    config._commit_hash = folder.hub_options.get("revision")
+    config._commit_hash = folder.commit()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.generation_config = _generation_config(folder)
@@ -63,17 +63,18 @@ def blank_model(folder: Folder, family: Family, dtype: torch.dtype | None) -> Pr
 
 
 def _stored_dtype(folder: Folder) -> torch.dtype:
-    """The final norm's, which is never quantised."""
+    """The embedding's, since norms may be kept in fp32 and projections quantised."""
     if isinstance(folder, Checkpoint):
-        norm = _stored_name(folder, "model.norm.weight")
-        if norm in folder.files:
-            return folder.stored_dtype(norm)
+        for name in (_stored_name(folder, _EMBEDDING), _stored_name(folder, _HEAD)):
+            if name in folder.files:
+                return folder.stored_dtype(name)
     return torch.bfloat16
 
 
 def _stored_name(checkpoint: Checkpoint, name: str) -> str:
-    """A model that was saved without its head has no ``model.`` in its names."""
-    return name.removeprefix("model.") if "norm.weight" in checkpoint.files else name
+    """A model that was saved without its head lacks ``model.``, and one in a wrapper has more."""
+    spellings = name, name.removeprefix("model."), f"model.{name}"
+    return next((each for each in spellings if each in checkpoint.files), name)
 
 
 def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Family) -> weights.Fill:
@@ -84,12 +85,12 @@ def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Famil
         for name, other in ((_HEAD, _EMBEDDING), (_EMBEDDING, _HEAD)):
             if names[name] not in checkpoint.files and names[other] in checkpoint.files:
                 names[name] = names[other]
-    unused = (*_UNUSED_PREFIXES, *(prefix for _, prefix in find_modules(checkpoint, family)))
+    of_mtp = tuple(prefix for _, prefix in find_modules(checkpoint, family))
     fill = weights.Stored(checkpoint, names.__getitem__)
     fill.check(
         "model",
         model.state_dict(),
-        [n for n in checkpoint.files if not (n.startswith(unused) or n.endswith(_UNUSED_ENDINGS))],
+        [n for n in checkpoint.files if not (n.startswith(of_mtp) or _UNUSED.fullmatch(n))],
     )
     return fill
 

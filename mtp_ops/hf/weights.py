@@ -70,6 +70,7 @@ def dtype_of(name: str, tensor: Tensor, model: Any, dtype: torch.dtype) -> torch
     return torch.float32 if name.endswith(in_fp32) else dtype
 
 
+@torch.inference_mode(False)  # torch counts no writes to inference tensors, and screens need that
 @torch.no_grad()
 def materialise(
     module: nn.Module,

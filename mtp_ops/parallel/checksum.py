@@ -18,7 +18,9 @@ def checksum(tensors: Iterable[Tensor]) -> str:
     """
     parts = [part for tensor in tensors for part in _summary(tensor)]
     device = parts[0].device if parts else "cpu"
-    joined = torch.cat([part.to(device) for part in parts]).cpu().numpy().tobytes() if parts else b""
+    joined = (
+        torch.cat([part.to(device) for part in parts]).cpu().numpy().tobytes() if parts else b""
+    )
     return hashlib.sha256(joined).hexdigest()[:16]
 
 
