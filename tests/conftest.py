@@ -49,6 +49,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all of torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports objects that are still frozen at exit as leaks
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         if not torch.cuda.is_available():
