@@ -28,6 +28,7 @@ def padded(device="cpu", side="left"):
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
+@pytest.mark.compat
 def test_results_and_streams_are_transformers(device):
     texts = greedy(checkpoint("llama"), device, 14)
     decoder = load(checkpoint("llama"), device)

@@ -68,6 +68,7 @@ def test_each_engines_way_to_count_taps(tmp_path, settings, config, taps):
     assert decoder._engine().passes.drafter.taps == taps
 
 
+@pytest.mark.compat
 def test_a_loaded_drafter_keeps_its_taps():
     loaded = load(checkpoint("llama"), speculative_model=eagle(3))
     config = SpeculativeConfig(eagle3_layers_to_capture=[0, 1])

@@ -10,6 +10,8 @@ from oracle import Random, assert_same, assert_within, lay_out
 
 import mtp_ops
 
+pytestmark = pytest.mark.kernels_and_cublas
+
 TABLE_ROWS = 11
 
 

@@ -61,7 +61,8 @@ def assert_followed(adapter, family="llama", **options):
 
 
 @pytest.mark.parametrize("method", sorted(peft_models.WITHIN_LAYERS))
-def test_a_method_within_the_layers_is_followed(method):
+def test_a_method_within_the_layers_is_followed(monkeypatch, method):
+    monkeypatch.setattr("peft.tuners.boft.layer.get_fbd_cuda", lambda: None)  # it runs nvcc
     assert_followed(config(method, **LAYERS | SETTINGS.get(method, {})))
 
 

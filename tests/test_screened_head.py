@@ -15,6 +15,8 @@ from mtp_ops.ops import _cuda, _plan, _screen_bound, _screen_store
 from mtp_ops.ops._linear import Linear
 from mtp_ops.ops._row_hashes import row_hashes
 
+pytestmark = pytest.mark.kernels_and_cublas
+
 HALVES = DTYPES[1:]
 
 

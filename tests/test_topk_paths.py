@@ -11,6 +11,7 @@ import mtp_ops
 from mtp_ops.ops import _cuda, _topk_plan
 from mtp_ops.ops._topk_plan import NEVER, Plan
 
+pytestmark = pytest.mark.kernels
 marked_blanks = cases.marked_blanks
 
 HOPPER = _cuda.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
