@@ -55,7 +55,7 @@ class _ColumnShardedLinear(nn.Module):
         super().__init__()
         self.weight: Any = copy_of(linear.weight, rows)
         self.bias = copy_of(linear.bias, rows)
-        self.out_features: int = len(self.weight)
+        self.out_features = len(range(linear.out_features)[rows])
         self.in_features = linear.in_features
 
     def forward(self, input: Tensor) -> Tensor:
