@@ -27,8 +27,8 @@ from head_model import (
 from torch import Tensor, nn
 
 import compile_passes
-from mtp_ops.ops._linear import wide_product
-from mtp_ops.ops._plan import max_screened_tokens
+from mtp_ops.ops.gemm.planning import max_screened_tokens
+from mtp_ops.ops.gemm.projection import wide_product
 from mtp_ops.parallel import keys
 
 

@@ -1,4 +1,4 @@
-"""Each op on each of its paths: the measurements behind the choices in mtp_ops/ops/_plan.py."""
+"""Each op on each of its paths: the measurements behind mtp_ops/ops/gemm/planning.py."""
 
 import argparse
 import functools
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import mtp_ops
-from mtp_ops.ops import _cuda
+from mtp_ops.runtime import bindings
 
 Op = Callable[[head.Weights, head.Inputs], Tensor]
 
@@ -33,7 +33,7 @@ def lm_head_argmax(weights: head.Weights, inputs: head.Inputs) -> Tensor:
 
 
 def on_path(path: str, op: Op, weights: head.Weights, inputs: head.Inputs) -> Tensor:
-    os.environ[_cuda.PATH_VARIABLE] = path
+    os.environ[bindings.PATH_VARIABLE] = path
     return op(weights, inputs)
 
 
@@ -53,7 +53,7 @@ def main() -> None:
                 inputs = head.random_inputs(head.SHAPES[name], tokens, dtype)
                 contenders = {
                     path: [functools.partial(on_path, path, op, copy, inputs) for copy in used]
-                    for path in _cuda.PATHS
+                    for path in bindings.PATHS
                 }
                 expected = contenders["matmul"][0]()
                 for calls in contenders.values():

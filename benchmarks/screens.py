@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import compile_passes
 from mtp_ops import ScreenedHead
-from mtp_ops.ops._plan import max_screened_tokens
+from mtp_ops.ops.gemm.planning import max_screened_tokens
 
 TOKENS = (1, 4, 8, 16, 32, 64, 128)
 Pick = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtp_ops.ops import _cuda
+from mtp_ops.runtime import bindings
 
 Call = Callable[[], object]
 
@@ -115,8 +115,8 @@ def host_microseconds(contenders: Mapping[str, Call], rounds: int = 15) -> dict[
 
 
 def _read(tensor: Tensor, blocks: int, evict_first: bool, sink: Tensor) -> None:
-    queue = _cuda.queue(_cuda.device_of(tensor)._replace(overlaps_launches=False))
-    _cuda.extension.read_floor(
+    queue = bindings.queue(bindings.device_of(tensor)._replace(overlaps_launches=False))
+    bindings.extension.read_floor(
         queue, tensor.data_ptr(), tensor.nbytes, blocks, evict_first, sink.data_ptr()
     )
 
@@ -149,7 +149,7 @@ class Results:
     def __init__(self, path: Path | None, *, needs_gpu: bool = True) -> None:
         if needs_gpu and not torch.cuda.is_available():
             raise SystemExit("This benchmark needs a GPU.")
-        if needs_gpu and (reason := _cuda.why_unusable(torch.cuda.current_device())):
+        if needs_gpu and (reason := bindings.why_unusable(torch.cuda.current_device())):
             raise SystemExit(f"This benchmark cannot run, because {reason}.")
         self._path = path
         self._columns: list[str] = []

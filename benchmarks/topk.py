@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 import mtp_ops
-from mtp_ops.ops import _cuda, _topk_plan
+from mtp_ops.ops.topk import topk_plan
+from mtp_ops.runtime import bindings
 
 PARTS = ("cells", "hard", "rewrite")
 MOST_CALLS = 96  # in one graph; L2 is flushed between replays
@@ -75,8 +76,8 @@ def hinted(x: Inputs) -> Tensor:
 
 def without_overlap(x: Inputs) -> Tensor:
     """Otherwise each call begins while the one before it ends."""
-    device = _cuda.device_of(x.scores)._replace(overlaps_launches=False)
-    with mock.patch.object(_cuda, "device_of", lambda _: device):
+    device = bindings.device_of(x.scores)._replace(overlaps_launches=False)
+    with mock.patch.object(bindings, "device_of", lambda _: device):
         return ours(x)
 
 
@@ -130,8 +131,8 @@ def measure(
 
 def path_of(x: Inputs) -> str:
     rows, width = x.scores.shape
-    device = _cuda.device_of(x.scores)
-    return _topk_plan.for_rows(device, rows, width, x.k, x.scores.element_size()).path
+    device = bindings.device_of(x.scores)
+    return topk_plan.for_rows(device, rows, width, x.k, x.scores.element_size()).path
 
 
 def scratch_bytes(x: Inputs) -> int:
@@ -146,7 +147,7 @@ def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer
     own: dict[str, Contender] = {
         "mtp": ours,
         "hinted": hinted,
-        "radix": with_variable(_topk_plan.ROWS_VARIABLE, "1", ours),
+        "radix": with_variable(topk_plan.ROWS_VARIABLE, "1", ours),
         "deterministic": functools.partial(ours, deterministic=True),
         "no overlap": without_overlap,
     }

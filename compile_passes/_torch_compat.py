@@ -33,8 +33,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_leaves
 
-from mtp_ops._torch_compat import compile_lock, current_stream_id, is_dtensor, local_part
 from mtp_ops.parallel import groups
+from mtp_ops.runtime.torch_compat import compile_lock, current_stream_id, is_dtensor, local_part
 
 __all__ = [
     "CustomGraphPass",

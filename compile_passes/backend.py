@@ -16,7 +16,7 @@ from compile_passes.fusion_pass import FusionPass
 from compile_passes.options import Options, parse
 from compile_passes.report import GraphReport, PieceReport
 from compile_passes.rewrites import sharded_argmax
-from mtp_ops.ops import _cuda
+from mtp_ops.runtime import bindings
 
 Runner = Callable[..., Any]
 _NEEDS_GRADIENTS = (
@@ -98,7 +98,7 @@ def _compile_for_inference(
 def _why_no_kernels(graph: Graph) -> str | None:
     tensors = (tensor for node in graph.nodes for tensor in hazards.tensors_of(node))
     ordinals = {tensor.device.index for tensor in tensors if tensor.is_cuda}
-    return next(filter(None, map(_cuda.why_unusable, sorted(ordinals))), None)
+    return next(filter(None, map(bindings.why_unusable, sorted(ordinals))), None)
 
 
 def _compile_pieces(

@@ -17,7 +17,8 @@ from compile_passes import _torch_compat as compat
 from compile_passes import hazards
 from compile_passes.cuda_graph import CudaGraph, span_bytes
 from compile_passes.findings import Findings
-from mtp_ops.ops import _capture, _screen_store
+from mtp_ops.ops.screening import screen_store
+from mtp_ops.runtime import cuda_graphs
 
 # A larger input is read where it lies, and so needs a capture for each address.
 MAX_COPIED_INPUT_BYTES = 1 << 20
@@ -160,7 +161,7 @@ class CapturedPiece:
             sizes,
             compat.current_stream_id(inputs.device),
             *[compat.local_part(args[index]).data_ptr() for index in in_place],
-            *[_screen_store.watch(args[index]) for index in inputs.screened],
+            *[screen_store.watch(args[index]) for index in inputs.screened],
             # As text, because NaN is unequal to itself and -0.0 is equal to 0.0.
             *[repr(args[index].item()) for index in inputs.host_scalars],
         )
@@ -224,7 +225,7 @@ class CapturedPiece:
                 self._met.clear()  # a later call may find room
                 return None
             except Exception as error:
-                self.failure = f"its capture failed: {_capture.cause_of(error)}"
+                self.failure = f"its capture failed: {cuda_graphs.cause_of(error)}"
                 warnings.warn(
                     f"A piece of the graph will run without CUDA graphs, because {self.failure}. "
                     f"Name the op that waits for the GPU in the split_ops option.",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compile_passes import _torch_compat as compat
-from mtp_ops.ops import _capture
+from mtp_ops.runtime import cuda_graphs
 
 
 def span_bytes(tensor: Tensor) -> int:
@@ -58,7 +58,7 @@ class CudaGraph:
     def __init__(
         self, run: Callable[..., Any], args: Sequence[Any], copied: list[int], device: int
     ) -> None:
-        self._lane = _capture.lane(device)
+        self._lane = cuda_graphs.lane(device)
         own_args = list(args)
         with torch.inference_mode(False):
             for index in copied:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.fx import Graph
 
-import mtp_ops.ops
-import mtp_ops.parallel
+import compile_passes
+import mtp_ops
 from compile_passes import _torch_compat as compat
 from compile_passes import collectives, hazards, screening
 from compile_passes.matching.nodes import fold_fixed_sizes
@@ -18,9 +18,8 @@ from compile_passes.rewrites import REWRITES
 
 @functools.cache
 def _source_hash() -> bytes:
-    """Covers the rewrites, and the ops and functions that they insert."""
-    files = (__file__, mtp_ops.ops.__file__, mtp_ops.parallel.__file__)
-    folders = [Path(file).parent for file in files]
+    """Covers both packages whole, so that no rewrite or op can lie outside the key."""
+    folders = [Path(package.__file__ or "").parent for package in (compile_passes, mtp_ops)]
     paths = [str(path) for folder in folders for path in sorted(folder.rglob("*.py"))]
     return compat.get_hash_for_files(tuple(paths))
 

@@ -9,7 +9,7 @@ import torch
 
 from compile_passes import _torch_compat as compat
 from compile_passes.rewrites import REWRITES
-from mtp_ops.ops.screened_argmax import BITS
+from mtp_ops.ops.screening.screened_argmax import BITS
 
 # Inductor's modes also tune by coordinate descent, which turns a one-row matmul into a sum before
 # the rewrites can see it.

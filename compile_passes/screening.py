@@ -11,8 +11,9 @@ from torch.fx import Graph, Node
 from compile_passes import _torch_compat as compat
 from compile_passes import findings, hazards
 from compile_passes.matching.nodes import Builder, Miss, is_call, value
-from mtp_ops.ops import _plan, _screen_store
-from mtp_ops.ops.screened_argmax import BITS
+from mtp_ops.ops.gemm import planning
+from mtp_ops.ops.screening import screen_store
+from mtp_ops.ops.screening.screened_argmax import BITS
 
 NAME = "screen"
 _PLAIN = torch.ops.mtp.lm_head_argmax.default
@@ -49,9 +50,9 @@ def watching(run: Callable[..., Any], found: findings.Findings) -> Callable[...,
     def watch_and_run(*args: Any) -> Any:
         for index in found.screened_inputs:
             # Only a real tensor shows that it cannot be watched.
-            if _screen_store.watch(args[index]) is None and found.screens:
+            if screen_store.watch(args[index]) is None and found.screens:
                 found.screens.clear()
-                found.misses.append(f"{NAME}: not used, because {_screen_store.UNWATCHABLE}.")
+                found.misses.append(f"{NAME}: not used, because {screen_store.UNWATCHABLE}.")
         return run(*args)
 
     return watch_and_run if found.screened_inputs else run
@@ -77,7 +78,7 @@ def _check(head: Node, screen: str) -> None:
         head.target is _WITH_OUTPUTS and not _RESULT_INDICES.keys() >= {*results}
     ):
         raise Miss("its logits are needed")
-    if reason := _plan.why_not_screened(weight):
+    if reason := planning.why_not_screened(weight):
         raise Miss(reason)
     if _input_index(head) is None:
         raise Miss("its weight is not an input of the graph, so a copy could not be kept")
@@ -86,7 +87,7 @@ def _check(head: Node, screen: str) -> None:
 
     tokens = math.prod(value(arguments["hidden"]).shape[:-1])
     weight_bytes = math.prod(map(compat.size_hint, weight.shape)) * weight.element_size()
-    limit = _plan.max_screened_tokens(BITS[screen], weight.is_cuda, weight_bytes)
+    limit = planning.max_screened_tokens(BITS[screen], weight.is_cuda, weight_bytes)
     if compat.size_hint(tokens) > limit:
         reason = f"it has {compat.size_hint(tokens)} tokens, and {screen} pays up to {limit}"
         if isinstance(tokens, int):

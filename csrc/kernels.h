@@ -60,7 +60,7 @@ struct Prefetch {
   int row_bytes;
 };
 
-// How the weight stream covers a [rows, depth] weight; chosen by mtp_ops/ops/_plan.py.
+// How the weight stream covers a [rows, depth] weight; chosen by mtp_ops/ops/gemm/planning.py.
 struct StreamPlan {
   bool hopper;
   int token_tile;       // tokens, padded to a size that is compiled

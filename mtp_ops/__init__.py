@@ -5,28 +5,28 @@ from typing import TYPE_CHECKING, Any
 from mtp_ops import parallel
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
-from mtp_ops.ops import linear as _linear  # noqa: F401  (only the backend calls it)
-from mtp_ops.ops import topk as _topk  # noqa: F401  (likewise)
-from mtp_ops.ops.accept_drafts import accept_drafts, accept_tokens
-from mtp_ops.ops.accept_drafts_relaxed import accept_drafts_relaxed
-from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
-from mtp_ops.ops.argmax import argmax
-from mtp_ops.ops.cache_compact import cache_compact
-from mtp_ops.ops.cached_attention import cached_attention
-from mtp_ops.ops.draft_inputs import draft_inputs
-from mtp_ops.ops.draft_tree import DraftTree
-from mtp_ops.ops.eh_proj import eh_proj
-from mtp_ops.ops.indexer_topk import indexer_topk
-from mtp_ops.ops.lm_head_argmax import lm_head_argmax, lm_head_outputs
-from mtp_ops.ops.prepare_drafter_inputs import prepare_drafter_inputs
-from mtp_ops.ops.sample_targets import sample_targets
-from mtp_ops.ops.screened_head import ScreenedHead, refresh_screens
-from mtp_ops.ops.topk_logprobs import topk_logprobs
-from mtp_ops.ops.tree_accept import tree_accept
-from mtp_ops.ops.tree_grow import tree_grow
-from mtp_ops.ops.tree_mask import additive_tree_mask, tree_mask
-from mtp_ops.ops.tree_prune import tree_prune
-from mtp_ops.ops.update_history import update_history
+from mtp_ops.ops.attention.cache_compact import cache_compact
+from mtp_ops.ops.attention.cached_attention import cached_attention
+from mtp_ops.ops.drafting.draft_inputs import draft_inputs
+from mtp_ops.ops.drafting.prepare_drafter_inputs import prepare_drafter_inputs
+from mtp_ops.ops.drafting.update_history import update_history
+from mtp_ops.ops.gemm import linear as _linear  # noqa: F401  (only the backend calls it)
+from mtp_ops.ops.gemm.eh_proj import eh_proj
+from mtp_ops.ops.gemm.lm_head_argmax import lm_head_argmax, lm_head_outputs
+from mtp_ops.ops.sampling.accept_drafts import accept_drafts, accept_tokens
+from mtp_ops.ops.sampling.accept_drafts_relaxed import accept_drafts_relaxed
+from mtp_ops.ops.sampling.accept_drafts_sampled import accept_drafts_sampled
+from mtp_ops.ops.sampling.argmax import argmax
+from mtp_ops.ops.sampling.sample_targets import sample_targets
+from mtp_ops.ops.screening.screened_head import ScreenedHead, refresh_screens
+from mtp_ops.ops.topk import topk as _topk  # noqa: F401  (likewise)
+from mtp_ops.ops.topk.indexer_topk import indexer_topk
+from mtp_ops.ops.tree.draft_tree import DraftTree
+from mtp_ops.ops.tree.topk_logprobs import topk_logprobs
+from mtp_ops.ops.tree.tree_accept import tree_accept
+from mtp_ops.ops.tree.tree_grow import tree_grow
+from mtp_ops.ops.tree.tree_mask import additive_tree_mask, tree_mask
+from mtp_ops.ops.tree.tree_prune import tree_prune
 
 if TYPE_CHECKING:
     from mtp_ops.hf.decoder import SpeculativeDecoder as SpeculativeDecoder

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import torch
 
-from mtp_ops.ops import _cuda, _support
+from mtp_ops.runtime import availability, bindings
 
 
 def _version(distribution: str) -> str:
@@ -25,16 +25,16 @@ def _backend() -> str:
 
 
 def _build() -> str:
-    if (extension := _support.extension) is None:
-        return f"none, because {_support.why_not_loaded()}"
-    version = _support.cuda_version(extension.runtime_version())
+    if (extension := availability.extension) is None:
+        return f"none, because {availability.why_not_loaded()}"
+    version = availability.cuda_version(extension.runtime_version())
     return f"built with CUDA {version} for {extension.architectures}"
 
 
 def _verdict(ordinal: int) -> str:
-    if obstacle := _support.obstacle(ordinal):
+    if obstacle := availability.obstacle(ordinal):
         return f"The kernels will not run, because {obstacle}."
-    if _cuda.describe_device(ordinal, portable=False).hopper:
+    if bindings.describe_device(ordinal, portable=False).hopper:
         return "All kernels will run."
     verdict = "The kernels will run, with torch's matmul in place of the weight stream and screens."
     if torch.cuda.get_device_capability(ordinal) == (9, 0):
@@ -49,8 +49,8 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "transformers", _version("transformers")
     yield 'backend="mtp"', _backend()
     yield "Kernels", _build()
-    if _support.extension and (driver := _support.extension.driver_version()):
-        yield "Driver", f"supports CUDA {_support.cuda_version(driver)}"
+    if availability.extension and (driver := availability.extension.driver_version()):
+        yield "Driver", f"supports CUDA {availability.cuda_version(driver)}"
     yield from sorted(item for item in os.environ.items() if item[0].startswith("MTP_OPS_"))
     if not torch.cuda.is_available():
         yield "GPU", "torch finds none, so the kernels will not run; the ops use plain PyTorch"

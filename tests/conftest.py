@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from mtp_ops.ops import _capture, _cuda
+from mtp_ops.runtime import bindings, cuda_graphs
 
 # Inductor would build and load a test program for each instruction set that the CPU reports.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
@@ -57,7 +57,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
-        assert _cuda.extension is not None, "there is a GPU, but the kernels are not built"
+        assert bindings.extension is not None, "there is a GPU, but the kernels are not built"
 
 
 def _on_gpu(path):
@@ -69,12 +69,12 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", *map(_on_gpu, _cuda.PATHS)])
+@pytest.fixture(params=["cpu", *map(_on_gpu, bindings.PATHS)])
 def op_device(request, monkeypatch):
     """The CPU, then the GPU with each path of the ops forced."""
     if request.param == "cpu":
         return "cpu"
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, request.param)
+    monkeypatch.setenv(bindings.PATH_VARIABLE, request.param)
     return "cuda"
 
 
@@ -85,7 +85,7 @@ def capturing(monkeypatch, device):
     import simulated_graphs
 
     if device == "cpu":
-        monkeypatch.setattr(_capture, "lane", lambda device: simulated_graphs.CALLING_LANE)
+        monkeypatch.setattr(cuda_graphs, "lane", lambda device: simulated_graphs.CALLING_LANE)
 
     def load(folder, drafts=3, **settings):
         decoder = checkpoints.load(folder, device, drafts, chunk=2048, **settings)

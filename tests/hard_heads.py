@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from oracle import Random
 
 import mtp_ops
-from mtp_ops.ops import _screen_store
+from mtp_ops.ops.screening import screen_store
 
 NAN, INF = float("nan"), float("inf")
 
@@ -23,8 +23,8 @@ class Case(NamedTuple):
 
 
 def copy_of(weight, bits=8):
-    _screen_store.watch(weight)
-    return _screen_store.copy_of(weight, bits, lambda: None)
+    screen_store.watch(weight)
+    return screen_store.copy_of(weight, bits, lambda: None)
 
 
 def _some(random, size, count):

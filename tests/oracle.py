@@ -3,7 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from mtp_ops.ops._norm import STYLES
+from mtp_ops.ops.gemm.rms_norm import STYLES
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 dtypes = st.sampled_from(DTYPES)

@@ -11,7 +11,7 @@ import torch
 
 from compile_passes import _torch_compat as compat
 from compile_passes import fusion_pass, hazards
-from mtp_ops.ops import _capture as _capture_module
+from mtp_ops.runtime import cuda_graphs as _capture_module
 
 # For a decoder's passes, which keep all their state in place: a replay calls what was captured.
 CALLING_LANE = SimpleNamespace(

@@ -12,7 +12,9 @@ import mtp_ops
 from compile_passes import options
 from mtp_ops.decoding import config
 from mtp_ops.hf import loading
-from mtp_ops.ops import _cuda, _norm, _topk_plan
+from mtp_ops.ops.gemm import rms_norm
+from mtp_ops.ops.topk import topk_plan
+from mtp_ops.runtime import bindings
 
 PINNED = Path(__file__).with_suffix(".txt")
 PACKAGES = ("mtp_ops", "compile_passes")
@@ -70,9 +72,9 @@ def lines():
     yield from (f"mode {name}" for name in options._MODES)
     yield from (f"config alias {alias}={name}" for alias, name in config._ALIASES.items())
     yield from (f"config key without effect {name}" for name in config._WITHOUT_EFFECT)
-    yield from (f"norm_style {name}" for name in _norm.STYLES)
-    yield from (f"{_cuda.PATH_VARIABLE}={path}" for path in _cuda.PATHS)
-    yield from sorted(v for v in vars(_topk_plan).values() if str(v).startswith("MTP_OPS_"))
+    yield from (f"norm_style {name}" for name in rms_norm.STYLES)
+    yield from (f"{bindings.PATH_VARIABLE}={path}" for path in bindings.PATHS)
+    yield from sorted(v for v in vars(topk_plan).values() if str(v).startswith("MTP_OPS_"))
     project = tomllib.loads((PINNED.parents[1] / "pyproject.toml").read_text())
     defines = project["tool"]["scikit-build"]["cmake"]["define"]
     yield from (f"build setting {define['env']}" for define in defines.values())

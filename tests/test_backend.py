@@ -14,7 +14,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config as inductor_config
 
 import compile_passes
-from mtp_ops.ops import _cuda, _support
+from mtp_ops.runtime import availability, bindings
 
 pytestmark = pytest.mark.codegen_optional
 
@@ -134,15 +134,15 @@ def test_explain_refuses_options_for_a_compiled_model():
 
 @pytest.mark.cuda
 def test_without_the_kernels_a_gpu_gets_one_warning(monkeypatch):
-    monkeypatch.setattr(_support, "extension", None)
-    monkeypatch.setattr(_support, "_IMPORT_FAILURE", "no such module", raising=False)
-    _cuda.why_unusable.cache_clear()
+    monkeypatch.setattr(availability, "extension", None)
+    monkeypatch.setattr(availability, "_IMPORT_FAILURE", "no such module", raising=False)
+    bindings.why_unusable.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match="no such module.*nvcc") as warned:
             report = check(Head().cuda(), *inputs(3, device="cuda"))
             assert torch.ops.mtp.argmax(torch.eye(2, device="cuda")).tolist() == [0, 1]
     finally:
-        _cuda.why_unusable.cache_clear()
+        bindings.why_unusable.cache_clear()
     assert sum("nvcc" in str(warning.message) for warning in warned) == 1
     assert report.fusions == {}
 

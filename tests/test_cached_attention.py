@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mtp_ops
-from mtp_ops.ops.cached_attention import _BLOCK_KEYS
+from mtp_ops.ops.attention.cached_attention import _BLOCK_KEYS
 
 pytestmark = pytest.mark.kernels
 

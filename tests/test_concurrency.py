@@ -11,8 +11,7 @@ from checkpoints import PROMPTS, checkpoint, greedy, load
 from heads import Head, inputs
 
 import compile_passes
-from mtp_ops import _torch_compat
-from mtp_ops.ops import _capture
+from mtp_ops.runtime import cuda_graphs, torch_compat
 
 COUNT = 14
 FAMILIES = ("llama", "qwen3")
@@ -98,7 +97,7 @@ def test_compiled_parts_run_side_by_side_with_their_settings():
     )
 
     def job(is_first):
-        with _torch_compat.sharing_compilations():
+        with torch_compat.sharing_compilations():
             both_inside.wait()
             assert is_first or first_left.wait(60)
             limit = settings()[0]
@@ -111,7 +110,7 @@ def test_compiled_parts_run_side_by_side_with_their_settings():
 
 @pytest.mark.cuda
 def test_no_other_stream_is_the_capture_stream():
-    own = _capture.lane(0)._capture_stream.cuda_stream
+    own = cuda_graphs.lane(0)._capture_stream.cuda_stream
     assert own not in [torch.cuda.Stream(priority=-(i % 2)).cuda_stream for i in range(128)]
 
 

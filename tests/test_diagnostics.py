@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mtp_ops.ops import _cuda, _support
+from mtp_ops.runtime import availability, bindings
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def diagnose(monkeypatch, capsys):
         return capsys.readouterr().out
 
     yield run
-    _cuda.describe_device.cache_clear()
+    bindings.describe_device.cache_clear()
 
 
 def imitate(monkeypatch, capability, built_for, failure, ptx=80):
@@ -33,14 +33,14 @@ def imitate(monkeypatch, capability, built_for, failure, ptx=80):
         runtime_version=lambda: 13000,
         driver_version=lambda: 12080,
     )
-    for module in (_support, _cuda):
+    for module in (availability, bindings):
         monkeypatch.setattr(module, "extension", extension)
-    monkeypatch.setattr(_support, "_IMPORT_FAILURE", "no such module", raising=False)
+    monkeypatch.setattr(availability, "_IMPORT_FAILURE", "no such module", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda ordinal: gpu)
-    _cuda.describe_device.cache_clear()
+    bindings.describe_device.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -78,25 +78,25 @@ def test_launches_overlap_only_if_the_loaded_code_waits(
     monkeypatch, capability, built_for, ptx, overlaps
 ):
     imitate(monkeypatch, capability, built_for, None, ptx)
-    assert _cuda.describe_device(0, False).overlaps_launches == overlaps
-    assert not _cuda.describe_device(0, True).overlaps_launches
+    assert bindings.describe_device(0, False).overlaps_launches == overlaps
+    assert not bindings.describe_device(0, True).overlaps_launches
 
 
 def test_this_machine(diagnose):
     report = diagnose()
     assert torch.__version__ in report and 'backend="mtp"  registered' in report
-    assert (_support.extension.architectures if _support.extension else "nvcc") in report
+    assert (availability.extension.architectures if availability.extension else "nvcc") in report
     assert ("torch finds none" in report) != torch.cuda.is_available()
 
 
 def test_a_real_build_without_a_driver():
-    if _support.extension is None or _support.extension.driver_version():
+    if availability.extension is None or availability.extension.driver_version():
         pytest.skip("needs the kernels, on a machine without a driver")
-    assert _support.extension.load_error(0) in _support._OLD_DRIVER
+    assert availability.extension.load_error(0) in availability._OLD_DRIVER
 
 
 @pytest.mark.cuda
 def test_the_kernels_run_here(diagnose):
     assert "kernels will run" in diagnose()
-    device = _cuda.describe_device(0, False)
+    device = bindings.describe_device(0, False)
     assert device.overlaps_launches or not device.hopper

@@ -5,7 +5,8 @@ import torch
 from oracle import DTYPES, Random, assert_same
 
 import mtp_ops
-from mtp_ops.ops import _cuda, _norm, _plan
+from mtp_ops.ops.gemm import planning, rms_norm
+from mtp_ops.runtime import bindings
 
 pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
 
@@ -19,7 +20,7 @@ STREAMS = [
 def assert_as_on_cpu(monkeypatch, path, op, *tensors):
     if path == "auto" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
+    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
     results = op(*(tensor.cuda() for tensor in tensors))
     exact = op(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors))
     for result, expected in zip(results, exact, strict=True):
@@ -90,9 +91,11 @@ def test_norm(dtype, width):
     random = Random(0, dtype, "cpu")
     table, weight = random.signs(11, width), random.integers(-1, 1, width)
     ids = random.integers(0, 10, 131, dtype=torch.int64)
-    norm = _norm.Norm(table.cuda(), weight.cuda(), 0.0, _norm.DEFAULT_STYLE, ids.cuda())
+    norm = rms_norm.Norm(table.cuda(), weight.cuda(), 0.0, rms_norm.DEFAULT_STYLE, ids.cuda())
     output = norm.input.new_empty(131, 2 * width)
-    _norm.launch(_cuda.queue(_cuda.device_of(output)), [norm, norm._replace(weight=None)], output)
+    rms_norm.launch(
+        bindings.queue(bindings.device_of(output)), [norm, norm._replace(weight=None)], output
+    )
     assert_same(output.cpu(), torch.cat([table[ids] / 2 * weight, table[ids]], -1))
 
 
@@ -117,7 +120,7 @@ def test_screen(monkeypatch, path, dtype, tokens, rows, width):
         _, guessed, *_ = torch.ops.mtp.screened_argmax(hidden[1:20], weight, bits=4, values=True)
         return tokens, values, counts[0], guessed
 
-    monkeypatch.setattr(_plan, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
+    monkeypatch.setattr(planning, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
     hidden = random.signs(tokens, width)
     hidden[0, 0] = torch.nan  # so that every row survives
     assert_as_on_cpu(monkeypatch, path, op, hidden, random.integers(-1, 1, rows, width))

@@ -7,7 +7,7 @@ import torch
 from oracle import Random, assert_same
 
 import mtp_ops
-from mtp_ops.ops import _cuda
+from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.cuda
 ELEMENTS, DEVICE = 2**31, "cuda"
@@ -24,9 +24,9 @@ def random():
     return Random(0, torch.bfloat16, DEVICE)
 
 
-@pytest.fixture(params=_cuda.PATHS)
+@pytest.fixture(params=bindings.PATHS)
 def _each_path(request, monkeypatch):
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, request.param)
+    monkeypatch.setenv(bindings.PATH_VARIABLE, request.param)
 
 
 def after_zeros(tail, elements_per_row=None):

@@ -12,8 +12,9 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 import compile_passes
 from compile_passes import fusion_pass
 from compile_passes.rewrites import linear as rewrite
-from mtp_ops.ops import _cuda, _plan
-from mtp_ops.ops import linear as linear_op
+from mtp_ops.ops.gemm import linear as linear_op
+from mtp_ops.ops.gemm import planning
+from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels_and_cublas
 
@@ -96,7 +97,7 @@ def test_opcheck(device):
 @pytest.fixture
 def anywhere(monkeypatch):
     """The rewrite as on Hopper, for any size of weight. Such graphs are cached apart."""
-    monkeypatch.setattr(_plan, "streams_projections", lambda weight: weight.element_size() == 2)
+    monkeypatch.setattr(planning, "streams_projections", lambda weight: weight.element_size() == 2)
     monkeypatch.setattr(rewrite, "MIN_WEIGHT_BYTES", 0)
     source_hash = fusion_pass._source_hash()
     monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"anywhere")
@@ -168,7 +169,7 @@ def test_what_others_read_is_still_computed(monkeypatch, device):
 def test_it_compiles_in_only_where_it_streams(device, tokens, dtype):
     layer = torch.nn.Linear(1024, 1024, device=device, dtype=dtype)
     report = compile_passes.explain(layer, torch.randn(tokens, 1024, device=device, dtype=dtype))
-    hopper = device == "cuda" and _cuda.device_of(layer.weight).hopper
+    hopper = device == "cuda" and bindings.device_of(layer.weight).hopper
     assert report.fusions == (
         {"linear": 1} if hopper and (tokens, dtype) == (4, torch.bfloat16) else {}
     )

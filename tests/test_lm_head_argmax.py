@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from oracle import DTYPES, Random, assert_could_win, assert_same, assert_within, lay_out
 
 import mtp_ops
-from mtp_ops.ops._linear import Linear
+from mtp_ops.ops.gemm.projection import Linear
 
 pytestmark = pytest.mark.kernels_and_cublas
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from checkpoints import PROMPTS, VOCABULARY, checkpoint, greedy, load
 
-from mtp_ops.ops import _capture
+from mtp_ops.runtime import cuda_graphs
 
 STEPS = 20_000
 WIDE = {"hidden_size": 256, "intermediate_size": 1024}  # heads of 64, for the attention kernel
@@ -35,9 +35,9 @@ def take_steps(decoder, steps, draw):
 def test_memory_and_captures_level_off(monkeypatch, settings):
     folder, draw, captures = checkpoint("llama", **WIDE), random.Random(0), []
     decoder = load(folder, "cuda", compile=True, dtype=torch.bfloat16, chunk=2048, **settings)
-    capture = _capture.Lane.capture
+    capture = cuda_graphs.Lane.capture
     monkeypatch.setattr(
-        _capture.Lane, "capture", lambda *args: captures.append(0) or capture(*args)
+        cuda_graphs.Lane, "capture", lambda *args: captures.append(0) or capture(*args)
     )
     levels = []
     for _ in range(4):

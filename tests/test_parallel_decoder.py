@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.decoding import engine, loop
-from mtp_ops.ops import _capture
+from mtp_ops.runtime import cuda_graphs
 
 COUNT = 14
 COUNTS = [(2, "cpu"), (3, "cpu"), pytest.param(4, "cpu", marks=pytest.mark.slow), ranks.on_gpu(2)]
@@ -131,7 +131,7 @@ def test_data_parallel_ranks_get_their_own_text(count, device):
 
 def _running_ahead(mesh, folder):
     """As under CUDA graphs: a replay calls what was captured, and a step is queued ahead."""
-    _capture.lane = lambda device: simulated_graphs.CALLING_LANE
+    cuda_graphs.lane = lambda device: simulated_graphs.CALLING_LANE
     for settings, own in [
         ({}, ([PROMPTS[0]], [9])),
         (SHARED_HEAD, REQUESTS[2 * mesh.get_local_rank()]),

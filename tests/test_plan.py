@@ -7,19 +7,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtp_ops.ops import _cuda, _plan
+from mtp_ops.ops.gemm import planning
+from mtp_ops.runtime import bindings
+from mtp_ops.runtime.sizes import ceil_div
 
-H100 = _cuda.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
-A10 = _cuda.Device(0, 72, 101376, hopper=False, overlaps_launches=False)
+H100 = bindings.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
+A10 = bindings.Device(0, 72, 101376, hopper=False, overlaps_launches=False)
 
 
 @pytest.fixture(autouse=True)
 def _cluster_counts(monkeypatch):
     counts = {2: 66, 4: 30, 8: 15}
     extension = SimpleNamespace(resident_clusters=lambda _, splits: counts[splits])
-    monkeypatch.setattr(_cuda, "extension", extension)
+    monkeypatch.setattr(bindings, "extension", extension)
     yield
-    _plan._hopper_projection.cache_clear()
+    planning._hopper_projection.cache_clear()
 
 
 def weight(rows, depth, dtype=torch.bfloat16):
@@ -31,35 +33,35 @@ def weight(rows, depth, dtype=torch.bfloat16):
 def test_plans_cover_the_weight_and_fit_the_device(
     monkeypatch, device, path, tokens, rows, vectors
 ):
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
+    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
     matrix = weight(rows, 8 * vectors)
-    head = _plan.for_head(device, tokens, matrix)
-    projection = _plan.for_projection(device, tokens, [matrix])
+    head = planning.for_head(device, tokens, matrix)
+    projection = planning.for_projection(device, tokens, [matrix])
     assert head.splits == 1
-    assert head.row_blocks <= _plan.ceil_div(rows, head.tile_rows)
-    assert projection.row_blocks == _plan.ceil_div(rows, projection.tile_rows)
+    assert head.row_blocks <= ceil_div(rows, head.tile_rows)
+    assert projection.row_blocks == ceil_div(rows, projection.tile_rows)
     assert projection.tile_rows % 8 == 0 or not projection.hopper
     for plan in (head, projection):
-        slab_rows = _plan.ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
+        slab_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
         assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes
         assert tokens <= plan.token_tile
         assert 2 <= plan.stages <= 32
-        ahead = _plan.prefetch(plan, matrix)
+        ahead = planning.prefetch(plan, matrix)
         assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
 
 
 @pytest.mark.parametrize(("device", "path"), [(H100, "auto"), (A10, "portable")])
 @given(data=st.data(), bits=st.sampled_from([8, 4]), rows=st.integers(1, 10**6))
 def test_a_screens_plan_fits_its_kernels(monkeypatch, device, path, data, bits, rows):
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
-    tokens = data.draw(st.integers(1, _plan.max_screened_tokens(bits, True, 2**31)))
-    plan = _plan.for_screen(device, tokens, weight(rows, 64), bits)
-    slab_rows = _plan.ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
+    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
+    tokens = data.draw(st.integers(1, planning.max_screened_tokens(bits, True, 2**31)))
+    plan = planning.for_screen(device, tokens, weight(rows, 64), bits)
+    slab_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
     assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes
     assert tokens * 16 // bits <= plan.token_tile
     assert plan.tile_rows % 16 == 0
     # A pair may have one block without rows, and no more.
-    assert plan.row_blocks <= _plan.ceil_div(rows, plan.tile_rows) + plan.hopper
+    assert plan.row_blocks <= ceil_div(rows, plan.tile_rows) + plan.hopper
     assert not plan.hopper or (plan.row_blocks % 2 == 0 and plan.slabs_per_stage >= 2)
 
 
@@ -77,21 +79,23 @@ def test_a_screens_plan_fits_its_kernels(monkeypatch, device, path, data, bits, 
     ],
 )
 def test_when_the_head_streams(device, tokens, matrix, streams):
-    assert (_plan.for_head(device, tokens, matrix) is not None) == streams
+    assert (planning.for_head(device, tokens, matrix) is not None) == streams
 
 
 @pytest.mark.parametrize("largest", [1, 2, 4, 8])
 def test_a_projection_takes_no_cluster_that_the_device_refuses(monkeypatch, largest):
     monkeypatch.setattr(
-        _cuda.extension, "resident_clusters", lambda _, splits: 128 // splits * (splits <= largest)
+        bindings.extension,
+        "resident_clusters",
+        lambda _, splits: 128 // splits * (splits <= largest),
     )
-    assert _plan.for_projection(H100, 1, [weight(512, 16384)]).splits == largest
+    assert planning.for_projection(H100, 1, [weight(512, 16384)]).splits == largest
 
 
 def test_an_unknown_path_is_refused(monkeypatch):
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, "fast")
+    monkeypatch.setenv(bindings.PATH_VARIABLE, "fast")
     with pytest.raises(ValueError, match=r"MTP_OPS_PATH must be one of .* got 'fast'"):
-        _plan.for_head(H100, 1, weight(8, 8))
+        planning.for_head(H100, 1, weight(8, 8))
 
 
 @pytest.mark.parametrize(
@@ -99,5 +103,7 @@ def test_an_unknown_path_is_refused(monkeypatch):
     [("auto", 1853, [64, 32]), ("auto", 509, [32, 32]), ("portable", 1853, [32, 16])],
 )
 def test_a_screens_token_limits(monkeypatch, path, megabytes, limits):
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, path)
-    assert [_plan.max_screened_tokens(bits, True, megabytes * 10**6) for bits in (8, 4)] == limits
+    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
+    assert [
+        planning.max_screened_tokens(bits, True, megabytes * 10**6) for bits in (8, 4)
+    ] == limits

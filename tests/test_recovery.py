@@ -15,7 +15,7 @@ import compile_passes
 import mtp_ops
 from compile_passes.fusion_pass import FusionPass
 from mtp_ops.decoding import engine, loop
-from mtp_ops.ops import _capture
+from mtp_ops.runtime import cuda_graphs
 
 COUNT = 6
 PACKAGE = str(Path(mtp_ops.__file__).parent)
@@ -62,7 +62,7 @@ def test_ctrl_c_anywhere_in_a_call(monkeypatch, capturing, device, settings):
 
     interrupted(None)  # the first call fills caches, and so has more moments
     files, draw = interrupted(None), random.Random(0)
-    captures = "_capture.py" if device == "cuda" else "_interrupts.py"
+    captures = "cuda_graphs.py" if device == "cuda" else "interrupts.py"
     for name in (captures, "engine.py", "kv_cache.py", "loop.py", ".py"):
         moments = [moment for moment, file in enumerate(files) if file.endswith(name)]
         for moment in draw.choices(moments, k=3):
@@ -85,7 +85,7 @@ def test_ctrl_c_while_compiling(monkeypatch, device):
 
 @pytest.mark.cuda
 def test_ctrl_c_during_a_capture_is_raised_after_it():
-    lane, x = _capture.lane(0), torch.ones(2, device="cuda")
+    lane, x = cuda_graphs.lane(0), torch.ones(2, device="cuda")
 
     def run():
         signal.raise_signal(signal.SIGINT)
@@ -125,7 +125,7 @@ def test_passes_that_never_fit_a_graph_run_plainly(monkeypatch, capturing, devic
         raise torch.OutOfMemoryError("simulated")
 
     decoder = capturing(checkpoint("llama"))
-    monkeypatch.setattr(_capture.lane(0), "capture", no_room)
+    monkeypatch.setattr(cuda_graphs.lane(0), "capture", no_room)
     with pytest.warns(RuntimeWarning, match="capture failed: simulated"):
         assert decoder.generate(PROMPTS, COUNT).tokens == greedy(checkpoint("llama"), device, COUNT)
 

@@ -16,9 +16,10 @@ from torch import nn
 
 import compile_passes
 import mtp_ops
-from mtp_ops import ScreenedHead, _torch_compat
-from mtp_ops.ops import _capture, _screen_store
-from mtp_ops.ops._screen_copy import LowBitCopy
+from mtp_ops import ScreenedHead
+from mtp_ops.ops.screening import screen_store
+from mtp_ops.ops.screening.screen_copy import LowBitCopy
+from mtp_ops.runtime import cuda_graphs, torch_compat
 
 ROWS, WIDTH = 1500, 64
 
@@ -238,7 +239,7 @@ def test_graphs_do_not_outlive_the_copy_that_they_read(capturing):
 
 
 def _one_rank_moves(mesh, folder):
-    _capture.lane = lambda device: simulated_graphs.CALLING_LANE
+    cuda_graphs.lane = lambda device: simulated_graphs.CALLING_LANE
     config = mtp_ops.SpeculativeConfig(max_draft_len=2, verify_screen="int8")
     decoder = mtp_ops.SpeculativeDecoder.from_pretrained(
         folder, config, device="cpu", compile=False, device_mesh=mesh
@@ -291,14 +292,14 @@ def test_a_build_waits_for_a_capture_which_can_still_reach_its_copies(monkeypatc
         "calibration": lambda: ScreenedHead(layer.weight, calibration=hidden),
         "first copy": lambda: ScreenedHead(layer.weight, bits=4),
     }
-    lock, asked = _torch_compat.compile_lock(), threading.Event()
-    monkeypatch.setattr(_torch_compat, "compile_lock", lambda: asked.set() or lock)
+    lock, asked = torch_compat.compile_lock(), threading.Event()
+    monkeypatch.setattr(torch_compat, "compile_lock", lambda: asked.set() or lock)
     thread = threading.Thread(target=jobs[rebuild], daemon=True)
     with lock:  # as a capture holds it
         thread.start()
         assert asked.wait(60)
-        assert _screen_store._LOCK.acquire(timeout=60)
-        _screen_store._LOCK.release()
+        assert screen_store._LOCK.acquire(timeout=60)
+        screen_store._LOCK.release()
         assert len(builds) == 1
     thread.join()
     assert len(builds) == 2

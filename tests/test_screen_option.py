@@ -7,7 +7,7 @@ from heads import Head, check, compiled, inputs
 
 import compile_passes
 import mtp_ops
-from mtp_ops.ops import screened_argmax
+from mtp_ops.ops.screening import screened_argmax
 
 pytestmark = pytest.mark.codegen_optional
 

@@ -11,24 +11,28 @@ from oracle import DTYPES, Random, assert_same, lay_out
 
 import mtp_ops
 from mtp_ops import ScreenedHead
-from mtp_ops.ops import _cuda, _plan, _screen_bound, _screen_store
-from mtp_ops.ops._linear import Linear
-from mtp_ops.ops._row_hashes import row_hashes
+from mtp_ops.ops.gemm import planning
+from mtp_ops.ops.gemm.projection import Linear
+from mtp_ops.ops.screening import screen_bound, screen_store
+from mtp_ops.ops.screening.row_hashes import row_hashes
+from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels_and_cublas
 
 HALVES = DTYPES[1:]
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.cuda) for p in _cuda.PATHS[:2])])
+@pytest.fixture(
+    params=["cpu", *(pytest.param(p, marks=pytest.mark.cuda) for p in bindings.PATHS[:2])]
+)
 def screening_device(request, monkeypatch):
     """The CPU, then the GPU on each path that screens."""
     if request.param == "cpu":
         return "cpu"
     if request.param == "auto" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    monkeypatch.setenv(_cuda.PATH_VARIABLE, request.param)
-    monkeypatch.setattr(_plan, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
+    monkeypatch.setenv(bindings.PATH_VARIABLE, request.param)
+    monkeypatch.setattr(planning, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
     return "cuda"
 
 
@@ -38,7 +42,7 @@ def gaussian(device, tokens=5, rows=4099, width=256, dtype=torch.bfloat16):
 
 
 def screened_and_plain(case, bits=8, **settings):
-    _screen_store.watch(case.weight)
+    screen_store.watch(case.weight)
     arguments = (case.hidden, case.weight, case.norm_weight, case.bias)
     return (
         torch.ops.mtp.screened_argmax(*arguments, bits=bits, values=True, **settings),
@@ -59,11 +63,11 @@ def test_8_bits_give_the_unscreened_token(screening_device, dtype, data, round_b
 def test_no_logit_is_above_its_ceiling_or_below_its_cut(dtype, data, round_before_bias):
     hidden, weight, bias, _ = data.draw(hard_heads.cases([dtype]))
     linear, copy = Linear(weight, bias, round_before_bias), copy_of(weight)
-    logits, estimates = linear.matmul(hidden), _screen_bound.estimate(copy, hidden)
-    ceilings = _screen_bound.ceilings(copy, linear, estimates)
+    logits, estimates = linear.matmul(hidden), screen_bound.estimate(copy, hidden)
+    ceilings = screen_bound.ceilings(copy, linear, estimates)
     assert bool(((logits <= ceilings) | ceilings.isnan()).all())
     rows = torch.arange(len(hidden))[:, None] % len(weight)
-    cuts = _screen_bound.cuts(copy, linear, hidden, estimates, rows)
+    cuts = screen_bound.cuts(copy, linear, hidden, estimates, rows)
     assert not (logits.gather(1, rows) < cuts).any()
 
 
@@ -114,7 +118,7 @@ def test_guesses_are_right_from_few_rows(screening_device, tokens, width):
     head = ScreenedHead(weight, bits=4)
     assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight))
     counts = head.survivors(hidden).per_token
-    assert _screen_bound.GUESSES <= counts.min() <= counts.max() <= 3 * _screen_bound.GUESSES
+    assert screen_bound.GUESSES <= counts.min() <= counts.max() <= 3 * screen_bound.GUESSES
 
 
 @pytest.mark.cuda

@@ -8,14 +8,15 @@ import topk_cases as cases
 import torch
 
 import mtp_ops
-from mtp_ops.ops import _cuda, _topk_plan
-from mtp_ops.ops._topk_plan import NEVER, Plan
+from mtp_ops.ops.topk import topk_plan
+from mtp_ops.ops.topk.topk_plan import NEVER, Plan
+from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels
 marked_blanks = cases.marked_blanks
 
-HOPPER = _cuda.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
-SMALL_GPU = _cuda.Device(0, 84, 101376, hopper=False, overlaps_launches=False)
+HOPPER = bindings.Device(0, 132, 232448, hopper=True, overlaps_launches=True)
+SMALL_GPU = bindings.Device(0, 84, 101376, hopper=False, overlaps_launches=False)
 WIDTH, K = 20003, 300
 BASE = Plan(256, 1, WIDTH, 1, True, 0, 16, 1024)
 LAUNCHES = {
@@ -37,10 +38,10 @@ LAUNCHES = {
 @pytest.mark.parametrize("dtype", oracle.DTYPES)
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_each_launch_on_every_law(monkeypatch, launch, dtype):
-    plan, for_rows = LAUNCHES[launch], _topk_plan.for_rows
-    if plan.blocks > 1 and not _cuda.device_of(torch.empty(1, device="cuda")).hopper:
+    plan, for_rows = LAUNCHES[launch], topk_plan.for_rows
+    if plan.blocks > 1 and not bindings.device_of(torch.empty(1, device="cuda")).hopper:
         pytest.skip("clusters need Hopper")
-    monkeypatch.setattr(_topk_plan, "for_rows", lambda *s: plan if s[2] == WIDTH else for_rows(*s))
+    monkeypatch.setattr(topk_plan, "for_rows", lambda *s: plan if s[2] == WIDTH else for_rows(*s))
     laws = cases.LAWS + ["gaussian"] * 7
     lengths = [WIDTH - row % 3 * 5 for row in range(len(cases.LAWS))]
     lengths += [0, K, K + 1, 777, 6669 + K - 1, WIDTH, WIDTH]
@@ -59,10 +60,10 @@ def test_each_launch_on_every_law(monkeypatch, launch, dtype):
 @pytest.mark.parametrize("blocks", [4, 16])
 def test_a_full_list_fails_the_whole_cluster(monkeypatch, blocks, k):
     """The other blocks hold nearly k candidates, and must not finish without it."""
-    if not _cuda.device_of(torch.empty(1, device="cuda")).hopper:
+    if not bindings.device_of(torch.empty(1, device="cuda")).hopper:
         pytest.skip("clusters need Hopper")
     plan = Plan(256, 1, 65536, blocks, True, 0, 16, 2560)
-    monkeypatch.setattr(_topk_plan, "for_rows", lambda *shape: plan)
+    monkeypatch.setattr(topk_plan, "for_rows", lambda *shape: plan)
     scores = cases.with_plateau(torch.randn(2, 65536), k, 2600)
     scores[:, -1] = 9
     seq_lens = torch.full((2,), 65536, device="cuda")
@@ -85,10 +86,10 @@ def test_values_and_order(device, k):
 
 @pytest.fixture
 def plan_of(monkeypatch):
-    monkeypatch.setattr(_topk_plan, "_resident_clusters", lambda _, blocks: 128 // blocks)
-    _topk_plan._shaped.cache_clear()
-    yield lambda rows, width, k=512, device=HOPPER: _topk_plan.for_rows(device, rows, width, k, 4)
-    _topk_plan._shaped.cache_clear()
+    monkeypatch.setattr(topk_plan, "_resident_clusters", lambda _, blocks: 128 // blocks)
+    topk_plan._shaped.cache_clear()
+    yield lambda rows, width, k=512, device=HOPPER: topk_plan.for_rows(device, rows, width, k, 4)
+    topk_plan._shaped.cache_clear()
 
 
 def test_the_variables_move_the_boundaries(monkeypatch, plan_of):
@@ -124,7 +125,7 @@ def test_every_plan_fits(plan_of, device):
             for k in (1, 512, 2048, 5000, 10**6):
                 plan = plan_of(rows, width, k, device)
                 assert (
-                    _topk_plan._TALLY_BYTES + plan.capacity * 8 + plan.threads * 128
+                    topk_plan._TALLY_BYTES + plan.capacity * 8 + plan.threads * 128
                     <= device.shared_bytes
                 )
                 assert plan.capacity <= 32 * plan.threads
@@ -141,10 +142,10 @@ def test_every_plan_fits(plan_of, device):
 def test_each_boundary_is_crossed(monkeypatch, path):
     """Both sides of every change of launch, along the rows and along the widths."""
     monkeypatch.setenv("MTP_OPS_PATH", path)
-    device = _cuda.device_of(torch.empty(1, device="cuda"))
+    device = bindings.device_of(torch.empty(1, device="cuda"))
 
     def launch(shape):
-        plan = _topk_plan.for_rows(device, *shape, 512, 2)
+        plan = topk_plan.for_rows(device, *shape, 512, 2)
         return plan.path, plan.threads, plan.blocks, plan.pieces
 
     widths = sorted({2**power + step for power in range(10, 19) for step in (-1, 0, 1)})
@@ -165,12 +166,12 @@ def test_each_boundary_is_crossed(monkeypatch, path):
 
 @pytest.mark.parametrize("largest", [1, 8, 16])
 def test_a_refused_cluster_gives_way_to_a_smaller_one(monkeypatch, largest):
-    monkeypatch.setattr(_topk_plan, "_resident_clusters", lambda _, size: 4 * (size <= largest))
-    assert _topk_plan._blocks(HOPPER, 1, 1 << 17) == largest
+    monkeypatch.setattr(topk_plan, "_resident_clusters", lambda _, size: 4 * (size <= largest))
+    assert topk_plan._blocks(HOPPER, 1, 1 << 17) == largest
 
 
 @pytest.mark.cuda
 def test_a_cluster_that_the_driver_refuses_counts_as_none():
-    assert _cuda.extension.topk_resident_clusters(0, 64) == 0
+    assert bindings.extension.topk_resident_clusters(0, 64) == 0
     scores = torch.randn(1, 1 << 17, device="cuda")
     assert torch.equal(torch.ops.mtp.topk(scores, K)[0], scores.topk(K).values)

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, CompileConfig
 import compile_passes
 from compile_passes import _torch_compat, fusion_pass
 from compile_passes.rewrites import linear
-from mtp_ops.ops import _cuda, _plan
+from mtp_ops.ops.gemm import planning
+from mtp_ops.runtime import bindings
 
 README = (Path(__file__).parents[1] / "README.md").read_text()
 SNIPPET = re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]
@@ -51,7 +52,7 @@ def test_every_step_reaches_our_backend_where_transformers_would_compile(monkeyp
 @pytest.mark.slow
 def test_it_fuses_and_gives_eagers_tokens(monkeypatch, device):
     # The rewrite as on Hopper, for any size and dtype. Such graphs are cached apart.
-    monkeypatch.setattr(_plan, "streams_projections", lambda weight: True)
+    monkeypatch.setattr(planning, "streams_projections", lambda weight: True)
     monkeypatch.setattr(linear, "MIN_WEIGHT_BYTES", 0)
     source_hash = fusion_pass._source_hash()
     monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"any weight")
@@ -67,7 +68,7 @@ def test_in_16_bits_it_streams_the_weights_on_hopper():
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 1024}
     model, inputs = load("cuda", torch.float16, **sizes)
     sequences, report = run_snippet(model, inputs)
-    hopper = _cuda.device_of(model.lm_head.weight).hopper
+    hopper = bindings.device_of(model.lm_head.weight).hopper
     assert report.fusions == ({"linear": 2 * PROJECTIONS} if hopper else {}), report
 
     # A near tie may fall either way, so each token is judged by fp32 logits after the same text.

@@ -15,7 +15,7 @@ from compile_passes.matching.nodes import (
     is_vector_for,
     value,
 )
-from mtp_ops.ops._checks import VALUE_DTYPES
+from mtp_ops.runtime.checks import VALUE_DTYPES
 
 _BATCH_VIEWS = (aten.expand.default, aten.unsqueeze.default, *row_views.RESHAPES)
 

@@ -21,7 +21,7 @@ from compile_passes.matching.nodes import (
     strip_widening,
     value,
 )
-from mtp_ops.ops._norm import STYLES, Style
+from mtp_ops.ops.gemm.rms_norm import STYLES, Style
 
 _STYLE_NAMES = {style: name for name, style in STYLES.items()}
 

@@ -28,14 +28,14 @@ from compile_passes.matching.nodes import (
     value,
 )
 from compile_passes.matching.norm import match_norm
-from mtp_ops.ops import _plan
-from mtp_ops.ops.linear import MAX_WEIGHTS
+from mtp_ops.ops.gemm import planning
+from mtp_ops.ops.gemm.linear import MAX_WEIGHTS
 
 NAME = "linear"
 MIN_WEIGHT_BYTES = 1 << 19
 # A dynamic batch that is this small now is likely to be streamed in other calls. The op chooses
 # again each time, which keeps a guard out of the graph.
-MAX_DYNAMIC_TOKENS = 4 * _plan.MAX_TOKENS
+MAX_DYNAMIC_TOKENS = 4 * planning.MAX_TOKENS
 _MATMULS = (aten.mm.default, aten.addmm.default)
 
 
@@ -54,12 +54,12 @@ def _streamed(matmul: Node) -> Linear | None:
         return None
     stored = [argument(transposed, 0), *filter(None, [linear.bias])]
     weight, tokens = value(stored[0]), value(matmul).shape[0]
-    limit = _plan.MAX_TOKENS if isinstance(tokens, int) else MAX_DYNAMIC_TOKENS
+    limit = planning.MAX_TOKENS if isinstance(tokens, int) else MAX_DYNAMIC_TOKENS
     fits = (
         all(node.op in ("placeholder", "get_attr") for node in stored)
         and all(isinstance(size, int) for size in (*weight.shape, *weight.stride()))
         and 0 < compat.size_hint(tokens) <= limit
-        and _plan.streams_projections(weight)
+        and planning.streams_projections(weight)
     )
     return linear if fits else None
 

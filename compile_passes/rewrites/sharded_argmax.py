@@ -33,8 +33,8 @@ from compile_passes.matching.pick import (
     match_pick,
     path_to,
 )
-from mtp_ops.ops._checks import MAX_SIZE
 from mtp_ops.parallel import keys
+from mtp_ops.runtime.checks import MAX_SIZE
 
 NAME = "sharded_argmax"
 

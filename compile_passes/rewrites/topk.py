@@ -9,7 +9,7 @@ from compile_passes import _torch_compat as compat
 from compile_passes import findings
 from compile_passes.matching.nodes import Builder, Miss, argument, aten, is_call, value
 from compile_passes.matching.topk import check_largest_of_rows
-from mtp_ops.ops._topk import MAX_ORDERED
+from mtp_ops.ops.topk.selection import MAX_ORDERED
 
 NAME = "topk"
 # Narrower rows, such as a router's scores for its experts, are left to torch.

@@ -20,7 +20,7 @@ from compile_passes.matching.nodes import (
     value,
 )
 from compile_passes.matching.topk import check_largest_of_rows
-from mtp_ops.ops._tree import MAX_BRANCHING
+from mtp_ops.ops.tree.tree_arguments import MAX_BRANCHING
 
 NAME = "topk_logprobs"
 

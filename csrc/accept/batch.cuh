@@ -6,7 +6,7 @@
 
 namespace mtp {
 
-constexpr int kMaxRequestRows = 256;  // mirrored in mtp_ops/ops/_batch.py
+constexpr int kMaxRequestRows = 256;  // mirrored in mtp_ops/ops/sampling/packed_batch.py
 constexpr int kNoToken = -1;
 
 struct Request {

@@ -1,5 +1,5 @@
 // The hash that tells whether a weight's row is still the one that its copy was made from.
-// mtp_ops/ops/_row_hashes.py has the same arithmetic in PyTorch.
+// mtp_ops/ops/screening/row_hashes.py has the same arithmetic in PyTorch.
 #pragma once
 
 #include "common/numeric.cuh"

@@ -1,5 +1,5 @@
 // The four launches of a screened head, and the terms that pass between them. docs/screening.md has
-// the proof, and mtp_ops/ops/_screen_bound.py the same arithmetic in PyTorch.
+// the proof, and mtp_ops/ops/screening/screen_bound.py the same arithmetic in PyTorch.
 #pragma once
 
 #include "common/argmax_key.cuh"

@@ -28,7 +28,7 @@ struct alignas(kLineBytes) Shared {
   uint32_t worst_hinted;
   int candidate_count;
 };
-static_assert(sizeof(Shared) + kLineBytes <= 8576, "_TALLY_BYTES in mtp_ops/ops/_topk_plan.py");
+static_assert(sizeof(Shared) + kLineBytes <= 8576, "_TALLY_BYTES in mtp_ops/ops/topk/topk_plan.py");
 
 struct Request {
   int index;

@@ -5,7 +5,7 @@
 
 namespace mtp {
 
-constexpr int kMaxOrdered = 4096;  // mirrored in mtp_ops/ops/_topk.py
+constexpr int kMaxOrdered = 4096;  // mirrored in mtp_ops/ops/topk/selection.py
 
 struct TopkRows {
   Values scores;  // with adjacent columns
@@ -17,7 +17,7 @@ struct TopkRows {
   Address columns;  // the result, int32 [rows, k]
 };
 
-// Chosen by mtp_ops/ops/_topk_plan.py.
+// Chosen by mtp_ops/ops/topk/topk_plan.py.
 struct TopkPlan {
   int threads;
   int pieces;  // of a row, each with a result of its own: [rows, pieces, k], from the piece's start

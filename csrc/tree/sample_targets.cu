@@ -8,7 +8,7 @@
 namespace mtp {
 namespace {
 
-constexpr float kColdest = 1e-6f;  // mirrored in mtp_ops/ops/sample_targets.py
+constexpr float kColdest = 1e-6f;  // mirrored in mtp_ops/ops/sampling/sample_targets.py
 
 struct TargetParams : ScannedRows {
   Typical typical;

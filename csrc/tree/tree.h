@@ -6,7 +6,7 @@
 
 namespace mtp {
 
-// Mirrored in mtp_ops/ops/_tree.py.
+// Mirrored in mtp_ops/ops/tree/tree_arguments.py.
 constexpr int kMaxNodes = 1024;
 constexpr int kMaxBranching = 64;
 constexpr int kMaxPool = 4096;

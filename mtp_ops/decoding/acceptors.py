@@ -9,12 +9,12 @@ from torch import Tensor
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.model import Scores
 from mtp_ops.decoding.rows import Prompts, Rows
-from mtp_ops.ops._batch import Accepted
-from mtp_ops.ops.accept_drafts import accept_tokens
-from mtp_ops.ops.accept_drafts_relaxed import accept_drafts_relaxed
-from mtp_ops.ops.accept_drafts_sampled import accept_drafts_sampled
-from mtp_ops.ops.sample_targets import sample_targets
-from mtp_ops.ops.tree_accept import tree_accept
+from mtp_ops.ops.sampling.accept_drafts import accept_tokens
+from mtp_ops.ops.sampling.accept_drafts_relaxed import accept_drafts_relaxed
+from mtp_ops.ops.sampling.accept_drafts_sampled import accept_drafts_sampled
+from mtp_ops.ops.sampling.packed_batch import Accepted
+from mtp_ops.ops.sampling.sample_targets import sample_targets
+from mtp_ops.ops.tree.tree_accept import tree_accept
 
 
 class Acceptor(Protocol):

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from mtp_ops import _torch_compat
 from mtp_ops.decoding.kv_cache import LayerCache
 from mtp_ops.decoding.model import Layer
+from mtp_ops.runtime import torch_compat
 
 Result = TypeVar("Result")
 
@@ -65,8 +65,8 @@ class Compiler(Runner):
             self._compiled[part] = torch.compile(
                 part, backend="mtp", fullgraph=True, dynamic=False, options=options
             )
-        _torch_compat.mark_first_dimensions_dynamic(args)
-        with _torch_compat.sharing_compilations():
+        torch_compat.mark_first_dimensions_dynamic(args)
+        with torch_compat.sharing_compilations():
             return self._compiled[part](*args)
 
 

@@ -8,12 +8,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtp_ops.decoding import caller, options_file
-from mtp_ops.ops import _checks, _sampling
-from mtp_ops.ops._tree import MAX_BRANCHING, MAX_NODES, MAX_POOL
-from mtp_ops.ops.draft_tree import DraftTree
-from mtp_ops.ops.screened_argmax import BITS
-from mtp_ops.ops.tree_grow import pool_size
+from mtp_ops.decoding import options_file
+from mtp_ops.ops.sampling import sampling_settings
+from mtp_ops.ops.screening.screened_argmax import BITS
+from mtp_ops.ops.tree.draft_tree import DraftTree
+from mtp_ops.ops.tree.tree_arguments import MAX_BRANCHING, MAX_NODES, MAX_POOL
+from mtp_ops.ops.tree.tree_grow import pool_size
+from mtp_ops.runtime import caller, checks
 
 MAX_DRAFT_LEN = 64
 DEFAULT_BRANCHING = 8
@@ -83,25 +84,25 @@ class SpeculativeConfig:
                 check(name, checker, **limits)
 
         check("decoding_type", _decoding_type)
-        check("max_draft_len", _checks.integer, most=MAX_DRAFT_LEN)
+        check("max_draft_len", checks.integer, most=MAX_DRAFT_LEN)
         check("speculative_model", _source)
-        check("use_mtp_vanilla", _checks.flag)
-        check("use_relaxed_acceptance_for_thinking", _checks.flag)
-        check("relaxed_topk", _checks.integer, least=1)
+        check("use_mtp_vanilla", checks.flag)
+        check("use_relaxed_acceptance_for_thinking", checks.flag)
+        check("relaxed_topk", checks.integer, least=1)
         check("relaxed_delta", _probability)
-        check("begin_thinking_phase_token", _checks.integer)
-        check("end_thinking_phase_token", _checks.integer)
+        check("begin_thinking_phase_token", checks.integer)
+        check("end_thinking_phase_token", checks.integer)
         check("draft_screen", _screen)
         check("verify_screen", _certain_screen)
         check_if_given("eagle_choices", _choices)
-        check("use_dynamic_tree", _checks.flag)
-        check_if_given("dynamic_tree_max_topK", _checks.integer, least=1, most=MAX_BRANCHING)
-        check_if_given("max_total_draft_tokens", _checks.integer, most=MAX_NODES - 1)
+        check("use_dynamic_tree", checks.flag)
+        check_if_given("dynamic_tree_max_topK", checks.integer, least=1, most=MAX_BRANCHING)
+        check_if_given("max_total_draft_tokens", checks.integer, most=MAX_NODES - 1)
         check_if_given("eagle3_layers_to_capture", _layers)
-        check("posterior_threshold", _sampling.check_not_negative)
-        check_if_given("posterior_alpha", _sampling.check_not_negative)
-        check("enable_attention_dp", _checks.flag)
-        check("enable_lm_head_tp_in_adp", _checks.flag)
+        check("posterior_threshold", sampling_settings.check_not_negative)
+        check_if_given("posterior_alpha", sampling_settings.check_not_negative)
+        check("enable_attention_dp", checks.flag)
+        check("enable_lm_head_tp_in_adp", checks.flag)
         if self.eagle_choices and self.max_draft_len:
             object.__setattr__(self, "max_draft_len", max(map(len, self.eagle_choices)))
         self._check_together()
@@ -276,7 +277,7 @@ def _layers(name: str, value: object) -> tuple[int, ...]:
     """A set, so the order in which it is written means nothing."""
     if not isinstance(value, list | tuple | set) or not value:
         raise TypeError(f"{name} must be a list of layers, got {value!r}")
-    layers = sorted(_checks.integer(name, layer) for layer in value)
+    layers = sorted(checks.integer(name, layer) for layer in value)
     if len(set(layers)) < len(layers):
         raise ValueError(f"{name} must name each layer once, got {layers}")
     return tuple(layers)
@@ -306,7 +307,7 @@ def _certain_screen(name: str, value: object) -> str | None:
 
 
 def _probability(name: str, value: object) -> float:
-    gap = _checks.number(name, value)
+    gap = checks.number(name, value)
     if not 0 <= gap <= 1:
         raise ValueError(f"{name} is a gap in probability, so must be from 0 to 1, got {value}")
     return gap

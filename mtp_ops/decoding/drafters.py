@@ -11,9 +11,9 @@ from mtp_ops.decoding.kv_cache import KVCache
 from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.decoding.placement import Grid, Pack
 from mtp_ops.decoding.rows import Drafts, Prompts, Rows, Verdict, take_rows
-from mtp_ops.ops.draft_inputs import draft_inputs
-from mtp_ops.ops.prepare_drafter_inputs import prepare_drafter_inputs
-from mtp_ops.ops.update_history import update_history
+from mtp_ops.ops.drafting.draft_inputs import draft_inputs
+from mtp_ops.ops.drafting.prepare_drafter_inputs import prepare_drafter_inputs
+from mtp_ops.ops.drafting.update_history import update_history
 
 Pools = tuple[Tensor, Tensor]
 

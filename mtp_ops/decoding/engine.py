@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from mtp_ops import _torch_compat
-from mtp_ops.decoding import caller
 from mtp_ops.decoding.acceptors import Acceptor
 from mtp_ops.decoding.compiling import EAGER, Compiler
 from mtp_ops.decoding.config import SpeculativeConfig
@@ -20,7 +18,8 @@ from mtp_ops.decoding.rows import Prompts, Rows
 from mtp_ops.decoding.step import Passes
 from mtp_ops.decoding.tree_drafter import TreeDrafter
 from mtp_ops.decoding.tree_shapes import shape_of
-from mtp_ops.ops import _capture, _interrupts, _screen_store
+from mtp_ops.ops.screening import screen_store
+from mtp_ops.runtime import caller, cuda_graphs, interrupts, torch_compat
 
 MIN_REACH = 256
 # Past the longest, a large model's padding would cost more than its launches.
@@ -84,9 +83,9 @@ class Engine:
             caller.warn(f"Steps will run without CUDA graphs, because {target.why_not_captured}.")
         self._rows: dict[int, Rows] = {}
         self._padded: dict[int, tuple[Prompts, Pack]] = {}
-        self.graphs: dict[Hashable, _capture.Graph] = {}
+        self.graphs: dict[Hashable, cuda_graphs.Graph] = {}
         self._uncapturable: set[Hashable] = set()
-        self._pool = _capture.Pool()
+        self._pool = cuda_graphs.Pool()
         self._lock = lock
         self.owner: object = None  # the generation whose state the caches hold
         self._stream: torch.cuda.Stream | None = None
@@ -96,7 +95,7 @@ class Engine:
         """Frees the caches, graphs and pools, and lets go of the model, which a stream that is
         still held would keep alive through this object. That stream raises at its next step.
         """
-        with self._lock, _interrupts.deferred():
+        with self._lock, interrupts.deferred():
             if self.closed:
                 return
             self.closed = True
@@ -104,7 +103,7 @@ class Engine:
                 held.clear()
             del self.passes, self._caches, self._run, self._pool
             if self.device.type == "cuda":
-                _capture.release_memory(self.device.index)
+                cuda_graphs.release_memory(self.device.index)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -127,9 +126,9 @@ class Engine:
         if self._stream is not None:
             self._stream.synchronize()
         owners = self.passes, self.passes.drafter, *self._caches
-        _torch_compat.record_stream([*map(vars, owners), self._rows, self._padded], stream)
+        torch_compat.record_stream([*map(vars, owners), self._rows, self._padded], stream)
         self.graphs.clear()  # they share memory with the other graphs of their stream
-        self._stream, self._pool = stream, _capture.Pool()
+        self._stream, self._pool = stream, cuda_graphs.Pool()
 
     def rows(self, size: int) -> Rows:
         if size not in self._rows:
@@ -148,7 +147,7 @@ class Engine:
         """At least this much room for a new generation. Graphs last unless memory has to move."""
         if self._watched:
             self._follow_screened_weights()
-        with _interrupts.deferred():  # or graphs could outlive the pools that they write
+        with interrupts.deferred():  # or graphs could outlive the pools that they write
             if self.passes.drafter.widen_pools(slots):
                 self.graphs.clear()
         if any(cache.entries < slots * capacity for cache in self._caches):
@@ -159,7 +158,7 @@ class Engine:
 
     def _follow_screened_weights(self) -> None:
         """A copy is freed with its weight's memory, also if the weight returns to its address."""
-        memories = [_screen_store.verify(weight) for weight in self._watched]
+        memories = [screen_store.verify(weight) for weight in self._watched]
         [moved] = self.peers.most("checking the screens", memories != self._memories)
         if moved:
             self.graphs.clear()
@@ -211,13 +210,13 @@ class Engine:
         run = functools.partial(self.passes.step, self._run, rows, accept, reach)
         if not self.captures:
             return run()
-        if [_screen_store.watch(weight) for weight in self._watched] != self._memories:
+        if [screen_store.watch(weight) for weight in self._watched] != self._memories:
             raise RuntimeError("this stream cannot go on, because the model has since been moved")
         self._replay(("step", len(rows.tokens), reach, accept), run)
 
     def _replay(self, key: tuple[Hashable, ...], run: Callable[[], None]) -> None:
         """A new shape runs plainly, which also compiles it, and is then captured for next time."""
-        lane, kind = _capture.lane(self.device.index), key[0]
+        lane, kind = cuda_graphs.lane(self.device.index), key[0]
         if key in self.graphs:
             with lane.lock:
                 return self.graphs[key].replay()
@@ -226,7 +225,7 @@ class Engine:
         # New kernels are tuned in this run, whose waits would spoil another thread's capture. Ranks
         # go without the lock, under which they could wait for each other for ever.
         alone = self.peers.count == 1
-        with _torch_compat.compile_lock() if alone else contextlib.nullcontext():
+        with torch_compat.compile_lock() if alone else contextlib.nullcontext():
             run()
         try:
             self.graphs[key], _ = lane.capture(run, (), self._pool)
@@ -234,8 +233,8 @@ class Engine:
             if not alone:
                 raise  # ranks must capture alike
             if not self.graphs:
-                self._pool = _capture.Pool()  # frees what the attempt took
+                self._pool = cuda_graphs.Pool()  # frees what the attempt took
             # Any other fault would recur at each shape.
             self._uncapturable.add(key if isinstance(error, torch.OutOfMemoryError) else kind)
-            cause = _capture.cause_of(error)
+            cause = cuda_graphs.cause_of(error)
             caller.warn(f"A pass will run without CUDA graphs, because its capture failed: {cause}")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mtp_ops.ops import _checks
-from mtp_ops.ops._sampling import check_temperature, check_top_k, check_top_p
+from mtp_ops.ops.sampling.sampling_settings import check_temperature, check_top_k, check_top_p
 from mtp_ops.parallel.peers import Peers
+from mtp_ops.runtime import checks
 
 _MAX_SEED = 2**64 - 1
 # Models compute rotary angles from positions in fp32, which cannot count further.
@@ -69,7 +69,7 @@ class Job:
                 f"prompts must be a list of lists of ids, such as tokenizer(texts).input_ids, "
                 f"got {type(prompts).__name__}"
             )
-        check_budget = functools.partial(_checks.integer, "max_new_tokens")
+        check_budget = functools.partial(checks.integer, "max_new_tokens")
         budgets = _each("max_new_tokens", max_new_tokens, len(rows), check_budget)
         checked = [
             _check_prompt(f"prompts[{i}]", row, budgets[i], vocabulary)
@@ -77,7 +77,7 @@ class Job:
         ]
         stops = listed(eos_token_id)
         stop_ids = [
-            _checks.integer("eos_token_id", stop, least=-(2**63))
+            checks.integer("eos_token_id", stop, least=-(2**63))
             for stop in (stops if isinstance(stops, list) else [stops])
         ]
         # A stop id that the model cannot produce, such as -1, never stops it, as in transformers.
@@ -129,7 +129,7 @@ def _each(name: str, value: object, requests: int, check: Callable[[object], Any
 def _seed_or_random(seed: object) -> int:
     if seed is None:
         return int(torch.randint(2**62, (), device="cpu"))
-    return _checks.integer("seed", seed, most=_MAX_SEED)
+    return checks.integer("seed", seed, most=_MAX_SEED)
 
 
 def _check_prompt(name: str, prompt: object, budget: int, vocabulary: int) -> list[int]:
@@ -148,4 +148,4 @@ def _check_prompt(name: str, prompt: object, budget: int, vocabulary: int) -> li
         )
     if all(type(token) is int and 0 <= token < vocabulary for token in ids):
         return ids
-    return [_checks.integer(f"each id in {name}", token, most=vocabulary - 1) for token in ids]
+    return [checks.integer(f"each id in {name}", token, most=vocabulary - 1) for token in ids]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.decoding.placement import Grid, Pack
-from mtp_ops.ops.cache_compact import cache_compact
+from mtp_ops.ops.attention.cache_compact import cache_compact
 
 # (heads, size) of one token's key and of its value; with latent attention, of its two parts.
 EntryShapes = tuple[tuple[int, int], tuple[int, int]]

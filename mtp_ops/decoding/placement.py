@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from mtp_ops.ops.cached_attention import TreeMask, cached_attention, visible_entries
+from mtp_ops.ops.attention.cached_attention import TreeMask, cached_attention, visible_entries
 
 # Not cuDNN, which would build a plan for every new prompt length.
 _PREFILL_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

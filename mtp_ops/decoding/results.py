@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from mtp_ops.decoding import caller
+from mtp_ops.runtime import caller
 
 # A working head is not this unlucky over this many steps.
 _WARNING_STEPS = 16

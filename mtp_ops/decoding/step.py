@@ -16,8 +16,8 @@ from mtp_ops.decoding.kv_cache import KVCache
 from mtp_ops.decoding.model import Scores, Target
 from mtp_ops.decoding.placement import Grid, Pack, Piece
 from mtp_ops.decoding.rows import Prompts, Rows, Verdict, commit
-from mtp_ops.ops.cached_attention import TreeMask
-from mtp_ops.ops.tree_mask import tree_mask
+from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.tree.tree_mask import tree_mask
 
 
 class Passes:

@@ -10,8 +10,8 @@ from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.decoding.placement import Grid
 from mtp_ops.decoding.rows import Drafts, take_rows
 from mtp_ops.decoding.tree_shapes import Frontier, TreeShape
-from mtp_ops.ops.cached_attention import TreeMask
-from mtp_ops.ops.topk_logprobs import topk_logprobs
+from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.tree.topk_logprobs import topk_logprobs
 
 
 class TreeDrafter(ReusedModule):

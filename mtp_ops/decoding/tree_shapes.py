@@ -12,11 +12,11 @@ from torch import Tensor
 
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.rows import Drafts
-from mtp_ops.ops._tree import mask_words
-from mtp_ops.ops.draft_tree import DraftTree
-from mtp_ops.ops.tree_grow import tree_grow
-from mtp_ops.ops.tree_mask import tree_mask
-from mtp_ops.ops.tree_prune import tree_prune
+from mtp_ops.ops.tree.draft_tree import DraftTree
+from mtp_ops.ops.tree.tree_arguments import mask_words
+from mtp_ops.ops.tree.tree_grow import tree_grow
+from mtp_ops.ops.tree.tree_mask import tree_mask
+from mtp_ops.ops.tree.tree_prune import tree_prune
 
 
 class Frontier(NamedTuple):

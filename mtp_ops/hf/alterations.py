@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from mtp_ops import _torch_compat
+from mtp_ops.runtime import torch_compat
 
 # transformers leaves these on a model for good, and outside its own calls they change nothing.
 _INERT_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
@@ -13,7 +13,7 @@ _INERT_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 
 def alteration(module: nn.Module) -> str | None:
     """What makes a call of this module more than its class's ``forward``, not counting children."""
-    if not all(map(_is_inert, _torch_compat.forward_hooks(module))):
+    if not all(map(_is_inert, torch_compat.forward_hooks(module))):
         return "a hook"
     if "forward" in vars(module) and not _is_own_forward(module):
         return "a replaced forward"
@@ -38,7 +38,7 @@ def _is_inert(hook: object) -> bool:
 
 def _is_own_forward(module: nn.Module) -> bool:
     """Or a hub kernel, which transformers binds to norms and activations in this way."""
-    forward = _torch_compat.uncompiled(module.forward)
+    forward = torch_compat.uncompiled(module.forward)
     if not inspect.ismethod(forward) or forward.__self__ is not module:
         return False
     return forward.__func__ is type(module).forward or hasattr(module, "kernel_layer_name")

@@ -14,7 +14,7 @@ from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.eagle_module import EagleModule
 from mtp_ops.hf.families import attention_windows
 from mtp_ops.hf.loading import LOAD_FORMATS
-from mtp_ops.ops import _checks
+from mtp_ops.runtime import checks
 
 _OWN_WAY = "to load a model your own way, pass it to SpeculativeDecoder(model, config)"
 _REMEDIES = {
@@ -80,8 +80,8 @@ def check_options(compile: object, options: Mapping[str, Any] | None) -> dict[st
     for name, reason in _REFUSED_OPTIONS.items():
         if given.get(name) is not None:
             raise ValueError(f"compile_options cannot set {name}, {reason}")
-    _checks.flag("cudagraphs", given.get("cudagraphs", True))
-    return given if _checks.flag("compile", compile) else None
+    checks.flag("cudagraphs", given.get("cudagraphs", True))
+    return given if checks.flag("compile", compile) else None
 
 
 def check_drafter(

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mtp_ops.hf.folder import Folder
-from mtp_ops.ops._plan import ceil_div
+from mtp_ops.runtime.sizes import ceil_div
 
 SCALE_SUFFIX = "_scale_inv"
 SINGLE_FILE = "model.safetensors"

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.engine import Engine
 from mtp_ops.decoding.job import Job, Sampling
@@ -34,9 +33,9 @@ from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.hf.thinking import with_think_ids
-from mtp_ops.ops import _checks
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
 from mtp_ops.parallel.peers import peers_of
+from mtp_ops.runtime import caller, checks
 
 DEFAULT_PREFILL_CHUNK = 2048
 # Rows of ids without padding, or a tokenizer's output.
@@ -74,7 +73,7 @@ class SpeculativeDecoder:
             folder = functools.partial(loading.folder_of, model)
             config = with_think_ids(config, model.config.vocab_size, folder)
             self._options = arguments.check_options(compile, compile_options)
-            self._prefill_chunk = _checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
+            self._prefill_chunk = checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
             if mtp_modules is None:
                 mtp_modules = loading.load_drafter(model, config)
             arguments.check_drafter(mtp_modules, model, config)
@@ -215,14 +214,14 @@ class SpeculativeDecoder:
                 if not padding.has_mask(prompts):
                     padding.refuse_padding(job, self._model)
                 arguments.check_windows(job, self._model)
-                if _checks.flag("do_sample", do_sample):
+                if checks.flag("do_sample", do_sample):
                     sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)
                     job = dataclasses.replace(job, sampling=sampling)
                 else:
                     arguments.check_unused(
                         temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1)
                     )
-                record = _checks.flag("record_trees", record_trees)
+                record = checks.flag("record_trees", record_trees)
             if self._sharding.mode is Mode.TENSOR_PARALLEL:
                 job = job.matched(self._peers, seed)
             generation = Generation(engine, job, self._prefill_chunk, record)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf import weights
 from mtp_ops.hf.adapter import DrafterModule
@@ -16,6 +15,7 @@ from mtp_ops.hf.eagle_weights import EagleSource, blank_eagle, holds_eagle
 from mtp_ops.hf.families import Family
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
 from mtp_ops.hf.mtp_weights import MtpSource, blank_module, declared_count, find_modules
+from mtp_ops.runtime import caller
 
 # Where ``save_pretrained`` puts an EAGLE drafter, within the model's folder.
 EAGLE_FOLDER = "eagle"

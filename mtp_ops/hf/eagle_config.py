@@ -14,7 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf.eagle_module import EagleLayout
 from mtp_ops.hf.families import family_of
-from mtp_ops.ops import _checks
+from mtp_ops.runtime import checks
 
 # By the module's own names. A shape is empty where only the tensor's presence is known.
 Shapes = Mapping[str, Sequence[int]]
@@ -135,7 +135,7 @@ def settings_of(layout: EagleLayout) -> dict[str, Any]:
 
 def _whole_number(name: str, value: object, least: int = 0) -> int:
     try:
-        return _checks.integer(name, value, least)
+        return checks.integer(name, value, least)
     except TypeError as error:  # the fault is a file's, not the caller's
         raise ValueError(str(error)) from None
 

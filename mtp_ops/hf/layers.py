@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from mtp_ops import _torch_compat
 from mtp_ops.decoding.kv_cache import LayerCache
 from mtp_ops.hf.alterations import has_alterations
 from mtp_ops.hf.families import family_of
+from mtp_ops.runtime import torch_compat
 
 ATTENTION_NAME = "mtp_ops"
 # Requests are refused before they pass a window, and the others do not change the result.
@@ -34,9 +34,9 @@ def view(module: nn.Module, config: Any) -> Any:
         for name, child in module._modules.items()
     }
     twin.training = False
-    _torch_compat.drop_hooks(twin)
+    torch_compat.drop_hooks(twin)
     if "forward" in vars(module):
-        method: Any = _torch_compat.uncompiled(module.forward)
+        method: Any = torch_compat.uncompiled(module.forward)
         twin.forward = types.MethodType(method.__func__, twin)
     if hasattr(module, "config"):
         twin.config = config

@@ -7,10 +7,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mtp_ops import _torch_compat
 from mtp_ops.hf.alterations import alteration
 from mtp_ops.hf.checkpoint import is_block_fp8, refuse_quantised
 from mtp_ops.hf.families import family_of
+from mtp_ops.runtime import torch_compat
 
 # transformers wraps its methods with decorators from the other two.
 _OWN_PACKAGES = frozenset({"transformers", "kernels", "torch"})
@@ -62,7 +62,7 @@ def _is_transformers(function: Any) -> bool:
 def check_outer_calls(model: PreTrainedModel) -> None:
     """The model and its trunk are never called, so they must do only what their family does."""
     family = family_of(model.config)
-    if _torch_compat.has_global_hooks():
+    if torch_compat.has_global_hooks():
         raise ValueError(
             "a forward hook is registered for all modules, and the decoder would skip it for the "
             "model and its trunk; remove it, or register it on the layers"
@@ -78,7 +78,7 @@ def check_outer_calls(model: PreTrainedModel) -> None:
                 raise ValueError(
                     f"{type(module).__name__} overrides {plain.__name__}.{method}; {_SKIPPED}"
                 )
-            own = _torch_compat.uncompiled(getattr(module, method))
+            own = torch_compat.uncompiled(getattr(module, method))
             if not _is_transformers(getattr(own, "__func__", own)):
                 raise ValueError(f"{name} has a replaced {method}; {_SKIPPED}")
 
@@ -104,7 +104,7 @@ def _check_floats(model: PreTrainedModel) -> None:
 
 
 def _check_place(model: PreTrainedModel) -> None:
-    if any(map(_torch_compat.is_dtensor, model.parameters())):
+    if any(map(torch_compat.is_dtensor, model.parameters())):
         raise ValueError(
             "the model holds DTensors; to shard it, pass device_mesh to "
             "SpeculativeDecoder.from_pretrained"

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from mtp_ops import _torch_compat
+from mtp_ops.runtime import torch_compat
 
 # By peft's ``PeftType``. A method that is not known to be of that kind is refused.
 WITHIN_LAYERS = frozenset({
@@ -80,7 +80,7 @@ def _take_call_arguments(parts: list[nn.Module]) -> list[str]:
     """Removes their hooks, since after an error peft would leave those to act on later calls."""
     found = set()
     for part in parts:
-        for hook in _torch_compat.pop_pre_hooks(part, _arguments_of):
+        for hook in torch_compat.pop_pre_hooks(part, _arguments_of):
             found.update(_arguments_of(hook))
     return sorted(found)
 

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
-from mtp_ops import _torch_compat
-from mtp_ops.decoding import caller
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf import plain_generate
 from mtp_ops.hf.eagle_module import EagleModule
@@ -24,6 +22,7 @@ from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.groups import check_own_gpus
 from mtp_ops.parallel.layers import COLUMN_MULTIPLE, DataParallelHead, OutputShardedLinear, copy_of
 from mtp_ops.parallel.peers import peers_of
+from mtp_ops.runtime import caller, torch_compat
 
 _OF_LAYERS = "layers.*."
 # The attribute in which a model or a drafter keeps the checksum of its whole weights.
@@ -204,7 +203,7 @@ def refuse_to_save(*_: object, **__: object) -> None:
 def picks_from_keys(head: nn.Module) -> bool:
     """A head's own ``argmax`` would pass by its hooks, which may change the logits."""
     is_sharded = isinstance(head, OutputShardedLinear | DataParallelHead)
-    return is_sharded and not _torch_compat.is_altered(head)
+    return is_sharded and not torch_compat.is_altered(head)
 
 
 def heads_of(model: PreTrainedModel, modules: Sequence[nn.Module]) -> list[nn.Module]:

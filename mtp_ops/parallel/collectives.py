@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mtp_ops.ops import _checks
 from mtp_ops.parallel.groups import Ranks, Shard, group_of
+from mtp_ops.runtime import checks
 
 _REDUCTIONS = {
     "sum": dist.ReduceOp.SUM,
@@ -62,12 +62,12 @@ def reduce_scatter(
     ``op`` is "sum", "product", "min" or "max", or that ``ReduceOp``. Whether a NaN wins a min or a
     max is up to the transport. Every rank must pass the same shape and settings.
     """
-    _checks.tensors(input=input)
+    checks.tensors(input=input)
     reduction = _reduction(op)
     group = group_of(dist.group.WORLD if group is None else group, "group")
     if not input.dim():
         raise ValueError("input must have at least one dimension, got a scalar")
-    rows = input.movedim(_checks.integer("dim", dim, -input.dim(), input.dim() - 1), 0)
+    rows = input.movedim(checks.integer("dim", dim, -input.dim(), input.dim() - 1), 0)
     sizes = _checked_sizes(sizes, rows.shape[0], dist.get_world_size(group))
     own = rows.new_empty(max(sizes), *rows.shape[1:])
     if own.numel():
@@ -89,7 +89,7 @@ def _checked_sizes(sizes: Sequence[int] | None, total: int, ranks: int) -> list[
         return [Shard.of(total, rank, ranks).size for rank in range(ranks)]
     if not isinstance(sizes, list | tuple):
         raise TypeError(f"sizes must be a list of integers, got {sizes!r}")
-    checked = [_checks.integer("each of sizes", size) for size in sizes]
+    checked = [checks.integer("each of sizes", size) for size in sizes]
     if len(checked) != ranks or sum(checked) != total:
         raise ValueError(
             f"sizes must have an entry for each of the {ranks} ranks and add up to {total}, "

@@ -11,13 +11,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mtp_ops import _torch_compat
-from mtp_ops.ops import _checks
-from mtp_ops.ops._linear import wide_product
-from mtp_ops.ops._norm import flatten_rows
+from mtp_ops.ops.gemm.projection import wide_product
+from mtp_ops.ops.gemm.rms_norm import flatten_rows
 from mtp_ops.parallel import keys
 from mtp_ops.parallel.collectives import all_gather, all_reduce, all_to_all, pad_rows
 from mtp_ops.parallel.groups import Ranks, Shard, group_of
+from mtp_ops.runtime import checks, torch_compat
 
 # The kernels read a row in vectors of 16 bytes.
 COLUMN_MULTIPLE = 8
@@ -36,9 +35,9 @@ def check_linear(name: str, linear: object) -> None:
         raise TypeError(f"{name} must be an nn.Linear, got {type(linear).__name__}")
     if type(linear.weight.data) is not Tensor:
         raise TypeError(f"{name} must hold a whole weight, got a {type(linear.weight).__name__}")
-    if _torch_compat.is_altered(linear):
+    if torch_compat.is_altered(linear):
         raise ValueError(f"{name} has a hook or a patched forward; add that after sharding it")
-    _checks.dtype_in(f"the weight of {name}", linear.weight, _checks.VALUE_DTYPES)
+    checks.dtype_in(f"the weight of {name}", linear.weight, checks.VALUE_DTYPES)
 
 
 class _Sharded(nn.Module):
@@ -64,9 +63,9 @@ class _Sharded(nn.Module):
         return f"{self.in_features}, {self.out_features}, {self.shard}"
 
     def _rows(self, input: Tensor) -> Tensor:
-        _checks.tensors(input=input)
-        _checks.rows("input", input)
-        _checks.shape("input", input, (*input.shape[:-1], self.in_features), "to match the layer")
+        checks.tensors(input=input)
+        checks.rows("input", input)
+        checks.shape("input", input, (*input.shape[:-1], self.in_features), "to match the layer")
         return flatten_rows(input)
 
 
@@ -119,7 +118,7 @@ class OutputShardedLinear(_ShardedByOutput):
         The lowest column wins a tie, and the first NaN beats every number. A hook or a patched
         ``forward`` may change the result, so with one the whole result is gathered.
         """
-        if _torch_compat.is_altered(self):
+        if torch_compat.is_altered(self):
             return self(input).argmax(-1)
         best = all_gather(self._keys(self._rows(input)), self.group).amax(0)
         return keys.column_of(best).view(input.shape[:-1])
@@ -134,7 +133,7 @@ class DataParallelHead(_ShardedByOutput):
 
     def __init__(self, linear: nn.Linear, device_mesh: Ranks, max_rows: int) -> None:
         super().__init__(linear, device_mesh)
-        self.max_rows = _checks.integer("max_rows", max_rows, least=1)
+        self.max_rows = checks.integer("max_rows", max_rows, least=1)
 
     def forward(self, input: Tensor) -> Tensor:
         """This rank's own logits ``[..., V]``."""
@@ -144,7 +143,7 @@ class DataParallelHead(_ShardedByOutput):
 
     def argmax(self, input: Tensor) -> Tensor:
         """This rank's own tokens ``[...]``. The lowest id wins a tie, and the first NaN wins."""
-        if _torch_compat.is_altered(self):
+        if torch_compat.is_altered(self):
             return self(input).argmax(-1)
         everyones = self._gathered(input)
         best = self._returned(self._keys(everyones.flatten(0, 1)), everyones, input).amax(0)

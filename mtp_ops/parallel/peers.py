@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from mtp_ops import _torch_compat
+from mtp_ops.runtime import torch_compat
 
 # A step's message fits in one round of this size.
 _FIRST_ROUND_BYTES = 128
@@ -29,9 +29,9 @@ class Peers:
         self.count = 1 if group is None else dist.get_world_size(group)
         self._broken_by: str | None = None
         if group is not None and self.count > 1:
-            self._timeout = _torch_compat.group_timeout(group)
+            self._timeout = torch_compat.group_timeout(group)
             with self._reaching("connecting"):
-                self._channel = _torch_compat.gloo_channel(group, "mtp_ops", self._timeout)
+                self._channel = torch_compat.gloo_channel(group, "mtp_ops", self._timeout)
 
     def exchange(self, stage: str, value: Any) -> list[Any]:
         """Every rank's value, through JSON. ``stage`` says what the ranks should be doing."""

@@ -1,0 +1,126 @@
+"""Keeps a tree's accepted path in the KV cache."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops.tree import tree_arguments
+from mtp_ops.runtime import bindings, checks, registry
+
+_VECTOR_BYTES = 16
+_MAX_DIMENSIONS = 4
+
+
+def cache_compact(
+    cache: Tensor | Sequence[Tensor], slots: Tensor, past_lens: Tensor, accepted_nodes: Tensor
+) -> None:
+    """In place, moves entry ``past_lens[b] + accepted_nodes[b, j]`` to ``past_lens[b] + j``.
+
+    ``cache`` is one tensor or a list, such as every layer's keys and values. Each is
+    ``[slots, capacity]`` and up to two more dimensions, with any dtype and strides. ``slots`` and
+    ``past_lens`` are ``[B]``, and ``accepted_nodes`` is :func:`tree_accept`'s. A slot or an entry
+    outside the cache is skipped, and so is a node that is not above its j, such as -1. A tensor
+    that is listed twice, as by layers that share their cache, is compacted once.
+    """
+    caches = list(cache) if isinstance(cache, list | tuple) else [cache]
+    checks.tensors(**{f"cache[{index}]": each for index, each in enumerate(caches)})
+    checks.tensors(slots=slots, past_lens=past_lens, accepted_nodes=accepted_nodes)
+    torch.ops.mtp.cache_compact(slots, past_lens, accepted_nodes, caches)
+
+
+class _Call(NamedTuple):
+    slots: Tensor
+    past_lens: Tensor
+    nodes: Tensor
+    caches: Sequence[Tensor]
+
+
+def _checked(
+    slots: Tensor, past_lens: Tensor, accepted_nodes: Tensor, cache: Sequence[Tensor]
+) -> _Call:
+    checks.dtype_in("accepted_nodes", accepted_nodes, checks.ID_DTYPES)
+    checks.dimensions("accepted_nodes", accepted_nodes, "B", "D")
+    tree_arguments.check_size(
+        "columns of accepted_nodes", accepted_nodes.shape[1], 0, tree_arguments.MAX_NODES + 1
+    )
+    checks.ids("slots", slots, accepted_nodes.shape[:1], "to match accepted_nodes")
+    checks.ids("past_lens", past_lens, accepted_nodes.shape[:1], "to match accepted_nodes")
+    checks.same_device("slots", slots, past_lens=past_lens, accepted_nodes=accepted_nodes)
+    for index, each in enumerate(cache):
+        name = f"cache[{index}]"
+        if not 2 <= each.dim() <= _MAX_DIMENSIONS:
+            raise ValueError(
+                f"{name} must have shape [slots, capacity] and at most two more dimensions, got "
+                f"{list(each.shape)}; pass stacked layers as a list, by unbind()"
+            )
+        checks.writable(name, each)
+        checks.within_limit(requests=slots.shape[0], values_in_an_entry=math.prod(each.shape[2:]))
+        checks.same_device("slots", slots, **{name: each})
+    return _Call(slots, past_lens, accepted_nodes, cache)
+
+
+def _distinct(caches: Sequence[Tensor]) -> list[Tensor]:
+    """A second round of moves over the same memory would overwrite accepted entries."""
+    firsts: dict[int, int] = {}  # by address
+    for index, cache in enumerate(caches):
+        first = firsts.setdefault(cache.data_ptr(), index) if cache.numel() else index
+        if first != index and _view_of(caches[first]) != _view_of(cache):
+            raise ValueError(
+                f"cache[{first}] and cache[{index}] overlap; pass one tensor that covers both"
+            )
+    return [caches[index] for index in firsts.values()]
+
+
+def _view_of(cache: Tensor) -> tuple[object, ...]:
+    return cache.dtype, cache.shape, cache.stride()
+
+
+def _reference(call: _Call) -> None:
+    caches = _distinct(call.caches)
+    if not call.nodes.numel():
+        return
+    places = torch.arange(call.nodes.shape[1], device=call.nodes.device)
+    slots, past = call.slots.long()[:, None], call.past_lens.long()[:, None]
+    for cache in caches:
+        size, capacity = cache.shape[:2]
+        moves = (slots >= 0) & (slots < size) & (past >= 0) & (past < capacity)
+        moves = moves & (call.nodes > places) & (call.nodes < capacity - past)
+        # Without asking the device which moves are real, the others repeat the first real one. If
+        # there is none, they move an entry onto itself.
+        index = torch.stack([slots.expand_as(moves), past + call.nodes, past + places]) * moves
+        index, moves = index.flatten(1), moves.flatten()
+        slot, source, target = index.where(moves, index[:, moves.byte().argmax(0, keepdim=True)])
+        cache[slot, target] = cache[slot, source]
+
+
+def _layout(cache: Tensor) -> Any:
+    """With rows in the widest unit that their alignment allows."""
+    cache = cache[(..., *[None] * (_MAX_DIMENSIONS - cache.dim()))]
+    size = cache.element_size()
+    *outer, inner = (stride * size for stride in cache.stride())
+    unit, row_bytes = size, cache.shape[3] * size
+    if inner == size:
+        unit = inner = math.gcd(_VECTOR_BYTES, row_bytes, cache.data_ptr(), *outer)
+    return bindings.extension.CacheLayout(*cache.shape[:3], row_bytes // unit, *outer, inner, unit)
+
+
+def _kernel(call: _Call) -> None:
+    caches = _distinct(call.caches)
+    if not caches or not call.nodes.numel():
+        return
+    addresses, layouts = [cache.data_ptr() for cache in caches], list(map(_layout, caches))
+    with bindings.launching(call.slots) as queue:
+        bindings.extension.cache_compact(queue, addresses, layouts, *map(bindings.ids, call[:3]))
+
+
+registry.register(
+    "cache_compact(Tensor slots, Tensor past_lens, Tensor accepted_nodes,"
+    " Tensor(a!)[] cache) -> ()",
+    _checked,
+    fake=lambda call: None,
+    reference=_reference,
+    kernel=_kernel,
+)

@@ -1,0 +1,1 @@
+"""A drafter's inputs, and the history from which they come."""

@@ -1,0 +1,270 @@
+"""Chooses, from shapes, between the weight stream and torch's matmul, and the stream's tiles.
+
+benchmarks/paths.py times the paths against each other.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mtp_ops.runtime import bindings
+from mtp_ops.runtime.bindings import Device
+from mtp_ops.runtime.sizes import ceil_div
+
+# These mirror csrc/weight_stream.
+_VECTOR_BYTES = 16
+_SLAB_BYTES = 128
+_GROUP_ROWS = 64
+_TALLEST_TILE = {16: 256, 32: 256, 64: 256, 128: 192}  # of the Hopper loop, by token tile
+_PORTABLE_TOKEN_TILES = {2: (16, 64), 4: (16,)}  # by element size
+_PORTABLE_STAGES = 4
+
+# For the ring's barriers and alignment, and for a block of the norm to run beside it.
+_SPARE_SHARED_BYTES = 5120
+_PORTABLE_BLOCKS_PER_MULTIPROCESSOR = 4
+_MIN_TILE_ROWS = 8
+_PROJECTION_ROW_MULTIPLE = 8  # so that a tile's results are stored in aligned vectors
+_MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of at most 65535
+_MIN_SPLIT_DEPTH = 512
+# Past this many tokens cuBLAS multiplies faster. That outweighs writing the logits, except in a
+# shallow head, whose logits are large beside its weight.
+MAX_TOKENS = 64
+_SHALLOW_DEPTH = 2048
+# About what memory delivers in the gap between two kernels.
+_PREFETCH_BYTES = 8 << 20
+# A screen's token tile has two planes for each token, and with 4 bits for each nibble.
+SCREEN_PLANES = 2
+RUN_ROWS = 16  # a screen's tiles are multiples of this
+_TALLEST_SCREEN_TILE = {8: 192, 4: 256}
+# A smaller head's screen gains nothing past this many tokens.
+_LARGE_HEAD_BYTES, _SMALL_HEAD_TOKENS = 768 << 20, 32
+_MAX_SCREENED_DEPTH = 1 << 16  # past this the integer sums could overflow
+_EARLY_HEAD_STAGES = 1
+_EARLY_PROJECTION_STAGES = 2  # its stages are smaller
+
+
+class Plan(NamedTuple):
+    """``StreamPlan`` in csrc/kernels.h."""
+
+    hopper: bool
+    token_tile: int
+    tile_rows: int
+    row_blocks: int
+    splits: int = 1
+    stages: int = _PORTABLE_STAGES
+    slabs_per_stage: int = 1
+    early_stages: int = 0
+
+
+class Prefetch(NamedTuple):
+    """``Prefetch`` in csrc/kernels.h."""
+
+    address: int
+    rows: int
+    pitch_bytes: int
+    row_bytes: int
+
+
+NO_PREFETCH = Prefetch(0, 0, 0, 0)
+
+
+def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
+    """None means torch's matmul."""
+    rows, depth = weight.shape
+    if not can_stream(weight):
+        return None
+    if bindings.requested_path() == "portable":
+        return _portable(device, tokens, rows, weight.element_size(), persistent=True)
+    limit = max(_TALLEST_TILE) if depth <= _SHALLOW_DEPTH else MAX_TOKENS
+    return (
+        _hopper_head(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
+    )
+
+
+def max_screened_tokens(bits: int, on_gpu: bool, weight_bytes: int) -> int:
+    """As many as fit a token tile, and pay."""
+    portable = on_gpu and bindings.requested_path() == "portable"
+    fitting = max(_PORTABLE_TOKEN_TILES[2] if portable else _TALLEST_TILE) // _plane_rows(1, bits)
+    small = on_gpu and weight_bytes < _LARGE_HEAD_BYTES
+    return min(fitting, _SMALL_HEAD_TOKENS) if small else fitting
+
+
+def _plane_rows(tokens: int, bits: int) -> int:
+    return tokens * SCREEN_PLANES * 8 // bits
+
+
+def for_screen(device: Device, tokens: int, weight: Tensor, bits: int) -> Plan | None:
+    """Of the stream over the codes, within :func:`max_screened_tokens`. None means no screen."""
+    head, rows = for_head(device, tokens, weight), weight.shape[0]
+    if head is None:
+        return None
+    if head.hopper:
+        return _hopper_screen(device, _plane_rows(max(tokens, 8), bits), rows, bits)
+    return _portable(
+        device, max(_PORTABLE_TOKEN_TILES[2]), rows, 2, persistent=True, multiple=RUN_ROWS
+    )
+
+
+def why_not_screened(weight: Tensor) -> str | None:
+    """By the device, dtype, shape and strides of a weight that may be fake."""
+    if not 0 < weight.shape[1] <= _MAX_SCREENED_DEPTH:
+        return f"the head's width is not from 1 to {_MAX_SCREENED_DEPTH}"
+    if not weight.is_cuda:
+        return None if weight.is_cpu else f"there is no screen for {weight.device.type}"
+    if reason := bindings.why_unusable(weight.device.index):
+        return reason
+    # Elsewhere cuBLAS computes the logits, in an order that a rescoring could not follow.
+    if not bindings.device_of(weight).hopper and bindings.requested_path() != "portable":
+        return "the GPU does not run the Hopper kernels"
+    if weight.element_size() != 2:
+        return f"on a GPU it takes bfloat16 or float16, not {weight.dtype}"
+    if not _has_vector_strides(weight):
+        return "the weight's rows are not contiguous multiples of 16 bytes"
+    return None
+
+
+def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Plan | None:
+    """For weights of one depth. None means torch's matmul."""
+    heights = tuple(weight.shape[0] for weight in weights)
+    weight = weights[0]
+    if not all(map(can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
+        return None
+    if bindings.requested_path() == "portable":
+        plan = _portable(device, tokens, heights[0], weight.element_size(), persistent=False)
+        return plan if len(weights) == 1 else None
+    fits = _fits_hopper(device, tokens, MAX_TOKENS, weight)
+    return _hopper_projection(device, tokens, heights, weight.shape[1]) if fits else None
+
+
+def streams_projections(weight: Tensor) -> bool:
+    """Whether, by its device, dtype and strides, a weight that may be fake gets the Hopper loop."""
+    return (
+        weight.is_cuda
+        and bindings.device_of(weight).hopper
+        and weight.element_size() == 2
+        and _has_vector_strides(weight)
+    )
+
+
+def prefetch(plan: Plan, weight: Tensor) -> Prefetch:
+    if not plan.hopper:
+        return NO_PREFETCH
+    row_bytes = weight.shape[1] * weight.element_size()
+    rows = min(weight.shape[0], _PREFETCH_BYTES // row_bytes)
+    pitch_bytes = weight.stride(0) * weight.element_size()
+    return Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes) if rows else NO_PREFETCH
+
+
+def can_stream(weight: Tensor) -> bool:
+    """The main loops copy rows in aligned 16-byte vectors."""
+    aligned = weight.data_ptr() % _VECTOR_BYTES == 0
+    return bindings.requested_path() != "matmul" and aligned and _has_vector_strides(weight)
+
+
+def _has_vector_strides(weight: Tensor) -> bool:
+    depth = weight.shape[1]
+    row_stride, column_stride = weight.stride()
+    vector = _VECTOR_BYTES // weight.element_size()
+    return (
+        column_stride == 1
+        and row_stride >= depth > 0
+        and depth % vector == row_stride % vector == 0
+    )
+
+
+def _fits_hopper(device: Device, tokens: int, limit: int, weight: Tensor) -> bool:
+    return device.hopper and weight.element_size() == 2 and tokens <= limit
+
+
+def _even_tile_rows(rows: int, blocks: int, tallest: int, multiple: int = 1) -> int:
+    """The height that gives every block the same number of tiles, so that none idles at the end."""
+    waves = ceil_div(rows, blocks * tallest)
+    return max(ceil_div(rows, blocks * waves * multiple) * multiple, _MIN_TILE_ROWS)
+
+
+def _portable(
+    device: Device,
+    tokens: int,
+    rows: int,
+    element_bytes: int,
+    *,
+    persistent: bool,
+    multiple: int = 1,
+) -> Plan | None:
+    token_tile = next((n for n in _PORTABLE_TOKEN_TILES[element_bytes] if tokens <= n), None)
+    if token_tile is None:
+        return None
+    block_bytes = _PORTABLE_STAGES * (_GROUP_ROWS + token_tile) * _SLAB_BYTES
+    resident = min(device.shared_bytes // block_bytes, _PORTABLE_BLOCKS_PER_MULTIPROCESSOR)
+    blocks = device.multiprocessors * resident
+    tile_rows = _even_tile_rows(rows, blocks, _GROUP_ROWS, multiple)
+    tiles = ceil_div(rows, tile_rows)
+    return Plan(False, token_tile, tile_rows, min(blocks, tiles) if persistent else tiles)
+
+
+def _hopper_token_tile(tokens: int) -> int:
+    return next(tile for tile in _TALLEST_TILE if tokens <= tile)
+
+
+def _ring(device: Device, token_tile: int, tile_rows: int) -> tuple[int, int]:
+    """Stages, and slabs in each. Memory serves longer runs of a row faster."""
+    slab_rows = ceil_div(tile_rows, _GROUP_ROWS) * _GROUP_ROWS + token_tile
+    slabs = (device.shared_bytes - _SPARE_SHARED_BYTES) // (slab_rows * _SLAB_BYTES)
+    slabs_per_stage = 4 if slabs >= 3 * 4 else 2
+    return slabs // slabs_per_stage, slabs_per_stage
+
+
+@functools.lru_cache(maxsize=1024)
+def _hopper_head(device: Device, tokens: int, rows: int) -> Plan:
+    token_tile = _hopper_token_tile(tokens)
+    tile_rows = _even_tile_rows(rows, device.multiprocessors, _TALLEST_TILE[token_tile])
+    blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
+    ring = _ring(device, token_tile, tile_rows)
+    return Plan(True, token_tile, tile_rows, blocks, 1, *ring, _EARLY_HEAD_STAGES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _hopper_screen(device: Device, plane_rows: int, rows: int, bits: int) -> Plan:
+    token_tile = _hopper_token_tile(plane_rows)
+    tallest = min(_TALLEST_TILE[token_tile], _TALLEST_SCREEN_TILE[bits])
+    tile_rows = _even_tile_rows(rows, device.multiprocessors, tallest, RUN_ROWS)
+    # The loop may pair its blocks.
+    pairs = min(device.multiprocessors // 2, ceil_div(rows, 2 * tile_rows))
+    ring = _ring(device, token_tile, tile_rows)
+    return Plan(True, token_tile, tile_rows, 2 * pairs, 1, *ring, _EARLY_HEAD_STAGES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _hopper_projection(device: Device, tokens: int, heights: tuple[int, ...], depth: int) -> Plan:
+    """Splits the depth until full-height tiles fill the device, or the pieces get too short."""
+    token_tile = _hopper_token_tile(tokens)
+    rows = sum(heights)
+    # With few tokens, reading the activations again costs less than another split's summing.
+    lowest_tile = _GROUP_ROWS * 3 // 4 if token_tile == min(_TALLEST_TILE) else _GROUP_ROWS
+    splits, clusters = 1, device.multiprocessors
+    for more in (2, 4, 8) if rows < 2 * clusters * _GROUP_ROWS else ():
+        if not (resident := bindings.extension.resident_clusters(device.ordinal, more)):
+            break
+        splits, clusters = more, resident
+        if rows >= clusters * lowest_tile or depth <= splits * _MIN_SPLIT_DEPTH:
+            break
+    return _split_projection(device, token_tile, heights, splits, clusters)
+
+
+def _split_projection(
+    device: Device, token_tile: int, heights: tuple[int, ...], splits: int, clusters: int
+) -> Plan:
+    """The lowest tiles that need no more waves than the tallest."""
+
+    def tiles(tile_rows: int) -> int:
+        return sum(ceil_div(height, tile_rows) for height in heights)
+
+    tallest = _TALLEST_TILE[token_tile]
+    most_tiles = ceil_div(tiles(tallest), clusters) * clusters
+    candidates = range(_GROUP_ROWS, tallest + 1, _PROJECTION_ROW_MULTIPLE)
+    tile_rows = next(n for n in candidates if tiles(n) <= most_tiles)
+    ring = _ring(device, token_tile, tile_rows)
+    early = _EARLY_PROJECTION_STAGES
+    return Plan(True, token_tile, tile_rows, tiles(tile_rows), splits, *ring, early)

@@ -1,0 +1,1 @@
+"""Picking tokens from logits, and accepting drafts."""

@@ -1,0 +1,69 @@
+"""Argmax over wide rows of logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.sizes import ceil_div
+
+# A block reads this much with one round of loads; a smaller chunk would be no faster.
+_MIN_CHUNK_BYTES = 16384
+# Enough blocks that the last wave is a small part of the time.
+_BLOCKS_PER_MULTIPROCESSOR = 16
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """The int64 ``[...]`` index of the largest of ``logits[..., V]``, exactly as ``torch.argmax``.
+
+    The lowest index wins a tie, and the first NaN beats every number.
+    """
+    checks.tensors(logits=logits)
+    return torch.ops.mtp.argmax(logits)
+
+
+def launch(queue: Any, logits: Tensor, tokens: Tensor, values: Tensor | None) -> None:
+    """Fill ``tokens`` and ``values`` from a non-empty ``[rows, V]``."""
+    rows, width = logits.shape
+    chunks = min(
+        ceil_div(width * logits.element_size(), _MIN_CHUNK_BYTES),
+        ceil_div(bindings.device_of(logits).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, rows),
+    )
+    scratch = tokens.new_empty(rows, chunks) if chunks > 1 else None
+    bindings.extension.argmax(
+        queue,
+        bindings.dtype(logits),
+        bindings.matrix(logits),
+        chunks,
+        bindings.address(scratch),
+        tokens.data_ptr(),
+        bindings.address(values),
+    )
+
+
+def _checked(logits: Tensor) -> Tensor:
+    checks.logits(logits)
+    return logits
+
+
+def _fake(logits: Tensor) -> Tensor:
+    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+
+
+def _reference(logits: Tensor) -> Tensor:
+    return torch.argmax(logits, dim=-1, out=_fake(logits))
+
+
+def _kernel(logits: Tensor) -> Tensor:
+    tokens = _fake(logits)
+    if tokens.numel():
+        with bindings.launching(logits) as queue:
+            launch(queue, flatten_rows(logits), tokens, None)
+    return tokens
+
+
+registry.register(
+    "argmax(Tensor logits) -> Tensor", _checked, fake=_fake, reference=_reference, kernel=_kernel
+)

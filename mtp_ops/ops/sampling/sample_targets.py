@@ -1,0 +1,157 @@
+"""The target's token at each node of a tree: its argmax, a sample, or a typical sample."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.ops.sampling import packed_batch, sampling_settings
+from mtp_ops.ops.sampling.sampling_settings import Filters, FloatSetting, IntSetting
+from mtp_ops.runtime import bindings, checks, registry
+
+COLDEST = 1e-6  # kColdest in csrc/tree/sample_targets.cu
+
+check_alpha = functools.partial(sampling_settings.check_not_negative, "alpha")
+check_threshold = functools.partial(sampling_settings.check_not_negative, "threshold")
+
+
+def sample_targets(
+    logits: Tensor,
+    temperature: FloatSetting = 1.0,
+    alpha: FloatSetting = 1.0,
+    threshold: FloatSetting = 0.0,
+    uniforms: Tensor | None = None,
+    *,
+    top_k: IntSetting = 0,
+    top_p: FloatSetting = 1.0,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """An int64 token ``[B, ...]`` for each row of ``logits`` ``[B, ..., V]``.
+
+    Each setting is a number or has a value for each of the B. A temperature below 1e-6 gives the
+    argmax, and so does a row whose top logit is NaN or infinite. After temperature, top-k and
+    top-p, tokens less likely than ``min(threshold, alpha * exp(-entropy))`` are dropped, but never
+    the best. The token is the first whose running sum of probabilities reaches the row's number in
+    ``uniforms`` ``[B, ...]``. Without those they are drawn, from ``generator`` if there is one.
+    """
+    checks.tensors(logits=logits)
+    checks.optional_tensors(uniforms=uniforms)
+    filters = Filters.of(logits, temperature, top_k, top_p)
+    alphas, alpha = sampling_settings.setting(alpha, check_alpha, 1.0, logits)
+    thresholds, threshold = sampling_settings.setting(threshold, check_threshold, 0.0, logits)
+    if filters.temperatures is None and filters.temperature < COLDEST:
+        _check_draws(logits, uniforms, alphas, thresholds)
+        filters.checked(logits, _requests(logits))
+        return torch.ops.mtp.argmax(logits)  # which the backend can fuse with an LM head
+    uniforms = sampling_settings.given_or_drawn(
+        uniforms, generator, logits.shape[:-1], logits.device
+    )
+    return torch.ops.mtp.sample_targets(
+        logits, uniforms, filters.temperatures, filters.top_ks, filters.top_ps, alphas, thresholds,
+        temperature=filters.temperature, top_k=filters.top_k, top_p=filters.top_p,
+        alpha=alpha, threshold=threshold,
+    )  # fmt: skip
+
+
+class _Call(NamedTuple):
+    logits: Tensor
+    uniforms: Tensor
+    filters: Filters
+    alphas: Tensor | None
+    thresholds: Tensor | None
+    alpha: float
+    threshold: float
+
+    @property
+    def request_rows(self) -> int:
+        return math.prod(self.uniforms.shape[1:])
+
+
+def _requests(logits: Tensor) -> int:
+    return logits.shape[0] if logits.dim() > 1 else 1
+
+
+def _check_draws(
+    logits: Tensor, uniforms: Tensor | None, alphas: Tensor | None, thresholds: Tensor | None
+) -> None:
+    checks.logits(logits)
+    if uniforms is not None:
+        checks.dtype_in("uniforms", uniforms, checks.VALUE_DTYPES)
+        checks.shape("uniforms", uniforms, logits.shape[:-1], "to match logits")
+    checks.same_device("logits", logits, uniforms=uniforms)
+    sampling_settings.check_settings(logits, _requests(logits), alpha=alphas, threshold=thresholds)
+
+
+def _checked(
+    logits: Tensor,
+    uniforms: Tensor,
+    temperatures: Tensor | None = None,
+    top_ks: Tensor | None = None,
+    top_ps: Tensor | None = None,
+    alphas: Tensor | None = None,
+    thresholds: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    alpha: float = 1.0,
+    threshold: float = 0.0,
+) -> _Call:
+    _check_draws(logits, uniforms, alphas, thresholds)
+    filters = Filters(temperatures, top_ks, top_ps, temperature, top_k, top_p)
+    return _Call(
+        logits, uniforms, filters.checked(logits, _requests(logits)), alphas, thresholds,
+        check_alpha(alpha), check_threshold(threshold),
+    )  # fmt: skip
+
+
+def _fake(call: _Call) -> Tensor:
+    return call.logits.new_empty(call.logits.shape[:-1], dtype=torch.int64)
+
+
+def _reference(call: _Call) -> Tensor:
+    logits = flatten_rows(call.logits)
+    owners = torch.arange(len(logits), device=logits.device) // max(call.request_rows, 1)
+    weights = call.filters.probabilities(logits, owners, COLDEST)
+    entropy = torch.special.entr(weights).sum(1, keepdim=True)
+    least = torch.minimum(
+        sampling_settings.column(call.thresholds, call.threshold, owners),
+        sampling_settings.column(call.alphas, call.alpha, owners) * (-entropy).exp(),
+    )
+    weights = weights.where(~(weights < least.minimum(weights.amax(1, keepdim=True))), 0.0)
+    running = weights.cumsum(1)
+    shares = call.uniforms.reshape(-1, 1).double().nan_to_num(0.0).clamp(0, 1)
+    reached = (weights > 0) & (running >= shares * running[:, -1:])
+    return reached.byte().argmax(1).view(call.uniforms.shape)
+
+
+def _kernel(call: _Call) -> Tensor:
+    tokens = _fake(call)
+    if not tokens.numel():
+        return tokens
+    logits, uniforms = flatten_rows(call.logits), call.uniforms.reshape(-1)
+    filters, scratch = call.filters.dense(), packed_batch.span_scratch(logits)
+    alphas, thresholds = map(sampling_settings.dense_floats, (call.alphas, call.thresholds))
+    typical = bindings.extension.Typical(
+        bindings.address(alphas), call.alpha, bindings.address(thresholds), call.threshold
+    )
+    with bindings.launching(logits) as queue:
+        bindings.extension.sample_targets(
+            queue, bindings.values(logits), filters.native(uniforms), typical, call.request_rows,
+            tokens.data_ptr(), scratch.data_ptr(),
+        )  # fmt: skip
+    return tokens
+
+
+registry.register(
+    "sample_targets(Tensor logits, Tensor uniforms, Tensor? temperatures=None, Tensor? top_ks=None,"
+    " Tensor? top_ps=None, Tensor? alphas=None, Tensor? thresholds=None, *, float temperature=1.0,"
+    " SymInt top_k=0, float top_p=1.0, float alpha=1.0, float threshold=0.0) -> Tensor",
+    _checked,
+    fake=_fake,
+    reference=_reference,
+    kernel=_kernel,
+)

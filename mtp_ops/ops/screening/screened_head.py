@@ -1,0 +1,131 @@
+"""An LM head that finds its argmax through a low-bit copy of its weight."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops.gemm import lm_head_argmax as head
+from mtp_ops.ops.gemm import rms_norm
+from mtp_ops.ops.screening import screen_store, screened_argmax
+from mtp_ops.ops.screening.screen_copy import LowBitCopy
+from mtp_ops.runtime import checks
+
+_CALIBRATION_CHUNK_ROWS = 1024
+
+
+class Survivors(NamedTuple):
+    """How many rows were rescored from the original weight, in int64."""
+
+    per_token: Tensor  # [...]
+    union: Tensor  # a scalar: the rows that any token needed, which is what costs time
+
+
+class ScreenedHead:
+    """:func:`mtp_ops.lm_head_argmax` from half the bytes, or a guess at it from a quarter.
+
+    With ``bits=8`` the token is the same for every input, ties and NaN included. With ``bits=4`` it
+    is the best of a few dozen rows, which suits drafts. ``calibration`` holds hidden states
+    ``[..., H]`` like those that :meth:`argmax` will get, and helps to fit the copy to them.
+
+    The tensors are not copied, and writes to them are followed; see docs/screening.md.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        *,
+        bits: int = 8,
+        norm_weight: Tensor | None = None,
+        eps: float = 1e-6,
+        bias: Tensor | None = None,
+        calibration: Tensor | None = None,
+        norm_style: str = rms_norm.DEFAULT_STYLE,
+    ) -> None:
+        checks.tensors(weight=weight)
+        checks.optional_tensors(norm_weight=norm_weight, bias=bias, calibration=calibration)
+        screened_argmax.check_bits(bits)
+        checks.dimensions("weight", weight, "vocabulary", "width")
+        checks.dtype_in("weight", weight, checks.VALUE_DTYPES)
+        self._tensors = weight, norm_weight, bias
+        self._bits, self._eps, self._norm_style = int(bits), checks.number("eps", eps), norm_style
+        self._call()  # checks the tensors against each other
+        self._hint = None if calibration is None else self._sizes_in(calibration)
+        if self._hint is not None:
+            screen_store.recondition(weight, self._bits, self._hint)
+        self._copy()
+
+    def argmax(self, hidden: Tensor) -> Tensor:
+        """The int64 ``[...]`` tokens for ``hidden`` ``[..., H]``."""
+        return self._run(hidden, survivors=False)[0]
+
+    def survivors(self, hidden: Tensor) -> Survivors:
+        """The rows that :meth:`argmax` rescores. Where it does not screen, that is all of them."""
+        tokens, _, _, counts = self._run(hidden, survivors=True)
+        return Survivors(counts[:-1].view(tokens.shape), counts[-1])
+
+    def refresh(self) -> None:
+        """Rebuild the copy in place, after a write that neither torch nor a call can see."""
+        screen_store.refresh(self._tensors[0])
+
+    @property
+    def bits(self) -> int:
+        return self._bits
+
+    @property
+    def nbytes(self) -> int:
+        """Of the copy; 0 for a weight that cannot be screened."""
+        copy = self._copy()
+        return 0 if copy is None else copy.nbytes
+
+    def _run(self, hidden: Tensor, *, survivors: bool) -> tuple[Tensor, ...]:
+        checks.tensors(hidden=hidden)
+        device = self._tensors[0].device
+        if not torch.compiler.is_compiling():
+            screen_store.watch(self._tensors[0])
+        if self._hint is not None and self._hint.device != device:
+            self._hint = self._hint.to(device)
+        return torch.ops.mtp.screened_argmax(
+            hidden,
+            *self._tensors,
+            self._hint,
+            bits=self._bits,
+            eps=self._eps,
+            norm_style=self._norm_style,
+            survivors=survivors,
+        )
+
+    def _call(self) -> head.HeadCall:
+        """With the weight's own rows for hidden states."""
+        weight, norm_weight, bias = self._tensors
+        checks.same_device("weight", weight, norm_weight=norm_weight, bias=bias)
+        rms_norm.Norm(weight, norm_weight, self._eps, self._norm_style).check(
+            "weight", "norm", "eps"
+        )
+        return head.checked_call(weight, *self._tensors, eps=self._eps, norm_style=self._norm_style)
+
+    def _copy(self) -> LowBitCopy | None:
+        screen_store.watch(self._tensors[0])
+        return screened_argmax.copy_for(self._call(), self._bits, self._hint)
+
+    @torch.no_grad()
+    def _sizes_in(self, calibration: Tensor) -> Tensor:
+        """Each channel's root mean square after the norm, leaving out what is not finite."""
+        weight = self._tensors[0]
+        checks.rows("calibration", calibration)
+        if calibration.shape[-1] != weight.shape[1] or calibration.numel() == 0:
+            raise ValueError(
+                f"calibration must have one or more rows of {weight.shape[1]} values to match "
+                f"weight, got shape {list(calibration.shape)}"
+            )
+        rows, norm = rms_norm.flatten_rows(calibration), self._call().norm
+        squares = weight.new_zeros(weight.shape[1], dtype=torch.float64)
+        for chunk in rows.split(_CALIBRATION_CHUNK_ROWS):
+            normed = norm._replace(input=chunk.to(weight.device, torch.float32)).reference()
+            squares += normed.double().square().nan_to_num(0, 0).sum(0)
+        return (squares / len(rows)).sqrt().float()
+
+
+def refresh_screens() -> None:
+    """Rebuild every low-bit copy in place, after writes that neither torch nor a call can see."""
+    screen_store.refresh(None)

@@ -1,0 +1,1 @@
+"""The top-k of long rows."""

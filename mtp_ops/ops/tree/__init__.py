@@ -1,0 +1,1 @@
+"""Draft trees: their masks, growth, pruning and acceptance."""

@@ -1,0 +1,119 @@
+"""How tensors, devices and streams are described to the compiled extension."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.runtime.availability import extension, obstacle
+
+PATH_VARIABLE = "MTP_OPS_PATH"
+PATHS = ("auto", "portable", "matmul")
+_OLDEST_PTX_THAT_WAITS = 90
+
+
+class Device(NamedTuple):
+    ordinal: int
+    multiprocessors: int
+    shared_bytes: int  # that one block may use
+    hopper: bool  # runs the sm_90a main loop
+    overlaps_launches: bool
+
+
+@functools.cache
+def why_unusable(ordinal: int) -> str | None:
+    """The cause and the remedy if the kernels cannot run on this GPU. Warns the first time."""
+    if reason := obstacle(ordinal):
+        message = f"Using slower PyTorch code, because {reason}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return reason
+
+
+def requested_path() -> str:
+    path = os.environ.get(PATH_VARIABLE) or "auto"
+    if path not in PATHS:
+        raise ValueError(f"{PATH_VARIABLE} must be one of {', '.join(PATHS)}, got {path!r}")
+    return path
+
+
+def device_of(tensor: Tensor) -> Device:
+    return describe_device(tensor.get_device(), requested_path() == "portable")
+
+
+@functools.cache
+def describe_device(ordinal: int, portable: bool) -> Device:
+    properties = torch.cuda.get_device_properties(ordinal)
+    capability = (properties.major, properties.minor)
+    built_for_hopper = capability == (9, 0) and "90a" in extension.architectures
+    with torch.cuda.device(ordinal):
+        # Code that was compiled for an older GPU does not wait for the previous launch.
+        waits = extension.ptx_version(ordinal) >= _OLDEST_PTX_THAT_WAITS
+    return Device(
+        ordinal,
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+        hopper=built_for_hopper and not portable,
+        overlaps_launches=waits and not portable,
+    )
+
+
+def queue(device: Device) -> Any:
+    """The device's current stream. Launch inside ``torch.cuda.device``: launches select it."""
+    stream = torch.cuda.current_stream(device.ordinal).cuda_stream
+    return extension.Queue(device.ordinal, stream, device.overlaps_launches)
+
+
+def dtype(tensor: Tensor) -> Any:
+    return getattr(extension.DType, str(tensor.dtype).removeprefix("torch."))
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def matrix(tensor: Tensor) -> Any:
+    rows, columns = tensor.shape
+    row_stride, column_stride = tensor.stride()
+    # The stride of a dimension of size one is arbitrary, and could fail an alignment check.
+    return extension.Matrix(
+        tensor.data_ptr(),
+        rows,
+        columns,
+        row_stride if rows > 1 else columns,
+        column_stride if columns > 1 else 1,
+    )
+
+
+def values(tensor: Tensor | None) -> Any:
+    """A vector becomes a column."""
+    if tensor is None:
+        return extension.Values(extension.DType.float32, extension.Matrix(0, 0, 0, 0, 0))
+    return extension.Values(dtype(tensor), _as_matrix(tensor))
+
+
+def ids(tensor: Tensor | None) -> Any:
+    """A vector becomes a column."""
+    if tensor is None:
+        return extension.Ids(extension.Matrix(0, 0, 0, 0, 0), False)
+    return extension.Ids(_as_matrix(tensor), tensor.dtype == torch.int64)
+
+
+def _as_matrix(tensor: Tensor) -> Any:
+    return matrix(tensor[:, None] if tensor.dim() == 1 else tensor)
+
+
+@contextlib.contextmanager
+def launching(tensor: Tensor) -> Iterator[Any]:
+    """The queue of the tensor's device, with that device current."""
+    device = device_of(tensor)
+    with torch.cuda.device(device.ordinal):
+        yield queue(device)
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

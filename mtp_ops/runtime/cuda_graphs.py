@@ -1,0 +1,188 @@
+"""CUDA graph capture, for the backend and the decoder alike."""
+
+import collections
+import contextlib
+import gc
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from mtp_ops.runtime import availability, interrupts, torch_compat
+
+
+class Pool:
+    """Memory that some graphs of one lane share. It is freed with this object and those graphs."""
+
+    def __init__(self) -> None:
+        self.handle: Any = None
+        self.anchors: list[torch.cuda.CUDAGraph] = []  # torch frees a pool that has no graph
+        self.lane: Lane | None = None
+
+
+class Graph(NamedTuple):
+    """Keeps its pool alive, and through that its lane."""
+
+    captured: torch.cuda.CUDAGraph
+    pool: Pool
+
+    def replay(self) -> None:
+        self.captured.replay()
+
+
+class _Workspace:
+    """A stream to capture on, and the pool in which its cuBLAS workspaces lie.
+
+    torch keeps those for each stream that has used cuBLAS, and cannot free just one stream's. So
+    this passes from a lane that has ended to the next one.
+    """
+
+    def __init__(self, device: int) -> None:
+        self.stream = _private_stream(device)
+        self.pool = Pool()
+        self.replayed_on: int | None = None  # the id of a stream
+
+
+_SPARE_WORKSPACES: dict[int, list[_Workspace]] = collections.defaultdict(list)  # by device
+
+
+class Lane:
+    """The graphs that replay on one stream. They never overlap, so they can share memory."""
+
+    def __init__(self, device: int, stream_id: int) -> None:
+        self.device, self._stream_id = device, stream_id
+        # Held from copying in to copying out, since any replay may overwrite the pool.
+        self.lock = threading.RLock()
+        self._shared_pool: Callable[[], Pool | None] = lambda: None
+        spares = _SPARE_WORKSPACES[device]
+        self._workspace = spares.pop() if spares else _Workspace(device)
+        self._capture_stream = self._workspace.stream
+        weakref.finalize(self, spares.append, self._workspace)
+
+    def capture(
+        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool | None = None
+    ) -> tuple[Graph, Any]:
+        """Graphs that are given no pool share one, which lasts as long as any of them."""
+        # Compiling waits for the whole device, and the random generator has one flag for all
+        # captures. So no other thread may do either meanwhile. Ctrl-C at either end would leave the
+        # stream capturing.
+        with torch_compat.compile_lock(), self.lock, interrupts.deferred():
+            if self._workspace.replayed_on not in (None, self._stream_id):
+                torch.cuda.synchronize(self.device)  # the last lane's replays may still run
+            self._workspace.replayed_on = self._stream_id
+            if pool is None:
+                pool = self._shared_pool() or Pool()
+                self._shared_pool = weakref.ref(pool)
+            pool.lane = self
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._attempt(run, args, pool)
+            torch.cuda.empty_cache()  # which the allocator cannot do during a capture
+            return self._attempt(run, args, pool)
+
+    def _attempt(
+        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool
+    ) -> tuple[Graph, Any]:
+        self._use_cublas()  # a thread's first use cannot be captured
+        _with_workspaces = self._capture(self._use_cublas, (), self._workspace.pool)
+        graph, results = self._capture(run, args, pool)
+        return Graph(graph, pool), results
+
+    def _use_cublas(self) -> None:
+        square = torch.zeros(16, 16, dtype=torch.float16, device=f"cuda:{self.device}")
+        torch.addmm(square[0], square, square @ square)  # the bias calls for cuBLASLt's workspace
+
+    def _capture(
+        self, run: Callable[..., Any], args: Sequence[Any], pool: Pool
+    ) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph = torch.cuda.CUDAGraph()
+        with self._on_capture_stream():
+            if pool.handle is None:
+                self._start(pool)
+            _begin(graph, pool)
+            try:
+                results = run(*args)
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the first error names the cause
+                    self._end(graph, pool)
+                raise
+            self._end(graph, pool)
+        return graph, results
+
+    @contextlib.contextmanager
+    def _on_capture_stream(self) -> Iterator[None]:
+        # Collecting another graph in the middle of a capture would end it.
+        collecting = gc.isenabled()
+        callers_stream = torch.cuda.current_stream(self.device)
+        self._capture_stream.wait_stream(callers_stream)
+        gc.disable()
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._capture_stream):
+                yield
+        finally:
+            if collecting:
+                gc.enable()
+            callers_stream.wait_stream(self._capture_stream)
+
+    def _start(self, pool: Pool) -> None:
+        pool.handle = torch.cuda.graph_pool_handle()
+        anchor = torch.cuda.CUDAGraph()
+        _begin(anchor, pool)
+        _end_even_if_empty(anchor)
+        pool.anchors.append(anchor)
+
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
+        try:
+            _end_even_if_empty(graph)
+        except RuntimeError:
+            torch_compat.abandon_capture(graph, self.device, pool.handle)
+            # Now, because the random generator refuses to run until some capture has ended well.
+            self._start(pool)
+            raise
+
+
+def _begin(graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
+    # This makes the generator's state tensors, which later calls update in any mode.
+    with torch.inference_mode(False):
+        graph.capture_begin(pool=pool.handle, capture_error_mode="thread_local")
+
+
+def _end_even_if_empty(graph: torch.cuda.CUDAGraph) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        graph.capture_end()
+
+
+def cause_of(error: Exception) -> str:
+    """Of a failed capture, without CUDA's advice on debugging."""
+    return str(error).strip().partition("\n")[0]
+
+
+def _private_stream(device: int) -> torch.cuda.Stream:
+    """torch hands its 32 streams out in turn, so another thread's work could end up in a graph."""
+    if availability.obstacle(device):
+        return torch.cuda.Stream(device, priority=-1)  # of a set that few others draw from
+    with torch.cuda.device(device):
+        return torch.cuda.ExternalStream(availability.extension.create_stream(device), device)
+
+
+def release_memory(device: int) -> None:
+    """Hands the pools that have ended back to the driver, with the rest of torch's cache."""
+    with torch_compat.compile_lock():  # or this would spoil another thread's capture
+        torch.cuda.synchronize(device)  # a replay may still run
+        torch.cuda.empty_cache()
+
+
+_LANES: weakref.WeakValueDictionary[tuple[int, int], Lane] = weakref.WeakValueDictionary()
+_LANES_LOCK = threading.Lock()
+
+
+def lane(device: int) -> Lane:
+    """Of the device's current stream. It lasts as long as any pool that it has captured into."""
+    key = device, torch_compat.current_stream_id(device)
+    with _LANES_LOCK:
+        if (found := _LANES.get(key)) is None:
+            found = _LANES[key] = Lane(*key)
+    return found

@@ -1,0 +1,5 @@
+"""Arithmetic on sizes."""
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
