@@ -1,6 +1,6 @@
 """The ``mtp`` backend of ``torch.compile``, and its report."""
 
-from compile_passes.explain import explain
-from compile_passes.report import Report, record
+from compile_passes.reporting.explain import explain
+from compile_passes.reporting.report import Report, record
 
 __all__ = ["Report", "explain", "record"]

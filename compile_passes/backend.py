@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from compile_passes import _torch_compat as compat
-from compile_passes import findings, floats, hazards, report, screening, splitting
-from compile_passes.boundary import Boundary
-from compile_passes.capture import CapturedPiece, NotCapturable, Signature
-from compile_passes.fusion_pass import FusionPass
+from compile_passes import torch_compat as compat
 from compile_passes.options import Options, parse
-from compile_passes.report import GraphReport, PieceReport
-from compile_passes.rewrites import sharded_argmax
+from compile_passes.passes import floats, screening, sharded_argmax
+from compile_passes.passes.fusion_pass import FusionPass
+from compile_passes.piecewise import hazards, splitting
+from compile_passes.piecewise.boundary import Boundary
+from compile_passes.piecewise.capture import CapturedPiece, NotCapturable, Signature
+from compile_passes.reporting import findings, report
+from compile_passes.reporting.report import GraphReport, PieceReport
 from mtp_ops.runtime import bindings
 
 Runner = Callable[..., Any]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from compile_passes import _torch_compat as compat
-from compile_passes.rewrites import REWRITES
+from compile_passes import torch_compat as compat
+from compile_passes.passes import REWRITES
 from mtp_ops.ops.screening.screened_argmax import BITS
 
 # Inductor's modes also tune by coordinate descent, which turns a one-row matmul into a sum before

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import torch
 
-from compile_passes import _torch_compat as compat
-from compile_passes import fusion_pass, hazards
+from compile_passes import torch_compat as compat
+from compile_passes.passes import fusion_pass
+from compile_passes.piecewise import hazards
 from mtp_ops.runtime import cuda_graphs as _capture_module
 
 # For a decoder's passes, which keep all their state in place: a replay calls what was captured.

@@ -201,7 +201,7 @@ def test_caches_across_processes(tmp_path):
     ]
 
     edited = shutil.copytree(Path(compile_passes.__file__).parent, tmp_path / "compile_passes")
-    with (edited / "rewrites" / "argmax.py").open("a") as source:
+    with (edited / "passes" / "argmax.py").open("a") as source:
         source.write("# edited\n")
     # An editable install would find the checkout before the copy.
     prefer_copy = "import sys; sys.meta_path.sort(key=lambda f: 'ScikitBuild' in repr(f))"

@@ -11,7 +11,7 @@ from checkpoints import PROMPTS, checkpoint
 from heads import Head, compiled, inputs
 
 import compile_passes
-from compile_passes import capture
+from compile_passes.piecewise import capture
 from mtp_ops.runtime import cuda_graphs
 
 LARGE = 64 << 20

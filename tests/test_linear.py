@@ -10,8 +10,8 @@ from transformers import Qwen2Config
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 
 import compile_passes
-from compile_passes import fusion_pass
-from compile_passes.rewrites import linear as rewrite
+from compile_passes.passes import fusion_pass
+from compile_passes.passes import linear as rewrite
 from mtp_ops.ops.gemm import linear as linear_op
 from mtp_ops.ops.gemm import planning
 from mtp_ops.runtime import bindings

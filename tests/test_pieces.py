@@ -8,8 +8,8 @@ import torch
 from heads import Head, check, compiled, inputs
 
 import compile_passes
-from compile_passes import capture
-from compile_passes.capture import MAX_COPIED_INPUT_BYTES
+from compile_passes.piecewise import capture
+from compile_passes.piecewise.capture import MAX_COPIED_INPUT_BYTES
 
 pytestmark = pytest.mark.codegen_optional
 

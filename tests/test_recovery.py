@@ -13,7 +13,7 @@ from checkpoints import PROMPTS, checkpoint, greedy, load
 
 import compile_passes
 import mtp_ops
-from compile_passes.fusion_pass import FusionPass
+from compile_passes.passes.fusion_pass import FusionPass
 from mtp_ops.decoding import engine, loop
 from mtp_ops.runtime import cuda_graphs
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch._inductor.fx_passes import pad_mm
 
 import compile_passes
-from compile_passes.rewrites.argmax import MIN_WIDTH
+from compile_passes.passes.argmax import MIN_WIDTH
 
 pytestmark = pytest.mark.codegen_optional
 

@@ -15,8 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import compile_passes
 import mtp_ops
-from compile_passes import _torch_compat as compat
-from compile_passes import collectives
+from compile_passes import torch_compat as compat
+from compile_passes.passes import collectives
 
 pytestmark = pytest.mark.codegen_optional
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import compile_passes
-from compile_passes.rewrites.topk import MIN_WIDTH
+from compile_passes.passes.topk import MIN_WIDTH
 
 pytestmark = pytest.mark.codegen_optional
 

@@ -17,8 +17,8 @@ from eagles import NaiveDrafter, eagle
 from heads import Head, check, compiled, inputs
 
 import compile_passes
-from compile_passes import capture
-from compile_passes.rewrites.argmax import MIN_WIDTH
+from compile_passes.passes.argmax import MIN_WIDTH
+from compile_passes.piecewise import capture
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.decoding import engine
 

@@ -9,8 +9,8 @@ from checkpoints import PROMPTS, checkpoint
 from transformers import AutoModelForCausalLM, CompileConfig
 
 import compile_passes
-from compile_passes import _torch_compat, fusion_pass
-from compile_passes.rewrites import linear
+from compile_passes import torch_compat
+from compile_passes.passes import fusion_pass, linear
 from mtp_ops.ops.gemm import planning
 from mtp_ops.runtime import bindings
 
@@ -40,7 +40,7 @@ def run_snippet(model, inputs):
 
 
 def test_every_step_reaches_our_backend_where_transformers_would_compile(monkeypatch):
-    monkeypatch.setattr(_torch_compat, "compile_with_inductor", lambda module, *_: module.forward)
+    monkeypatch.setattr(torch_compat, "compile_with_inductor", lambda module, *_: module.forward)
     model, inputs = load("cpu")
     expected = model.generate(**inputs, max_new_tokens=COUNT)
     # As on a GPU, where a static cache makes transformers compile the steps itself.

@@ -1,0 +1,21 @@
+"""A module for each rewrite."""
+
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from compile_passes.passes import (
+    argmax,
+    eh_proj,
+    linear,
+    lm_head_argmax,
+    sharded_argmax,
+    topk,
+    topk_logprobs,
+)
+
+# In the order they run: each takes what those before it have left.
+REWRITES: dict[str, Callable[[Graph], None]] = {
+    module.NAME: module.apply
+    for module in (eh_proj, topk_logprobs, sharded_argmax, lm_head_argmax, argmax, topk, linear)
+}

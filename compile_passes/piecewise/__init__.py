@@ -1,0 +1,1 @@
+"""Splits a graph into pieces, and runs those under CUDA graphs."""

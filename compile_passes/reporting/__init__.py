@@ -1,0 +1,1 @@
+"""Says what was fused and captured, and what was not."""
