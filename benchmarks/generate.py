@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.mtp_module import MtpModule
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 
 DRAFTS = 3
 SKIPPED_STEPS, TIMED_STEPS = 4, 48

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.mtp_module import MtpModule
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.saving import save_checkpoint
 
 VOCABULARY, WIDTH = 4096, 512

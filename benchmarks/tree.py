@@ -23,7 +23,7 @@ import mtp_ops
 from mtp_ops import SpeculativeConfig
 from mtp_ops.decoding.tree_shapes import DynamicShape
 from mtp_ops.hf import weights
-from mtp_ops.hf.eagle_module import EagleLayout, EagleModule
+from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
 
 PARTS = ("bookkeeping", "logits", "step", "acceptance")
 DEPTH, K = 5, 8

@@ -15,8 +15,8 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.loading import load_model
-from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.saving import save_checkpoint
 
 QUESTIONS = ["What makes volcanoes interesting?", "Why is the sea salty?", "How is bread baked?"]

@@ -26,9 +26,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 from transformers import AutoTokenizer, DynamicCache
 
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.loading import load_model
-from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.saving import save_checkpoint
 from mtp_ops.hf.target import family_in
 

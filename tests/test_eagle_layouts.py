@@ -10,7 +10,7 @@ from eagles import LAYERS, NaiveDrafter, eagle
 from transformers import AutoConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.eagle_weights import blank_eagle, save_eagle
+from mtp_ops.hf.drafters.eagle_weights import blank_eagle, save_eagle
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 CHOICES = [[0] * depth + [rank] for depth in range(3) for rank in range(8)]

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.hf.alterations import first_alteration, has_alterations
-from mtp_ops.hf.eagle_module import EagleModule
+from mtp_ops.hf.drafters.eagle_module import EagleModule
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
-from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.hf.sharding import Mode, Sharding, picks_from_keys
 from mtp_ops.parallel.groups import uses_nccl
 from mtp_ops.parallel.peers import peers_of

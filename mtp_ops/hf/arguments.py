@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.job import Job
 from mtp_ops.hf.adapter import DrafterModule
-from mtp_ops.hf.eagle_module import EagleModule
+from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.families import attention_windows
 from mtp_ops.hf.loading import LOAD_FORMATS
 from mtp_ops.runtime import checks

@@ -11,7 +11,7 @@ from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf import target, weights
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.drafter_source import random_drafter, stored_drafter
+from mtp_ops.hf.drafters.source import random_drafter, stored_drafter
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import ADAPTER_FILE, Folder
 from mtp_ops.hf.sharding import Sharding

@@ -12,13 +12,13 @@ from transformers import GenerationConfig, PreTrainedModel
 from mtp_ops.hf import weights
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, first_few
-from mtp_ops.hf.drafter_source import EAGLE_FOLDER
-from mtp_ops.hf.eagle_module import EagleModule
-from mtp_ops.hf.eagle_weights import save_eagle
+from mtp_ops.hf.drafters.eagle_module import EagleModule
+from mtp_ops.hf.drafters.eagle_weights import save_eagle
+from mtp_ops.hf.drafters.mtp_module import MtpModule
+from mtp_ops.hf.drafters.mtp_weights import COUNT_SETTINGS, find_modules
+from mtp_ops.hf.drafters.source import EAGLE_FOLDER
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import ADAPTER_FILE, GENERATION_FILE
-from mtp_ops.hf.mtp_module import MtpModule
-from mtp_ops.hf.mtp_weights import COUNT_SETTINGS, find_modules
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
 
 

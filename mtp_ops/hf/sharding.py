@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf import plain_generate
-from mtp_ops.hf.eagle_module import EagleModule
+from mtp_ops.hf.drafters.eagle_module import EagleModule
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import families, family_of
-from mtp_ops.hf.mtp_module import MtpModule
 from mtp_ops.parallel.checksum import checksum
 from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.groups import check_own_gpus

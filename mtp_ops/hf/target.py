@@ -10,9 +10,9 @@ from transformers.utils import logging
 
 from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import WEIGHTS_SETTING, Checkpoint, fp8_block
+from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.families import Family, family_named, family_of
 from mtp_ops.hf.folder import CONFIG_FILE, GENERATION_FILE, Folder
-from mtp_ops.hf.mtp_weights import find_modules
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # No causal LM reads these: tables that older releases stored, and heads for other tasks.

@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 
 from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import Checkpoint, check_shape
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import Family, Layout
 from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.mtp_module import MtpModule
 
 # In the order in which they count: a trained head's folder may keep its base model's second one.
 COUNT_SETTINGS = ("num_mtp_layers", "num_nextn_predict_layers")

@@ -11,10 +11,10 @@ from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf import weights
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.eagle_weights import EagleSource, blank_eagle, holds_eagle
+from mtp_ops.hf.drafters.eagle_weights import EagleSource, blank_eagle, holds_eagle
+from mtp_ops.hf.drafters.mtp_weights import MtpSource, blank_module, declared_count, find_modules
 from mtp_ops.hf.families import Family
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
-from mtp_ops.hf.mtp_weights import MtpSource, blank_module, declared_count, find_modules
 from mtp_ops.runtime import caller
 
 # Where ``save_pretrained`` puts an EAGLE drafter, within the model's folder.

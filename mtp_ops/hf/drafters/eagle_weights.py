@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.hf.checkpoint import Checkpoint, check_shape
-from mtp_ops.hf.eagle_config import THIRD_MARK, implied_shapes, read_layout, settings_of
-from mtp_ops.hf.eagle_module import EagleLayout, EagleModule
+from mtp_ops.hf.drafters.eagle_config import THIRD_MARK, implied_shapes, read_layout, settings_of
+from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
 
 # Used only in training, or derived from the config.
 _IGNORED = ("t2d", "verifier_", "rotary_emb.")

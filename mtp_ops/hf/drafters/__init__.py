@@ -1,0 +1,1 @@
+"""Each drafter's module, and the ways in which checkpoints store it."""
