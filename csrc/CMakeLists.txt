@@ -42,36 +42,36 @@ find_package(CUDAToolkit REQUIRED)
 
 pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   bindings.cpp
-  accept/accept_drafts_relaxed.cu
-  accept/accept_drafts_sampled.cu
-  accept/accept_tokens.cu
-  argmax/argmax.cu
+  attention/cache_compact.cu
   attention/cached_attention.cu
+  drafting/draft_inputs.cu
+  drafting/prepare_drafter_inputs.cu
+  drafting/row_offsets.cu
+  drafting/update_history.cu
   floor/read_floor.cu
-  head/lm_head_argmax.cu
-  history/prepare_drafter_inputs.cu
-  history/row_offsets.cu
-  history/update_history.cu
-  linear/linear.cu
-  norm/rms_norm.cu
+  gemm/linear.cu
+  gemm/lm_head_argmax.cu
+  gemm/rms_norm.cu
+  gemm/weight_stream/tensor_map.cpp
   probe/probe.cu
-  screen/cut.cu
-  screen/estimate.cu
-  screen/rescore.cu
-  screen/row_hashes.cu
-  screen/screened_argmax.cu
-  screen/split_activations.cu
+  sampling/accept_drafts_relaxed.cu
+  sampling/accept_drafts_sampled.cu
+  sampling/accept_tokens.cu
+  sampling/argmax.cu
+  sampling/sample_targets.cu
+  screening/cut.cu
+  screening/estimate.cu
+  screening/rescore.cu
+  screening/row_hashes.cu
+  screening/screened_argmax.cu
+  screening/split_activations.cu
   topk/indexer_topk.cu
   topk/order_topk.cu
-  tree/cache_compact.cu
-  tree/draft_inputs.cu
-  tree/sample_targets.cu
   tree/topk_logprobs.cu
   tree/tree_accept.cu
   tree/tree_grow.cu
   tree/tree_mask.cu
-  tree/tree_prune.cu
-  weight_stream/tensor_map.cpp)
+  tree/tree_prune.cu)
 set_target_properties(_mtp_ops_cuda PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17)
 target_include_directories(_mtp_ops_cuda PRIVATE .)
 target_link_libraries(_mtp_ops_cuda PRIVATE CUDA::cudart_static)

@@ -4,8 +4,8 @@
 #include <cub/block/block_scan.cuh>
 #include <cuda/std/functional>
 
-#include "accept/spans.cuh"
 #include "common/ids.cuh"
+#include "sampling/spans.cuh"
 #include "topk/bins.cuh"
 #include "topk/topk.h"
 

@@ -1,7 +1,7 @@
 // Keeps the best entries of a pool, in their own order.
 #pragma once
 
-#include "accept/spans.cuh"
+#include "sampling/spans.cuh"
 #include "tree/links.cuh"
 #include "tree/ranking.cuh"
 

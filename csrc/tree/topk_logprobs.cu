@@ -1,6 +1,6 @@
 // A row's k best logits and their log-softmax. They lie in the k spans with the best tops, so only
 // those are read twice.
-#include "accept/spans.cuh"
+#include "sampling/spans.cuh"
 #include "tree/ranking.cuh"
 #include "tree/tree.h"
 

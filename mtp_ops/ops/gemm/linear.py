@@ -11,7 +11,7 @@ from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.gemm.rms_norm import DEFAULT_STYLE, Norm
 from mtp_ops.runtime import bindings, checks, registry
 
-MAX_WEIGHTS = 3  # kMaxWeights in csrc/weight_stream/tile.cuh
+MAX_WEIGHTS = 3  # kMaxWeights in csrc/gemm/weight_stream/tile.cuh
 
 
 class _Call(NamedTuple):

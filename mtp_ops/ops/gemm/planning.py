@@ -13,7 +13,7 @@ from mtp_ops.runtime import bindings
 from mtp_ops.runtime.bindings import Device
 from mtp_ops.runtime.sizes import ceil_div
 
-# These mirror csrc/weight_stream.
+# These mirror csrc/gemm/weight_stream.
 _VECTOR_BYTES = 16
 _SLAB_BYTES = 128
 _GROUP_ROWS = 64

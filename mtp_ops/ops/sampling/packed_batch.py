@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mtp_ops.runtime import bindings, checks
 
-MAX_DRAFTS = 255  # one below kMaxRequestRows in csrc/accept/batch.cuh
+MAX_DRAFTS = 255  # one below kMaxRequestRows in csrc/sampling/batch.cuh
 NO_TOKEN = -1
 
 Accepted = tuple[Tensor, Tensor]

@@ -12,7 +12,7 @@ from mtp_ops.ops.sampling import packed_batch, sampling_settings
 from mtp_ops.ops.sampling.sampling_settings import Filters, FloatSetting, IntSetting
 from mtp_ops.runtime import bindings, checks, registry
 
-COLDEST = 1e-6  # kColdest in csrc/tree/sample_targets.cu
+COLDEST = 1e-6  # kColdest in csrc/sampling/sample_targets.cu
 
 check_alpha = functools.partial(sampling_settings.check_not_negative, "alpha")
 check_threshold = functools.partial(sampling_settings.check_not_negative, "threshold")

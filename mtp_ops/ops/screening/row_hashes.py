@@ -1,4 +1,4 @@
-"""A hash of each row of a weight: csrc/screen/row_hash.cuh, and the same in plain PyTorch."""
+"""A hash of each row of a weight: csrc/screening/row_hash.cuh, and the same in plain PyTorch."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Which rows survive a screen: csrc/screen in plain PyTorch. docs/screening.md has the proof."""
+"""Which rows survive a screen: csrc/screening in plain PyTorch. docs/screening.md has the proof."""
 
 from typing import NamedTuple
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "weight_stream/hopper_ptx.cuh"
-#include "weight_stream/slab.cuh"
+#include "gemm/weight_stream/hopper_ptx.cuh"
+#include "gemm/weight_stream/slab.cuh"
 
 namespace mtp::hopper {
 

@@ -2,10 +2,10 @@
 // weight stream's own routines, so each logit has the bits that the unscreened head would give it.
 #include <algorithm>
 
-#include "head/leaders.cuh"
-#include "screen/gather.cuh"
-#include "weight_stream/hopper_loop.cuh"
-#include "weight_stream/portable_loop.cuh"
+#include "gemm/leaders.cuh"
+#include "gemm/weight_stream/hopper_loop.cuh"
+#include "gemm/weight_stream/portable_loop.cuh"
+#include "screening/gather.cuh"
 
 namespace mtp::screen {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "common/launch.cuh"
 #include "common/mma.cuh"
-#include "weight_stream/slab.cuh"
+#include "gemm/weight_stream/slab.cuh"
 
 namespace mtp::portable {
 

@@ -1,7 +1,7 @@
 // Relaxed acceptance. A draft is among the top k if fewer than k logits beat its own, so a count
 // takes the place of a top-k.
-#include "accept/batch.cuh"
-#include "accept/spans.cuh"
+#include "sampling/batch.cuh"
+#include "sampling/spans.cuh"
 
 namespace mtp {
 namespace {

@@ -1,4 +1,4 @@
-#include "weight_stream/tensor_map.h"
+#include "gemm/weight_stream/tensor_map.h"
 
 #include "common/error.h"
 

@@ -5,7 +5,7 @@
 
 #include "common/argmax_key.cuh"
 #include "common/error.h"
-#include "weight_stream/tile.cuh"
+#include "gemm/weight_stream/tile.cuh"
 
 namespace mtp {
 

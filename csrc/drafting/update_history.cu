@@ -1,7 +1,7 @@
 // Appends a step's rows to each slot's window, in place.
 #include <algorithm>
 
-#include "history/rows.cuh"
+#include "drafting/rows.cuh"
 
 namespace mtp {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "accept/batch.cuh"
-#include "accept/spans.cuh"
+#include "sampling/batch.cuh"
+#include "sampling/spans.cuh"
 
 namespace mtp {
 

@@ -4,7 +4,7 @@
 #include <cooperative_groups.h>
 
 #include "common/cluster.cuh"
-#include "weight_stream/launch.cuh"
+#include "gemm/weight_stream/launch.cuh"
 
 namespace mtp {
 namespace {

@@ -1,5 +1,5 @@
 // Greedy acceptance, given the target's token for each row.
-#include "accept/batch.cuh"
+#include "sampling/batch.cuh"
 
 namespace mtp {
 namespace {

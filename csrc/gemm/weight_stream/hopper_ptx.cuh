@@ -5,7 +5,7 @@
 
 #include <cuda/std/type_traits>
 
-#include "weight_stream/tile.cuh"
+#include "gemm/weight_stream/tile.cuh"
 
 namespace mtp::hopper {
 

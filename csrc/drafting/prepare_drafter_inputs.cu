@@ -1,5 +1,5 @@
 // Pairs each hidden state with the token that follows it, for the drafter's first pass.
-#include "history/rows.cuh"
+#include "drafting/rows.cuh"
 
 namespace mtp {
 namespace {

@@ -1,7 +1,7 @@
 // A block's list of the rows whose ceiling reaches some token's cut.
 #pragma once
 
-#include "screen/screen.cuh"
+#include "screening/screen.cuh"
 
 namespace mtp::screen {
 

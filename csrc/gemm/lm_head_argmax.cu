@@ -1,6 +1,6 @@
 // The LM head: the weight stream with an epilogue that keeps each token's best row.
-#include "head/leaders.cuh"
-#include "weight_stream/launch.cuh"
+#include "gemm/leaders.cuh"
+#include "gemm/weight_stream/launch.cuh"
 
 namespace mtp {
 namespace {

@@ -2,7 +2,7 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "common/row_batches.cuh"
-#include "screen/screen.cuh"
+#include "screening/screen.cuh"
 
 namespace mtp::screen {
 namespace {

@@ -1,7 +1,7 @@
 // A slab in shared memory, in the layout that the copy engine writes and wgmma reads.
 #pragma once
 
-#include "weight_stream/tile.cuh"
+#include "gemm/weight_stream/tile.cuh"
 
 namespace mtp {
 

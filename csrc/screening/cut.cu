@@ -5,9 +5,9 @@
 
 #include "common/row_batches.cuh"
 #include "common/warp.cuh"
-#include "screen/row_hash.cuh"
-#include "screen/screen.cuh"
-#include "weight_stream/tile.cuh"
+#include "gemm/weight_stream/tile.cuh"
+#include "screening/row_hash.cuh"
+#include "screening/screen.cuh"
 
 namespace mtp::screen {
 namespace {

@@ -1,8 +1,8 @@
 // Draws a token from each row of logits. Every filter is a cut: a logit below which none is drawn.
 #include <cub/block/block_reduce.cuh>
 
-#include "accept/draw.cuh"
-#include "accept/sampling.cuh"
+#include "sampling/draw.cuh"
+#include "sampling/sampling.cuh"
 #include "tree/tree.h"
 
 namespace mtp {

@@ -1,6 +1,6 @@
 // Hashes every row of a weight, in one read of it.
 #include "common/warp.cuh"
-#include "screen/row_hash.cuh"
+#include "screening/row_hash.cuh"
 
 namespace mtp {
 namespace screen {

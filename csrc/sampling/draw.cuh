@@ -1,7 +1,7 @@
 // Draws an item in proportion to its weight, without storing a cumulative sum.
 #pragma once
 
-#include "accept/spans.cuh"
+#include "sampling/spans.cuh"
 
 namespace mtp {
 

@@ -1,7 +1,7 @@
 // Rejection sampling from logits. No probability is written to memory: one read of the logits gives
 // each row's normaliser, and only the row that a request draws from is read again.
-#include "accept/draw.cuh"
-#include "accept/sampling.cuh"
+#include "sampling/draw.cuh"
+#include "sampling/sampling.cuh"
 
 namespace mtp {
 namespace {

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <climits>
 
-#include "weight_stream/hopper_loop.cuh"
-#include "weight_stream/portable_loop.cuh"
-#include "weight_stream/tensor_map.h"
+#include "gemm/weight_stream/hopper_loop.cuh"
+#include "gemm/weight_stream/portable_loop.cuh"
+#include "gemm/weight_stream/tensor_map.h"
 
 namespace mtp {
 

@@ -1,8 +1,8 @@
 // The weight stream over a head's codes. For each row and token it stores a ceiling, the highest
 // logit that the row can have; with 4 bits, just its estimate. Each block also names its leaders.
-#include "head/leaders.cuh"
-#include "screen/screen.cuh"
-#include "weight_stream/launch.cuh"
+#include "gemm/leaders.cuh"
+#include "gemm/weight_stream/launch.cuh"
+#include "screening/screen.cuh"
 
 namespace mtp::screen {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "screen/survivors.cuh"
-#include "weight_stream/slab.cuh"
+#include "gemm/weight_stream/slab.cuh"
+#include "screening/survivors.cuh"
 
 namespace mtp::screen {
 

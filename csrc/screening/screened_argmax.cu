@@ -1,4 +1,4 @@
-#include "screen/screen.cuh"
+#include "screening/screen.cuh"
 
 namespace mtp {
 
