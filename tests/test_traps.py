@@ -35,7 +35,7 @@ def test_the_table_names_tests_that_exist():
     table = (TESTS / "traps.md").read_text()
     rows = re.findall(r"^\| (\d+) \|.+\|(.+)\|$", table, re.MULTILINE)
     assert [int(number) for number, _ in rows] == list(range(1, 28))
-    assert all(re.search(r"`test_\w+\.py", tests) for _, tests in rows)
+    assert all(re.search(r"`(\w+/)*test_\w+\.py", tests) for _, tests in rows)
     for file, name in re.findall(r"`([^`]+?)::([^`]+)`", table):
         module = ast.parse((TESTS / file).read_text())
         functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]

@@ -1,13 +1,13 @@
 """The example of an engine's own tree step."""
 
 import runpy
-from pathlib import Path
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from repository import ROOT
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "slot_pools.py"))
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "slot_pools.py"))
 
 
 @settings(max_examples=20)

@@ -5,11 +5,11 @@ import json
 import re
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 from checkpoints import PROMPTS, VOCABULARY, checkpoint, edited, load
+from repository import ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -25,7 +25,7 @@ class Example:
     """Runs the example's `main`, with a moment between training and saving."""
 
     def __init__(self, monkeypatch, folder):
-        monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+        monkeypatch.syspath_prepend(ROOT / "examples")
         self.module, self._monkeypatch = importlib.import_module("train_mtp_head"), monkeypatch
         self.base = with_tokenizer(edited(checkpoint("llama"), folder / "base"))
         self.output, self.head, self.meanwhile = folder / "new" / "output", None, lambda: None

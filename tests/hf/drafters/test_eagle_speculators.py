@@ -1,7 +1,7 @@
 """EAGLE-3 against speculators' own checkpoints and forward pass.
 
 speculators installs only beside older versions of torch, so its results are also kept in a file.
-`python tests/test_eagle_speculators.py` writes that again.
+`python tests/hf/drafters/test_eagle_speculators.py` writes that again.
 """
 
 import json
@@ -12,10 +12,11 @@ import pytest
 import torch
 from checkpoints import load
 from eagles import LAYERS, random_tensors
+from repository import ROOT
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-STORED = Path(__file__).parent / "stored"
+STORED = ROOT / "tests" / "stored"
 RECORDED, TARGET = STORED / "speculators.json", STORED / "v1" / "head"
 PROMPT, TAPS, ROWS, DEPTH = [3, 9, 12, 16, 3, 5, 31, 19, 3, 29, 20, 24], [0, 1, 2], 12, 3
 CASES = {

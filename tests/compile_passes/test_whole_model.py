@@ -1,11 +1,11 @@
 """The README's first snippet, on a transformers model."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint
+from repository import ROOT
 from transformers import AutoModelForCausalLM, CompileConfig
 
 import compile_passes
@@ -14,7 +14,7 @@ from compile_passes.passes import fusion_pass, linear
 from mtp_ops.ops.gemm import planning
 from mtp_ops.runtime import bindings
 
-README = (Path(__file__).parents[1] / "README.md").read_text()
+README = (ROOT / "README.md").read_text()
 SNIPPET = re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]
 COUNT = 32
 # In each of two layers: q, k and v; o; gate and up; down. Then the LM head.

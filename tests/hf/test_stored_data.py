@@ -6,15 +6,15 @@ JSON files hold what that release then read from them. Never write any of these 
 
 import hashlib
 import json
-from pathlib import Path
 
 import pytest
 import torch
+from repository import ROOT
 from transformers import AutoTokenizer
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 
-STORED = Path(__file__).parent / "stored" / "v1"
+STORED = ROOT / "tests" / "stored" / "v1"
 HEAD = json.loads((STORED / "head.json").read_bytes())
 OPTIONS = json.loads((STORED / "options.json").read_bytes())
 

@@ -2,13 +2,13 @@
 
 import math
 import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from repository import ROOT
 
-rows = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/topk_rows.py")))
+rows = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/topk_rows.py")))
 LAWS = [*rows.REALISTIC, *rows.HARD]
 
 

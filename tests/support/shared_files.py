@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 
 import pytest
+from repository import ROOT
 
-SHARED = Path(os.environ.get("MTP_OPS_SHARED", Path(__file__).parents[2] / "shared"))
+SHARED = Path(os.environ.get("MTP_OPS_SHARED", ROOT.parent / "shared"))
 
 
 def _find(*parts):

@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from pathlib import Path
 
 import oracle
 import pytest
@@ -10,6 +9,7 @@ import topk_cases as cases
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from repository import ROOT
 
 import mtp_ops
 
@@ -197,5 +197,5 @@ def test_faults_are_named(change, error, message):
 
 def test_the_example(monkeypatch, capsys, device):
     monkeypatch.setattr(sys, "argv", ["indexer_loop.py", "--device", device])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/indexer_loop.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/indexer_loop.py"), run_name="__main__")
     assert capsys.readouterr().out.count("scores are torch.topk's: True") == 4

@@ -2,10 +2,10 @@
 
 import functools
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
+from repository import ROOT
 
 import mtp_ops
 
@@ -16,7 +16,7 @@ TOKENS, BATCH = 256, 32
 
 @functools.cache
 def real_head(name):
-    load = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/real_heads.py"))["load"]
+    load = runpy.run_path(str(ROOT / "benchmarks/real_heads.py"))["load"]
     try:
         return load(name, TOKENS)
     except OSError as error:
