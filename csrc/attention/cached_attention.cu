@@ -9,8 +9,8 @@
 namespace mtp {
 namespace {
 
-constexpr int kTileRows =
-    16;  // these three are mirrored in mtp_ops/ops/attention/cached_attention.py
+// The first three are mirrored in mtp_ops/ops/attention/cached_attention.py.
+constexpr int kTileRows = 16;
 constexpr int kWarps = 4;
 constexpr int kMaxSplits = 32;
 constexpr int kChunkKeys = 16;

@@ -197,8 +197,8 @@ def _kernel(call: _Call) -> Tensor:
     scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)
     attention = bindings.extension.Attention(
         _heads(query), query.stride(0), _heads(keys), _heads(values), entries,
-        heads, kv_heads, size, bindings.ids(call.starts), bindings.ids(call.positions), call.max_length,
-        size**-0.5 if call.scale is None else call.scale, output.data_ptr(),
+        heads, kv_heads, size, bindings.ids(call.starts), bindings.ids(call.positions),
+        call.max_length, size**-0.5 if call.scale is None else call.scale, output.data_ptr(),
     )  # fmt: skip
     with bindings.launching(query) as queue:
         bindings.extension.cached_attention(
