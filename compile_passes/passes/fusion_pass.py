@@ -7,8 +7,7 @@ from typing import Any
 
 from torch.fx import Graph
 
-import compile_passes
-import mtp_ops
+import mtp_ops.ops
 from compile_passes import torch_compat as compat
 from compile_passes.options import Options
 from compile_passes.passes import REWRITES, collectives, screening
@@ -19,7 +18,7 @@ from compile_passes.piecewise import hazards
 @functools.cache
 def _source_hash() -> bytes:
     """Covers both packages whole, so that no rewrite or op can lie outside the key."""
-    folders = [Path(package.__file__ or "").parent for package in (compile_passes, mtp_ops)]
+    folders = [Path(file).parents[1] for file in (__file__, mtp_ops.ops.__file__)]
     paths = [str(path) for folder in folders for path in sorted(folder.rglob("*.py"))]
     return compat.get_hash_for_files(tuple(paths))
 
