@@ -142,7 +142,7 @@ def _reference(call: _Call) -> Accepted:
     earlier = torch.arange(logits.shape[1], device=logits.device) < draft
     ahead = torch.where(earlier, logits >= drafted, logits > drafted).sum(1, keepdim=True)
     in_top = (ahead < call.top_k) & (column == draft) & drafted.isfinite()
-    probabilities = logits.softmax(1)
+    probabilities = logits.softmax(1, dtype=torch.float64).float()  # an fp32 sum would drift
     draft_probability = batch.grid(probabilities.gather(1, column).where(in_top, torch.nan)[:, 0])
     best_probability, best = batch.grid(probabilities.amax(1)), batch.grid(logits.argmax(1))
 

@@ -43,7 +43,9 @@ def _fake(call: _Call) -> tuple[Tensor, ...]:
 def _reference(call: _Call) -> tuple[Tensor, ...]:
     logits = call.logits.float()
     ids = selection.best_columns(logits, call.k)
-    return registry.filled(_fake(call), (logits.log_softmax(-1).gather(-1, ids).clamp(max=0), ids))
+    # On the CPU, torch's fp32 sum over a long row of equal values drifts by 1e-4.
+    logprobs = logits.log_softmax(-1, dtype=torch.float64).gather(-1, ids)
+    return registry.filled(_fake(call), (logprobs.clamp(max=0).float(), ids))
 
 
 def _kernel(call: _Call) -> tuple[Tensor, ...]:

@@ -40,6 +40,11 @@ def test_topk_of_hard_rows(device, width, k):
     check_topk(logits, logits.to(device), k)
 
 
+def test_topk_of_a_long_row_of_equal_values(device):
+    logits = torch.full((1, 130000), -9.0).index_fill(1, torch.tensor([0]), 0.0)
+    check_topk(logits, logits.to(device), 2)
+
+
 def distribution(row, temperature, alpha=1.0, threshold=0.0, top_k=0):
     row = row.double()
     if temperature < 1e-6 or not row.max().isfinite():
