@@ -472,3 +472,27 @@ def test_usual_mistakes_get_their_remedy(arguments, message):
         mtp_ops.SpeculativeDecoder.from_pretrained(
             **{"name_or_folder": checkpoint("llama"), **arguments}
         )
+
+
+_PEAK_OF_A_LOAD = """
+import resource, sys
+from mtp_ops import SpeculativeDecoder
+
+SpeculativeDecoder.from_pretrained(sys.argv[1], device="cpu")  # for its imports
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+SpeculativeDecoder.from_pretrained(sys.argv[2], device="cpu")
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
+def test_loading_holds_one_copy_of_the_weights(tmp_path):
+    """Stacking the experts copies them, so mapped files would count as much again."""
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "n_routed_experts": 32}
+    tensors = releases.write(releases.CONFIGS["glm4_moe_lite"] | sizes, tmp_path)
+    folders = releases.release("glm4_moe_lite")[0], tmp_path
+    # Through a shell that forks, since a child of this process would start with its peak.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", _PEAK_OF_A_LOAD, *folders]
+    peak = int(subprocess.check_output(command))
+    assert 0.8 < peak / sum(tensor.nbytes for tensor in tensors.values()) < 1.2
