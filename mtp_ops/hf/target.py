@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import logging
 
 from mtp_ops.hf import weights
@@ -59,6 +60,8 @@ def blank_model(folder: Folder, family: Family, dtype: torch.dtype | None) -> Pr
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.generation_config = _generation_config(folder)
+    # transformers' own loader leaves these, and its generate(use_mtp=True) reads them.
+    model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
     return model.eval()
 
 

@@ -69,6 +69,7 @@ def test_drafts_and_cache_equal_those_rebuilt_from_scratch(device, family, modul
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "glm4_moe"])
+@pytest.mark.compat
 def test_first_drafts_are_mtp_models(device, family):
     decoder = load(checkpoint(family), device, 1)
     head = transformers_head(decoder.model)
