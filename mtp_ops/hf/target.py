@@ -122,3 +122,6 @@ def materialise(
         finish_layer(layer)
     # Its frequencies are computed, not stored.
     trunk.rotary_emb = type(trunk.rotary_emb)(model.config).to(device).eval()
+    # Or transformers would take these weights for missing ones, and draw them anew in post_init.
+    for loaded in (*model.modules(), *model.parameters(), *model.buffers()):
+        loaded._is_hf_initialized = True

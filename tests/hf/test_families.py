@@ -80,6 +80,7 @@ def test_the_model_is_the_one_that_transformers_loads(family):
     folder, _ = releases.release(family)
     ours = load(folder, dtype="bf16").model
     theirs = transformers_model(folder, releases.CONFIGS[family], dtype=torch.bfloat16)
+    ours.post_init()  # which must leave loaded weights alone
     assert (type(ours), ours.training) == (type(theirs), False)
     for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
         torch.testing.assert_close(dict(tensors(ours)), dict(tensors(theirs)), rtol=0, atol=0)
