@@ -151,7 +151,7 @@ class Stopwatch:
 def use_mtp_step(model: Any, module: MtpModule, length: int) -> float:
     """The median microseconds of a step of ``generate(use_mtp=True)``, which has one draft."""
     prefix = module.layout.module_prefix(model.config, 0)
-    tensors = {prefix + module.stored_name(name): t for name, t in module.state_dict().items()}
+    tensors = module.stored_state(model.config)
     ids = torch.randint(model.config.vocab_size, (1, length), device="cuda")
     with tempfile.TemporaryDirectory() as folder:
         # transformers reads the MTP weights from the model's folder, by these patterns.

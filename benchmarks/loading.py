@@ -25,9 +25,7 @@ SHARD_BYTES = 4 * 10**9
 
 def tensors_of(model: Any, module: Any) -> dict[str, torch.Tensor]:
     """By their names in a checkpoint."""
-    prefix = module.layout.module_prefix(model.config, 0)
-    own = {prefix + module.stored_name(n): t for n, t in module.state_dict().items()}
-    return model.state_dict() | own
+    return model.state_dict() | module.stored_state(model.config)
 
 
 def sums_of(tensors: dict[str, torch.Tensor]) -> dict[str, float]:

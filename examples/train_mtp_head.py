@@ -169,8 +169,7 @@ def train(model: Any, replies: list[Reply], seconds: float) -> MtpModule:
 
 def save_head_alone(model: Any, module: MtpModule, folder: Path) -> Path:
     """In a new folder under ``folder``, or among the temporary files if that has failed."""
-    prefix = module.layout.module_prefix(model.config, 0)
-    state = {prefix + module.stored_name(name): each for name, each in module.state_dict().items()}
+    state = module.stored_state(model.config)
     for parent in (folder, Path(tempfile.gettempdir())):
         try:
             parent.mkdir(parents=True, exist_ok=True)

@@ -72,10 +72,8 @@ def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> s
 def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -> None:
     state = model.state_dict()
     for index, module in enumerate(modules):
-        prefix = module.layout.module_prefix(model.config, index)
-        for name, tensor in module.state_dict().items():
-            dtype = weights.dtype_of(name, tensor, model, model.dtype)
-            state[prefix + module.stored_name(name)] = tensor.to(dtype)
+        for name, tensor in module.stored_state(model.config, index).items():
+            state[name] = tensor.to(weights.dtype_of(name, tensor, model, model.dtype))
 
     # Saving changes the config, and refuses generation settings that loading accepts.
     twin = copy.copy(model)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.hf.families import Layout, family_of
 
@@ -41,6 +41,11 @@ class MtpModule(nn.Module):
     def forward(self, embeds: Tensor, hidden: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
         """For training, on whole sequences ``[B, T, H]``; causal with SDPA attention."""
         return self.norm(self.layer(self.stem(embeds, hidden), position_embeddings=rotary))
+
+    def stored_state(self, config: PreTrainedConfig, index: int = 0) -> dict[str, Tensor]:
+        """The ``state_dict`` under a checkpoint's names, as module ``index`` of such a model."""
+        prefix = self.layout.module_prefix(config, index)
+        return {prefix + self.stored_name(name): each for name, each in self.state_dict().items()}
 
     def stored_name(self, name: str) -> str:
         """A ``state_dict`` key's name in a checkpoint, without the module's prefix."""
