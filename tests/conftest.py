@@ -85,7 +85,9 @@ def capturing(monkeypatch, device):
     import simulated_graphs
 
     if device == "cpu":
-        monkeypatch.setattr(cuda_graphs, "lane", lambda device: simulated_graphs.CALLING_LANE)
+        monkeypatch.setattr(
+            cuda_graphs, "of_current_stream", lambda device: simulated_graphs.CALLING
+        )
 
     def load(folder, drafts=3, **settings):
         decoder = checkpoints.load(folder, device, drafts, chunk=2048, **settings)

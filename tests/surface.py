@@ -10,7 +10,7 @@ import torch
 import compile_passes
 import mtp_ops
 from compile_passes import options
-from mtp_ops.decoding import config
+from mtp_ops.config import speculative as config
 from mtp_ops.hf import loading
 from mtp_ops.ops.gemm import rms_norm
 from mtp_ops.ops.topk import topk_plan

@@ -58,7 +58,7 @@ class CudaGraph:
     def __init__(
         self, run: Callable[..., Any], args: Sequence[Any], copied: list[int], device: int
     ) -> None:
-        self._lane = cuda_graphs.lane(device)
+        self._stream_graphs = cuda_graphs.of_current_stream(device)
         own_args = list(args)
         with torch.inference_mode(False):
             for index in copied:
@@ -71,7 +71,7 @@ class CudaGraph:
         self._buffers += [_whole_span(own_args[index]) for index in self._strided]
 
         self._copy_in(args)
-        self._graph, results = self._lane.capture(run, own_args)
+        self._graph, results = self._stream_graphs.capture(run, own_args)
         self._is_sequence = isinstance(results, tuple | list)
         self._plan_results(results if self._is_sequence else [results], own_args)
 
@@ -116,7 +116,7 @@ class CudaGraph:
             compat.copy_each(self._buffers, sources)
 
     def replay(self, args: Sequence[Any]) -> Any:
-        with self._lane.lock:
+        with self._stream_graphs.lock:
             self._copy_in(args)
             self._graph.replay()
             clones = [base.clone() for base in self._bases]

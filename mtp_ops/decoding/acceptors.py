@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.decoding.model import Scores
 from mtp_ops.decoding.rows import Prompts, Rows
 from mtp_ops.ops.sampling.accept_drafts import accept_tokens

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.decoding.acceptors import Acceptor
 from mtp_ops.decoding.compiling import EAGER, Compiler
-from mtp_ops.decoding.config import SpeculativeConfig
 from mtp_ops.decoding.drafters import Drafter, ModulePerDraft, ReusedModule
 from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.decoding.placement import Pack, Piece
@@ -58,8 +58,8 @@ class Engine:
         compile_options: Mapping[str, Any] | None,
         lock: threading.RLock,
     ) -> None:
-        self.config, self.device, self.peers = config, target.device, target.peers
-        self._shares_head = target.own_requests and target.peers.count > 1
+        self.config, self.device, self.cpu_group = config, target.device, target.cpu_group
+        self._shares_head = target.own_requests and target.cpu_group.size > 1
         with torch.inference_mode(False):
             self.passes = Passes(target, _drafter(target, modules, config), config.has_trees)
         self._caches = self.passes.drafter.cache, self.passes.cache
@@ -159,7 +159,7 @@ class Engine:
     def _follow_screened_weights(self) -> None:
         """A copy is freed with its weight's memory, also if the weight returns to its address."""
         memories = [screen_store.verify(weight) for weight in self._watched]
-        [moved] = self.peers.most("checking the screens", memories != self._memories)
+        [moved] = self.cpu_group.most("checking the screens", memories != self._memories)
         if moved:
             self.graphs.clear()
         self._memories = memories
@@ -190,7 +190,7 @@ class Engine:
         fits = len(texts) == 1 and length <= min(_LONGEST_PADDED, chunk, self.capacity)
         replays = self.captures and fits and not self._shares_head
         packs = self.passes.count_packs(texts, chunk)
-        most_packs, plainly = self.peers.most("reading prompts", packs, not replays)
+        most_packs, plainly = self.cpu_group.most("reading prompts", packs, not replays)
         if plainly:
             # A shared head needs every rank for each pack. Real packs overwrite these ones' work.
             for _ in range(most_packs - packs):
@@ -216,7 +216,7 @@ class Engine:
 
     def _replay(self, key: tuple[Hashable, ...], run: Callable[[], None]) -> None:
         """A new shape runs plainly, which also compiles it, and is then captured for next time."""
-        lane, kind = cuda_graphs.lane(self.device.index), key[0]
+        lane, kind = cuda_graphs.of_current_stream(self.device.index), key[0]
         if key in self.graphs:
             with lane.lock:
                 return self.graphs[key].replay()
@@ -224,7 +224,7 @@ class Engine:
             return run()
         # New kernels are tuned in this run, whose waits would spoil another thread's capture. Ranks
         # go without the lock, under which they could wait for each other for ever.
-        alone = self.peers.count == 1
+        alone = self.cpu_group.size == 1
         with torch_compat.compile_lock() if alone else contextlib.nullcontext():
             run()
         try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mtp_ops.ops.sampling.sampling_settings import check_temperature, check_top_k, check_top_p
-from mtp_ops.parallel.peers import Peers
+from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import checks
 
 _MAX_SEED = 2**64 - 1
@@ -88,7 +88,7 @@ class Job:
         pairs = zip(self.prompts, self.budgets, strict=True)
         return max((len(prompt) + budget for prompt, budget in pairs), default=0)
 
-    def matched(self, peers: Peers, seed: object) -> "Job":
+    def matched(self, cpu_group: CpuGroup, seed: object) -> "Job":
         """For ranks that must have the same requests. Seeds that were drawn are rank 0's."""
         stage, sampling = "starting a generation", self.sampling
         settings = {
@@ -100,10 +100,10 @@ class Job:
         if sampling is not None:
             names = ("temperature", "top_k", "top_p", "seed")
             settings |= zip(names, (*sampling[:3], listed(seed)), strict=True)
-        peers.agree(stage, settings)
+        cpu_group.agree(stage, settings)
         if sampling is None:
             return self
-        seeds = [tuple(each) for each in peers.exchange(stage, sampling.seeds)[0]]
+        seeds = [tuple(each) for each in cpu_group.exchange(stage, sampling.seeds)[0]]
         return dataclasses.replace(self, sampling=sampling._replace(seeds=seeds))
 
 

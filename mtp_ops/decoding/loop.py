@@ -17,7 +17,7 @@ from mtp_ops.decoding import acceptors, results
 from mtp_ops.decoding.engine import Engine, bucket, reach_bucket
 from mtp_ops.decoding.job import Job, Sampling, Seed
 from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
-from mtp_ops.parallel.peers import Peers
+from mtp_ops.parallel.cpu_group import CpuGroup
 
 # Room for this many new tokens is set aside at the start; past that the cache grows.
 _FIRST_ROOM = 1024
@@ -57,10 +57,10 @@ class _Report:
         self._trees = None if trees is None else trees.to("cpu", non_blocking=trees.is_cuda)
         self._copied = torch.cuda.current_stream().record_event() if report.is_cuda else None
 
-    def wait(self, peers: Peers) -> int:
+    def wait(self, cpu_group: CpuGroup) -> int:
         """Until the report has arrived. Returns a request that has overflowed, or else -1."""
         if self._copied is not None:
-            peers.wait(self._copied)
+            cpu_group.wait(self._copied)
         self._rows: list[list[int]] = self._copy.tolist()
         return max(
             (self._requests[i] for i, row in enumerate(self._rows) if row[-1] > 0), default=-1
@@ -106,7 +106,7 @@ class Generation:
 
     def __init__(self, engine: Engine, job: Job, prefill_chunk: int, record_trees: bool) -> None:
         own = (len(job.prompts), bool(job.sampling), bool(job.sampling and job.sampling.filters))
-        requests, samples, filters = engine.peers.most("starting a generation", *own)
+        requests, samples, filters = engine.cpu_group.most("starting a generation", *own)
         if samples and not job.sampling:
             job = dataclasses.replace(job, sampling=Sampling.greedy(len(job.prompts)))
         self._engine, self._job, self._prefill_chunk = engine, job, prefill_chunk
@@ -141,14 +141,16 @@ class Generation:
                     "generation, which took over its caches"
                 )
             engine.owner = None  # stays so if a step fails half-way
-            with engine.peers.in_collectives():
+            with engine.cpu_group.in_collectives():
                 if self._claim is None:
                     self._claim = object()
                     self._start()
                 else:
                     self._queue_steps(progress)
                 report = self._reports.popleft()
-                overflowed = engine.peers.exchange("reading a step", report.wait(engine.peers))
+                overflowed = engine.cpu_group.exchange(
+                    "reading a step", report.wait(engine.cpu_group)
+                )
             _refuse_overflow(overflowed)
             new_tokens = self._read_report(report)
             engine.owner = self._claim
@@ -172,7 +174,7 @@ class Generation:
             self._reach(0),
             self._reach(self._width),
         )
-        return _Progress(*self._engine.peers.most("taking a step", *own))
+        return _Progress(*self._engine.cpu_group.most("taking a step", *own))
 
     def _reach(self, new_tokens: int) -> int:
         """Above every position in a step that starts after so many more tokens. The target
@@ -191,7 +193,7 @@ class Generation:
         engine, job = self._engine, self._job
         longest_prompt = max(map(len, job.prompts), default=0)
         needed = max(self._reach(_FIRST_ROOM), reach_bucket(longest_prompt + self._overhang))
-        [capacity] = engine.peers.most("setting memory aside", needed)
+        [capacity] = engine.cpu_group.most("setting memory aside", needed)
         engine.assign(self._slots, capacity)
         self._rows, self._requests = engine.rows(self._slots), list(range(self._slots))
         self._rows.reset(job)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.decoding.kv_cache import EntryShapes, LayerCache
-from mtp_ops.parallel.peers import ALONE, Peers
+from mtp_ops.parallel.cpu_group import ALONE, CpuGroup
 
 
 class Scores(NamedTuple):
@@ -49,7 +49,7 @@ class Target:
     device: torch.device
     why_not_captured: str | None = None
     longest_pack: int = sys.maxsize  # the most prompt tokens that it has memory for in one pass
-    peers: Peers = ALONE  # the ranks whose passes have collectives with this one's
+    cpu_group: CpuGroup = ALONE  # the ranks whose passes have collectives with this one's
     own_requests: bool = True  # or else every rank has the same
 
 

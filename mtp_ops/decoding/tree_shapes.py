@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.decoding.rows import Drafts
 from mtp_ops.ops.tree.draft_tree import DraftTree
 from mtp_ops.ops.tree.tree_arguments import mask_words

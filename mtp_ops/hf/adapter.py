@@ -14,8 +14,8 @@ from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
 from mtp_ops.hf.sharding import Mode, Sharding, picks_from_keys
+from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
-from mtp_ops.parallel.peers import peers_of
 
 DrafterModule = MtpModule | EagleModule
 
@@ -109,7 +109,7 @@ def adapt(
         width=config.hidden_size,
         dtype=model.dtype,
         device=model.device,
-        peers=peers_of(sharding.group),
+        cpu_group=cpu_group_of(sharding.group),
         own_requests=sharding.mode is not Mode.TENSOR_PARALLEL,
         **limits,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.decoding.job import Job
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.drafters.eagle_module import EagleModule

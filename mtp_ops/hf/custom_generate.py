@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from mtp_ops.decoding.loop import Generation
-from mtp_ops.parallel.peers import Peers
+from mtp_ops.parallel.cpu_group import CpuGroup
 
 # In the order in which the op applies them.
 _WARPERS = {
@@ -192,7 +192,7 @@ def run(
     config: Any,
     seed: object,
     inputs: dict[str, Any],
-    peers: Peers,
+    cpu_group: CpuGroup,
 ) -> Any:
     dropped = _dropped_arguments()
     streamer = dropped["streamer"]
@@ -200,7 +200,7 @@ def run(
         length = input_ids.shape[1]
         # transformers appends int64 tokens, which widens the prompt's ids.
         input_ids = input_ids.to(torch.promote_types(input_ids.dtype, torch.int64))
-        with peers.sharing_errors():
+        with cpu_group.sharing_errors():
             if dropped["assistant_model"] is not None:
                 raise _refuse("assistant_model", "; the decoder has its own drafter")
             prompts = _prompts(input_ids, inputs)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.decoding.engine import Engine
 from mtp_ops.decoding.job import Job, Sampling
 from mtp_ops.decoding.loop import Generation
@@ -33,8 +33,8 @@ from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.hf.thinking import with_think_ids
+from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
-from mtp_ops.parallel.peers import peers_of
 from mtp_ops.runtime import caller, checks
 
 DEFAULT_PREFILL_CHUNK = 2048
@@ -64,8 +64,8 @@ class SpeculativeDecoder:
     ) -> None:
         self._wrapper, model = model, peft_models.unwrap(model)
         self._sharding = Sharding.of(model)
-        self._peers = peers_of(self._sharding.group)
-        with self._peers.sharing_errors():
+        self._cpu_group = cpu_group_of(self._sharding.group)
+        with self._cpu_group.sharing_errors():
             config = arguments.check_config(config)
             peft_models.check(self._wrapper)
             model_checks.check_model(model)
@@ -77,11 +77,11 @@ class SpeculativeDecoder:
             if mtp_modules is None:
                 mtp_modules = loading.load_drafter(model, config)
             arguments.check_drafter(mtp_modules, model, config)
-        if self._peers.count > 1:
+        if self._cpu_group.size > 1:
             own = {"compile": compile, "prefill_chunk_size": self._prefill_chunk}
             own |= {f"the compile option {k}": v for k, v in (self._options or {}).items()}
             own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
-            self._peers.agree("making a decoder", own)
+            self._cpu_group.agree("making a decoder", own)
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
         self.last_stats = None
         self._lock = threading.RLock()
@@ -109,22 +109,22 @@ class SpeculativeDecoder:
         this. They run tensor-parallel, or data-parallel if the config has ``enable_attention_dp``.
         """
         group = None if device_mesh is None else group_of(device_mesh)
-        peers = peers_of(group)
+        cpu_group = cpu_group_of(group)
         hub_options = {name: options.pop(name) for name in loading.HUB_OPTIONS if name in options}
-        with peers.sharing_errors():
+        with cpu_group.sharing_errors():
             arguments.check_loading(name_or_folder, options)
             arguments.check_load_format(load_format)
             dtype = arguments.check_dtype(dtype)
             config = arguments.check_config(config)
-        peers.agree("loading a model", _shared_settings(config))
-        with peers.sharing_errors():
+        cpu_group.agree("loading a model", _shared_settings(config))
+        with cpu_group.sharing_errors():
             folder = Folder(os.path.expanduser(name_or_folder), hub_options)
             config = with_think_ids(config, loading.vocabulary_in(folder), lambda: folder)
             model, modules = loading.load(
                 folder, config, dtype, device_for(device_mesh, device),
                 Sharding.asked_for(config, group), load_format,
             )  # fmt: skip
-        peers.exchange("finishing the load", None)
+        cpu_group.exchange("finishing the load", None)
         return cls(model, config, mtp_modules=modules, compile=compile, **options)
 
     @property
@@ -183,7 +183,7 @@ class SpeculativeDecoder:
         later generation ends an unfinished stream. With ``record_trees``, the result keeps what
         each step checked and accepted.
         """
-        with self._peers.sharing_errors():
+        with self._cpu_group.sharing_errors():
             custom_generate.refuse_unapplied(self._wrapper.generation_config)
         return self._stream(
             prompts, max_new_tokens, eos_token_id, do_sample, temperature, top_k, top_p, seed,
@@ -208,7 +208,7 @@ class SpeculativeDecoder:
         stop_ids = [] if eos_token_id is None else eos_token_id
         with self._lock:
             engine = self._engine()
-            with self._peers.sharing_errors():
+            with self._cpu_group.sharing_errors():
                 vocabulary = engine.passes.target.vocabulary
                 job = Job.checked(padding.unpadded(prompts), max_new_tokens, stop_ids, vocabulary)
                 if not padding.has_mask(prompts):
@@ -223,7 +223,7 @@ class SpeculativeDecoder:
                     )
                 record = checks.flag("record_trees", record_trees)
             if self._sharding.mode is Mode.TENSOR_PARALLEL:
-                job = job.matched(self._peers, seed)
+                job = job.matched(self._cpu_group, seed)
             generation = Generation(engine, job, self._prefill_chunk, record)
         self.last_stats = generation.result.stats
         return generation
@@ -244,7 +244,7 @@ class SpeculativeDecoder:
         with self._lock:
             return custom_generate.run(
                 self._stream, input_ids, logits_processor, stopping_criteria, generation_config,
-                seed, model_kwargs, self._peers,
+                seed, model_kwargs, self._cpu_group,
             )  # fmt: skip
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -262,29 +262,31 @@ class SpeculativeDecoder:
     def _engine(self) -> Engine:
         """Built again if the model has changed, since it holds views of layers, and graphs."""
         stage, model = "starting a generation", self._model
-        with self._peers.sharing_errors():
+        with self._cpu_group.sharing_errors():
             if self._closed:
                 raise RuntimeError("this decoder has been closed")
             peft_models.check(self._wrapper)
             self._sharding.check_adapters(getattr(model, "peft_config", None))
             model_checks.check_outer_calls(model)
         # Ranks must send the same kind of message, and capture their graphs at the same steps.
-        if self._peers.count > 1:
+        if self._cpu_group.size > 1:
             heads = sharding.heads_of(model, self._mtp_modules)
             altered = [not sharding.picks_from_keys(head) for head in heads]
             shared = {"whether each LM head has a hook or a wrapper": altered}
-            self._peers.agree(stage, shared | sharding.replicated(model, self._mtp_modules))
-        [changed] = self._peers.most(stage, self._built is None or not self._built[0].still_holds())
+            self._cpu_group.agree(stage, shared | sharding.replicated(model, self._mtp_modules))
+        [changed] = self._cpu_group.most(
+            stage, self._built is None or not self._built[0].still_holds()
+        )
         if changed or self._built is None:
             self._built = None  # so that two engines' caches never coexist
             options = self._usable_options(stage)
-            with self._peers.sharing_errors():
+            with self._cpu_group.sharing_errors():
                 self._built = self._build(options)
         return self._built[1]
 
     def _usable_options(self, stage: str) -> dict[str, Any] | None:
         """None, to compile and capture nothing, if some rank's model cannot be compiled."""
-        reasons = self._peers.exchange(
+        reasons = self._cpu_group.exchange(
             stage, adapter.why_not_compiled(self._model, self._mtp_modules)
         )
         if self._options is not None and (reason := next(filter(None, reasons), None)):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import target, weights
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint

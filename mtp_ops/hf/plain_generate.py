@@ -11,20 +11,20 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel
 
 from mtp_ops.parallel.checksum import checksum
-from mtp_ops.parallel.peers import Peers
+from mtp_ops.parallel.cpu_group import CpuGroup
 
 _STAGE = "in model.generate"
 _TENSOR_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 
 
-def guard(model: PreTrainedModel, peers: Peers) -> None:
+def guard(model: PreTrainedModel, cpu_group: CpuGroup) -> None:
     # Weakly, since a cycle would keep the weights until the next garbage collection.
-    model.generate = functools.partial(_generate, weakref.ref(model), peers)
+    model.generate = functools.partial(_generate, weakref.ref(model), cpu_group)
 
 
 def _generate(
     reference: "weakref.ref[Any]",
-    peers: Peers,
+    cpu_group: CpuGroup,
     inputs: Tensor | None = None,
     generation_config: Any = None,
     logits_processor: list[Any] | None = None,
@@ -34,7 +34,7 @@ def _generate(
     if (model := reference()) is None:
         raise ReferenceError("the sharded model is gone; keep it or its decoder in a variable")
     if not callable(kwargs.get("custom_generate")):
-        with peers.sharing_errors():
+        with cpu_group.sharing_errors():
             if _samples(model, generation_config, kwargs):
                 raise ValueError(
                     "the ranks of a tensor-parallel model would each draw other tokens; to sample, "
@@ -42,8 +42,8 @@ def _generate(
                 )
             given = {"inputs": inputs} | {name: kwargs.get(name) for name in _TENSOR_INPUTS}
             described = {name: _described(value) for name, value in given.items()}
-        peers.agree(_STAGE, described)
-        same_text = functools.partial(_check_text, peers)
+        cpu_group.agree(_STAGE, described)
+        same_text = functools.partial(_check_text, cpu_group)
         logits_processor = LogitsProcessorList([*(logits_processor or ()), same_text])
     return type(model).generate(model, inputs, generation_config, logits_processor, *args, **kwargs)
 
@@ -58,7 +58,7 @@ def _described(tensor: Tensor | None) -> Any:
     return None if tensor is None else (list(tensor.shape), checksum([tensor]))
 
 
-def _check_text(peers: Peers, input_ids: Tensor, scores: Tensor) -> Tensor:
+def _check_text(cpu_group: CpuGroup, input_ids: Tensor, scores: Tensor) -> Tensor:
     """Other settings or processors on one rank can lead it to other tokens."""
-    peers.agree(_STAGE, {"the text so far": _described(input_ids)})
+    cpu_group.agree(_STAGE, {"the text so far": _described(input_ids)})
     return scores

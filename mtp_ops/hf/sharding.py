@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import plain_generate
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import families, family_of
 from mtp_ops.parallel.checksum import checksum
 from mtp_ops.parallel.collectives import all_reduce
+from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import check_own_gpus
 from mtp_ops.parallel.layers import COLUMN_MULTIPLE, DataParallelHead, OutputShardedLinear, copy_of
-from mtp_ops.parallel.peers import peers_of
 from mtp_ops.runtime import caller, torch_compat
 
 _OF_LAYERS = "layers.*."
@@ -44,7 +44,7 @@ class _SharedHead(DataParallelHead):
     def _padded_size(self, rows: int) -> int:
         if torch.compiler.is_compiling():
             return rows
-        return peers_of(self.group).most("running the LM head", rows)[0]
+        return cpu_group_of(self.group).most("running the LM head", rows)[0]
 
 
 class _ColumnShardedLinear(nn.Module):
@@ -150,7 +150,7 @@ class Sharding:
         parts = (trunk.embed_tokens, *trunk.layers, trunk.norm, model.lm_head)
         setattr(model, _UNCUT, [vars(part).pop(_UNCUT, None) for part in parts])
         if self.mode is Mode.TENSOR_PARALLEL and self.group.size() > 1:
-            plain_generate.guard(model, peers_of(self.group))
+            plain_generate.guard(model, cpu_group_of(self.group))
         model.lm_head = self._head(model.lm_head)
         if self.mode is not Mode.INDEPENDENT:
             model.save_pretrained = refuse_to_save

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf.folder import Folder
 
 _MARKERS = {"begin_thinking_phase_token": "<think>", "end_thinking_phase_token": "</think>"}

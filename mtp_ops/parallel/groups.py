@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from mtp_ops.parallel.peers import peers_of
+from mtp_ops.parallel.cpu_group import cpu_group_of
 
 Ranks: TypeAlias = DeviceMesh | ProcessGroup
 
@@ -51,7 +51,7 @@ def check_own_gpus(group: ProcessGroup, device: torch.device) -> None:
         return
     # An index names a GPU only within one process's CUDA_VISIBLE_DEVICES.
     own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-    gpus = peers_of(group).exchange("comparing GPUs", own)
+    gpus = cpu_group_of(group).exchange("comparing GPUs", own)
     for rank, gpu in enumerate(gpus):
         if gpu is not None and gpus.index(gpu) < rank:
             raise ValueError(

@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from mtp_ops.parallel.checksum import checksum
+from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, group_of
 from mtp_ops.parallel.layers import (
     DataParallelHead,
@@ -12,7 +13,6 @@ from mtp_ops.parallel.layers import (
     OutputShardedLinear,
     check_linear,
 )
-from mtp_ops.parallel.peers import peers_of
 
 Module = TypeVar("Module", bound=nn.Module)
 _SPLITS = {"output": OutputShardedLinear, "input": InputShardedLinear}
@@ -35,8 +35,8 @@ def shard_head(
     If one has other settings or weights, all raise, and nothing is changed.
     """
     group = group_of(device_mesh)
-    peers, parts = peers_of(group), {}
-    with peers.sharing_errors():
+    cpu_group, parts = cpu_group_of(group), {}
+    with cpu_group.sharing_errors():
         if not isinstance(split, str) or split not in _SPLITS:
             raise ValueError(f"split must be 'output' or 'input', got {split!r}")
         if eh_proj is not None and max_rows is None:
@@ -56,7 +56,7 @@ def shard_head(
         f"the shape and dtype of {name}": (part.out_features, part.in_features, part.weight.dtype)
         for name, part in parts.items()
     }
-    peers.agree("sharding a head", {"split": split, "max_rows": max_rows, **layers, **weights})
+    cpu_group.agree("sharding a head", {"split": split, "max_rows": max_rows, **layers, **weights})
     for name, part in parts.items():
         module.set_submodule(name, part)
     return module

@@ -15,16 +15,16 @@ from mtp_ops.runtime import availability, interrupts, torch_compat
 
 
 class Pool:
-    """Memory that some graphs of one lane share. It is freed with this object and those graphs."""
+    """Memory that some graphs of one stream share. It is freed with this object and them."""
 
     def __init__(self) -> None:
         self.handle: Any = None
         self.anchors: list[torch.cuda.CUDAGraph] = []  # torch frees a pool that has no graph
-        self.lane: Lane | None = None
+        self.owner: StreamGraphs | None = None
 
 
 class Graph(NamedTuple):
-    """Keeps its pool alive, and through that its lane."""
+    """Keeps its pool alive, and through that its stream's workspace."""
 
     captured: torch.cuda.CUDAGraph
     pool: Pool
@@ -37,7 +37,7 @@ class _Workspace:
     """A stream to capture on, and the pool in which its cuBLAS workspaces lie.
 
     torch keeps those for each stream that has used cuBLAS, and cannot free just one stream's. So
-    this passes from a lane that has ended to the next one.
+    this passes from a StreamGraphs that has ended to the next one.
     """
 
     def __init__(self, device: int) -> None:
@@ -49,7 +49,7 @@ class _Workspace:
 _SPARE_WORKSPACES: dict[int, list[_Workspace]] = collections.defaultdict(list)  # by device
 
 
-class Lane:
+class StreamGraphs:
     """The graphs that replay on one stream. They never overlap, so they can share memory."""
 
     def __init__(self, device: int, stream_id: int) -> None:
@@ -71,12 +71,12 @@ class Lane:
         # stream capturing.
         with torch_compat.compile_lock(), self.lock, interrupts.deferred():
             if self._workspace.replayed_on not in (None, self._stream_id):
-                torch.cuda.synchronize(self.device)  # the last lane's replays may still run
+                torch.cuda.synchronize(self.device)  # the last owner's replays may still run
             self._workspace.replayed_on = self._stream_id
             if pool is None:
                 pool = self._shared_pool() or Pool()
                 self._shared_pool = weakref.ref(pool)
-            pool.lane = self
+            pool.owner = self
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._attempt(run, args, pool)
             torch.cuda.empty_cache()  # which the allocator cannot do during a capture
@@ -175,14 +175,16 @@ def release_memory(device: int) -> None:
         torch.cuda.empty_cache()
 
 
-_LANES: weakref.WeakValueDictionary[tuple[int, int], Lane] = weakref.WeakValueDictionary()
-_LANES_LOCK = threading.Lock()
+_BY_STREAM: weakref.WeakValueDictionary[tuple[int, int], StreamGraphs] = (
+    weakref.WeakValueDictionary()
+)
+_BY_STREAM_LOCK = threading.Lock()
 
 
-def lane(device: int) -> Lane:
+def of_current_stream(device: int) -> StreamGraphs:
     """Of the device's current stream. It lasts as long as any pool that it has captured into."""
     key = device, torch_compat.current_stream_id(device)
-    with _LANES_LOCK:
-        if (found := _LANES.get(key)) is None:
-            found = _LANES[key] = Lane(*key)
+    with _BY_STREAM_LOCK:
+        if (found := _BY_STREAM.get(key)) is None:
+            found = _BY_STREAM[key] = StreamGraphs(*key)
     return found

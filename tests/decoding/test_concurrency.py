@@ -110,7 +110,7 @@ def test_compiled_parts_run_side_by_side_with_their_settings():
 
 @pytest.mark.cuda
 def test_no_other_stream_is_the_capture_stream():
-    own = cuda_graphs.lane(0)._capture_stream.cuda_stream
+    own = cuda_graphs.of_current_stream(0)._capture_stream.cuda_stream
     assert own not in [torch.cuda.Stream(priority=-(i % 2)).cuda_stream for i in range(128)]
 
 

@@ -35,9 +35,9 @@ def take_steps(decoder, steps, draw):
 def test_memory_and_captures_level_off(monkeypatch, settings):
     folder, draw, captures = checkpoint("llama", **WIDE), random.Random(0), []
     decoder = load(folder, "cuda", compile=True, dtype=torch.bfloat16, chunk=2048, **settings)
-    capture = cuda_graphs.Lane.capture
+    capture = cuda_graphs.StreamGraphs.capture
     monkeypatch.setattr(
-        cuda_graphs.Lane, "capture", lambda *args: captures.append(0) or capture(*args)
+        cuda_graphs.StreamGraphs, "capture", lambda *args: captures.append(0) or capture(*args)
     )
     levels = []
     for _ in range(4):

@@ -85,7 +85,7 @@ def test_ctrl_c_while_compiling(monkeypatch, device):
 
 @pytest.mark.cuda
 def test_ctrl_c_during_a_capture_is_raised_after_it():
-    lane, x = cuda_graphs.lane(0), torch.ones(2, device="cuda")
+    lane, x = cuda_graphs.of_current_stream(0), torch.ones(2, device="cuda")
 
     def run():
         signal.raise_signal(signal.SIGINT)
@@ -125,7 +125,7 @@ def test_passes_that_never_fit_a_graph_run_plainly(monkeypatch, capturing, devic
         raise torch.OutOfMemoryError("simulated")
 
     decoder = capturing(checkpoint("llama"))
-    monkeypatch.setattr(cuda_graphs.lane(0), "capture", no_room)
+    monkeypatch.setattr(cuda_graphs.of_current_stream(0), "capture", no_room)
     with pytest.warns(RuntimeWarning, match="capture failed: simulated"):
         assert decoder.generate(PROMPTS, COUNT).tokens == greedy(checkpoint("llama"), device, COUNT)
 

@@ -131,7 +131,7 @@ def test_data_parallel_ranks_get_their_own_text(count, device):
 
 def _running_ahead(mesh, folder):
     """As under CUDA graphs: a replay calls what was captured, and a step is queued ahead."""
-    cuda_graphs.lane = lambda device: simulated_graphs.CALLING_LANE
+    cuda_graphs.of_current_stream = lambda device: simulated_graphs.CALLING
     for settings, own in [
         ({}, ([PROMPTS[0]], [9])),
         (SHARED_HEAD, REQUESTS[2 * mesh.get_local_rank()]),

@@ -68,16 +68,16 @@ def test_a_capture_ends_with_its_parameters(device):
     assert not graphs
 
 
-def test_lanes_end_and_hand_on_their_workspaces(monkeypatch):
+def test_a_streams_graphs_end_and_hand_on_their_workspace(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "_private_stream", lambda device: object())
     monkeypatch.setattr(cuda_graphs, "_SPARE_WORKSPACES", {-1: []})
     monkeypatch.setattr(cuda_graphs.torch_compat, "current_stream_id", lambda device: stream)
     stream = 0
-    first = cuda_graphs.lane(-1)
-    assert cuda_graphs.lane(-1) is first
+    first = cuda_graphs.of_current_stream(-1)
+    assert cuda_graphs.of_current_stream(-1) is first
     capture_streams = set()
     for stream in range(1, 9):  # noqa: B007
-        capture_streams.add(cuda_graphs.lane(-1)._capture_stream)
+        capture_streams.add(cuda_graphs.of_current_stream(-1)._capture_stream)
     assert len(capture_streams) == 1 and first._capture_stream not in capture_streams
 
 
@@ -85,7 +85,7 @@ def pools():
     """Of graphs, among those that hold memory, without the ones for cuBLAS's workspaces."""
     gc.collect()
     torch.cuda.empty_cache()
-    workspaces = [lane._workspace for lane in cuda_graphs._LANES.values()]
+    workspaces = [graphs._workspace for graphs in cuda_graphs._BY_STREAM.values()]
     workspaces += cuda_graphs._SPARE_WORKSPACES[0]
     lasting = {tuple(anchor.pool()) for each in workspaces for anchor in each.pool.anchors}
     held = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
@@ -100,9 +100,11 @@ def test_a_failed_capture_gives_its_memory_back():
     before = pools()
     for _ in range(3):
         with pytest.raises(RuntimeError, match="captur"):
-            cuda_graphs.lane(0).capture(waits_for_the_gpu, (), cuda_graphs.Pool())
+            cuda_graphs.of_current_stream(0).capture(waits_for_the_gpu, (), cuda_graphs.Pool())
     assert pools() <= before
-    graph, result = cuda_graphs.lane(0).capture(lambda: torch.ones(2, device="cuda") * 3, ())
+    graph, result = cuda_graphs.of_current_stream(0).capture(
+        lambda: torch.ones(2, device="cuda") * 3, ()
+    )
     graph.replay()
     assert result.tolist() == [3, 3]
 
@@ -122,15 +124,15 @@ def test_a_deleted_model_frees_its_pools_on_every_stream():
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_decoder_on_many_streams_keeps_one_lane_and_closing_frees_it(capturing, device):
+def test_a_decoder_on_many_streams_keeps_one_stream_graphs_and_closing_frees_it(capturing, device):
     before, decoder = pools(), capturing(checkpoint("llama"))
-    lanes = len(cuda_graphs._LANES)
+    streams = len(cuda_graphs._BY_STREAM)
     for _ in range(6):
         with torch.cuda.stream(torch.cuda.Stream()):
             decoder.generate(PROMPTS, 5)
-        assert len(cuda_graphs._LANES) <= lanes + 1
+        assert len(cuda_graphs._BY_STREAM) <= streams + 1
     assert len(pools() - before) == 1
     pool = tuple(decoder._engine()._pool.handle)
     decoder._engine().close()
     assert pool not in [tuple(each["segment_pool_id"]) for each in torch.cuda.memory_snapshot()]
-    assert len(cuda_graphs._LANES) <= lanes
+    assert len(cuda_graphs._BY_STREAM) <= streams

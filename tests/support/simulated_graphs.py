@@ -15,7 +15,7 @@ from compile_passes.piecewise import hazards
 from mtp_ops.runtime import cuda_graphs as _capture_module
 
 # For a decoder's passes, which keep all their state in place: a replay calls what was captured.
-CALLING_LANE = SimpleNamespace(
+CALLING = SimpleNamespace(
     lock=threading.RLock(), capture=lambda run, *_: (SimpleNamespace(replay=run), None)
 )
 
@@ -42,8 +42,8 @@ def _capture(run, args):
 
 
 def install(monkeypatch):
-    lane = SimpleNamespace(lock=threading.RLock(), capture=_capture)
-    monkeypatch.setattr(_capture_module, "lane", lambda device: lane)
+    graphs = SimpleNamespace(lock=threading.RLock(), capture=_capture)
+    monkeypatch.setattr(_capture_module, "of_current_stream", lambda device: graphs)
     monkeypatch.setattr(hazards, "on_gpu", lambda tensor: True)
     monkeypatch.setattr(compat, "current_stream_id", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mtp_ops.decoding.config import SpeculativeConfig
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf.checkpoint import Checkpoint, check_shape
 from mtp_ops.hf.drafters.eagle_config import THIRD_MARK, implied_shapes, read_layout, settings_of
 from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule

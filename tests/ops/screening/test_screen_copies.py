@@ -239,7 +239,7 @@ def test_graphs_do_not_outlive_the_copy_that_they_read(capturing):
 
 
 def _one_rank_moves(mesh, folder):
-    cuda_graphs.lane = lambda device: simulated_graphs.CALLING_LANE
+    cuda_graphs.of_current_stream = lambda device: simulated_graphs.CALLING
     config = mtp_ops.SpeculativeConfig(max_draft_len=2, verify_screen="int8")
     decoder = mtp_ops.SpeculativeDecoder.from_pretrained(
         folder, config, device="cpu", compile=False, device_mesh=mesh

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mtp_ops.decoding import options_file
+from mtp_ops.config import options_file
 from mtp_ops.ops.sampling import sampling_settings
 from mtp_ops.ops.screening.screened_argmax import BITS
 from mtp_ops.ops.tree.draft_tree import DraftTree

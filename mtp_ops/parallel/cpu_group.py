@@ -20,22 +20,22 @@ _LENGTH_BYTES = 8
 _FAILED = "failed"
 
 
-class Peers:
+class CpuGroup:
     """The ranks of a group; with none, this process alone. Messages have a gloo channel of their
     own, so ranks that are out of step find out, and do not read each other's tensors as text.
     """
 
     def __init__(self, group: ProcessGroup | None = None) -> None:
-        self.count = 1 if group is None else dist.get_world_size(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
         self._broken_by: str | None = None
-        if group is not None and self.count > 1:
+        if group is not None and self.size > 1:
             self._timeout = torch_compat.group_timeout(group)
             with self._reaching("connecting"):
                 self._channel = torch_compat.gloo_channel(group, "mtp_ops", self._timeout)
 
     def exchange(self, stage: str, value: Any) -> list[Any]:
         """Every rank's value, through JSON. ``stage`` says what the ranks should be doing."""
-        if self.count == 1:
+        if self.size == 1:
             return [value]
         if self._broken_by:
             with self.sharing_errors():
@@ -76,7 +76,7 @@ class Peers:
         try:
             yield
         except Exception as error:
-            if self.count > 1:
+            if self.size > 1:
                 with contextlib.suppress(RuntimeError):  # the first error names the cause
                     self._gather(_FAILED, _described(error))
             raise
@@ -87,13 +87,13 @@ class Peers:
         try:
             yield
         except BaseException as error:
-            if self.count > 1:
+            if self.size > 1:
                 self._broken_by = _described(error)
             raise
 
     def wait(self, event: torch.cuda.Event) -> None:
         """NCCL's watchdog does not see the collectives in a CUDA graph, so this has a deadline."""
-        if self.count == 1:
+        if self.size == 1:
             return event.synchronize()
         deadline = time.monotonic() + self._timeout.total_seconds()
         while not event.query():
@@ -113,7 +113,7 @@ class Peers:
 
     def _round(self, message: bytes, size: int) -> list[bytes]:
         sent = torch.frombuffer(bytearray(message[:size].ljust(size)), dtype=torch.uint8)
-        received = [torch.empty_like(sent) for _ in range(self.count)]
+        received = [torch.empty_like(sent) for _ in range(self.size)]
         self._channel.allgather([received], [sent]).wait()
         return [each.numpy().tobytes() for each in received]
 
@@ -132,14 +132,14 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-ALONE = Peers()
-_OF_GROUP: weakref.WeakKeyDictionary[ProcessGroup, Peers] = weakref.WeakKeyDictionary()
+ALONE = CpuGroup()
+_OF_GROUP: weakref.WeakKeyDictionary[ProcessGroup, CpuGroup] = weakref.WeakKeyDictionary()
 
 
-def peers_of(group: ProcessGroup | None) -> Peers:
+def cpu_group_of(group: ProcessGroup | None) -> CpuGroup:
     """The first call for a group connects, so all of its ranks must make it."""
     if group is None:
         return ALONE
     if group not in _OF_GROUP:
-        _OF_GROUP[group] = Peers(group)
+        _OF_GROUP[group] = CpuGroup(group)
     return _OF_GROUP[group]

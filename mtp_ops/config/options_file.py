@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from mtp_ops.decoding import yaml_limits
+from mtp_ops.config import yaml_limits
 
 BLOCK = "speculative_config"
 # YAML 1.2 reads 6e-1 as a number; PyYAML wants a decimal point and a sign.
