@@ -24,6 +24,10 @@ def cache_compact(
     ``past_lens`` are ``[B]``, and ``accepted_nodes`` is :func:`tree_accept`'s. A slot or an entry
     outside the cache is skipped, and so is a node that is not above its j, such as -1. A tensor
     that is listed twice, as by layers that share their cache, is compacted once.
+
+    For a paged cache, ``slots`` is a block table ``[B, W]`` and each cache is
+    ``[blocks, block_size, ...]``. Entry e is then ``[slots[b, e // block_size], e % block_size]``.
+    A move is skipped if either of its ends lies past the table or in a block outside the cache.
     """
     caches = list(cache) if isinstance(cache, list | tuple) else [cache]
     checks.tensors(**{f"cache[{index}]": each for index, each in enumerate(caches)})
@@ -46,7 +50,10 @@ def _checked(
     tree_arguments.check_size(
         "columns of accepted_nodes", accepted_nodes.shape[1], 0, tree_arguments.MAX_NODES + 1
     )
-    checks.ids("slots", slots, accepted_nodes.shape[:1], "to match accepted_nodes")
+    if slots.dim() not in (1, 2):
+        raise ValueError(f"slots must have shape [B] or [B, W], got {list(slots.shape)}")
+    expected = (accepted_nodes.shape[0], *slots.shape[1:])
+    checks.ids("slots", slots, expected, "to match accepted_nodes")
     checks.ids("past_lens", past_lens, accepted_nodes.shape[:1], "to match accepted_nodes")
     checks.same_device("slots", slots, past_lens=past_lens, accepted_nodes=accepted_nodes)
     for index, each in enumerate(cache):
@@ -80,20 +87,28 @@ def _view_of(cache: Tensor) -> tuple[object, ...]:
 
 def _reference(call: _Call) -> None:
     caches = _distinct(call.caches)
-    if not call.nodes.numel():
+    if not call.nodes.numel() or not call.slots.numel():
         return
     places = torch.arange(call.nodes.shape[1], device=call.nodes.device)
-    slots, past = call.slots.long()[:, None], call.past_lens.long()[:, None]
+    # A slot is a request's only block.
+    table = call.slots.long().reshape(len(call.slots), -1)
+    past, nodes = call.past_lens.long()[:, None], call.nodes.long()
     for cache in caches:
-        size, capacity = cache.shape[:2]
-        moves = (slots >= 0) & (slots < size) & (past >= 0) & (past < capacity)
-        moves = moves & (call.nodes > places) & (call.nodes < capacity - past)
+        if not cache.numel():
+            continue
+        size, block_size = cache.shape[:2]
+        capacity = table.shape[1] * block_size
+        moves = (past >= 0) & (past < capacity) & (nodes > places) & (nodes < capacity - past)
+        ends = torch.stack([past + nodes, past + places]) * moves
+        blocks = table.expand(2, -1, -1).gather(2, ends // block_size)
+        moves = moves & ((blocks >= 0) & (blocks < size)).all(0)
         # Without asking the device which moves are real, the others repeat the first real one. If
         # there is none, they move an entry onto itself.
-        index = torch.stack([slots.expand_as(moves), past + call.nodes, past + places]) * moves
-        index, moves = index.flatten(1), moves.flatten()
-        slot, source, target = index.where(moves, index[:, moves.byte().argmax(0, keepdim=True)])
-        cache[slot, target] = cache[slot, source]
+        index = (torch.cat([blocks, ends % block_size]) * moves).flatten(1)
+        moves = moves.flatten()
+        index = index.where(moves, index[:, moves.byte().argmax(0, keepdim=True)])
+        source_block, target_block, source, target = index
+        cache[target_block, target] = cache[source_block, source]
 
 
 def _layout(cache: Tensor) -> Any:
@@ -108,6 +123,8 @@ def _layout(cache: Tensor) -> Any:
 
 
 def _kernel(call: _Call) -> None:
+    if call.slots.dim() == 2:
+        return _reference(call)
     caches = _distinct(call.caches)
     if not caches or not call.nodes.numel():
         return

@@ -17,6 +17,8 @@ _MAX_SPLITS = 32
 _RESIDENT_BLOCKS = 2
 _VECTOR_BYTES = 16
 
+_SHORTEST_GROUP = 128  # Below this length, another call costs the CPU more than the padding does.
+
 
 class TreeMask(NamedTuple):
     bits: Tensor  # int32 [B, T, words]
@@ -27,13 +29,15 @@ def cached_attention(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    starts: Tensor,
+    starts: Tensor | None,
     positions: Tensor,
     *,
     max_length: int,
     scale: float | None = None,
     tree_mask: Tensor | None = None,
     tree_starts: Tensor | None = None,
+    block_table: Tensor | None = None,
+    block_size: int = 16,
 ) -> Tensor:
     """Attention of ``query`` ``[B, T, heads, D]`` over a cache ``[entries, KV heads, D]``.
 
@@ -42,11 +46,18 @@ def cached_attention(
     zeros if its position is -1, is not below ``max_length``, or lies outside the cache. The result
     has the query's shape, and ``scale`` defaults to ``D ** -0.5``.
 
+    For a paged cache, give ``block_table`` ``[B, W]`` and None for ``starts``. Position p is then
+    entry ``block_table[b, p // block_size] * block_size + p % block_size``, and gives zeros from
+    ``W * block_size`` on. Cells past a request's last position may hold anything. A negative block
+    counts as block 0, and an entry past the cache as its last one.
+
     ``tree_mask``, packed as ``[B, T, words]``, narrows that: from ``tree_starts`` ``[B]`` on, a
     token sees entry ``tree_starts[b] + j`` only if its bit j is set. Hidden entries must be finite.
     """
-    checks.tensors(query=query, keys=keys, values=values, starts=starts, positions=positions)
-    checks.optional_tensors(tree_mask=tree_mask, tree_starts=tree_starts)
+    checks.tensors(query=query, keys=keys, values=values, positions=positions)
+    checks.optional_tensors(
+        starts=starts, tree_mask=tree_mask, tree_starts=tree_starts, block_table=block_table
+    )
     return torch.ops.mtp.cached_attention(
         query,
         keys,
@@ -55,8 +66,10 @@ def cached_attention(
         positions,
         tree_mask,
         tree_starts,
+        block_table,
         max_length=checks.integer("max_length", max_length, most=checks.MAX_SIZE),
         scale=None if scale is None else checks.number("scale", scale),
+        block_size=checks.integer("block_size", block_size, 1, checks.MAX_SIZE),
     )
 
 
@@ -66,20 +79,43 @@ def visible_entries(
     """Each request's entries ``[B, L]``, where its last one repeats, and the mask ``[B, T, L]``."""
     starts, positions = starts.long()[:, None], positions.long()
     valid = (starts >= 0) & (positions < max_length) & (positions < entries - starts)
-    positions = positions.where(valid, -1)
-    offsets = torch.arange(max_length, device=starts.device)
-    index = starts + torch.minimum(offsets, positions.amax(1, keepdim=True))
+    offsets, visible = _visible_positions(positions.where(valid, -1), max_length, tree)
+    return (starts + offsets).clamp(0, entries - 1), visible
+
+
+def visible_paged_entries(
+    block_table: Tensor,
+    block_size: int,
+    positions: Tensor,
+    entries: int,
+    tree: TreeMask | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As :func:`visible_entries`, for a paged cache. L is ``block_table.shape[1] * block_size``."""
+    length = block_table.shape[1] * block_size
+    positions = positions.long()
+    offsets, visible = _visible_positions(positions.where(positions < length, -1), length, tree)
+    # The first clamp keeps the product from overflowing.
+    blocks = block_table.long().clamp(0, entries // block_size + 1).gather(1, offsets // block_size)
+    return (blocks * block_size + offsets % block_size).clamp(max=entries - 1), visible
+
+
+def _visible_positions(
+    positions: Tensor, length: int, tree: TreeMask | None
+) -> tuple[Tensor, Tensor]:
+    """Each request's positions ``[B, L]``, where its last one repeats, and the mask."""
+    offsets = torch.arange(length, device=positions.device)
     visible = offsets <= positions[:, :, None]
     if tree is not None:
-        visible = visible & tree_arguments.shown_entries(tree.bits, tree.firsts, max_length)
-    return index.clamp(0, entries - 1), visible
+        visible = visible & tree_arguments.shown_entries(tree.bits, tree.firsts, length)
+    return torch.minimum(offsets, positions.amax(1, keepdim=True).clamp(min=0)), visible
 
 
 class _Call(NamedTuple):
     query: Tensor
     keys: Tensor
     values: Tensor
-    starts: Tensor
+    places: Tensor  # the starts, or the block table
+    block_size: int | None  # None with starts
     positions: Tensor
     max_length: int
     scale: float | None
@@ -90,13 +126,15 @@ def _checked(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    starts: Tensor,
+    starts: Tensor | None,
     positions: Tensor,
     tree_mask: Tensor | None = None,
     tree_starts: Tensor | None = None,
+    block_table: Tensor | None = None,
     *,
     max_length: int,
     scale: float | None = None,
+    block_size: int = 16,
 ) -> _Call:
     checks.dtype_in("query", query, checks.VALUE_DTYPES)
     checks.dimensions("query", query, "B", "T", "heads", "D")
@@ -108,13 +146,28 @@ def _checked(
         raise ValueError(
             f"the {query.shape[2]} heads of query must be a multiple of the {keys.shape[1]} of keys"
         )
-    checks.ids("starts", starts, query.shape[:1], "to match query")
+    places = _checked_places(query, starts, block_table)
+    checks.integer("block_size", block_size, 1, checks.MAX_SIZE)
     checks.ids("positions", positions, query.shape[:2], "to match query")
     checks.integer("max_length", max_length, most=checks.MAX_SIZE)
     checks.within_limit(query_rows=query.shape[0] * query.shape[1] * query.shape[2])
-    checks.same_device("query", query, keys=keys, values=values, starts=starts, positions=positions)
+    checks.same_device("query", query, keys=keys, values=values, positions=positions)
     tree = _checked_tree(query, tree_mask, tree_starts)
-    return _Call(query, keys, values, starts, positions, max_length, scale, tree)
+    paging = None if block_table is None else block_size
+    return _Call(query, keys, values, places, paging, positions, max_length, scale, tree)
+
+
+def _checked_places(query: Tensor, starts: Tensor | None, table: Tensor | None) -> Tensor:
+    checks.same_device("query", query, starts=starts, block_table=table)
+    if starts is not None and table is None:
+        checks.ids("starts", starts, query.shape[:1], "to match query")
+        return starts
+    if table is not None and starts is None:
+        checks.dimensions("block_table", table, "B", "W")
+        checks.ids("block_table", table, (query.shape[0], table.shape[1]), "to match query")
+        return table
+    given = "neither" if starts is None else "both"
+    raise ValueError(f"give exactly one of starts and block_table, got {given}")
 
 
 def _checked_tree(query: Tensor, bits: Tensor | None, firsts: Tensor | None) -> TreeMask | None:
@@ -134,12 +187,53 @@ def _fake(call: _Call) -> Tensor:
     return call.query.new_empty(call.query.shape)
 
 
+def _length_limit(call: _Call) -> int:
+    """Positions from this one on give zeros."""
+    entries = call.keys.shape[0]
+    if call.block_size is None or not entries:
+        return min(call.max_length, entries)
+    return min(call.max_length, call.places.shape[1] * call.block_size)
+
+
 def _reference(call: _Call) -> Tensor:
+    limit = _length_limit(call)
+    output = _fake(call)
+    if not call.query.numel() or not limit:
+        return output.zero_()
+    positions = call.positions.long()
+    call = call._replace(positions=positions.where(positions < limit, -1))
+    if call.query.device.type != "cpu":
+        return output.copy_(_attend(call, limit))
+
+    # The CPU can read the lengths for free, so short requests need not be padded to the longest.
+    groups: dict[int, list[int]] = {}
+    for request, last in enumerate(call.positions.amax(1).tolist()):
+        length = max(1 << max(last, 0).bit_length(), _SHORTEST_GROUP)
+        groups.setdefault(min(length, limit), []).append(request)
+    for length, requests in groups.items():
+        rows = slice(None) if len(groups) == 1 else torch.tensor(requests, device="cpu")
+        output[rows] = _attend(_requests_of(call, rows), length)
+    return output
+
+
+def _requests_of(call: _Call, rows: Tensor | slice) -> _Call:
+    tree = None if call.tree is None else TreeMask(call.tree.bits[rows], call.tree.firsts[rows])
+    return call._replace(
+        query=call.query[rows], places=call.places[rows], positions=call.positions[rows], tree=tree
+    )
+
+
+def _attend(call: _Call, length: int) -> Tensor:
+    """Gathers ``length`` entries for each request, whose positions must all be below that."""
     entries, kv_heads, _ = call.keys.shape
-    length = min(call.max_length, entries)
-    if not call.query.numel() or not length:
-        return _fake(call).zero_()
-    index, visible = visible_entries(call.starts, call.positions, entries, length, call.tree)
+    if call.block_size is None:
+        index, visible = visible_entries(call.places, call.positions, entries, length, call.tree)
+    else:
+        table = call.places[:, : ceil_div(length, call.block_size)]
+        index, visible = visible_paged_entries(
+            table, call.block_size, call.positions, entries, call.tree
+        )
+        index, visible = index[:, :length], visible[:, :, :length]
     # The heads that share K and V become more rows of one head, so that neither is copied out.
     folded = call.query.unflatten(2, (kv_heads, -1)).transpose(1, 2)
     mask = visible[:, None, :, None].expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
@@ -149,7 +243,7 @@ def _reference(call: _Call) -> Tensor:
             folded.flatten(2, 3).contiguous(), keys, values, mask, scale=call.scale
         )
     attended = attended.where(mask.any(-1, keepdim=True), 0).view(folded.shape).transpose(1, 2)
-    return _fake(call).copy_(attended.flatten(2, 3))
+    return attended.flatten(2, 3)
 
 
 def _has_vector_rows(tensor: Tensor) -> bool:
@@ -181,7 +275,7 @@ def _kernel(call: _Call) -> Tensor:
     query, keys, values = call.query, call.keys, call.values
     requests, tokens, heads, size = query.shape
     entries, kv_heads, _ = keys.shape
-    compiled = query.element_size() == 2 and size in _HEAD_SIZES
+    compiled = query.element_size() == 2 and size in _HEAD_SIZES and call.block_size is None
     if not (compiled and query.numel() and _has_vector_rows(keys) and _has_vector_rows(values)):
         return _reference(call)
     if not _has_vector_rows(query):
@@ -197,7 +291,7 @@ def _kernel(call: _Call) -> Tensor:
     scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)
     attention = bindings.extension.Attention(
         _heads(query), query.stride(0), _heads(keys), _heads(values), entries,
-        heads, kv_heads, size, bindings.ids(call.starts), bindings.ids(call.positions),
+        heads, kv_heads, size, bindings.ids(call.places), bindings.ids(call.positions),
         call.max_length, size**-0.5 if call.scale is None else call.scale, output.data_ptr(),
     )  # fmt: skip
     with bindings.launching(query) as queue:
@@ -208,9 +302,9 @@ def _kernel(call: _Call) -> Tensor:
 
 
 registry.register(
-    "cached_attention(Tensor query, Tensor keys, Tensor values, Tensor starts, Tensor positions,"
-    " Tensor? tree_mask=None, Tensor? tree_starts=None, *, SymInt max_length, float? scale=None)"
-    " -> Tensor",
+    "cached_attention(Tensor query, Tensor keys, Tensor values, Tensor? starts, Tensor positions,"
+    " Tensor? tree_mask=None, Tensor? tree_starts=None, Tensor? block_table=None, *,"
+    " SymInt max_length, float? scale=None, int block_size=16) -> Tensor",
     _checked,
     fake=_fake,
     reference=_reference,

@@ -42,6 +42,53 @@ def test_against_one_move_at_a_time(device, seed, kinds, requests, width, ascend
     oracle.assert_same([cache.cpu() for cache in caches], expected)
 
 
+@given(
+    seed=oracle.seeds,
+    kinds=st.lists(st.tuples(entries, dtypes, oracle.layouts), min_size=1, max_size=4),
+    block_size=st.sampled_from([16, 1, 3]),
+    columns=st.sampled_from([5, 1, 24, 0]),
+    width=st.sampled_from([4, 11, 19]),
+    id_dtype=id_dtypes,
+    table_layout=oracle.layouts,
+)
+def test_a_block_table_against_one_move_at_a_time(
+    device, seed, kinds, block_size, columns, width, id_dtype, table_layout
+):
+    random, requests = oracle.Random(seed, torch.int64, "cpu"), 6
+    blocks, capacity = requests * columns, columns * block_size
+    expected = [random.integers(0, 99, blocks, block_size, *e, dtype=d) for e, d, _ in kinds]
+    caches = [
+        oracle.lay_out(cache.to(device, copy=True), kind[2])
+        for cache, kind in zip(expected, kinds, strict=True)
+    ]
+    table = torch.randperm(blocks, generator=random.generator).view(requests, columns)
+    for outside in (-1, blocks):
+        table[random.integers(0, 12, requests, columns) == 0] = outside
+    pasts = random.integers(-1, capacity + 1, requests)
+    nodes = random.integers(-1, 25, requests, width).sort().values
+    mtp_ops.cache_compact(
+        caches, *map(mover(device, table_layout, id_dtype), (table, pasts, nodes))
+    )
+    for row, past, path in zip(table.tolist(), pasts.tolist(), nodes.tolist(), strict=True):
+        cells = [(block, offset) for block in row for offset in range(block_size)]
+        for place, node in enumerate(path):
+            if past >= 0 and place < node < capacity - past:
+                source, target = cells[past + node], cells[past + place]
+                if 0 <= source[0] < blocks and 0 <= target[0] < blocks:
+                    for cache in expected:
+                        cache[target] = cache[source]
+    oracle.assert_same([cache.cpu() for cache in caches], expected)
+
+
+def test_a_path_crosses_blocks(device):
+    cache = torch.arange(12.0, device=device).view(3, 4)
+    table, pasts, nodes = (
+        torch.tensor(each, device=device) for each in ([[2, 0, 1]], [2], [[0, 3, 4, 7]])
+    )
+    mtp_ops.cache_compact(cache, table, pasts, nodes)
+    assert cache.tolist() == [[2, 5, 2, 3], [4, 5, 6, 7], [8, 9, 10, 1]]
+
+
 def compact_path(caches, requests, device):
     slots = torch.arange(requests, device=device)
     nodes = torch.tensor([0, 2, 255, -1], device=device).expand(requests, 4)
@@ -76,6 +123,7 @@ def test_opcheck(device):
     slots, nodes = torch.tensor([1], device=device), torch.tensor([[0, 2]], device=device)
     caches = [torch.randn(2, 5, 3, device=device) for _ in range(2)]
     torch.library.opcheck(torch.ops.mtp.cache_compact, (slots, slots, nodes, caches))
+    torch.library.opcheck(torch.ops.mtp.cache_compact, (slots[None], slots, nodes, caches))
 
 
 def test_faults_are_named_before_anything_is_written():
@@ -84,4 +132,9 @@ def test_faults_are_named_before_anything_is_written():
         compact_path([cache, torch.zeros(1, 1, 1, 1, 1)], 1, "cpu")
     with pytest.raises(ValueError, match=r"cache\[1\] is written"):
         compact_path([cache, cache.expand(2, -1)], 1, "cpu")
+    ids = torch.zeros(1, 1, dtype=torch.int64)
+    with pytest.raises(ValueError, match=r"slots must have shape \[B\] or \[B, W\]"):
+        mtp_ops.cache_compact(cache, ids[None], ids[0], ids + 2)
+    with pytest.raises(ValueError, match=r"slots must have shape \[1, 3\]"):
+        mtp_ops.cache_compact(cache, ids.expand(2, 3), ids[0], ids + 2)
     assert torch.equal(cache[0], torch.arange(300.0))
