@@ -1,6 +1,5 @@
 """The LM heads of two pretrained models, with hidden states on text that ships with Python."""
 
-import importlib
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 PASSAGE_TOKENS = 128
-_CALIBRATION_MODULES = ("heapq", "turtle", "smtplib", "statistics")
 
 
 class RealHead(NamedTuple):
@@ -18,7 +16,6 @@ class RealHead(NamedTuple):
     norm_weight: Tensor | None  # GPT-2 has a LayerNorm, so its states are taken after it
     eps: float
     hidden: Tensor  # on the language reference
-    calibration: Tensor  # on module docstrings
 
     def to(self, device: str, dtype: torch.dtype) -> "RealHead":
         parts: Any = (part.to(device, dtype) if isinstance(part, Tensor) else part for part in self)
@@ -32,22 +29,18 @@ def load(name: str, tokens: int) -> RealHead:
     model = AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
     norm = getattr(model.base_model, "norm", None)
 
-    def states(texts: list[str], count: int) -> Tensor:
-        ids = tokenizer([" ".join(text.split())[:2000] for text in texts]).input_ids
-        passages = [each[:PASSAGE_TOKENS] for each in ids if len(each) >= PASSAGE_TOKENS]
-        wanted = -(-count // PASSAGE_TOKENS)
-        if wanted > len(passages):
-            raise ValueError(f"there is text for {len(passages) * PASSAGE_TOKENS} tokens at most")
-        seen: list[Tensor] = []
-        with (norm or model.lm_head).register_forward_pre_hook(lambda _, args: seen.extend(args)):
-            model(torch.tensor(passages[:wanted]), use_cache=False)
-        return seen[0].flatten(0, 1)
-
-    docstrings = [importlib.import_module(module).__doc__ or "" for module in _CALIBRATION_MODULES]
+    texts = [" ".join(text.split())[:2000] for text in dict.fromkeys(topics.values())]
+    ids = tokenizer(texts).input_ids
+    passages = [each[:PASSAGE_TOKENS] for each in ids if len(each) >= PASSAGE_TOKENS]
+    wanted = -(-tokens // PASSAGE_TOKENS)
+    if wanted > len(passages):
+        raise ValueError(f"there is text for {len(passages) * PASSAGE_TOKENS} tokens at most")
+    seen: list[Tensor] = []
+    with (norm or model.lm_head).register_forward_pre_hook(lambda _, args: seen.extend(args)):
+        model(torch.tensor(passages[:wanted]), use_cache=False)
     return RealHead(
         model.lm_head.weight.detach(),
         None if norm is None else norm.weight.detach(),
         getattr(model.config, "rms_norm_eps", 0.0),
-        states(list(dict.fromkeys(topics.values())), tokens),
-        states(docstrings, 3 * PASSAGE_TOKENS),
+        seen[0].flatten(0, 1),
     )

@@ -28,7 +28,7 @@ def random_head(name: str, tokens: int, device: str) -> RealHead:
     width, _, rows = SHAPES[name]
     normal = functools.partial(torch.randn, device=device, dtype=torch.bfloat16)
     hidden = normal(tokens, width)
-    return RealHead(normal(rows, width).mul_(width**-0.5), normal(width), 1e-6, hidden, hidden[:0])
+    return RealHead(normal(rows, width).mul_(width**-0.5), normal(width), 1e-6, hidden)
 
 
 def real_head(name: str, tokens: int, device: str, cache: Path | None) -> RealHead:
@@ -42,14 +42,13 @@ def real_head(name: str, tokens: int, device: str, cache: Path | None) -> RealHe
     return head._replace(hidden=head.hidden[:tokens]).to(device, torch.bfloat16)
 
 
-def accuracy(head: RealHead, calibrated: bool) -> dict[str, Any]:
+def accuracy(head: RealHead) -> dict[str, Any]:
     settings: dict[str, Any] = {"norm_weight": head.norm_weight, "eps": head.eps}
     weight, batches = head.weight.clone(), head.hidden.split(BATCH)
     expected = torch.cat([mtp_ops.lm_head_argmax(batch, weight, **settings) for batch in batches])
     figures: dict[str, Any] = {}
     for bits in (8, 4):
-        calibration = head.calibration if calibrated else None
-        screened = mtp_ops.ScreenedHead(weight, bits=bits, calibration=calibration, **settings)
+        screened = mtp_ops.ScreenedHead(weight, bits=bits, **settings)
         tokens = torch.cat([screened.argmax(batch) for batch in batches])
         counts = torch.cat([screened.survivors(batch).per_token for batch in batches]).float()
         figures |= {
@@ -94,9 +93,7 @@ def main() -> None:
             head = real_head(name, arguments.tokens or 5000, device, arguments.cache)
         else:
             head = random_head(name, arguments.tokens or 100000, device)
-        for calibrated in (False, True) if real else (False,):
-            row = {"head": name, "tokens": len(head.hidden), "calibrated": calibrated}
-            results.add(row | accuracy(head, calibrated))
+        results.add({"head": name, "tokens": len(head.hidden), **accuracy(head)})
         if real and device == "cuda":
             results.add({"head": name, "tokens": TIMED_TOKENS, **times(head)})
 

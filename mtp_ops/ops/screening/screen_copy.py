@@ -39,7 +39,7 @@ class LowBitCopy:
     row_terms: Tensor  # fp32 [V, 4]: scale, error, mass and drift; with 4 bits, the scale alone
     mean: Tensor  # bf16 [H]
     column_scales: Tensor  # bf16 [H]
-    hint: Tensor  # fp32 [H]: how large each activation tends to be
+    hint: Tensor  # fp32 [H]: how large each activation tends to be, going by the norm's weight
     hashes: Tensor  # int32 [V], of the weight's rows
     stale: Tensor  # an int32 scalar: once a call has met a changed row, every row survives
     stale_on_host: Tensor  # the same, where it can be read without waiting for the GPU

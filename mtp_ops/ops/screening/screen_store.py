@@ -189,15 +189,6 @@ def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> Low
     return None
 
 
-def recondition(weight: Tensor, bits: int, hint: Tensor) -> None:
-    """Gives the copy, if there is one yet, another hint."""
-    with _building():
-        entry = _ENTRIES.get(weight.untyped_storage())
-        if entry and (copy := entry.copies.get((_Place.of(weight), bits))):
-            copy.hint.copy_(hint)
-            refresh(weight)
-
-
 def refresh(weight: Tensor | None) -> None:
     """Rebuilds the copies in this weight's memory, or all."""
     with _building():
@@ -232,7 +223,9 @@ def _build(weight: Tensor, bits: int, hint: Tensor | None) -> LowBitCopy:
     _watch_optimisers()
     with torch.inference_mode(False):
         copy = LowBitCopy.empty(weight, bits)
-    _fill(copy, weight, hint)
+    if hint is not None:
+        copy.hint.copy_(hint.detach())
+    _fill(copy, weight)
     return copy
 
 
@@ -244,9 +237,7 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 @torch.no_grad()
-def _fill(copy: LowBitCopy, weight: Tensor, hint: Tensor | None = None) -> None:
-    if hint is not None:
-        copy.hint.copy_(hint)
+def _fill(copy: LowBitCopy, weight: Tensor) -> None:
     copy.fill(weight)
     if weight.is_cuda:
         torch.cuda.current_stream(weight.device).synchronize()  # so that any stream may read it

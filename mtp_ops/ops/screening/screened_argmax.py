@@ -19,7 +19,6 @@ BITS = {"int8": 8, "int4": 4}
 
 class _Call(NamedTuple):
     head: HeadCall
-    hint: Tensor | None
     bits: int
     survivors: bool
 
@@ -33,16 +32,16 @@ def check_bits(bits: object) -> None:
         raise ValueError(f"bits must be 8 or 4, got {bits}")
 
 
-def copy_for(call: HeadCall, bits: int, hint: Tensor | None) -> LowBitCopy | None:
-    """None if the weight cannot be screened. The norm's scale stands in for a missing hint."""
+def copy_for(call: HeadCall, bits: int) -> LowBitCopy | None:
+    """Returns the weight's low-bit copy, or None if it cannot be screened."""
 
-    def sizes() -> Tensor | None:
-        if hint is not None or call.norm.weight is None:
-            return hint
+    def hint() -> Tensor | None:
+        if call.norm.weight is None:
+            return None
         return (call.norm.weight.float() + rms_norm.STYLES[call.norm.style].unit_offset).abs()
 
     weight = call.linear.weight
-    return None if planning.why_not_screened(weight) else screen_store.copy_of(weight, bits, sizes)
+    return None if planning.why_not_screened(weight) else screen_store.copy_of(weight, bits, hint)
 
 
 def _checked(
@@ -50,7 +49,6 @@ def _checked(
     weight: Tensor,
     norm_weight: Tensor | None = None,
     bias: Tensor | None = None,
-    hint: Tensor | None = None,
     *,
     bits: int = 8,
     survivors: bool = False,
@@ -58,10 +56,7 @@ def _checked(
 ) -> _Call:
     call = head.checked_call(hidden, weight, norm_weight, bias, **settings)
     check_bits(bits)
-    if hint is not None:
-        checks.shape("hint", hint, weight.shape[1:], "to match weight")
-        checks.same_device("hidden", hidden, hint=hint)
-    return _Call(call, hint, bits, survivors)
+    return _Call(call, bits, survivors)
 
 
 def _results(call: _Call, flat: head.HeadOutputs, counts: Tensor | None) -> tuple[Tensor, ...]:
@@ -94,7 +89,7 @@ def _reference(call: _Call) -> tuple[Tensor, ...]:
     """All logits are computed, for the unscreened head's bits, but only a survivor's can win."""
     flat, linear = head.reference(call.head), call.head.linear
     screens = _pays(call) and _sums_in_fp32(linear.weight)
-    if not screens or (copy := copy_for(call.head, call.bits, call.hint)) is None:
+    if not screens or (copy := copy_for(call.head, call.bits)) is None:
         return _results(call, flat, None)
     assert flat.normed is not None and flat.logits is not None
     alive = screen_bound.survivors(copy, linear, flat.normed)
@@ -108,7 +103,7 @@ def _kernel(call: _Call) -> tuple[Tensor, ...]:
     weight = call.head.linear.weight
     device = bindings.device_of(weight)
     plan = planning.for_screen(device, call.tokens, weight, call.bits) if _pays(call) else None
-    if plan is None or (copy := copy_for(call.head, call.bits, call.hint)) is None:
+    if plan is None or (copy := copy_for(call.head, call.bits)) is None:
         return _results(call, head.kernel(call.head), None)
 
     linear = call.head.linear.with_contiguous_bias()
@@ -163,7 +158,7 @@ def _scratch(copy: LowBitCopy, plan: planning.Plan, tokens: int) -> tuple[Tensor
 
 registry.register(
     "screened_argmax(Tensor hidden, Tensor weight, Tensor? norm_weight=None, Tensor? bias=None,"
-    f" Tensor? hint=None, *, int bits=8, float eps=1e-6, str norm_style='{rms_norm.DEFAULT_STYLE}',"
+    f" *, int bits=8, float eps=1e-6, str norm_style='{rms_norm.DEFAULT_STYLE}',"
     " bool round_before_bias=False, bool values=False, bool normed=False, bool survivors=False)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _checked,

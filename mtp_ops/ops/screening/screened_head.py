@@ -11,8 +11,6 @@ from mtp_ops.ops.screening import screen_store, screened_argmax
 from mtp_ops.ops.screening.screen_copy import LowBitCopy
 from mtp_ops.runtime import checks
 
-_CALIBRATION_CHUNK_ROWS = 1024
-
 
 class Survivors(NamedTuple):
     """How many rows were rescored from the original weight, in int64."""
@@ -25,8 +23,7 @@ class ScreenedHead:
     """:func:`mtp_ops.lm_head_argmax` from half the bytes, or a guess at it from a quarter.
 
     With ``bits=8`` the token is the same for every input, ties and NaN included. With ``bits=4`` it
-    is the best of a few dozen rows, which suits drafts. ``calibration`` holds hidden states
-    ``[..., H]`` like those that :meth:`argmax` will get, and helps to fit the copy to them.
+    is the best of a few dozen rows, which suits drafts.
 
     The tensors are not copied, and writes to them are followed; see docs/screening.md.
     """
@@ -39,20 +36,16 @@ class ScreenedHead:
         norm_weight: Tensor | None = None,
         eps: float = 1e-6,
         bias: Tensor | None = None,
-        calibration: Tensor | None = None,
         norm_style: str = rms_norm.DEFAULT_STYLE,
     ) -> None:
         checks.tensors(weight=weight)
-        checks.optional_tensors(norm_weight=norm_weight, bias=bias, calibration=calibration)
+        checks.optional_tensors(norm_weight=norm_weight, bias=bias)
         screened_argmax.check_bits(bits)
         checks.dimensions("weight", weight, "vocabulary", "width")
         checks.dtype_in("weight", weight, checks.VALUE_DTYPES)
         self._tensors = weight, norm_weight, bias
         self._bits, self._eps, self._norm_style = int(bits), checks.number("eps", eps), norm_style
         self._call()  # checks the tensors against each other
-        self._hint = None if calibration is None else self._sizes_in(calibration)
-        if self._hint is not None:
-            screen_store.recondition(weight, self._bits, self._hint)
         self._copy()
 
     def argmax(self, hidden: Tensor) -> Tensor:
@@ -80,15 +73,11 @@ class ScreenedHead:
 
     def _run(self, hidden: Tensor, *, survivors: bool) -> tuple[Tensor, ...]:
         checks.tensors(hidden=hidden)
-        device = self._tensors[0].device
         if not torch.compiler.is_compiling():
             screen_store.watch(self._tensors[0])
-        if self._hint is not None and self._hint.device != device:
-            self._hint = self._hint.to(device)
         return torch.ops.mtp.screened_argmax(
             hidden,
             *self._tensors,
-            self._hint,
             bits=self._bits,
             eps=self._eps,
             norm_style=self._norm_style,
@@ -106,24 +95,7 @@ class ScreenedHead:
 
     def _copy(self) -> LowBitCopy | None:
         screen_store.watch(self._tensors[0])
-        return screened_argmax.copy_for(self._call(), self._bits, self._hint)
-
-    @torch.no_grad()
-    def _sizes_in(self, calibration: Tensor) -> Tensor:
-        """Each channel's root mean square after the norm, leaving out what is not finite."""
-        weight = self._tensors[0]
-        checks.rows("calibration", calibration)
-        if calibration.shape[-1] != weight.shape[1] or calibration.numel() == 0:
-            raise ValueError(
-                f"calibration must have one or more rows of {weight.shape[1]} values to match "
-                f"weight, got shape {list(calibration.shape)}"
-            )
-        rows, norm = rms_norm.flatten_rows(calibration), self._call().norm
-        squares = weight.new_zeros(weight.shape[1], dtype=torch.float64)
-        for chunk in rows.split(_CALIBRATION_CHUNK_ROWS):
-            normed = norm._replace(input=chunk.to(weight.device, torch.float32)).reference()
-            squares += normed.double().square().nan_to_num(0, 0).sum(0)
-        return (squares / len(rows)).sqrt().float()
+        return screened_argmax.copy_for(self._call(), self._bits)
 
 
 def refresh_screens() -> None:

@@ -31,12 +31,6 @@ def test_few_rows_survive_and_guesses_are_right(device, name):
 
     guess = mtp_ops.ScreenedHead(head.weight, bits=4, **settings)
     assert (torch.cat([guess.argmax(x) for x in batches]) != expected).sum() <= TOKENS // 200
-    for calibration, part in (
-        (None, slice(TOKENS // 2)),
-        (head.calibration, slice(TOKENS // 2, None)),
-    ):
-        certain = mtp_ops.ScreenedHead(head.weight, calibration=calibration, **settings)
-        tokens = torch.cat([certain.argmax(x) for x in head.hidden[part].split(64)])
-        assert torch.equal(tokens, expected[part])
-        counts = certain.survivors(head.hidden[part][:64]).per_token
-        assert counts.median() < len(head.weight) / 1000
+    certain = mtp_ops.ScreenedHead(head.weight, **settings)
+    assert torch.equal(torch.cat([certain.argmax(x) for x in head.hidden.split(64)]), expected)
+    assert certain.survivors(head.hidden[:64]).per_token.median() < len(head.weight) / 1000

@@ -114,14 +114,6 @@ def test_a_cast_or_moved_weight_gets_a_new_copy_and_frees_the_old(device, use):
     assert old() is None
 
 
-def test_calibration_follows_a_moved_weight(device):
-    layer, hidden = layer_and_hidden("cpu")
-    head = ScreenedHead(layer.weight, calibration=hidden)
-    hint = copy_of(layer.weight).hint
-    head.argmax(hidden.to(layer.to(device, torch.float16).weight))
-    assert_same(copy_of(layer.weight).hint.cpu(), hint)
-
-
 def test_a_new_weight_at_an_old_address_is_not_replayed_with_the_old_copy(monkeypatch, device):
     if device == "cpu":
         simulated_graphs.install(monkeypatch)
@@ -282,14 +274,13 @@ def test_the_decoders_text_follows_writes_that_torch_does_not_count():
     assert texts[0] != texts[1] != texts[2]
 
 
-@pytest.mark.parametrize("rebuild", ["refresh", "write", "calibration", "first copy"])
+@pytest.mark.parametrize("rebuild", ["refresh", "write", "first copy"])
 def test_a_build_waits_for_a_capture_which_can_still_reach_its_copies(monkeypatch, builds, rebuild):
     layer, hidden = layer_and_hidden("cpu")
     head = ScreenedHead(layer.weight)
     jobs = {
         "refresh": head.refresh,
         "write": lambda: (layer.weight.detach().neg_(), head.argmax(hidden)),
-        "calibration": lambda: ScreenedHead(layer.weight, calibration=hidden),
         "first copy": lambda: ScreenedHead(layer.weight, bits=4),
     }
     lock, asked = torch_compat.compile_lock(), threading.Event()

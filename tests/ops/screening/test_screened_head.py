@@ -233,26 +233,24 @@ def test_a_masked_vocabulary_stays_masked_and_cheap(screening_device):
 @given(
     dtype=oracle.dtypes, leading=oracle.leading_shapes, width=oracle.widths | st.just(0),
     layout=oracle.layouts, weight_layout=oracle.weight_layouts, style=oracle.styles,
-    calibrated=st.booleans(), seed=oracle.seeds,
+    seed=oracle.seeds,
 )  # fmt: skip
 def test_any_shape_layout_and_path(
-    op_device, dtype, leading, width, layout, weight_layout, style, calibrated, seed
+    op_device, dtype, leading, width, layout, weight_layout, style, seed
 ):
     random = Random(seed, dtype, op_device)
     hidden = lay_out(random.normal(*leading, width), layout)
     weight = lay_out(random.normal(133, width), weight_layout)
     settings = {"bias": lay_out(random.normal(133), layout), "eps": 0.25, "norm_style": style}
     settings["norm_weight"] = lay_out(random.normal(width), layout)
-    calibration = random.normal(3, width).exp() if calibrated and width else None
-    head = ScreenedHead(weight, calibration=calibration, **settings)
+    head = ScreenedHead(weight, **settings)
     assert_same(head.argmax(hidden), mtp_ops.lm_head_argmax(hidden, weight, **settings))
     per_token, union = head.survivors(hidden)
     assert per_token.shape == leading
     assert (union > 0) == (per_token.numel() > 0)
 
 
-@pytest.mark.parametrize("source", ["norm_weight", "calibration"])
-def test_a_hint_about_outlier_channels_tightens_the_bound(source):
+def test_a_norm_weight_that_shows_outlier_channels_tightens_the_bound():
     hidden, weight = gaussian("cpu", 40)
     sizes = torch.ones_like(hidden[0]).index_fill_(0, torch.arange(4), 16)
 
@@ -261,13 +259,8 @@ def test_a_hint_about_outlier_channels_tightens_the_bound(source):
         return copy.row_terms[:, 1].mean() * (hidden * sizes * copy.column_scales).float().norm()
 
     unhinted = margin()
-    if source == "norm_weight":
-        weight = weight.clone()
-        ScreenedHead(weight, norm_weight=sizes)
-    else:
-        other = Random(1, hidden.dtype, "cpu").normal(9, 256) * sizes
-        other[0, 7] = NAN
-        ScreenedHead(weight, calibration=other)
+    weight = weight.clone()
+    ScreenedHead(weight, norm_weight=sizes)
     assert margin() < 0.8 * unhinted
 
 
@@ -336,10 +329,6 @@ def test_opcheck(device, bits, wanted):
         ({"norm_weight": torch.ones(7)}, ValueError, "norm_weight must have shape .* match weight"),
         ({"bias": torch.ones(5)}, ValueError, r"bias must have shape \[4\]"),
         ({"bias": torch.ones(4, device="meta")}, ValueError, "bias is on meta, but weight"),
-        ({"calibration": [1.0]}, TypeError, "calibration must be a tensor, got list"),
-        ({"calibration": torch.ones(2, 7)}, ValueError, r"calibration .* got shape \[2, 7\]"),
-        ({"calibration": torch.ones(0, 8)}, ValueError, "calibration must have one or more rows"),
-        ({"calibration": torch.ones(2, 8).long()}, TypeError, "calibration must have dtype"),
         ({"hidden": torch.ones(2, 7)}, ValueError, "to match hidden"),
         ({"hidden": torch.ones(2, 8).half()}, TypeError, "weight must have dtype torch.float16"),
         ({"hidden": [1.0]}, TypeError, "hidden must be a tensor, got list"),
