@@ -10,7 +10,7 @@ import torch
 import compile_passes
 import mtp_ops
 from compile_passes import options
-from mtp_ops.config import speculative as config
+from mtp_ops.config import other_engines
 from mtp_ops.hf import loading
 from mtp_ops.ops.gemm import rms_norm
 from mtp_ops.ops.topk import topk_plan
@@ -70,8 +70,8 @@ def lines():
     yield from (f"option {name}={getattr(options.Options, name)!r}" for name in options._OWN_NAMES)
     yield from (f"from_pretrained option {name}" for name in loading.HUB_OPTIONS)
     yield from (f"mode {name}" for name in options._MODES)
-    yield from (f"config alias {alias}={name}" for alias, name in config._ALIASES.items())
-    yield from (f"config key without effect {name}" for name in config._WITHOUT_EFFECT)
+    yield from (f"config alias {alias}={name}" for alias, name in other_engines.ALIASES.items())
+    yield from (f"config key without effect {name}" for name in other_engines.WITHOUT_EFFECT)
     yield from (f"norm_style {name}" for name in rms_norm.STYLES)
     yield from (f"{bindings.PATH_VARIABLE}={path}" for path in bindings.PATHS)
     yield from sorted(v for v in vars(topk_plan).values() if str(v).startswith("MTP_OPS_"))

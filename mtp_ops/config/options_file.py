@@ -1,169 +1,140 @@
-"""The ``speculative_config`` block of a YAML options file, and a few keys beside it."""
+"""Reads and writes the ``speculative_config`` block of a YAML options file, and keys beside it."""
 
-import codecs
+import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from mtp_ops.config import yaml_limits
+from mtp_ops.config.other_engines import ALIASES
 
-BLOCK = "speculative_config"
-# YAML 1.2 reads 6e-1 as a number; PyYAML wants a decimal point and a sign.
-_EXPONENT = (
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+$"),
-    "-+.0123456789",
-)
-# YAML 1.2 reads 010 as ten; PyYAML takes it for octal.
-_ZERO_PADDED = ("tag:yaml.org,2002:int", re.compile(r"^[-+]?0[0-9_]+$"), "-+0")
-# As Python's users write it. In quotes it can still be a folder's name.
-_NONE = ("tag:yaml.org,2002:null", re.compile(r"^[Nn]one$"), "Nn")
-_NUMBER_OR_FLAG = re.compile(r"-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?|true|false", re.IGNORECASE)
+_BLOCK = "speculative_config"
+# TensorRT-LLM has these at the top level.
+_BESIDE_BLOCK = ("enable_attention_dp", "enable_lm_head_tp_in_adp", "enable_lm_tp_in_adp")
+# These mean something else at the top level of vLLM's files.
+_GENERIC = ("model", "method")
+_MAX_BYTES, _MAX_VALUES = 1 << 20, 100_000
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]*")
+_FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_WORDS = {"true": True, "false": False, "none": None}
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        try:
-            return super().construct_object(node, deep)
-        except (AttributeError, LookupError, ValueError):  # from text that does not fit its tag
-            kind, line = node.tag.rpartition(":")[2], node.start_mark.line + 1
-            raise yaml.YAMLError(f"the value on line {line} is no valid {kind}") from None
+    """This is the pure Python loader, since deep nesting overflows the stack of libyaml's."""
+
+    def scan_to_next_token(self) -> None:
+        # JSON may be indented with tabs. As in libyaml, only YAML's indentation refuses them.
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
+            self.forward()
+            super().scan_to_next_token()
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
-        if _ZERO_PADDED[1].match(node.value):
-            return int(node.value.replace("_", ""))
-        return self.construct_yaml_int(node)
+        # PyYAML would take 010 for octal.
+        return int(node.value) if _INTEGER.fullmatch(node.value) else self.construct_yaml_int(node)
 
 
 class _Dumper(yaml.SafeDumper):
     pass
 
 
-_Loader.add_constructor(_ZERO_PADDED[0], _Loader.construct_integer)
-for _resolver in (_EXPONENT, _ZERO_PADDED, _NONE):
-    _Loader.add_implicit_resolver(*_resolver)
-    _Dumper.add_implicit_resolver(*_resolver)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+for _kind in (_Loader, _Dumper):  # a folder that is called None is written in quotes
+    _kind.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"[Nn]one$"), "Nn")
 
 
-def read(
-    path: str | os.PathLike[str],
-    outside: Sequence[str],
-    inside: Sequence[str],
-    text_keys: Sequence[str],
-) -> dict[str, Any]:
-    """The block's keys, and those of ``outside`` that stand at the top level.
+def read(path: str | os.PathLike[str], fields: Collection[str]) -> dict[str, Any]:
+    """Returns the block's settings and those beside it. ``fields`` must not stand outside it.
 
-    Other keys are only parsed, so their tags and values cannot get in the way. Keys of
-    ``inside`` are refused there. Quoted values of ``text_keys`` stay text.
+    The rest of the file is only parsed, so its tags and values cannot get in the way.
     """
-    try:
-        text = _text_of(path)
-        yaml_limits.check(text)
-        loader = _Loader(text)
-        found = _top_level(loader, [BLOCK, *outside, *inside])
-        blocks = found.pop(BLOCK)
-        if len(blocks) != 1:
-            raise ValueError(f"there must be one top-level {BLOCK} block, found {len(blocks)}")
-        if blocks[0].tag == _NONE[0] and blocks[0].value:
-            raise ValueError(f"{BLOCK} is {blocks[0].value}; for no drafts, give max_draft_len: 0")
-        if not isinstance(blocks[0], yaml.MappingNode):
-            raise ValueError(
-                f"{BLOCK} must be a block of keys, each indented with plain spaces and with one "
-                f"after its colon; see line {blocks[0].start_mark.line + 1}"
-            )
-        for key in inside:
-            if found[key]:
-                raise ValueError(f"{key} stands outside {BLOCK}; indent it")
-        for key, count in Counter(str(key.value) for key, _ in blocks[0].value).items():
-            if count > 1:
-                raise ValueError(f"{key} is given {count} times in {BLOCK}")
-        settings = loader.construct_document(blocks[0])
-        for key, nodes in found.items():
-            if (count := len(nodes) + (key in settings)) > 1:
-                raise ValueError(f"{key} is given {count} times")
-            if nodes:
-                settings[key] = loader.construct_document(nodes[0])
-    except yaml.YAMLError as error:
-        raise ValueError(f"this is not valid YAML: {error}") from None
-    return {
-        key: _checked_text(key, value) if key in text_keys else _as_meant(value)
-        for key, value in settings.items()
-    }
-
-
-def _text_of(path: str | os.PathLike[str]) -> str:
-    """Bytes in another encoding, and tabs that do not indent, should harm only what they are in."""
     with Path(path).expanduser().open("rb") as file:
-        data = file.read(yaml_limits.MAX_BYTES + 1)
-    if len(data) > yaml_limits.MAX_BYTES:
-        raise ValueError(f"the file is larger than {yaml_limits.MAX_SIZE}, so is no options file")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8", "replace")
-    text = re.sub(r"(?<![^\r\n])\ufeff+", "", text)  # joined files have a BOM for each part
-    if text.lstrip().startswith("{"):  # JSON, where nothing depends on indentation
-        return text.replace("\t", " ")
-    return re.sub(r"[^\r\n]+", lambda line: _without_inner_tabs(line[0]), text)
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ValueError("the file is larger than 1 MiB, so is no options file")
+    try:
+        loader = _Loader(data)
+        root = loader.get_single_node()
+        _check_size(root)
+        nodes = _our_nodes(loader, root, fields)
+    except yaml.YAMLError as error:
+        raise ValueError(f"this is not valid YAML in UTF-8 or UTF-16: {error}") from None
+    return {key: _value(loader, key, node) for key, node in nodes.items()}
 
 
-def _without_inner_tabs(line: str) -> str:
-    """YAML allows them as spaces, but PyYAML does not."""
-    content = line.lstrip(" \t")
-    indented = len(line) - len(content) if content and content[0] != "#" else 0
-    return line[:indented] + line[indented:].replace("\t", " ")
+def format_text(settings: dict[str, Any]) -> str:
+    document = {key: value for key, value in settings.items() if key in _BESIDE_BLOCK}
+    document[_BLOCK] = {key: value for key, value in settings.items() if key not in _BESIDE_BLOCK}
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False)
 
 
-def _checked_text(key: str, value: object) -> object:
+def _check_size(root: yaml.Node | None) -> None:
+    """A node counts each time that an alias leads to it, as it would in a merge or a message."""
+    nodes, characters = [root], 0
+    for node in nodes:
+        if isinstance(node, yaml.MappingNode):
+            nodes += itertools.chain.from_iterable(node.value)
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif node:
+            characters += len(node.value)
+        if len(nodes) > _MAX_VALUES or characters > _MAX_BYTES:
+            raise ValueError(
+                f"with aliases written out, the file has more than {_MAX_VALUES} values or 1 MiB"
+            )
+
+
+def _our_nodes(loader: _Loader, root: Any, fields: Collection[str]) -> dict[str, yaml.Node]:
+    top = _entries(loader, root, (_BLOCK, *_BESIDE_BLOCK))
+    if (block := top.get(_BLOCK)) is None:
+        raise ValueError(f"there is no top-level {_BLOCK} block")
+    if not isinstance(block, yaml.MappingNode):
+        raise ValueError(
+            f"{_BLOCK} must be a block of keys, each indented with plain spaces and with one after "
+            f"its colon; see line {block.start_mark.line + 1}. For no drafts, give max_draft_len: 0"
+        )
+    for start, _ in root.value:
+        # YAML takes these for part of the next key, which would then be passed over.
+        if str(start.value).startswith(("//", "/*", "\ufeff")) and not start.style:
+            line = start.start_mark.line + 1
+            raise ValueError(f"line {line} has a stray BOM, or a comment that needs a #")
+    nodes = _entries(loader, block)
+    for key, node in top.items():
+        if key in _BESIDE_BLOCK:
+            if key in nodes:
+                raise ValueError(f"{key} is given 2 times")
+            nodes[key] = node
+        elif key not in _GENERIC and ALIASES.get(key, key) in fields:
+            raise ValueError(f"{key} stands outside {_BLOCK}; indent it")
+    return nodes
+
+
+def _entries(loader: _Loader, node: Any, unique: Collection[str] | None = None) -> dict[str, Any]:
+    """Returns a mapping's nodes by key. No key may repeat or, given ``unique``, none of those."""
+    if not isinstance(node, yaml.MappingNode):
+        return {}
+    for key, count in Counter(str(key.value) for key, _ in node.value).items():
+        if count > 1 and (unique is None or key in unique):
+            raise ValueError(f"{key} is given {count} times")
+    loader.flatten_mapping(node)
+    return {str(key.value): value for key, value in node.value}
+
+
+def _value(loader: _Loader, key: str, node: yaml.Node) -> Any:
+    try:
+        value = loader.construct_document(node)
+    except Exception as error:  # PyYAML lets Python's own errors through
+        raise ValueError(f"the value of {key} is not valid YAML: {error}") from None
     if not isinstance(value, str):
         return value
-    if "\N{REPLACEMENT CHARACTER}" in value:
-        raise ValueError(f"{key} has bytes that are not UTF-8; save the file as UTF-8")
-    # JSON escapes some characters as two surrogates, which PyYAML leaves apart.
-    return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-
-
-def _as_meant(value: object) -> object:
-    """Templates put every value in quotes, and YAML reads Python's {1, 2} as keys alone."""
-    if value in ("None", "none"):
-        return None
-    if isinstance(value, dict) and value and all(each is None for each in value.values()):
-        return list(value)
-    if isinstance(value, str) and _NUMBER_OR_FLAG.fullmatch(value):
-        return _Loader(value.lower()).get_single_data()
-    return value
-
-
-def _top_level(loader: _Loader, names: list[str]) -> dict[str, list[yaml.Node]]:
-    """Each name's values, over all documents. One that is merged in yields to a document's own."""
-
-    def values(root: yaml.MappingNode, name: str) -> list[yaml.Node]:
-        return [value for key, value in root.value if key.value == name]
-
-    found: dict[str, list[yaml.Node]] = {name: [] for name in names}
-    while loader.check_node():
-        root = loader.get_node()
-        if isinstance(root, yaml.MappingNode):
-            _refuse_foreign_comments(root)
-            own = {name: values(root, name) for name in names}
-            loader.flatten_mapping(root)
-            for name in names:
-                found[name] += own[name] or values(root, name)[-1:]
-    return found
-
-
-def _refuse_foreign_comments(root: yaml.MappingNode) -> None:
-    """YAML takes one for the start of the next key, which would then be passed over."""
-    for key, _ in root.value:
-        if isinstance(key, yaml.ScalarNode) and not key.style and key.value[:2] in ("//", "/*"):
-            line = key.start_mark.line + 1
-            raise ValueError(f"line {line} has a comment with {key.value[:2]}; start it with #")
-
-
-def format_text(settings: dict[str, Any], outside: Sequence[str]) -> str:
-    document = {key: value for key, value in settings.items() if key in outside}
-    document[BLOCK] = {key: value for key, value in settings.items() if key not in outside}
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False)
+    if ALIASES.get(key, key) == "speculative_model":
+        # JSON escapes some characters as two surrogates, which PyYAML leaves apart.
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    # Templates put every value in quotes, and PyYAML takes 6e-1 for text.
+    if _INTEGER.fullmatch(value):
+        return int(value)
+    return float(value) if _FLOAT.fullmatch(value) else _WORDS.get(value.lower(), value)

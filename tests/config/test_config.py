@@ -36,8 +36,8 @@ def read(tmp_path, text, encoding="utf-8"):
     return SpeculativeConfig.from_yaml(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \t\n\t\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
     assert read(tmp_path, OPTIONS_FILE.replace("\n", ending), encoding) == EXPECTED
 
@@ -47,15 +47,15 @@ def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
     [
         "speculative_config:\n max_draft_len: 2",
         "speculative_config: {max_draft_len: 2, draft_screen: none, eagle_choices: None}",
-        "speculative_config:\n\t# a note\n max_draft_len:\t2\t# another",
+        "speculative_config:\n # a note\n max_draft_len:\t2\t# another",
         "speculative_config: {max_draft_len: '2', use_mtp_vanilla: 'False', relaxed_delta: '0e0'}",
         "%YAML 1.1\n---\n'speculative_config':\n  \"max_draft_len\": 2\n  draft_screen: ~\n...\n",
-        "---\n   speculative_config:\n      num_speculative_tokens: 2\n      method: Mtp\n---\n",
+        "---\n   speculative_config:\n      num_speculative_tokens: 2\n      method: Mtp\n",
         '{"speculative_config": {"max_draft_len": 2, "num_nextn_predict_layers": 2}}',
         '{\n\t"speculative_config": {\n\t\t"max_draft_len": 2\n\t}\n}\n',
         "speculative_config: {max_draft_len: 2, draft_screen:}",
         "speculative_config: {max_draft_len: 2, speculative_model: None}",
-        "\ufeffother: 1\r\n\ufeffspeculative_config: {max_draft_len: 2}",
+        '{"// a": "note", "other": 1, "other": 2, "speculative_config": {"max_draft_len": 2}}',
         "speculative_config: {max_draft_len: 2, decoding_type: MTP, method: mtp}",
         "base: &b {max_draft_len: 5}\nspeculative_config:\n  <<: *b\n  max_draft_len: 2",
         "base: &b {speculative_config: {max_draft_len: 2, mtp_eagle_one_model: true}}\n<<: *b",
@@ -84,7 +84,7 @@ def test_text_in_place_of_a_path():
 @pytest.mark.parametrize(
     ("block", "message"),
     [
-        ("null", "is null; for no drafts, give max_draft_len: 0"),
+        ("null", "For no drafts, give max_draft_len: 0"),
         ("{max_draft_length: 3}", "'max_draft_length'; did you mean 'max_draft_len'"),
         ("{relaxed_top_k: null}", "'relaxed_top_k'; did you mean 'relaxed_topk'"),
         (
@@ -103,10 +103,10 @@ def test_text_in_place_of_a_path():
         ("{decoding_type: Eagle3}", "'Eagle3' needs a speculative_model"),
         (
             "{eagle_choices: [[0, 0]]}",
-            r"eagle_choices has \[0, 0\], but its prefix \[0\] is missing",
+            r"eagle_choices .* has \[0, 0\], but its prefix \[0\] is missing",
         ),
-        ("{eagle_choices: [0, 1]}", r"eagle_choices\[0\] must be a list of integers"),
-        ("{eagle_choices: '[[0]'}", "eagle_choices must be a list such as"),
+        ("{eagle_choices: [0, 1]}", r"eagle_choices .*\[0\] must be a list of integers"),
+        ("{eagle_choices: '[[0]'}", "eagle_choices must be a tree such as"),
         ("{eagle_choices: []}", "eagle_choices must be from 1 to 64 deep"),
         ("{eagle_choices: [[64]]}", "ranks below 64"),
         ("{eagle_choices: [[0]], use_dynamic_tree: true}", "use_dynamic_tree must be off"),
@@ -130,12 +130,18 @@ def test_text_in_place_of_a_path():
         ("{use_mtp_vanilla: maybe}", "use_mtp_vanilla must be True or False"),
         ("{end_thinking_phase_token: 128798}", "must differ"),
         ("{speculative_model: !!python/name:os.getcwd ''}", "not valid YAML"),
-        ("{use_dynamic_tree: !!bool x}", "line 1 is no valid bool"),
-        ("{max_draft_len: !!int ''}", "line 1 is no valid int"),
-        ("{speculative_model: !!timestamp x}", "line 1 is no valid timestamp"),
-        ("{speculative_model: 2025-13-01}", "line 1 is no valid timestamp"),
-        ("{}\n/* one each */ enable_attention_dp: true", r"line 2 has a comment with /\*"),
-        ("{}\n// one each: enable_attention_dp", "line 2 has a comment with //"),
+        ("{use_dynamic_tree: !!bool x}", "use_dynamic_tree is not valid YAML"),
+        ("{max_draft_len: !!int ''}", "max_draft_len is not valid YAML"),
+        ("{speculative_model: !!timestamp x}", "speculative_model is not valid YAML"),
+        ("{speculative_model: 2025-13-01}", "speculative_model is not valid YAML"),
+        ("{}\n/* one each */ enable_attention_dp: true", "a comment that needs a #"),
+        ("{}\n// one each: enable_attention_dp", "a comment that needs a #"),
+        ("{}\n\ufeffenable_attention_dp: true", "stray BOM"),
+        ("{}\nspeculative_config: {}", "speculative_config is given 2 times"),
+        ("{}\n---\nenable_attention_dp: true", "expected a single document"),
+        ("{eagle3_layers_to_capture: {9, 1}}", "must be a list of layers"),
+        ("{draft_screen: int2}", "draft_screen must be 'int8' or 'int4', or left out, got 'int2'"),
+        ("\n decoding_type: MTP\n\tmax_draft_len: 3", "(?s)not valid YAML.*line 3"),
         ("\nmax_draft_len: 3", "must be a block of keys"),
         ("\n max_draft_len:3", "after its colon; see line 2"),
         ("\n decoding_type: MTP\nmax_draft_len: 5", "max_draft_len stands outside"),
@@ -167,31 +173,25 @@ def test_the_size_of_a_tree(tmp_path, block, depth, nodes):
 DOUBLING = "a0: &a0 {x: 1}\n" + "".join(
     f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)
 )
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("#" * 2**20 + "\nspeculative_config: {}", "larger than 1 MiB"),
-        ("other: " + "[" * 50000, "line 1 is nested more than 64 deep"),
-        (DOUBLING + "speculative_config: *a60", "more than 100000 values"),
-        (f"a: &a {'x' * 2**18}\nb: [*a, *a, *a, *a]", "larger than 1 MiB, with aliases"),
-        ("a: {b:}\n" + DOUBLING, "more than 100000 values"),
-        ("speculative_config: *a", "(?s)not valid YAML.*undefined alias"),
-        ("speculative_config: &a {<<: *a}", "alias on line 1 lies inside its own anchor"),
-        ("speculative_config: {speculative_model: café}", "speculative_model .* not UTF-8"),
-    ],
-    ids=[
-        "size",
-        "nesting",
-        "aliases",
-        "long aliases",
-        "past libyaml",
-        "no anchor",
-        "cycle",
-        "encoding",
-    ],
+# Each anchor is shallow enough to parse, but holds the one before it.
+TOWER = "a0: &a0 1\n" + "".join(
+    f"a{i + 1}: &a{i + 1} {'[' * 100}*a{i}{']' * 100}\n" for i in range(30)
 )
+HOSTILE = {
+    "size": ("#" * 2**20 + "\nspeculative_config: {}", "larger than 1 MiB"),
+    "nesting": ("other: " + "[" * 50000, "nested too deep"),
+    "nested aliases": (TOWER + "speculative_config: {max_draft_len: *a30}", "deep|an integer"),
+    "aliases": (DOUBLING + "speculative_config: *a60", "aliases written out"),
+    "long aliases": (f"a: &a {'x' * 2**18}\nb: [*a, *a, *a, *a]", "aliases written out"),
+    "no anchor": ("speculative_config: *a", "(?s)not valid YAML.*undefined alias"),
+    "cycle": ("speculative_config: &a {<<: *a}", "aliases written out"),
+    "wide cycle": (f"speculative_config: &a [{'*a, ' * 5000}]", "aliases written out"),
+    "encoding": ("speculative_config: {speculative_model: café}", "not valid YAML in UTF-8"),
+    "encoding of a comment": ("speculative_config: {} # café!", "not valid YAML in UTF-8"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), HOSTILE.values(), ids=HOSTILE)
 def test_limits(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text, "cp1252")
@@ -205,11 +205,6 @@ def test_a_long_run_of_digits_is_read(tmp_path, start):
     assert config.speculative_model == text
 
 
-def test_layers_may_be_written_as_a_set(tmp_path):
-    config = read(tmp_path, "speculative_config: {eagle3_layers_to_capture: {9, 1, 4}}")
-    assert config.eagle3_layers_to_capture == (1, 4, 9)
-
-
 def test_the_largest_tree_is_within_the_limits(tmp_path):
     choices = [[0] * depth for depth in range(1, 49)]
     choices += [[0] * 48 + [rank] + [0] * below for rank in range(61) for below in range(16)]
@@ -219,7 +214,7 @@ def test_the_largest_tree_is_within_the_limits(tmp_path):
 
 @pytest.mark.parametrize("text", ["", "- a list", "speculative_cfg: {}"])
 def test_the_block_must_be_there(tmp_path, text):
-    with pytest.raises(ValueError, match="one top-level speculative_config block, found 0"):
+    with pytest.raises(ValueError, match="no top-level speculative_config block"):
         read(tmp_path, text)
 
 
