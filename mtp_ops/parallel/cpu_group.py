@@ -21,8 +21,10 @@ _FAILED = "failed"
 
 
 class CpuGroup:
-    """The ranks of a group; with none, this process alone. Messages have a gloo channel of their
-    own, so ranks that are out of step find out, and do not read each other's tensors as text.
+    """Passes messages between a group's ranks. Without a group, this process is the only rank.
+
+    Messages have a gloo channel of their own, so ranks that are out of step find out, and do not
+    read each other's tensors as text.
     """
 
     def __init__(self, group: ProcessGroup | None = None) -> None:
@@ -34,7 +36,7 @@ class CpuGroup:
                 self._channel = torch_compat.gloo_channel(group, "mtp_ops", self._timeout)
 
     def exchange(self, stage: str, value: Any) -> list[Any]:
-        """Every rank's value, through JSON. ``stage`` says what the ranks should be doing."""
+        """Returns every rank's value, through JSON. ``stage`` says what all should be doing."""
         if self.size == 1:
             return [value]
         if self._broken_by:
@@ -55,7 +57,7 @@ class CpuGroup:
         return [content for _, content in messages]
 
     def most(self, stage: str, *numbers: int) -> list[int]:
-        """The largest of each over the ranks."""
+        """Returns the largest of each number over the ranks."""
         return [max(each) for each in zip(*self.exchange(stage, numbers), strict=True)]
 
     def agree(self, stage: str, settings: Mapping[str, Any]) -> None:
@@ -72,7 +74,7 @@ class CpuGroup:
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """For work with no collective in it. The others raise at the exchange that must follow."""
+        """Wraps work with no collective. If it fails, the others raise at their next exchange."""
         try:
             yield
         except Exception as error:
@@ -102,6 +104,8 @@ class CpuGroup:
             time.sleep(0)
 
     def _gather(self, stage: str, value: Any) -> list[Any]:
+        # all_gather_object always takes two rounds, and over twice as long, in every step. On a
+        # channel that torch has not registered, it also reports a dead rank as a ValueError.
         text = json.dumps([stage, value], default=repr).encode()
         message = len(text).to_bytes(_LENGTH_BYTES, "little") + text
         with self._reaching(stage):
