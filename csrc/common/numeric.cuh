@@ -36,6 +36,10 @@ struct alignas(sizeof(T) * kSize < kVectorBytes ? sizeof(T) * kSize : kVectorByt
   }
 };
 
+// Four 32-bit values fill a vector.
+constexpr int kQuad = kVectorSize<float>;
+using Quad = Pack<float, kQuad>;
+
 template <typename Int>
 __host__ __device__ constexpr Int ceil_div(Int value, Int divisor) {
   return value / divisor + (value % divisor != 0);

@@ -1,6 +1,5 @@
 // Packs the drafter's first pass: a context's rows, and each generation request's accepted path.
-#include <cub/block/block_scan.cuh>
-
+#include "drafting/row_offsets.cuh"
 #include "tree/links.cuh"
 
 namespace mtp {
@@ -19,29 +18,20 @@ struct Extent {
 
 // By the whole block, so that one launch is enough. Past the last request come the unused rows.
 __device__ Extent find_extent(const DraftInputs& p, int64_t wanted) {
-  using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage sources, firsts;
+  __shared__ RowOffsets<kThreads>::Storage storage[2];
   __shared__ Extent found;
-  const int64_t rows = p.input_ids.rows;
-  int64_t earlier_sources = 0, earlier_rows = 0;
+  RowOffsets<kThreads> sources(storage[0]), firsts(storage[1]);
   for (int64_t base = 0; base <= wanted; base += kThreads) {
     const int64_t request = base + threadIdx.x;
     Extent own{};
-    int64_t accepted = 0, total;
-    if (request < p.seq_lens.rows) {
-      accepted = read(p.accepted.counts, request);
-      own.length = min(max(read(p.seq_lens, request), int64_t{0}), rows + 1);
-    }
-    Scan(sources).ExclusiveSum(own.length, own.source, total);
-    own.source += earlier_sources;
-    earlier_sources += total;
-    if (own.source + own.length <= rows) {
+    const int64_t accepted = request < p.seq_lens.rows ? read(p.accepted.counts, request) : 0;
+    own.length = packed_length(p.seq_lens, request);
+    own.source = sources.next(own.length);
+    if (own.source + own.length <= p.input_ids.rows) {
       const bool fits = within(accepted - 1, min(own.length, p.accepted.tokens.columns));
       own.count = request < p.contexts ? own.length : (fits ? accepted : 0);
     }
-    Scan(firsts).ExclusiveSum(own.count, own.first, total);
-    own.first += earlier_rows;
-    earlier_rows += total;
+    own.first = firsts.next(own.count);
     if (request == wanted) found = own;
     __syncthreads();
   }

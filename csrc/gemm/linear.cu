@@ -10,7 +10,7 @@ namespace mtp {
 namespace {
 
 constexpr int kMaxSplits = 8;
-constexpr int kQuad = 4;  // rows of one token that a thread finishes together
+// A thread finishes a quad of one token's rows together.
 constexpr int kGroupQuads = kGroupRows / kQuad;
 
 template <typename T>
@@ -31,8 +31,7 @@ struct ProjectionParams {
 #if __CUDA_ARCH__ >= 900
 // Of the same place in each block's shared memory.
 template <int kBlocks>
-__device__ Pack<float, kQuad> sum_across_cluster(const float* own) {
-  using Quad = Pack<float, kQuad>;
+__device__ Quad sum_across_cluster(const float* own) {
   Quad parts[kBlocks];
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
@@ -109,8 +108,6 @@ class ProjectionEpilogue {
   }
 
  private:
-  using Quad = Pack<float, kQuad>;
-
   // The padding spreads a warp's stores over all banks.
   __host__ __device__ static int pitch(const Tiling& tiling) {
     return tiling.groups * kGroupRows + kQuad;

@@ -59,8 +59,6 @@ class alignas(kVectorBytes) Histogram {
   }
 
  private:
-  static constexpr int kQuad = 4;
-
   // Each lane starts at another quad, and so in other banks.
   __device__ int group_sum() const {
     constexpr int kQuads = kWarpSize / kQuad;
