@@ -43,7 +43,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .def(py::init<Ids, Ids, Ids, Ids, Address, Ids, Ids>());
   py::class_<Heads>(module, "Heads").def(py::init<Address, int64_t, int64_t>());
   py::class_<Attention>(module, "Attention")
-      .def(py::init<Heads, int64_t, Heads, Heads, int64_t, int, int, int, Ids, Ids, int64_t, float,
+      .def(py::init<Heads, int64_t, Heads, Heads, int, int, int, int, Ids, int, Ids, int, float,
                     Address>());
   py::class_<TreeMask>(module, "TreeMask").def(py::init<Address, int64_t, int64_t, int, Ids>());
   py::class_<Typical>(module, "Typical").def(py::init<Address, float, Address, float>());

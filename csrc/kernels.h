@@ -224,13 +224,14 @@ struct Attention {
   int64_t request_stride;  // of the query
   Heads keys;
   Heads values;
-  int64_t entries;  // in the cache
+  int entries;  // in the cache, from 1 to 2^30
   int query_heads;
   int kv_heads;
   int dim;
-  Ids starts;     // [requests]
-  Ids positions;  // [requests, tokens]
-  int64_t max_length;
+  Ids places;      // a block table [requests, W], or each request's first entry
+  int block_size;  // 0 without a block table
+  Ids positions;   // [requests, tokens]
+  int max_length;  // at most W * block_size with a block table
   float scale;
   Address output;  // [requests, tokens, query heads, dim]
 };

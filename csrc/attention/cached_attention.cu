@@ -2,6 +2,8 @@
 // of one tensor-core tile, so K and V are read once. They go from memory straight into the
 // registers that mma wants: a dot product does not mind the order of its terms, so each lane takes
 // whichever 16 bytes are adjacent.
+#include <algorithm>
+
 #include "common/ids.cuh"
 #include "common/mma.cuh"
 #include "common/warp.cuh"
@@ -9,16 +11,43 @@
 namespace mtp {
 namespace {
 
-// The first three are mirrored in mtp_ops/ops/attention/cached_attention.py.
+// The first four are mirrored in mtp_ops/ops/attention/cached_attention.py.
 constexpr int kTileRows = 16;
 constexpr int kWarps = 4;
 constexpr int kMaxSplits = 32;
 constexpr int kChunkKeys = 16;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kResidentBlocks = 2;
-constexpr int kQuad = 4;  // lanes that share a row of a tile, and floats that move together
-constexpr int kRun = 8;   // 16-bit values in one load
+constexpr int kRowLanes = 4;          // lanes that share a row of a tile
+constexpr int kRun = 8;               // 16-bit values in one load
 constexpr int kThreadParts = kWarps;  // partial results that one thread merges
+
+// The block table as 32-bit words, with all that the host can work out beforehand. Starts are a
+// table of one column, whose cells count entries and whose blocks never end.
+struct Table {
+  const int32_t* words;
+  int64_t row_stride;
+  int64_t column_stride;
+  int high_word;  // of a cell: 1 in an int64, and 0 in an int32
+  int last_column;
+  int column_shift;  // from a position to its column
+  int cell_shift;    // from a cell to its first entry
+  uint32_t beyond;   // a cell that lies past the cache
+};
+
+Table table_of(const Attention& a) {
+  constexpr int kEndless = 31;
+  const Ids& cells = a.places;
+  const int shift = a.block_size ? cuda::std::countr_zero<uint32_t>(a.block_size) : 0;
+  return {pointer<int32_t>(cells.data),
+          cells.row_stride << cells.is_int64,
+          cells.column_stride << cells.is_int64,
+          cells.is_int64,
+          static_cast<int>(std::min<int64_t>(cells.columns - 1, a.max_length)),
+          a.block_size ? shift : kEndless,
+          shift,
+          static_cast<uint32_t>(a.entries >> shift) + 1};
+}
 
 struct AttentionParams {
   Attention attention;
@@ -29,6 +58,7 @@ struct AttentionParams {
   float* partial_sums;    // [query rows, splits, dim]
   float2* partial_stats;  // [query rows, splits]: the top score and the sum of weights
   TreeMask tree;
+  Table table;
 
   __device__ int64_t query_row(int64_t request, int token, int head) const {
     return (request * attention.positions.columns + token) * attention.query_heads + head;
@@ -59,6 +89,7 @@ struct TreeRow {
   static constexpr int kWordBits = 32;
   const uint32_t* bits;
   int first;
+  uint32_t held[2];
 
   TreeRow() = default;
   __device__ TreeRow(const AttentionParams& p, int64_t request, int token) {
@@ -68,11 +99,66 @@ struct TreeRow {
     first = min(max(read(p.tree.firsts, request), -kFar), kFar);
   }
 
-  // Bit i is set if the mask shows entry `key` + i.
+  // Rounded down, also below zero.
+  __device__ int word_of(int key) const { return (key - first) >> 5; }
+
+  // The words that cover a chunk. Outside the mask, any word will do.
+  __device__ void load(int key, int words) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) held[i] = bits[min(max(word_of(key) + i, 0), words - 1)];
+  }
+
+  // Bit i is set if the mask shows entry `key` + i. That chunk's words must have been loaded.
   __device__ uint32_t shown_from(int key, int words) const {
-    const int column = key - first, index = column >> 5;  // rounded down, also below zero
-    const auto word = [&](int i) { return i < 0 ? ~0u : (i < words ? bits[i] : 0); };
-    return __funnelshift_r(word(index), word(index + 1), column & (kWordBits - 1));
+    const auto word = [&](int i) {
+      const int index = word_of(key) + i;
+      return index < 0 ? ~0u : (index < words ? held[i] : 0);
+    };
+    return __funnelshift_r(word(0), word(1), (key - first) & (kWordBits - 1));
+  }
+};
+
+// The entries that hold a chunk of keys. Past `last`, that one is read again: later entries may
+// hold NaN, or lie outside the cache.
+struct Chunk {
+  int first;
+  int last;
+
+  __device__ int entry(int key) const { return min(first + key, last); }
+};
+
+// The table's cell for a position. It is held as the words that were loaded, since widening an
+// int32 would wait for the load.
+struct Cell {
+  int32_t low;
+  int32_t high;
+
+  __device__ Cell(const Table& table, int64_t request, int position) {
+    const int column = min(position >> table.column_shift, table.last_column);
+    const int32_t* words = table.words + request * table.row_stride + column * table.column_stride;
+    low = words[0];
+    high = words[table.high_word];
+  }
+
+  // Its block's first entry, held between 0 and a little past the cache.
+  __device__ uint32_t start(const Table& table) const {
+    const uint32_t value = table.high_word * high ? ~0u : low;
+    return high < 0 ? 0 : min(value, table.beyond) << table.cell_shift;
+  }
+
+  // How many positions the request has. Any of its cells can tell.
+  __device__ int room(const AttentionParams& p) const {
+    const Attention& a = p.attention;
+    const int after_start = high < 0 ? 0 : a.entries - start(p.table);
+    return min(a.max_length, a.block_size ? a.max_length : after_start);
+  }
+
+  // Chunks are aligned and no larger than a block, so a chunk's entries are adjacent.
+  __device__ Chunk chunk(const AttentionParams& p, int position, int last_position) const {
+    const uint32_t offset = position & ((1u << p.table.column_shift) - 1);
+    const int last_entry = p.attention.entries - 1;
+    const int first = min(start(p.table) + offset, static_cast<uint32_t>(last_entry));
+    return {first, min(first + (last_position - position), last_entry)};
   }
 };
 
@@ -82,8 +168,8 @@ __device__ float finite_or_zero(float top) { return top == -INFINITY ? 0.0f : to
 // One warp's running softmax over the chunks of keys that it is given. A lane holds two rows.
 template <typename T, int kDim>
 struct WarpAttention {
-  static constexpr int kKeyLoads = kDim / (kQuad * kRun);
-  static constexpr int kValueLoads = kDim / (kWarpSize / kQuad * kRun);
+  static constexpr int kKeyLoads = kDim / (kRowLanes * kRun);
+  static constexpr int kValueLoads = kDim / (kWarpSize / kRowLanes * kRun);
 
   uint4 queries[2][kKeyLoads] = {};
   uint4 keys[2][kKeyLoads];
@@ -93,33 +179,30 @@ struct WarpAttention {
   float masses[2] = {};
   int lengths[2] = {};
 
-  __device__ static int row(int half) { return lane() / kQuad + half * 8; }
+  __device__ static int row(int half) { return lane() / kRowLanes + half * 8; }
   // Of the four keys in a chunk whose weights this lane holds.
-  __device__ static int held_key(int i) { return lane() % kQuad * 2 + i % 2 + i / 2 * 8; }
+  __device__ static int held_key(int i) { return lane() % kRowLanes * 2 + i % 2 + i / 2 * 8; }
 
   __device__ static void load_runs(const T* source, uint4 (&runs)[kKeyLoads]) {
 #pragma unroll
     for (int i = 0; i < kKeyLoads; ++i) {
-      runs[i] = reinterpret_cast<const uint4*>(source)[i * kQuad + lane() % kQuad];
+      runs[i] = reinterpret_cast<const uint4*>(source)[i * kRowLanes + lane() % kRowLanes];
     }
   }
 
-  // Past the last key, that one is read again: later entries may hold NaN, or lie outside the
-  // cache.
-  __device__ void load_keys(const T* head, int64_t stride, int first, int last) {
+  __device__ void load_keys(const T* head, int64_t stride, const Chunk& chunk) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      load_runs(head + min(first + row(half), last) * stride, keys[half]);
+      load_runs(head + chunk.entry(row(half)) * stride, keys[half]);
   }
 
-  __device__ void load_values(const T* head, int64_t stride, int first, int last) {
+  __device__ void load_values(const T* head, int64_t stride, const Chunk& chunk) {
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
-      const auto* runs =
-          reinterpret_cast<const uint4*>(head + min(first + held_key(key), last) * stride);
+      const auto* runs = reinterpret_cast<const uint4*>(head + chunk.entry(held_key(key)) * stride);
 #pragma unroll
       for (int i = 0; i < kValueLoads; ++i)
-        values[key][i] = runs[i * kWarpSize / kQuad + lane() / kQuad];
+        values[key][i] = runs[i * kWarpSize / kRowLanes + lane() / kRowLanes];
     }
   }
 
@@ -150,7 +233,7 @@ struct WarpAttention {
         held[i] = first + held_key(i) < lengths[half] && !hidden ? score : -INFINITY;
         top = max(top, held[i]);
       }
-      top = warp_max<kQuad>(top);
+      top = warp_max<kRowLanes>(top);
       const float fade = fast_exp2(tops[half] - finite_or_zero(top));
       tops[half] = top;
       masses[half] *= fade;
@@ -199,14 +282,12 @@ struct WarpAttention {
 #pragma unroll
         for (int element = 0; element < kRun; ++element)
           run.set(element, sums[i][element][half * 2 + column]);
-        reinterpret_cast<Pack<float, kRun>*>(destination)[i * 8 + lane() % kQuad * 2 + column] =
+        reinterpret_cast<Pack<float, kRun>*>(destination)[i * 8 + lane() % kRowLanes * 2 + column] =
             run;
       }
     }
   }
 };
-
-using Quad = Pack<float, kQuad>;
 
 // Merges a row's partial results, of which each of kTeam adjacent lanes holds kThreadParts.
 template <int kTeam>
@@ -269,6 +350,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   // Load the queries, and find how many keys each may see. A row past the last token repeats that
   // one, so that no branch keeps these loads from being in flight together.
   Warp state;
+  int first = (blockIdx.y * kWarps + warp) * kChunkKeys;
+  Cell cell(p.table, tile.request, first);
   int tokens[2];
   int64_t positions[2];
 #pragma unroll
@@ -280,27 +363,37 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                     state.queries[half]);
     positions[half] = read(a.positions, tile.request, tokens[half]);
   }
-  const int64_t start = read(a.starts, tile.request);
   const auto tree_row = [&](int token) {
     return kTree ? TreeRow(p, tile.request, token) : TreeRow();
   };
-  const TreeRow tree[2] = {tree_row(tokens[0]), tree_row(tokens[1])};
-  const int64_t room = start < 0 ? 0 : min(a.max_length, a.entries - start);
+  TreeRow tree[2] = {tree_row(tokens[0]), tree_row(tokens[1])};
+  const int room = cell.room(p);
 #pragma unroll
   for (int half = 0; half < 2; ++half)
     state.lengths[half] = within(positions[half], room) ? positions[half] + 1 : 0;
   const int last = __reduce_max_sync(kFullWarp, max(state.lengths[0], state.lengths[1])) - 1;
 
-  // Each chunk's loads are issued as soon as their registers are free.
-  const T* keys =
-      pointer<T>(a.keys.data) + start * a.keys.token_stride + tile.kv_head * a.keys.head_stride;
-  const T* values = pointer<T>(a.values.data) + start * a.values.token_stride +
-                    tile.kv_head * a.values.head_stride;
+  // Each chunk's loads are issued as soon as their registers are free. Its mask and the next
+  // chunk's cell come with its values, so that neither adds a wait.
+  const T* keys = pointer<T>(a.keys.data) + tile.kv_head * a.keys.head_stride;
+  const T* values = pointer<T>(a.values.data) + tile.kv_head * a.values.head_stride;
   const int step = p.splits * kWarps * kChunkKeys;
-  int first = (blockIdx.y * kWarps + warp) * kChunkKeys;
+  Chunk chunk;
+  const auto load_keys = [&](int position) {
+    chunk = cell.chunk(p, position, last);
+    state.load_keys(keys, a.keys.token_stride, chunk);
+  };
+  const auto load_the_rest = [&](int position) {
+    state.load_values(values, a.values.token_stride, chunk);
+    __syncwarp();  // Otherwise the compiler puts the small loads, and their arithmetic, first.
+    if constexpr (kTree) {
+      for (TreeRow& row : tree) row.load(position, p.tree.words);
+    }
+    cell = Cell(p.table, tile.request, position + step);
+  };
   if (first <= last) {
-    state.load_keys(keys, a.keys.token_stride, first, last);
-    state.load_values(values, a.values.token_stride, first, last);
+    load_keys(first);
+    load_the_rest(first);
   }
   for (; first <= last; first += step) {
     float scores[2][4] = {};
@@ -308,18 +401,18 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const uint32_t shown[2] = {kTree ? tree[0].shown_from(first, p.tree.words) : ~0u,
                                kTree ? tree[1].shown_from(first, p.tree.words) : ~0u};
     state.score(scores);
-    if (first + step <= last) state.load_keys(keys, a.keys.token_stride, first + step, last);
+    if (first + step <= last) load_keys(first + step);
     state.weigh(scores, first, shown, a.scale * kLog2E, weights);
     state.accumulate(weights);
-    if (first + step <= last) state.load_values(values, a.values.token_stride, first + step, last);
+    if (first + step <= last) load_the_rest(first + step);
   }
 
   // Merge the warps, with some adjacent threads for each row.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     state.store_row(half, warp_sums[warp][Warp::row(half)]);
-    const float mass = warp_sum<kQuad>(state.masses[half]);
-    if (lane() % kQuad == 0) warp_stats[warp][Warp::row(half)] = {state.tops[half], mass};
+    const float mass = warp_sum<kRowLanes>(state.masses[half]);
+    if (lane() % kRowLanes == 0) warp_stats[warp][Warp::row(half)] = {state.tops[half], mass};
   }
   __syncthreads();
   constexpr int kRowThreads = kThreads / kTileRows;
@@ -401,6 +494,9 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
   require(dtype != DType::kFloat32 && (attention.dim == 64 || attention.dim == 128) &&
               splits <= kMaxSplits,
           "cached_attention takes 16-bit heads of 64 or 128 values, and at most 32 splits");
+  const uint32_t block_size = attention.block_size;
+  require(!block_size || (cuda::std::has_single_bit(block_size) && block_size >= kChunkKeys),
+          "cached_attention takes blocks whose size is a power of two, from 16");
   const int group = attention.query_heads / attention.kv_heads;
   const int row_tiles = ceil_div<int64_t>(attention.positions.columns * group, kTileRows);
   const int64_t rows =
@@ -409,6 +505,7 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
   params.partial_stats =
       reinterpret_cast<float2*>(params.partial_sums + rows * splits * attention.dim);
   params.tree = tree;
+  params.table = table_of(attention);
   const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
   dispatch_dtype(dtype, [&](auto element) {
     using T = decltype(element);

@@ -89,13 +89,13 @@ struct DraftInputs {
 
 void draft_inputs(const Queue& queue, const DraftInputs& inputs);
 
-// [slots, capacity, heads, units], with strides in bytes.
+// [blocks, block size, heads, units], with strides in bytes. A slot is a request's only block.
 struct CacheLayout {
-  int64_t slots;
-  int64_t capacity;
+  int64_t blocks;
+  int64_t block_size;
   int64_t heads;
   int64_t units;
-  int64_t slot_stride;
+  int64_t block_stride;
   int64_t entry_stride;
   int64_t head_stride;
   int64_t unit_stride;
@@ -103,7 +103,7 @@ struct CacheLayout {
 };
 
 void cache_compact(const Queue& queue, const std::vector<Address>& caches,
-                   const std::vector<CacheLayout>& layouts, const Ids& slots, const Ids& past_lens,
+                   const std::vector<CacheLayout>& layouts, const Ids& table, const Ids& past_lens,
                    const Ids& nodes);
 
 }  // namespace mtp

@@ -123,10 +123,8 @@ def _layout(cache: Tensor) -> Any:
 
 
 def _kernel(call: _Call) -> None:
-    if call.slots.dim() == 2:
-        return _reference(call)
     caches = _distinct(call.caches)
-    if not caches or not call.nodes.numel():
+    if not caches or not call.nodes.numel() or not call.slots.numel():
         return
     addresses, layouts = [cache.data_ptr() for cache in caches], list(map(_layout, caches))
     with bindings.launching(call.slots) as queue:

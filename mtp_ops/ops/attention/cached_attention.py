@@ -12,6 +12,7 @@ from mtp_ops.runtime.sizes import ceil_div
 # These mirror csrc/attention/cached_attention.cu.
 _HEAD_SIZES = (64, 128)
 _TILE_ROWS = 16
+_CHUNK_KEYS = 16
 _BLOCK_KEYS = 64
 _MAX_SPLITS = 32
 _RESIDENT_BLOCKS = 2
@@ -271,12 +272,24 @@ def _native_tree(tree: TreeMask | None) -> Any:
     )
 
 
+def _fits_the_kernel(call: _Call) -> bool:
+    query, block_size = call.query, call.block_size
+    return (
+        query.element_size() == 2
+        and query.shape[3] in _HEAD_SIZES
+        and (block_size is None or (block_size >= _CHUNK_KEYS and block_size.bit_count() == 1))
+        and len(call.keys) <= checks.MAX_SIZE
+        and _has_vector_rows(call.keys)
+        and _has_vector_rows(call.values)
+    )
+
+
 def _kernel(call: _Call) -> Tensor:
     query, keys, values = call.query, call.keys, call.values
     requests, tokens, heads, size = query.shape
     entries, kv_heads, _ = keys.shape
-    compiled = query.element_size() == 2 and size in _HEAD_SIZES and call.block_size is None
-    if not (compiled and query.numel() and _has_vector_rows(keys) and _has_vector_rows(values)):
+    limit = _length_limit(call)
+    if not (query.numel() and limit and _fits_the_kernel(call)):
         return _reference(call)
     if not _has_vector_rows(query):
         query = query.clone(memory_format=torch.contiguous_format)
@@ -285,14 +298,15 @@ def _kernel(call: _Call) -> Tensor:
         tree = tree._replace(bits=tree.bits.contiguous())
 
     tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
-    splits = _splits(bindings.device_of(query), tiles, call.max_length)
+    splits = _splits(bindings.device_of(query), tiles, limit)
     output = _fake(call)
     partial_rows = requests * tokens * heads * splits if splits > 1 else 0
     scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)
     attention = bindings.extension.Attention(
         _heads(query), query.stride(0), _heads(keys), _heads(values), entries,
-        heads, kv_heads, size, bindings.ids(call.places), bindings.ids(call.positions),
-        call.max_length, size**-0.5 if call.scale is None else call.scale, output.data_ptr(),
+        heads, kv_heads, size, bindings.ids(call.places), call.block_size or 0,
+        bindings.ids(call.positions), limit, size**-0.5 if call.scale is None else call.scale,
+        output.data_ptr(),
     )  # fmt: skip
     with bindings.launching(query) as queue:
         bindings.extension.cached_attention(

@@ -89,6 +89,18 @@ def test_a_path_crosses_blocks(device):
     assert cache.tolist() == [[2, 5, 2, 3], [4, 5, 6, 7], [8, 9, 10, 1]]
 
 
+def test_padding_rows_that_share_block_0_move_nothing(device):
+    cache = torch.arange(48.0, device=device).view(3, 16)
+    expected = cache.clone()
+    expected[1, 0] = cache[1, 2]
+    table = torch.zeros(4, 64, dtype=torch.int32, device=device)
+    table[0, :2] = torch.tensor([2, 1])
+    pasts = torch.tensor([15, 0, 0, 0], device=device)
+    nodes = torch.tensor([[0, 3]] + [[0, -1]] * 3, device=device)
+    mtp_ops.cache_compact(cache, table, pasts, nodes)
+    assert torch.equal(cache, expected)
+
+
 def compact_path(caches, requests, device):
     slots = torch.arange(requests, device=device)
     nodes = torch.tensor([0, 2, 255, -1], device=device).expand(requests, 4)

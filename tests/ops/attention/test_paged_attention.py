@@ -98,6 +98,23 @@ def test_warps_that_take_several_chunks(device, lengths, block_size):
     check(device, *scattered(oracle.Random(0, torch.bfloat16, "cpu"), lengths, 4, block_size))
 
 
+@pytest.mark.parametrize("padding_position", [0, -1])
+@pytest.mark.parametrize("tree", [False, True])
+def test_a_padded_batch_with_a_wide_table(device, padding_position, tree):
+    """As in a captured step, padding rows and unused cells all point at block 0."""
+    random = oracle.Random(0, torch.bfloat16, "cpu")
+    query, keys, values, own, _, own_positions = scattered(random, [30, 500, 0], 4, 16, size=128)
+    table, positions = torch.zeros(8, 512, dtype=torch.int32), torch.full((8, 4), padding_position)
+    used = torch.arange(own.shape[1]) * 16 <= own_positions.amax(1, keepdim=True)
+    table[:3, : own.shape[1]], positions[:3] = (own + 1) * used, own_positions
+    keys, values = (torch.cat([each[:16] * torch.nan, each]) for each in (keys, values))
+    keys[0], values[0] = random.normal(2, *keys.shape[1:])
+    query = torch.cat([query, random.normal(5, *query.shape[1:])])
+    bits = torch.tensor([0b1, 0b11, 0b101, 0b1011], dtype=torch.int32).expand(8, 4)[..., None]
+    mask = TreeMask(bits, torch.tensor([30, 500] + [0] * 6)) if tree else None
+    check(device, query, keys, values, table, 16, positions, mask)
+
+
 @pytest.mark.parametrize("entries", [64, 55, 3])
 def test_blocks_out_of_range_are_clamped(device, entries):
     random = oracle.Random(0, torch.float16, "cpu")
