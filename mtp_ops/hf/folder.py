@@ -1,17 +1,21 @@
-"""The files of a model, in a local folder or a hub repository."""
+"""Finds the files of a model, in a local folder or a hub repository."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file
+
+from mtp_ops.hf.families import Family, family_named
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 ADAPTER_FILE = "adapter_config.json"
+WEIGHTS_SETTING = "transformers_weights"  # With this key, a config names its file of weights.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -26,11 +30,38 @@ class Folder:
         self.source, self.hub_options = source, hub_options
         self.settings = self.read_json(CONFIG_FILE) if self.has_file(CONFIG_FILE) else {}
 
+    @property
+    def quantization(self) -> Mapping[str, Any]:
+        """This is the ``quantization_config``, which is empty if there is none."""
+        if not isinstance(settings := self.settings.get("quantization_config") or {}, dict):
+            raise ValueError(
+                f"quantization_config in {self.source} must be a mapping, got {settings!r}"
+            )
+        return settings
+
+    @functools.cached_property
+    def family(self) -> Family:
+        """Raises, with the cause, if the folder holds no model of a family that we know."""
+        if not self.has_file(CONFIG_FILE):
+            raise self.lacks(CONFIG_FILE)
+        return family_named(self.settings.get("model_type"), self.settings)
+
+    @functools.cached_property
+    def config(self) -> PreTrainedConfig:
+        """This config names no remote code, and no quantisation, which our loader handles."""
+        dropped = ("auto_map", "model_type", "quantization_config", WEIGHTS_SETTING)
+        settings = {name: value for name, value in self.settings.items() if name not in dropped}
+        config_class = self.family.config_class
+        try:
+            return config_class(**settings)
+        except Exception as error:  # transformers has error classes of its own.
+            raise ValueError(f"{CONFIG_FILE} in {self.source} is not valid: {error}") from error
+
     def has_file(self, file: str) -> bool:
         return self.find(file) is not None
 
     def find(self, file: str) -> str | None:
-        """The file's local path. A hub's file is downloaded if need be."""
+        """Returns the file's local path, or None. A hub's file is downloaded if need be."""
         try:
             return cached_file(
                 self.source, file, _raise_exceptions_for_missing_entries=False, **self.hub_options
@@ -41,12 +72,12 @@ class Folder:
             raise
 
     def commit(self) -> str | None:
-        """Of a hub repository. The hub's cache names a folder after it."""
+        """Returns a hub repository's commit, after which the hub's cache names a folder."""
         found = re.search(r"snapshots[/\\]([0-9a-f]{40})", self.find(CONFIG_FILE) or "")
         return found[1] if found else None
 
     def tokenizer(self) -> Any:
-        """None if the folder has none."""
+        """Returns None if the folder has no tokenizer."""
         if not any(map(self.has_file, _TOKENIZER_FILES)):
             return None
         return AutoTokenizer.from_pretrained(
@@ -54,7 +85,7 @@ class Folder:
         )
 
     def lacks(self, what: str) -> FileNotFoundError:
-        """The error for files that are not there."""
+        """Returns the error for files that are not there."""
         if Path(self.source).is_dir():
             return FileNotFoundError(f"{self.source} has no {what}")
         return FileNotFoundError(

@@ -18,6 +18,7 @@ from mtp_ops.hf.sharding import Sharding
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 LOAD_FORMATS = ("auto", "dummy")
+_DEFAULT_DTYPE = torch.bfloat16
 _CPU = torch.device("cpu")
 
 
@@ -31,14 +32,16 @@ def load(
 ) -> tuple[PreTrainedModel, Sequence[DrafterModule]]:
     """All that the configs and the files' headers can show is checked before a weight is read."""
     family = target.family_in(folder)
+    dtype = dtype or folder.config.dtype
     fill: weights.Fill
     if load_format == "dummy":
-        model = target.blank_model(folder, family, dtype)
+        model = target.blank_model(folder, dtype or _DEFAULT_DTYPE)
         fill = weights.Random()
         load_drafter = random_drafter(folder, model, family, config, fill)
     else:
-        checkpoint = Checkpoint(folder.source, folder.hub_options)
-        model = target.blank_model(checkpoint, family, dtype)
+        checkpoint = Checkpoint(folder)
+        dtype = dtype or target.stored_dtype(checkpoint)
+        model = target.blank_model(folder, dtype or _DEFAULT_DTYPE)
         load_drafter = stored_drafter(lambda: checkpoint, folder.hub_options, model, family, config)
         fill = target.stored_weights(checkpoint, model, family)
     sharding.check_model(model.config)
@@ -57,13 +60,13 @@ def load(
 def load_model(
     source: str, dtype: torch.dtype | None = None, device: torch.device = _CPU
 ) -> PreTrainedModel:
-    """The target alone."""
+    """Loads the target without a drafter."""
     without_drafts = SpeculativeConfig(max_draft_len=0)
     return load(Folder(source, {}), without_drafts, dtype, device, Sharding())[0]
 
 
 def load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[DrafterModule]:
-    """For a model that is already loaded, and sharded as that is."""
+    """Loads the drafter of a model that is already loaded, and shards it as that model is."""
     options = _hub_options_of(model)
     open_own = functools.partial(_own_checkpoint, model.name_or_path, options)
     modules = stored_drafter(open_own, options, model, family_of(model.config), config)(model)
@@ -72,20 +75,20 @@ def load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[
 
 
 def folder_of(model: PreTrainedModel) -> Folder | None:
-    """Where a model was loaded from, if it was."""
+    """Returns the folder that the model was loaded from, if there is one."""
     return Folder(model.name_or_path, _hub_options_of(model)) if model.name_or_path else None
 
 
 def vocabulary_in(folder: Folder) -> int:
-    return target.config_in(folder, target.family_in(folder)).vocab_size
+    return folder.config.vocab_size
 
 
 def _hub_options_of(model: PreTrainedModel) -> dict[str, Any]:
-    """All that a model remembers of how it was fetched."""
+    """A model remembers only the commit at which it was fetched."""
     return {"revision": getattr(model.config, "_commit_hash", None)}
 
 
 def _own_checkpoint(source: str, hub_options: Mapping[str, Any]) -> Checkpoint:
     if not source:
         raise ValueError("the model has no checkpoint; name one in speculative_model")
-    return Checkpoint(source, hub_options)
+    return Checkpoint(Folder(source, hub_options))

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mtp_ops.hf.alterations import alteration
-from mtp_ops.hf.checkpoint import is_block_fp8, refuse_quantised
 from mtp_ops.hf.families import family_of
+from mtp_ops.layers.quantization.registry import check_declared, refuse_quantised
 from mtp_ops.runtime import torch_compat
 
 # transformers wraps its methods with decorators from the other two.
@@ -21,7 +21,7 @@ _SKIPPED = (
 
 
 def check_model(model: PreTrainedModel) -> None:
-    """Looks at all of the model's parts, so is for a model that is new or has changed."""
+    """Looks at all of the model's parts, so call it only for a new or changed model."""
     if not isinstance(model, PreTrainedModel) or not hasattr(model, "lm_head"):
         raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
     check_outer_calls(model)
@@ -31,7 +31,7 @@ def check_model(model: PreTrainedModel) -> None:
 
 
 def _check_attention(model: PreTrainedModel) -> None:
-    """Ours takes its place, so it must be plain causal attention."""
+    """Our attention replaces the model's, which must therefore be plain and causal."""
     implementation = model.config._attn_implementation
     function = ALL_ATTENTION_FUNCTIONS.get(implementation)
     if function is not None and not _is_transformers(function):
@@ -52,7 +52,7 @@ def _check_attention(model: PreTrainedModel) -> None:
 
 
 def _is_transformers(function: Any) -> bool:
-    """By the module that defined it and all that it wraps, since a patch may copy the names."""
+    """Asks which modules defined it and all that it wraps, since a patch may copy its names."""
     module = getattr(function, "__globals__", {}).get("__name__", "")
     if module.partition(".")[0] not in _OWN_PACKAGES:
         return False
@@ -87,14 +87,14 @@ def _check_floats(model: PreTrainedModel) -> None:
     settings = getattr(model.config, "quantization_config", None) or {}
     settings = settings if isinstance(settings, dict) else settings.to_dict()
     if any(weight.element_size() == 1 for weight in model.parameters()):
-        if is_block_fp8(settings):
-            raise ValueError(
-                "the model is quantised; load it with SpeculativeDecoder.from_pretrained, which "
-                "dequantises block FP8"
-            )
-        method = settings.get("quant_method", "8-bit weights")
-        raise refuse_quantised("the model", getattr(method, "value", method))
-    # Their scale comes from all tokens in a pass, so drafts and other requests would change it.
+        if not settings:
+            raise refuse_quantised("the model", "8-bit weights")
+        check_declared("the model", settings)
+        raise ValueError(
+            "the model is quantised; load it with SpeculativeDecoder.from_pretrained, which reads "
+            "its format"
+        )
+    # Their scale comes from all tokens in a batch, so drafts and other requests would change it.
     if any(type(module).__module__.startswith("torch.ao.") for module in model.modules()):
         raise refuse_quantised("the model", "torch.ao.quantization")
     if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):

@@ -18,7 +18,7 @@ from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.mtp_weights import COUNT_SETTINGS, find_modules
 from mtp_ops.hf.drafters.source import EAGLE_FOLDER
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.folder import ADAPTER_FILE, GENERATION_FILE
+from mtp_ops.hf.folder import ADAPTER_FILE, GENERATION_FILE, Folder
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
 
 
@@ -50,7 +50,7 @@ def save_checkpoint(
 
 
 def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> set[Path]:
-    """The folder's present weights, which would otherwise be read in place of the new ones."""
+    """Returns the folder's files of weights, which would be read in place of the new ones."""
     if (folder / ADAPTER_FILE).exists():
         raise FileExistsError(
             f"{folder} holds a peft adapter, which loading would apply to the saved model; choose "
@@ -58,14 +58,14 @@ def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> s
         )
     if not any((folder / file).exists() for file in (SINGLE_FILE, INDEX_FILE)):
         return set()
-    old = Checkpoint(str(folder), {})
+    old = Checkpoint(Folder(str(folder), {}))
     if (count := len(find_modules(old, family_of(model.config)))) > new_modules:
         raise FileExistsError(
             f"{folder} holds {count} MTP modules and this decoder {new_modules}, so saving there "
             f"would lose some; choose another folder"
         )
     files = {old.main_file, *old.files.values()}
-    # Only plain names, since an index could name any path.
+    # Only plain names count, since an index could name any path.
     return {Path(file) for file in files if Path(file).name == file}
 
 

@@ -1,19 +1,22 @@
 """Builds the transformers model of a folder, and loads its weights."""
 
+import copy
 import re
 from collections.abc import Callable
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import logging
 
 from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import WEIGHTS_SETTING, Checkpoint, fp8_block
+from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.mtp_weights import find_modules
-from mtp_ops.hf.families import Family, family_named, family_of
-from mtp_ops.hf.folder import CONFIG_FILE, GENERATION_FILE, Folder
+from mtp_ops.hf.families import Family, family_of
+from mtp_ops.hf.folder import GENERATION_FILE, Folder
+from mtp_ops.layers.quantization.base import FLOAT_DTYPES
+from mtp_ops.layers.quantization.registry import check_declared
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # No causal LM reads these: tables that older releases stored, and heads for other tasks.
@@ -22,22 +25,9 @@ _UNUSED = re.compile(r"(.*\.)?(rotary_emb\..*|position_ids)|(v_head|score)\..*")
 
 def family_in(folder: Folder) -> Family:
     """Raises, with the cause, if the folder holds no model that the decoder can run."""
-    if not folder.has_file(CONFIG_FILE):
-        raise folder.lacks(CONFIG_FILE)
-    family = family_named(folder.settings.get("model_type"), folder.settings)
-    family_of(config_in(folder, family))
-    fp8_block(folder)
-    return family
-
-
-def config_in(folder: Folder, family: Family) -> PreTrainedConfig:
-    """With no remote code, and for floats, since FP8 is dequantised."""
-    dropped = ("auto_map", "model_type", "quantization_config", WEIGHTS_SETTING)
-    settings = {name: value for name, value in folder.settings.items() if name not in dropped}
-    try:
-        return family.config_class(**settings)
-    except Exception as error:  # transformers has error classes of its own
-        raise ValueError(f"{CONFIG_FILE} in {folder.source} is not valid: {error}") from error
+    family_of(folder.config)
+    check_declared(folder.source, folder.quantization)
+    return folder.family
 
 
 def _generation_config(folder: Folder) -> GenerationConfig:
@@ -51,10 +41,9 @@ def _generation_config(folder: Folder) -> GenerationConfig:
         raise ValueError(f"{GENERATION_FILE} in {folder.source} is not valid: {error}") from error
 
 
-def blank_model(folder: Folder, family: Family, dtype: torch.dtype | None) -> PreTrainedModel:
-    """On the meta device. Without a ``dtype`` it has the config's, or else the stored one."""
-    config = config_in(folder, family)
-    dtype = dtype or config.dtype or _stored_dtype(folder)
+def blank_model(folder: Folder, dtype: torch.dtype) -> PreTrainedModel:
+    """Builds the folder's model on the meta device."""
+    config = copy.deepcopy(folder.config)  # The model changes its config.
     config.name_or_path = folder.source
     config._commit_hash = folder.commit()
     with torch.device("meta"):
@@ -65,19 +54,17 @@ def blank_model(folder: Folder, family: Family, dtype: torch.dtype | None) -> Pr
     return model.eval()
 
 
-def _stored_dtype(folder: Folder) -> torch.dtype:
-    """The embedding's, since norms may be kept in fp32 and projections quantised."""
-    if isinstance(folder, Checkpoint):
-        for name in (_stored_name(folder, _EMBEDDING), _stored_name(folder, _HEAD)):
-            if name in folder.files:
-                return folder.stored_dtype(name)
-    return torch.bfloat16
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    """Returns the embedding's dtype, since norms may be kept in fp32 and projections quantised."""
+    names = [_stored_name(checkpoint, name) for name in (_EMBEDDING, _HEAD)]
+    dtypes = (checkpoint.stored_dtype(name) for name in names if name in checkpoint.files)
+    return next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), None)
 
 
 def _stored_name(checkpoint: Checkpoint, name: str) -> str:
     """A model that was saved without its head lacks ``model.``, and one in a wrapper has more."""
     spellings = name, name.removeprefix("model."), f"model.{name}"
-    return next((each for each in spellings if each in checkpoint.files), name)
+    return next((each for each in spellings if each in checkpoint.weights), name)
 
 
 def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Family) -> weights.Fill:
@@ -86,14 +73,14 @@ def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Famil
     names = {name: _stored_name(checkpoint, name) for name in model.state_dict()}
     if model.config.tie_word_embeddings:
         for name, other in ((_HEAD, _EMBEDDING), (_EMBEDDING, _HEAD)):
-            if names[name] not in checkpoint.files and names[other] in checkpoint.files:
+            if names[name] not in checkpoint.weights and names[other] in checkpoint.weights:
                 names[name] = names[other]
     of_mtp = tuple(prefix for _, prefix in find_modules(checkpoint, family))
     fill = weights.Stored(checkpoint, names.__getitem__)
     fill.check(
         "model",
         model.state_dict(),
-        [n for n in checkpoint.files if not (n.startswith(of_mtp) or _UNUSED.fullmatch(n))],
+        [n for n in checkpoint.weights if not (n.startswith(of_mtp) or _UNUSED.fullmatch(n))],
     )
     return fill
 
@@ -122,6 +109,6 @@ def materialise(
         finish_layer(layer)
     # Its frequencies are computed, not stored.
     trunk.rotary_emb = type(trunk.rotary_emb)(model.config).to(device).eval()
-    # Or transformers would take these weights for missing ones, and draw them anew in post_init.
+    # Without this mark, transformers' post_init would draw these weights anew.
     for loaded in (*model.modules(), *model.parameters(), *model.buffers()):
         loaded._is_hf_initialized = True

@@ -6,18 +6,33 @@ Each tensor is made on its device and filled there, so the host never holds more
 import copy
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mtp_ops.hf.checkpoint import Checkpoint, check_shape
+from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.layers.quantization.base import Names, WeightFormat, check_shape, parts_of
 
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_RANDOM_STD = 0.02  # transformers' initializer_range
+# Latent attention and the sharded MTP input projection read these linears' weights as floats.
+_READ_AS_FLOATS = ("kv_b_proj", "eh_proj")
+_RANDOM_STD = 0.02  # This is transformers' initializer_range.
 
-# Writes the values of the state_dict entry with that name.
+# A fill writes the values of the state_dict entry with that name.
 Fill = Callable[[str, Tensor], object]
+
+
+class _StoredLayer(NamedTuple):
+    """A linear or a block of experts is stored in one format, which makes its module."""
+
+    weight_format: WeightFormat
+    names: dict[str, Names]  # These are the stored weights of each parameter.
+
+    def load(self, blank: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        if isinstance(blank, nn.Linear):
+            return self.weight_format.load_linear(blank, str(self.names["weight"]), dtype, device)
+        return self.weight_format.load_experts(blank, self.names, dtype, device)
 
 
 class Stored:
@@ -27,25 +42,50 @@ class Stored:
         self._checkpoint, self._stored_name = checkpoint, stored_name
 
     def check(self, kind: str, blanks: dict[str, Tensor], candidates: list[str]) -> None:
-        """By the headers: each blank is there in its shape, and each of ``candidates`` is used."""
-        parts = [part for name, blank in blanks.items() for part in self._parts(name, blank)]
+        """Checks by the headers that each blank is stored in its shape, and each candidate used."""
+        parts = [
+            part
+            for name, blank in blanks.items()
+            for part in parts_of(blank, self._weights_of(name, blank))
+        ]
         self._checkpoint.check_names(kind, [stored for stored, _ in parts], candidates)
         for stored, part in parts:
-            check_shape(stored, self._checkpoint.shape(stored), part.shape, "the model's config")
+            shape = self._checkpoint.weights.shape(stored)
+            check_shape(stored, shape, part.shape, "the model's config")
 
     def __call__(self, name: str, tensor: Tensor) -> None:
-        for stored, part in self._parts(name, tensor):
-            part.copy_(self._checkpoint.weight(stored, tensor.device))
+        for stored, part in parts_of(tensor, self._weights_of(name, tensor)):
+            part.copy_(self._checkpoint.weights.dequantize(stored, tensor.device))
 
-    def _parts(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
+    def layers_in(self, module: nn.Module, prefix: str) -> dict[str, _StoredLayer]:
+        """Returns the linears and experts below the module that a format loads, by their paths."""
+        layers = {}
+        for path, layer in module.named_modules():
+            names, stored = {}, []
+            for leaf in _matrices_of(path, layer):
+                blank = layer.get_parameter(leaf)
+                names[leaf] = self._weights_of(f"{prefix}{path}.{leaf}", blank)
+                stored += [name for name, _ in parts_of(blank, names[leaf])]
+            if weight_format := self._checkpoint.weights.format_of(stored):
+                layers[path] = _StoredLayer(weight_format, names)
+        return layers
+
+    def _weights_of(self, name: str, tensor: Tensor) -> Names:
         """transformers stacks the experts' matrices, which released checkpoints keep apart."""
         stored = self._stored_name(name)
         owner, _, leaf = stored.rpartition(".")
-        if not owner.endswith(".experts") or stored in self._checkpoint.files:
-            return [(stored, tensor)]
+        if not owner.endswith(".experts") or stored in self._checkpoint.weights:
+            return stored
         experts = range(len(tensor))
-        names = [f"{owner}.{e}.{part}.weight" for e in experts for part in _EXPERT_PARTS[leaf]]
-        return list(zip(names, tensor.flatten(0, 1).chunk(len(names)), strict=True))
+        return [f"{owner}.{e}.{part}.weight" for e in experts for part in _EXPERT_PARTS[leaf]]
+
+
+def _matrices_of(path: str, layer: nn.Module) -> list[str]:
+    """Names the parameters that a format may keep quantised. A root, such as the head, has none."""
+    if path.endswith(".experts"):
+        return list(_EXPERT_PARTS)
+    is_linear = type(layer) is nn.Linear and path and not path.endswith(_READ_AS_FLOATS)
+    return ["weight"] if is_linear else []
 
 
 class Random:
@@ -59,18 +99,19 @@ class Random:
             generator = torch.Generator(tensor.device).manual_seed(next(self._seeds))
             tensor.normal_(std=_RANDOM_STD, generator=generator)
         else:
-            tensor.fill_(name.endswith("weight"))  # a norm's scale is 1, and a bias is 0
+            tensor.fill_(name.endswith("weight"))  # A norm's scale is 1, and a bias is 0.
 
 
 def dtype_of(name: str, tensor: Tensor, model: Any, dtype: torch.dtype) -> torch.dtype:
-    """Of a ``state_dict`` entry, in a model of ``dtype``. transformers keeps routers in fp32."""
+    """Returns an entry's dtype in a model of ``dtype``. transformers keeps routers in fp32."""
     if not tensor.is_floating_point():
         return tensor.dtype
     in_fp32 = tuple(f".{ending}" for ending in model._keep_in_fp32_modules_strict or ())
     return torch.float32 if name.endswith(in_fp32) else dtype
 
 
-@torch.inference_mode(False)  # torch counts no writes to inference tensors, and screens need that
+# Screens need torch to count a weight's writes, which it does not for inference tensors.
+@torch.inference_mode(False)
 @torch.no_grad()
 def materialise(
     module: nn.Module,
@@ -81,25 +122,31 @@ def materialise(
     prefix: str = "",
 ) -> None:
     """Replaces the module's ``state_dict`` with new tensors. ``model`` is its family's model."""
+    layers = fill.layers_in(module, prefix) if isinstance(fill, Stored) else {}
+    of_layers = {f"{path}.{leaf}" for path, layer in layers.items() for leaf in layer.names}
     state = {}
     for name, blank in module.state_dict().items():
+        if name in of_layers:
+            continue
         own_dtype = dtype_of(prefix + name, blank, model, dtype)
         state[name] = torch.empty(blank.shape, dtype=own_dtype, device=device)
         fill(prefix + name, state[name])
-    module.load_state_dict(state, assign=True)
+    module.load_state_dict(state, strict=False, assign=True)
+    for path, layer in layers.items():
+        module.set_submodule(path, layer.load(module.get_submodule(path), dtype, device).eval())
 
 
 def materialise_drafter(module: nn.Module, fill: Fill, model: Any) -> None:
-    """On the model's device, and in its dtype."""
+    """Gives a drafter its weights, on the model's device and in its dtype."""
     materialise(module, fill, model, model.dtype, model.device)
     # Layers share a compilation only if they agree in this.
     module.eval().requires_grad_(model.get_decoder().norm.weight.requires_grad)
 
 
 def converted(module: nn.Module, model: Any) -> Any:
-    """A drafter on the model's device and in its dtype: a copy, if it has to be moved or cast.
+    """Returns the drafter on the model's device and in its dtype.
 
-    The module may be another decoder's, so it is never changed.
+    The module may be another decoder's, so it is copied if it has to be moved or cast.
     """
     first = next(module.parameters())
     if (first.device, first.dtype) == (model.device, model.dtype):

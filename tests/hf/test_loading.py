@@ -11,9 +11,10 @@ import shared_files
 import torch
 from checkpoints import MTP, PROMPTS, checkpoint, edited, greedy, load, plain
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import mtp_ops
+from mtp_ops.hf.folder import Folder
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
 
@@ -58,6 +59,24 @@ def test_shards_that_are_read_once(tmp_path, caplog):
     assert decoder.generate(PROMPTS, 4).tokens == greedy(source, "cpu", 4)
     with pytest.raises(OSError, match=r"model-1\.safetensors"):
         load(tmp_path)
+
+
+def test_the_config_is_parsed_and_built_once(monkeypatch):
+    folder, files, sizes = checkpoint("llama"), [], []
+    read, build = Folder.read_json, LlamaConfig.__init__
+
+    def reading(self, file):
+        files.append(file)
+        return read(self, file)
+
+    def building(self, **settings):
+        sizes.append(settings.get("hidden_size"))  # transformers also builds default configs
+        build(self, **settings)
+
+    monkeypatch.setattr(Folder, "read_json", reading)
+    monkeypatch.setattr(LlamaConfig, "__init__", building)
+    load(folder)
+    assert (files.count("config.json"), sizes.count(64)) == (1, 1)
 
 
 def test_a_hub_name(tmp_path):
@@ -320,6 +339,13 @@ def test_block_fp8(tmp_path, device, block, settings):
     assert decoder.generate(PROMPTS, 6).tokens == greedy(floats, device, 6)
 
 
+def test_a_stack_of_one_expert():
+    source = checkpoint("glm4_moe", n_routed_experts=1, num_experts_per_tok=1)
+    stored = load_file(source / "model.safetensors")
+    stack = load(source).model.model.layers[1].mlp.experts.down_proj
+    assert torch.equal(stack[0], stored["model.layers.1.mlp.experts.0.down_proj.weight"])
+
+
 def put(name, tensor):
     return lambda tensors: tensors.update({MTP + name: tensor})
 
@@ -363,6 +389,12 @@ def test_faulty_weights_are_named(tmp_path, edit, message):
         ({"num_mtp_layers": 2}, r"missing .*model\.layers\.3\."),
         ({"is_causal": False}, "is_causal=False"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
+        ({"quantization_config": FP8}, "quantised with 'fp8'.* block FP8"),
+        ({"quantization_config": "fp8"}, "quantization_config in .* must be a mapping"),
+        (
+            {"quantization_config": FP8 | {"weight_block_size": [128, 0]}},
+            r"weight_block_size in .* two positive integers, got \[128, 0\]",
+        ),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "'dynamic' .* rewound",

@@ -1,1 +1,1 @@
-"""Each drafter's module, and the ways in which checkpoints store it."""
+"""Holds each drafter's module, and the ways in which checkpoints store it."""

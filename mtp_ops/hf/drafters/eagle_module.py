@@ -1,4 +1,4 @@
-"""An EAGLE drafter, built from transformers' own layer classes. Its names are the checkpoints'."""
+"""Builds an EAGLE drafter from transformers' layer classes, under the checkpoints' names."""
 
 import copy
 import dataclasses
@@ -13,17 +13,17 @@ from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeAttention, Glm
 
 @dataclasses.dataclass(frozen=True)
 class EagleLayout:
-    """EAGLE-3 has taps, or else no fc. The rest are EAGLE-1 or 2, which share their weights."""
+    """EAGLE-3 reads aux hidden states, or else has no fc. EAGLE-1 and 2 have the same weights."""
 
-    config: PreTrainedConfig  # of its layers
-    target_width: int
-    taps: tuple[int, ...] = ()  # the target's layers whose inputs it reads
-    head_rows: int | None = None  # None shares the target's head
+    config: PreTrainedConfig  # This describes the drafter's own layers.
+    target_hidden_size: int
+    taps: tuple[int, ...] = ()  # The inputs of these target layers are the aux hidden states.
+    head_rows: int | None = None  # With None, the drafter shares the target's head.
     has_embedding: bool = False
     has_d2t: bool = False
-    without_fc: bool = False  # EAGLE-3's layer on the target's last state
+    without_fc: bool = False  # EAGLE-3's layer then reads the target's last hidden state.
     fc_bias: bool = False
-    has_first_norm: bool = False  # EAGLE-1's authors leave out these two; EAGLE-3 always has them
+    has_first_norm: bool = False  # EAGLE-1's authors leave out these two; EAGLE-3 always has them.
     has_last_norm: bool = False
     norm_before_residual: bool = False
     norm_before_fc: bool = False
@@ -40,24 +40,27 @@ class EagleLayout:
                 f"{name} does not fit the model: {what} {ours}, but the model's is {theirs}"
             )
 
-        width, vocabulary = self.config.hidden_size, self.config.vocab_size
-        if self.target_width != target.hidden_size:
+        hidden_size, vocabulary = self.config.hidden_size, self.config.vocab_size
+        if self.target_hidden_size != target.hidden_size:
             refuse(
-                "it was made for a width (hidden_size) of", self.target_width, target.hidden_size
+                "it was made for a width (hidden_size) of",
+                self.target_hidden_size,
+                target.hidden_size,
             )
-        if width != target.hidden_size and not (
+        if hidden_size != target.hidden_size and not (
             self.taps and self.has_embedding and self.head_rows
         ):
-            refuse("its width (hidden_size) is", width, target.hidden_size)
+            refuse("its width (hidden_size) is", hidden_size, target.hidden_size)
         if vocabulary != target.vocab_size:
             refuse("its vocabulary (vocab_size) is", vocabulary, target.vocab_size)
         if not self.has_d2t and self.head_rows not in (None, vocabulary):
             refuse("it has no d2t, and its lm_head's vocabulary is", self.head_rows, vocabulary)
-        if not all(0 <= tap <= target.num_hidden_layers for tap in self.taps):
+        aux_layers = list(self.taps)
+        if not all(0 <= layer <= target.num_hidden_layers for layer in aux_layers):
             raise ValueError(
-                f"{name} does not fit the model: its layer taps are {list(self.taps)} as inputs of "
-                f"layers, or {[tap - 1 for tap in self.taps]} as eagle3_layers_to_capture counts "
-                f"them, but the model has {target.num_hidden_layers} layers"
+                f"{name} does not fit the model: its layer taps are {aux_layers} as inputs of "
+                f"layers, or {[layer - 1 for layer in aux_layers]} as eagle3_layers_to_capture "
+                f"counts them, but the model has {target.num_hidden_layers} layers"
             )
 
 
@@ -72,7 +75,7 @@ def _rotating_in_part(plain: Any) -> nn.Module:
 
 
 class _JoiningLayer(nn.Module):
-    """EAGLE-3's first layer. Its attention reads an embedding and a state side by side."""
+    """The attention of EAGLE-3's first layer reads an embedding and a state side by side."""
 
     def __init__(self, plain: Any, hidden_norm: nn.Module, norm_before_residual: bool) -> None:
         super().__init__()
@@ -96,49 +99,53 @@ class _JoiningLayer(nn.Module):
 
 
 class EagleModule(nn.Module):
-    """With fresh weights. An embedding or head that is None is the target's."""
+    """A new drafter has fresh weights. An embedding or head that is None is the target's."""
 
-    d2t: Tensor | None  # a row of the head, plus its entry here, is the target's id
+    d2t: Tensor | None  # A draft id plus its entry here is the target's id.
 
     def __init__(self, layout: EagleLayout) -> None:
         super().__init__()
-        config, width = layout.config, layout.config.hidden_size
+        config, hidden_size = layout.config, layout.config.hidden_size
         trunk = transformers.MODEL_MAPPING[type(config)](config)
 
         def norm(size: int) -> nn.Module:
             return type(trunk.norm)(size, eps=config.rms_norm_eps)
 
         self.layout, self.layers = layout, trunk.layers
-        # Not an instance, whose frequencies would be rounded along with the weights.
+        # An instance's frequencies would be rounded along with the weights, so this is the class.
         self.rotary_class = type(trunk.rotary_emb)
         if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
             self.rotary_class = Glm4MoeRotaryEmbedding
             for layer in self.layers:
                 layer.self_attn = _rotating_in_part(layer.self_attn)
         self.embed_tokens = trunk.embed_tokens if layout.has_embedding else None
-        self.lm_head = nn.Linear(width, layout.head_rows, False) if layout.head_rows else None
+        self.lm_head = nn.Linear(hidden_size, layout.head_rows, False) if layout.head_rows else None
         d2t = torch.zeros(layout.head_rows or 0, dtype=torch.int64) if layout.has_d2t else None
         self.register_buffer("d2t", d2t)
         self.norm = trunk.norm if layout.is_third or layout.has_last_norm else nn.Identity()
         if not layout.is_third:
-            self.fc = nn.Linear(2 * width, width, layout.fc_bias)
+            self.fc = nn.Linear(2 * hidden_size, hidden_size, layout.fc_bias)
             if not layout.has_first_norm:
                 self.layers[0].input_layernorm = nn.Identity()
             return
-        self.layers[0] = _JoiningLayer(self.layers[0], norm(width), layout.norm_before_residual)
+        self.layers[0] = _JoiningLayer(
+            self.layers[0], norm(hidden_size), layout.norm_before_residual
+        )
         if layout.without_fc:
             return
-        tapped = len(layout.taps) * layout.target_width
-        self.fc = nn.Linear(tapped, width, layout.fc_bias)
-        self.input_norm = norm(tapped) if layout.norm_before_fc else nn.Identity()
+        aux_size = len(layout.taps) * layout.target_hidden_size
+        self.fc = nn.Linear(aux_size, hidden_size, layout.fc_bias)
+        self.input_norm = norm(aux_size) if layout.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(
-            norm(layout.target_width) if layout.fc_norm else nn.Identity() for _ in layout.taps
+            norm(layout.target_hidden_size) if layout.fc_norm else nn.Identity()
+            for _ in layout.taps
         )
 
-    def merge(self, taps: list[Tensor]) -> Tensor:
-        normed = [norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)]
+    def merge(self, aux_hidden_states: list[Tensor]) -> Tensor:
+        normed = [norm(state) for norm, state in zip(self.fc_norm, aux_hidden_states, strict=True)]
         return self.fc(self.input_norm(torch.cat(normed, -1)))
 
     def stem(self, embeds: Tensor, hidden: Tensor) -> Tensor:
+        """Returns the first layer's input, for a token's embedding and the state before it."""
         joined = torch.cat([embeds, hidden], -1)
         return joined if self.layout.is_third else self.fc(joined)

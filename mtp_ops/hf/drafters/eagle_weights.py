@@ -10,11 +10,12 @@ from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf.checkpoint import Checkpoint, check_shape
-from mtp_ops.hf.drafters.eagle_config import THIRD_MARK, implied_shapes, read_layout, settings_of
+from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.drafters.eagle_config import EAGLE3_MARK, implied_shapes, read_layout, settings_of
 from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
+from mtp_ops.layers.quantization.base import check_shape
 
-# Used only in training, or derived from the config.
+# These are used only in training, or are derived from the config.
 _IGNORED = ("t2d", "verifier_", "rotary_emb.")
 _OWN_PARTS = {
     "midlayer": "layers.0",
@@ -35,7 +36,7 @@ def _blank(layout: EagleLayout) -> EagleModule:
 
 
 def holds_eagle(checkpoint: Checkpoint) -> bool:
-    return any(_own_name(name) in ("fc.weight", THIRD_MARK) for name in checkpoint.files)
+    return any(_own_name(name) in ("fc.weight", EAGLE3_MARK) for name in checkpoint.weights)
 
 
 def blank_eagle(
@@ -44,7 +45,7 @@ def blank_eagle(
     target_config: PreTrainedConfig,
     speculative_config: SpeculativeConfig,
 ) -> EagleModule:
-    """On the meta device, from the drafter's config.json alone. Zeros are a valid ``d2t``."""
+    """Builds the drafter on the meta device, from config.json alone. Zeros are a valid ``d2t``."""
     arguments = source, target_config, speculative_config
     return _blank(read_layout(settings, implied_shapes(settings, *arguments), *arguments))
 
@@ -64,17 +65,18 @@ class EagleSource:
         self, checkpoint: Checkpoint, target: PreTrainedConfig, config: SpeculativeConfig
     ) -> None:
         self._checkpoint = checkpoint
-        self._stored = {_own_name(name): name for name in checkpoint.files}
-        shapes = {name: checkpoint.shape(stored) for name, stored in self._stored.items()}
-        self._layout = read_layout(checkpoint.settings, shapes, checkpoint.source, target, config)
+        self._stored = {_own_name(name): name for name in checkpoint.weights}
+        shapes = {name: checkpoint.weights.shape(stored) for name, stored in self._stored.items()}
+        settings = checkpoint.folder.settings
+        self._layout = read_layout(settings, shapes, checkpoint.source, target, config)
         blanks = _blank(self._layout).state_dict()
         checkpoint.check_names(
             "EAGLE",
             [self._stored.get(name, name) for name in blanks],
-            [name for name in checkpoint.files if not any(part in name for part in _IGNORED)],
+            [name for name in checkpoint.weights if not any(part in name for part in _IGNORED)],
         )
-        if taps := self._layout.taps:
-            reason = f"a model of width {target.hidden_size} with the layer taps {list(taps)}"
+        if aux_layers := list(self._layout.taps):
+            reason = f"a model of width {target.hidden_size} with the layer taps {aux_layers}"
             self._check_shape("fc.weight", blanks["fc.weight"].shape, reason)
         if "t2d" in self._stored:
             self._check_shape("t2d", [target.vocab_size], "the model's vocabulary")
@@ -84,7 +86,7 @@ class EagleSource:
     def load(self, model: PreTrainedModel) -> list[EagleModule]:
         layout, state = self._layout, {}
         for name in _blank(layout).state_dict().keys() - {"d2t"}:
-            weight = self._checkpoint.weight(self._stored[name], model.device)
+            weight = self._checkpoint.weights.dequantize(self._stored[name], model.device)
             state[name] = weight.to(model.device, model.dtype, copy=True)
         if layout.has_d2t:
             state["d2t"] = self._read_d2t().to(model.device)
@@ -99,13 +101,11 @@ class EagleSource:
     def _check_shape(self, name: str, expected: Any, reason: str) -> None:
         stored = self._stored[name]
         where = f"{stored} in {self._checkpoint.source}"
-        check_shape(where, self._checkpoint.shape(stored), expected, reason)
+        check_shape(where, self._checkpoint.weights.shape(stored), expected, reason)
 
     def _read_d2t(self) -> torch.Tensor:
-        d2t, vocabulary = (
-            self._checkpoint.integers(self._stored["d2t"]),
-            self._layout.config.vocab_size,
-        )
+        d2t = self._checkpoint.integers(self._stored["d2t"])
+        vocabulary = self._layout.config.vocab_size
         ids = d2t + torch.arange(len(d2t), device="cpu")
         if outside := ids[(ids < 0) | (ids >= vocabulary)].tolist():
             raise ValueError(

@@ -1,4 +1,4 @@
-"""One MTP module, built from the target's own layer and norm classes."""
+"""Builds an MTP module from the target's own layer and norm classes."""
 
 import copy
 from typing import Any
@@ -10,12 +10,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from mtp_ops.hf.families import Layout, family_of
 
 
-class Stem(nn.Module):
-    def __init__(self, norm_class: Any, width: int, eps: float, hidden_first: bool) -> None:
+class InputProjection(nn.Module):
+    """Joins a token's embedding and the hidden state before it."""
+
+    def __init__(self, norm_class: Any, hidden_size: int, eps: float, hidden_first: bool) -> None:
         super().__init__()
-        self.enorm = norm_class(width, eps=eps)
-        self.hnorm = norm_class(width, eps=eps)
-        self.eh_proj = nn.Linear(2 * width, width, bias=False)
+        self.enorm = norm_class(hidden_size, eps=eps)
+        self.hnorm = norm_class(hidden_size, eps=eps)
+        self.eh_proj = nn.Linear(2 * hidden_size, hidden_size, bias=False)
         self.hidden_first = hidden_first
 
     def forward(self, embeds: Tensor, hidden: Tensor) -> Tensor:
@@ -24,7 +26,7 @@ class Stem(nn.Module):
 
 
 class MtpModule(nn.Module):
-    """A stem, a decoder layer and a norm, with fresh weights. The embedding and head are shared."""
+    """Holds an input projection, a decoder layer and a norm. It shares the embedding and head."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout | None = None) -> None:
         super().__init__()
@@ -34,20 +36,22 @@ class MtpModule(nn.Module):
         trunk = model.get_decoder()
         norm_class = type(trunk.norm)
         self.layout = layout
-        self.stem = Stem(norm_class, config.hidden_size, config.rms_norm_eps, layout.hidden_first)
+        self.stem = InputProjection(
+            norm_class, config.hidden_size, config.rms_norm_eps, layout.hidden_first
+        )
         self.layer = type(trunk.layers[-1])(config, 0)
         self.norm = norm_class(config.hidden_size, eps=config.rms_norm_eps)
 
     def forward(self, embeds: Tensor, hidden: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
-        """For training, on whole sequences ``[B, T, H]``; causal with SDPA attention."""
+        """Runs whole sequences ``[B, T, H]``, for training. With SDPA, attention is causal."""
         return self.norm(self.layer(self.stem(embeds, hidden), position_embeddings=rotary))
 
     def stored_state(self, config: PreTrainedConfig, index: int = 0) -> dict[str, Tensor]:
-        """The ``state_dict`` under a checkpoint's names, as module ``index`` of such a model."""
+        """Returns the ``state_dict`` under the names that module ``index`` has in a checkpoint."""
         prefix = self.layout.module_prefix(config, index)
         return {prefix + self.stored_name(name): each for name, each in self.state_dict().items()}
 
     def stored_name(self, name: str) -> str:
-        """A ``state_dict`` key's name in a checkpoint, without the module's prefix."""
+        """Returns a ``state_dict`` key's name in a checkpoint, without the module's prefix."""
         owner, _, rest = name.removeprefix("stem.").partition(".")
         return rest if owner == "layer" else f"{getattr(self.layout, owner)}.{rest}"

@@ -7,14 +7,15 @@ import torch
 from transformers import PreTrainedModel
 
 from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import Checkpoint, check_shape
+from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import Family, Layout
 from mtp_ops.hf.folder import Folder
+from mtp_ops.layers.quantization.base import check_shape
 
-# In the order in which they count: a trained head's folder may keep its base model's second one.
+# The first of these counts, since a trained head's folder may keep its base model's second one.
 COUNT_SETTINGS = ("num_mtp_layers", "num_nextn_predict_layers")
-# Copies of the target's tensors, which checkpoints store again.
+# Checkpoints store these tensors of the target again.
 _VOCABULARY_COPIES = ("embed_tokens.weight", "shared_head.head.weight", "lm_head.weight")
 _SHARED = (*_VOCABULARY_COPIES, "self_attn.rotary_emb.")
 
@@ -25,10 +26,11 @@ class StoredModule(NamedTuple):
 
 
 def find_modules(checkpoint: Checkpoint, family: Family) -> list[StoredModule]:
-    """In order. They are found by their projections, since exporters number layers as they like."""
+    """Returns the modules in order. Their projections show them, since layer numbers vary."""
     for layout in family.layouts:
+        # A qweight is in a format that we do not read, which the checks then name.
         projection = re.compile(rf"(.*\.|){layout.eh_proj}\.q?weight")
-        prefixes = {match[1] for name in checkpoint.files if (match := projection.fullmatch(name))}
+        prefixes = {match[1] for match in map(projection.fullmatch, checkpoint.weights) if match}
         if prefixes:
             in_order = sorted(prefixes, key=lambda prefix: (len(prefix), prefix))
             return [StoredModule(layout, prefix) for prefix in in_order]
@@ -36,7 +38,7 @@ def find_modules(checkpoint: Checkpoint, family: Family) -> list[StoredModule]:
 
 
 def declared_count(folder: Folder) -> int:
-    """Of MTP modules, by the folder's config."""
+    """Returns the number of MTP modules that the folder's config declares."""
     return next(filter(None, map(folder.settings.get, COUNT_SETTINGS)), 0)
 
 
@@ -50,15 +52,15 @@ class MtpSource:
         vocabulary_shape = model.get_input_embeddings().weight.shape
         for layout, prefix in stored:
             blank = blank_module(model, layout)
-            names = checkpoint.names_under(prefix)
+            names = [name for name in checkpoint.weights if name.startswith(prefix)]
             own = [name for name in names if not name.removeprefix(prefix).startswith(_SHARED)]
             self._fill(blank, prefix).check("MTP", blank.state_dict(), own)
             for name in {prefix + copy for copy in _VOCABULARY_COPIES}.intersection(names):
                 reason = "sharing the model's vocabulary"
-                check_shape(name, checkpoint.shape(name), vocabulary_shape, reason)
+                check_shape(name, checkpoint.weights.shape(name), vocabulary_shape, reason)
 
     def load(self, model: PreTrainedModel) -> list[MtpModule]:
-        """On the model's device, and in its dtype."""
+        """Loads the modules on the model's device, and in its dtype."""
         modules = [blank_module(model, layout) for layout, _ in self._stored]
         for module, (_, prefix) in zip(modules, self._stored, strict=True):
             weights.materialise_drafter(module, self._fill(module, prefix), model)

@@ -17,11 +17,11 @@ from mtp_ops.hf.families import Family
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
 from mtp_ops.runtime import caller
 
-# Where ``save_pretrained`` puts an EAGLE drafter, within the model's folder.
+# ``save_pretrained`` puts an EAGLE drafter here, within the model's folder.
 EAGLE_FOLDER = "eagle"
 _FINAL_NORM = "model.norm.weight"
 
-# Gives the drafter's modules for the model, once that has its weights.
+# This gives the drafter's modules for the model, once that has its weights.
 LoadDrafter = Callable[[PreTrainedModel], Sequence[DrafterModule]]
 
 
@@ -36,13 +36,13 @@ def stored_drafter(
     if not config.max_draft_len:
         return lambda model: []
     if config.speculative_model:
-        checkpoint, declared = Checkpoint(*_named(config.speculative_model, hub_options)), 0
+        checkpoint, declared = Checkpoint(_named(config.speculative_model, hub_options)), 0
     else:
         checkpoint = open_own()
-        declared = declared_count(checkpoint)
+        declared = declared_count(checkpoint.folder)
     stored = find_modules(checkpoint, family)
-    if not stored and (saved := _saved_eagle(checkpoint)):
-        checkpoint = Checkpoint(*saved)
+    if not stored and (saved := _saved_eagle(checkpoint.folder)):
+        checkpoint = Checkpoint(saved)
     if not stored and holds_eagle(checkpoint):
         return EagleSource(checkpoint, model.config, config).load
     if config.decoding_type != "MTP" or config.eagle3_layers_to_capture:
@@ -77,13 +77,13 @@ def random_drafter(
     config: SpeculativeConfig,
     fill: weights.Random,
 ) -> LoadDrafter:
-    """From configs alone. A model that declares no MTP module gets one."""
+    """Builds the drafter from configs alone. A model that declares no MTP module gets one."""
     blanks: list[DrafterModule] = []
     if config.max_draft_len:
         named = config.speculative_model
-        place = _named(named, own.hub_options) if named else _saved_eagle(own)
-        folder = Folder(*place) if place else own
-        if config.decoding_type != "MTP" or (place and not declared_count(folder)):
+        other = _named(named, own.hub_options) if named else _saved_eagle(own)
+        folder = other or own
+        if config.decoding_type != "MTP" or (other and not declared_count(folder)):
             blanks = [blank_eagle(folder.settings, folder.source, model.config, config)]
         else:
             count = _used_modules(declared_count(folder) or 1, config)
@@ -101,24 +101,24 @@ def _used_modules(count: int, config: SpeculativeConfig) -> int:
     return min(count, 1 if config.has_trees else config.max_draft_len)
 
 
-def _named(name: str, hub_options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+def _named(name: str, hub_options: Mapping[str, Any]) -> Folder:
     """The model's revision and subfolder say nothing of another repository."""
     options = {k: v for k, v in hub_options.items() if k not in ("revision", "subfolder")}
-    return os.path.expanduser(name), options
+    return Folder(os.path.expanduser(name), options)
 
 
-def _saved_eagle(folder: Folder) -> tuple[str, dict[str, Any]] | None:
+def _saved_eagle(folder: Folder) -> Folder | None:
     if not folder.has_file(f"{EAGLE_FOLDER}/{CONFIG_FILE}"):
         return None
     subfolder = "/".join(filter(None, (folder.hub_options.get("subfolder"), EAGLE_FOLDER)))
-    return folder.source, {**folder.hub_options, "subfolder": subfolder}
+    return Folder(folder.source, {**folder.hub_options, "subfolder": subfolder})
 
 
 def _warn_if_for_another(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
     """A model does not remember its ``subfolder``, so its name may lead to other weights."""
-    if _FINAL_NORM not in checkpoint.files:
+    if _FINAL_NORM not in checkpoint.weights:
         return
-    stored = checkpoint.weight(_FINAL_NORM, torch.device("cpu")).float()
+    stored = checkpoint.weights.dequantize(_FINAL_NORM, torch.device("cpu")).float()
     loaded = model.get_decoder().norm.weight.float().cpu()
     rounding = torch.finfo(torch.bfloat16).eps
     if stored.shape != loaded.shape or not torch.allclose(stored, loaded, rounding, rounding):

@@ -1,0 +1,1 @@
+"""Layers that hold state or read weights, in place of a model library's own."""

@@ -1,0 +1,1 @@
+"""Checkpoints store weights in these formats. ``base.py`` has their interface."""

@@ -1,0 +1,1 @@
+"""Each file here has one format, and names its class ``FORMAT``."""
