@@ -1,1 +1,1 @@
-"""The settings that users write."""
+"""Holds the settings that users write."""

@@ -1,4 +1,4 @@
-"""Dataclass fields that carry their own check, and the checks that only a config needs."""
+"""Declares dataclass fields that carry their own check, and the checks for a config."""
 
 import dataclasses
 import functools

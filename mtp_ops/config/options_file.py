@@ -43,7 +43,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-for _kind in (_Loader, _Dumper):  # a folder that is called None is written in quotes
+for _kind in (_Loader, _Dumper):  # A folder that is called None is written in quotes.
     _kind.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"[Nn]one$"), "Nn")
 
 
@@ -127,7 +127,7 @@ def _entries(loader: _Loader, node: Any, unique: Collection[str] | None = None) 
 def _value(loader: _Loader, key: str, node: yaml.Node) -> Any:
     try:
         value = loader.construct_document(node)
-    except Exception as error:  # PyYAML lets Python's own errors through
+    except Exception as error:  # PyYAML lets Python's own errors through.
         raise ValueError(f"the value of {key} is not valid YAML: {error}") from None
     if not isinstance(value, str):
         return value

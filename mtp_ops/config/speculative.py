@@ -1,4 +1,4 @@
-"""The decoder's settings, under TensorRT-LLM's names where it has them."""
+"""Holds the decoder's settings, under TensorRT-LLM's names where it has them."""
 
 import dataclasses
 import os

@@ -1,4 +1,4 @@
-"""Small messages between the ranks' hosts, which keep them in step or stop them all."""
+"""Passes small messages between the ranks' hosts, to keep them in step or stop them all."""
 
 import contextlib
 import json
@@ -79,7 +79,7 @@ class CpuGroup:
             yield
         except Exception as error:
             if self.size > 1:
-                with contextlib.suppress(RuntimeError):  # the first error names the cause
+                with contextlib.suppress(RuntimeError):  # The first error names the cause.
                     self._gather(_FAILED, _described(error))
             raise
 
