@@ -96,7 +96,9 @@ def measure(results: timing.Results, batch: int, length: int, block_size: int) -
     contenders: dict[str, Callable[[Layouts], object]] = {
         "floor": lambda cache: read(cache.contiguous.flatten()[:used]),
         "sdpa": sdpa,
-        "flex": lambda cache: flex(by_head, *cache.by_head, block_mask=blocks, enable_gqa=True),
+        "flex": lambda cache: flex(
+            by_head, cache.by_head[0], cache.by_head[1], block_mask=blocks, enable_gqa=True
+        ),
         "mtp": contiguous,
         "mtp paged": paged,
     }

@@ -44,6 +44,7 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   bindings.cpp
   attention/cache_compact.cu
   attention/cached_attention.cu
+  checksum/checksum.cu
   drafting/draft_inputs.cu
   drafting/prepare_drafter_inputs.cu
   drafting/row_offsets.cu

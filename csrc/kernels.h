@@ -249,6 +249,10 @@ struct TreeMask {
 void cached_attention(const Queue& queue, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch);
 
+// Adds each contiguous tensor's sum to its place in `sums`, which is int64. A size may be zero.
+void checksum(const Queue& queue, const std::vector<Address>& data,
+              const std::vector<int64_t>& bytes, Address sums);
+
 // The name of the error that keeps these kernels from loading on a device, or null.
 const char* load_error(int device);
 // The architecture, as 10 * major + minor, for which the code that this device runs was compiled.

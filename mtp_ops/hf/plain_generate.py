@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel
 
-from mtp_ops.parallel.checksum import checksum
 from mtp_ops.parallel.cpu_group import CpuGroup
+from mtp_ops.runtime.checksum import checksum
 
 _STAGE = "in model.generate"
 _TENSOR_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")

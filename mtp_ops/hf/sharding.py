@@ -17,12 +17,12 @@ from mtp_ops.hf import plain_generate
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import families, family_of
-from mtp_ops.parallel.checksum import checksum
 from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import check_own_gpus
 from mtp_ops.parallel.layers import COLUMN_MULTIPLE, DataParallelHead, OutputShardedLinear, copy_of
 from mtp_ops.runtime import caller, torch_compat
+from mtp_ops.runtime.checksum import checksum
 
 _OF_LAYERS = "layers.*."
 # The attribute in which a model or a drafter keeps the checksum of its whole weights.

@@ -4,7 +4,6 @@ from typing import TypeVar
 
 from torch import nn
 
-from mtp_ops.parallel.checksum import checksum
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, group_of
 from mtp_ops.parallel.layers import (
@@ -13,6 +12,7 @@ from mtp_ops.parallel.layers import (
     OutputShardedLinear,
     check_linear,
 )
+from mtp_ops.runtime.checksum import checksum
 
 Module = TypeVar("Module", bound=nn.Module)
 _SPLITS = {"output": OutputShardedLinear, "input": InputShardedLinear}

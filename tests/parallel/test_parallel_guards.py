@@ -14,7 +14,6 @@ from transformers import GenerationConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.parallel import DataParallelHead, OutputShardedLinear, groups, shard_head
-from mtp_ops.parallel.checksum import checksum
 
 SHARED_HEAD = {"enable_attention_dp": True, "enable_lm_head_tp_in_adp": True}
 DIFFERS = "must be the same on every rank"
@@ -25,19 +24,6 @@ def sharded(mesh, folder, settings=None, **options):
     return SpeculativeDecoder.from_pretrained(
         folder, config, compile=False, device_mesh=mesh, **options
     )
-
-
-def test_a_checksum_sees_values_and_their_order_but_not_their_layout(device):
-    weight = torch.randn(70, 130).bfloat16()
-    nudged, last = weight.clone(), weight.clone()
-    nudged.view(torch.int16)[3, 5] += 1
-    last.view(torch.int16)[-1, -1] += 1
-    rows = weight.flatten()[:8192].view(4, -1, 4)  # as the sums' table has them
-    others = [weight, nudged, last, -weight, rows, rows.flip(0), rows.flip(1)]
-    assert len({checksum([each.to(device)]) for each in others}) == len(others)
-    unaligned = torch.cat([weight[0, :1], weight.flatten()]).to(device)[1:]
-    for same in (weight.T.contiguous().to(device).T, unaligned):
-        assert checksum([same, weight[:0], weight[0, 0]]) == checksum([weight, weight[0, 0]])
 
 
 def _other_checkpoints(mesh, folder, cases):
