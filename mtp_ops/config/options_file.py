@@ -43,8 +43,9 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
-for _kind in (_Loader, _Dumper):  # A folder that is called None is written in quotes.
+for _kind in (_Loader, _Dumper):  # A folder that is called None or 08 is written in quotes.
     _kind.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"[Nn]one$"), "Nn")
+    _kind.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0[0-9]+$"), "0")
 
 
 def read(path: str | os.PathLike[str], fields: Collection[str]) -> dict[str, Any]:
@@ -129,6 +130,8 @@ def _value(loader: _Loader, key: str, node: yaml.Node) -> Any:
         value = loader.construct_document(node)
     except Exception as error:  # PyYAML lets Python's own errors through.
         raise ValueError(f"the value of {key} is not valid YAML: {error}") from None
+    if isinstance(value, dict) and value and all(each is None for each in value.values()):
+        return list(value)  # YAML reads Python's set {1, 2} as keys without values.
     if not isinstance(value, str):
         return value
     if ALIASES.get(key, key) == "speculative_model":

@@ -139,7 +139,7 @@ def test_text_in_place_of_a_path():
         ("{}\n\ufeffenable_attention_dp: true", "stray BOM"),
         ("{}\nspeculative_config: {}", "speculative_config is given 2 times"),
         ("{}\n---\nenable_attention_dp: true", "expected a single document"),
-        ("{eagle3_layers_to_capture: {9, 1}}", "must be a list of layers"),
+        ("{eagle3_layers_to_capture: {9: 1}}", "must be a list of layers"),
         ("{draft_screen: int2}", "draft_screen must be 'int8' or 'int4', or left out, got 'int2'"),
         ("\n decoding_type: MTP\n\tmax_draft_len: 3", "(?s)not valid YAML.*line 3"),
         ("\nmax_draft_len: 3", "must be a block of keys"),
@@ -203,6 +203,11 @@ def test_a_long_run_of_digits_is_read(tmp_path, start):
     text = f"{start}{'1' * 500_000}z"
     config = read(tmp_path, f"speculative_config: {{speculative_model: {text}}}")
     assert config.speculative_model == text
+
+
+def test_layers_may_be_written_as_a_set(tmp_path):
+    config = read(tmp_path, "speculative_config: {eagle3_layers_to_capture: {09, 1, 4}}")
+    assert config.eagle3_layers_to_capture == (1, 4, 9)
 
 
 def test_the_largest_tree_is_within_the_limits(tmp_path):
