@@ -3,10 +3,15 @@
 import functools
 import itertools
 import json
+import os
 import random
+import shutil
 import statistics
+import subprocess
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import CDLL, c_bool, c_char_p, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +25,7 @@ Call = Callable[[], object]
 # Past its limit on recompiles, Dynamo would quietly run a contender eagerly.
 torch._dynamo.config.fail_on_recompile_limit_hit = True
 
+_ROOT = Path(__file__).resolve().parents[1]
 _L2_MULTIPLE = 4
 _FLOOR_BLOCK_BYTES = 32768
 
@@ -114,11 +120,37 @@ def host_microseconds(contenders: Mapping[str, Call], rounds: int = 15) -> dict[
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+@functools.cache
+def _floor_kernel(capability: tuple[int, int]) -> Callable[..., bytes | None]:
+    """Compiles csrc/floor on first use, since the package does not ship it."""
+    source = _ROOT / "csrc/floor/read_floor.cu"
+    architecture = "sm_{}{}".format(*capability)
+    library = _ROOT / f"build/floor/{architecture}-{zlib.crc32(source.read_bytes()):08x}.so"
+    if not library.exists():
+        in_toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc")
+        nvcc = os.environ.get("CUDACXX") or shutil.which("nvcc") or shutil.which(in_toolkit)
+        if not nvcc:
+            raise SystemExit("The read floor needs nvcc on PATH, in CUDACXX or under CUDA_HOME.")
+        library.parent.mkdir(parents=True, exist_ok=True)
+        # The rename lets several ranks compile at once.
+        unfinished = library.with_suffix(f".{os.getpid()}.so")
+        options = ["-O3", f"-arch={architecture}", "-shared", "-Xcompiler", "-fPIC"]
+        subprocess.run([nvcc, *options, source, "-o", unfinished], check=True)
+        unfinished.replace(library)
+    kernel = CDLL(str(library)).read_floor
+    kernel.argtypes = [c_int, c_void_p, c_void_p, c_int64, c_int, c_bool, c_void_p]
+    kernel.restype = c_char_p
+    return kernel
+
+
 def _read(tensor: Tensor, blocks: int, evict_first: bool, sink: Tensor) -> None:
-    queue = bindings.queue(bindings.device_of(tensor)._replace(overlaps_launches=False))
-    bindings.extension.read_floor(
-        queue, tensor.data_ptr(), tensor.nbytes, blocks, evict_first, sink.data_ptr()
-    )
+    device = tensor.get_device()
+    kernel = _floor_kernel(torch.cuda.get_device_capability(device))
+    stream = torch.cuda.current_stream(device).cuda_stream
+    if error := kernel(
+        device, stream, tensor.data_ptr(), tensor.nbytes, blocks, evict_first, sink.data_ptr()
+    ):
+        raise RuntimeError(f"The read floor did not launch: {error.decode()}")
 
 
 def fastest_read(copies: Sequence[Tensor], flushed: bool = False) -> Callable[[Tensor], None]:

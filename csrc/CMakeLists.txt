@@ -49,7 +49,6 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   drafting/prepare_drafter_inputs.cu
   drafting/row_offsets.cu
   drafting/update_history.cu
-  floor/read_floor.cu
   gemm/linear.cu
   gemm/lm_head_argmax.cu
   gemm/rms_norm.cu

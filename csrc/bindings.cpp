@@ -94,5 +94,4 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("topk_resident_clusters", &topk_resident_clusters);
   module.def("order_topk", &order_topk);
   module.def("checksum", &checksum);
-  module.def("read_floor", &read_floor);
 }

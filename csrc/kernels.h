@@ -261,8 +261,4 @@ int ptx_version(int device);
 int runtime_version();
 int driver_version();
 
-// Reads `bytes` (a multiple of 16) and does nothing else: the floor in the benchmarks.
-void read_floor(const Queue& queue, Address data, int64_t bytes, int blocks, bool evict_first,
-                Address sink);
-
 }  // namespace mtp

@@ -1,8 +1,7 @@
-// The least that a kernel over some bytes can do: read them once.
-#include "common/launch.cuh"
-#include "common/numeric.cuh"
+// The least that a kernel over some bytes can do is to read them once. Only the benchmarks need
+// this floor, so benchmarks/timing.py compiles it, and it is no part of the extension.
+#include <cstdint>
 
-namespace mtp {
 namespace {
 
 constexpr int kThreads = 512;
@@ -31,12 +30,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void read_floor(const Queue& queue, Address data, int64_t bytes, int blocks, bool evict_first,
-                Address sink) {
-  require(!queue.overlap_launches, "read_floor does not wait for the previous launch");
-  launch(queue, {dim3(blocks), kThreads},
-         evict_first ? read_floor_kernel<true> : read_floor_kernel<false>,
-         pointer<const uint4>(data), bytes / kVectorBytes, pointer<uint32_t>(sink));
+// Reads the whole 16-byte vectors of `data`. Returns the launch's error message, or null.
+extern "C" const char* read_floor(int device, cudaStream_t stream, const uint4* data, int64_t bytes,
+                                  int blocks, bool evict_first, uint32_t* sink) {
+  const auto kernel = evict_first ? read_floor_kernel<true> : read_floor_kernel<false>;
+  if (cudaSetDevice(device) == cudaSuccess)
+    kernel<<<blocks, kThreads, 0, stream>>>(data, bytes / sizeof(uint4), sink);
+  const cudaError_t status = cudaGetLastError();
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
-
-}  // namespace mtp
