@@ -104,7 +104,7 @@ class WeightFormat(abc.ABC):
 
         It shares no memory with the whole. A cut that the format cannot make raises ValueError.
         """
-        return _FloatShard(linear, outputs, inputs)
+        return _ShardedLinear(linear, outputs, inputs)
 
     def _parameter(
         self, shape: torch.Size, names: Names, dtype: torch.dtype, device: torch.device
@@ -115,7 +115,7 @@ class WeightFormat(abc.ABC):
         return nn.Parameter(whole)
 
 
-class _FloatShard(nn.Module):
+class _ShardedLinear(nn.Module):
     """This is not an ``nn.Linear``, which peft would take for a whole layer."""
 
     def __init__(self, linear: nn.Linear, outputs: slice, inputs: slice) -> None:
