@@ -53,7 +53,7 @@ def main() -> None:
                 inputs = head.random_inputs(head.SHAPES[name], tokens, dtype)
                 contenders = {
                     path: [functools.partial(on_path, path, op, copy, inputs) for copy in used]
-                    for path in bindings.PATHS
+                    for path in ("auto", "matmul")
                 }
                 expected = contenders["matmul"][0]()
                 for calls in contenders.values():

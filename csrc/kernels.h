@@ -62,7 +62,6 @@ struct Prefetch {
 
 // How the weight stream covers a [rows, depth] weight; chosen by mtp_ops/ops/gemm/planning.py.
 struct StreamPlan {
-  bool hopper;
   int token_tile;       // tokens, padded to a size that is compiled
   int tile_rows;        // weight rows that a block multiplies at a time
   int row_blocks;       // blocks along the rows; each takes every row_blocks-th tile

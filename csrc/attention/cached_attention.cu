@@ -491,9 +491,8 @@ auto kernel_for(int dim) {
 
 void cached_attention(const Queue& queue, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch) {
-  require(dtype != DType::kFloat32 && (attention.dim == 64 || attention.dim == 128) &&
-              splits <= kMaxSplits,
-          "cached_attention takes 16-bit heads of 64 or 128 values, and at most 32 splits");
+  require((attention.dim == 64 || attention.dim == 128) && splits <= kMaxSplits,
+          "cached_attention takes heads of 64 or 128 values, and at most 32 splits");
   const uint32_t block_size = attention.block_size;
   require(!block_size || (cuda::std::has_single_bit(block_size) && block_size >= kChunkKeys),
           "cached_attention takes blocks whose size is a power of two, from 16");
@@ -507,14 +506,12 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
   params.tree = tree;
   params.table = table_of(attention);
   const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
-  dispatch_dtype(dtype, [&](auto element) {
+  dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);
-    if constexpr (sizeof(T) == 2) {
-      launch(queue, {grid, kThreads},
-             tree.bits ? kernel_for<T, true>(attention.dim) : kernel_for<T, false>(attention.dim),
-             params);
-      if (splits > 1) launch_merge<T>(queue, params);
-    }
+    launch(queue, {grid, kThreads},
+           tree.bits ? kernel_for<T, true>(attention.dim) : kernel_for<T, false>(attention.dim),
+           params);
+    if (splits > 1) launch_merge<T>(queue, params);
   });
 }
 

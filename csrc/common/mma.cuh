@@ -21,12 +21,4 @@ __device__ void mma_16x8x16(float* d, const uint32_t (&a)[4], uint32_t b0, uint3
   }
 }
 
-// The same for int8 [16, 32] and [8, 32].
-__device__ inline void mma_16x8x32(int32_t* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 }  // namespace mtp

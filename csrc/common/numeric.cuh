@@ -7,6 +7,7 @@
 #include <cuda/std/bit>
 #include <cuda/std/type_traits>
 
+#include "common/error.h"
 #include "kernels.h"
 
 namespace mtp {
@@ -66,6 +67,12 @@ void dispatch_dtype(DType dtype, Body&& body) {
     case DType::kBFloat16:
       return body(__nv_bfloat16{});
   }
+}
+
+template <typename Body>
+void dispatch_16_bits(DType dtype, Body&& body) {
+  require(dtype != DType::kFloat32, "this kernel takes 16-bit values");
+  dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
 }
 
 }  // namespace mtp

@@ -9,13 +9,12 @@
 
 namespace mtp {
 
-// A rank above the complement of the thread's own row number: one register for 16-bit logits.
-template <typename T>
+// A 16-bit logit's rank lies above the complement of the thread's own row number, in one register.
 class Leader {
  public:
   __device__ void offer(uint32_t rank, int wave, int half) {
     const uint16_t earliness = ~(wave * Rows::kHalves + half);
-    best_ = max(best_, Word{rank} << kOrderBits | earliness);
+    best_ = max(best_, rank << kOrderBits | earliness);
   }
 
   __device__ ArgmaxKey key(const Tiling& tiling) const {
@@ -26,10 +25,9 @@ class Leader {
 
  private:
   using Rows = TileSums<16>;  // the rows are the same with any number of tokens
-  using Word = cuda::std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
   static constexpr int kOrderBits = 16;
 
-  Word best_ = 0;
+  uint32_t best_ = 0;
 };
 
 // A thread numbers the rows it sees, two a wave, in 16 bits.

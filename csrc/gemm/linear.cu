@@ -174,7 +174,7 @@ void linear(const Queue& queue, const Products& products, const StreamPlan& plan
   require(plan.row_blocks == ceil_div(make_tiling(products, plan).rows, plan.tile_rows) &&
               plan.splits <= kMaxSplits && cuda::std::has_single_bit<unsigned>(plan.splits),
           "linear needs a block for each tile, and 1, 2, 4 or 8 splits");
-  dispatch_dtype(products[0].dtype, [&](auto element) {
+  dispatch_16_bits(products[0].dtype, [&](auto element) {
     using T = decltype(element);
     ProjectionParams<T> params{};
     for (size_t i = 0; i < products.size(); ++i) {

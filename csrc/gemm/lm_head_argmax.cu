@@ -53,7 +53,7 @@ class ArgmaxEpilogue {
   const Params& params_;
   const Tiling& tiling_;
   ArgmaxKey* warp_keys_;
-  Leader<T> leaders_[Sums::kSlots];
+  Leader leaders_[Sums::kSlots];
 };
 
 }  // namespace
@@ -61,7 +61,7 @@ class ArgmaxEpilogue {
 void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs) {
   check_leaders_fit(plan, product.weight.rows);
-  dispatch_dtype(product.dtype, [&](auto element) {
+  dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);
     launch_weight_stream<T, ArgmaxEpilogue>(queue, {product}, plan,
                                             HeadParams<T>{Bias<T>(product), outputs});

@@ -1,5 +1,7 @@
 // The weight stream over a head's codes. For each row and token it stores a ceiling, the highest
 // logit that the row can have; with 4 bits, just its estimate. Each block also names its leaders.
+#include <type_traits>
+
 #include "gemm/leaders.cuh"
 #include "gemm/weight_stream/launch.cuh"
 #include "screening/screen.cuh"
@@ -105,27 +107,22 @@ class EstimateEpilogue {
   ArgmaxKey* warp_keys_;
   RowTerms rows_[Sums::kHalves] = {};
   float biases_[Sums::kHalves] = {};
-  Leader<T> leaders_[kOwnTokens];
+  Leader leaders_[kOwnTokens];
 };
 
 template <typename T, typename Code>
 void launch_estimate(const Queue& queue, const StreamPlan& plan, const EstimateParams<T>& params) {
   const Products products{{{}, params.screen.planes, params.screen.codes}};
-  const auto is = [&](bool hopper, int plane_rows) {
-    return plan.hopper == hopper && plan.token_tile == plane_rows;
+  const auto launch_with = [&](auto plane_rows) {
+    constexpr int kRows = decltype(plane_rows)::value;
+    launch_main_loop<Code, kRows, EstimateEpilogue<T, Code, kRows>>(queue, products, plan, params);
   };
-  if (is(false, 64))
-    return launch_portable<Code, 64, EstimateEpilogue<T, Code, 64>>(queue, products, plan, params);
   if constexpr (!kIsPacked<Code>) {
-    if (is(true, 16))
-      return launch_hopper<Code, 16, EstimateEpilogue<T, Code, 16>>(queue, products, plan, params);
+    if (plan.token_tile == 16) return launch_with(std::integral_constant<int, 16>());
   }
-  if (is(true, 32))
-    return launch_hopper<Code, 32, EstimateEpilogue<T, Code, 32>>(queue, products, plan, params);
-  if (is(true, 64))
-    return launch_hopper<Code, 64, EstimateEpilogue<T, Code, 64>>(queue, products, plan, params);
-  if (is(true, 128))
-    return launch_hopper<Code, 128, EstimateEpilogue<T, Code, 128>>(queue, products, plan, params);
+  if (plan.token_tile == 32) return launch_with(std::integral_constant<int, 32>());
+  if (plan.token_tile == 64) return launch_with(std::integral_constant<int, 64>());
+  if (plan.token_tile == 128) return launch_with(std::integral_constant<int, 128>());
   require(false, "no screen is compiled for the plan's token tile");
 }
 

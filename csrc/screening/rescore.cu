@@ -4,7 +4,6 @@
 
 #include "gemm/leaders.cuh"
 #include "gemm/weight_stream/hopper_loop.cuh"
-#include "gemm/weight_stream/portable_loop.cuh"
 #include "screening/gather.cuh"
 
 namespace mtp::screen {
@@ -31,36 +30,29 @@ struct RescoreParams {
 __device__ void sync_on_stage() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
 // A group reads 64 rows even of a lower tile. What lies past it gives sums that nobody uses.
-template <typename T, int kTokens, bool kHopper>
+template <typename T, int kTokens>
 __device__ void multiply_stage(TileSums<kTokens>& sums, const uint8_t* stage,
                                const GatherPlan& plan, int warp, int slabs) {
-  const int tokens_offset = plan.tile_rows * kSlabBytes;
-  if constexpr (kHopper) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    const int first_row = warp * kWarpRows & -kGroupRows;
-    if (first_row >= plan.tile_rows) return;
-    const uint64_t first_slab = hopper::slab_descriptor(shared_address(stage));
-    uint64_t weights = hopper::skip_bytes(first_slab, first_row * kSlabBytes);
-    uint64_t activations = hopper::skip_bytes(first_slab, tokens_offset);
-    hopper::publish_shared_writes();
-    hopper::pin(sums);
+  const int tokens_offset = plan.tile_rows * kSlabBytes;
+  const int first_row = warp * kWarpRows & -kGroupRows;
+  if (first_row >= plan.tile_rows) return;
+  const uint64_t first_slab = hopper::slab_descriptor(shared_address(stage));
+  uint64_t weights = hopper::skip_bytes(first_slab, first_row * kSlabBytes);
+  uint64_t activations = hopper::skip_bytes(first_slab, tokens_offset);
+  hopper::publish_shared_writes();
+  hopper::pin(sums);
 #pragma unroll 2
-    for (int index = 0; index < slabs; ++index) {
-      hopper::multiply_slab<T>(sums, weights, activations);
-      weights = hopper::skip_bytes(weights, plan.slab_bytes);
-      activations = hopper::skip_bytes(activations, plan.slab_bytes);
-    }
-    hopper::await_products();
-    hopper::pin(sums);
-#else
-    __trap();
-#endif
-  } else if (warp * kWarpRows < plan.tile_rows) {
-    for (int index = 0; index < slabs; ++index) {
-      const uint8_t* slab = stage + index * plan.slab_bytes;
-      portable::multiply_slab<T>(sums, slab, slab + tokens_offset);
-    }
+  for (int index = 0; index < slabs; ++index) {
+    hopper::multiply_slab<T>(sums, weights, activations);
+    weights = hopper::skip_bytes(weights, plan.slab_bytes);
+    activations = hopper::skip_bytes(activations, plan.slab_bytes);
   }
+  hopper::await_products();
+  hopper::pin(sums);
+#else
+  __trap();
+#endif
 }
 
 // Raises `winners`, a key for each of this thread's slots, with a tile's logits. A row counts
@@ -84,7 +76,7 @@ __device__ void offer_tile(TileSums<kTokens>& sums, const Bias<T>& bias, const S
   }
 }
 
-template <typename T, int kTokens, bool kHopper>
+template <typename T, int kTokens>
 __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Survivors& survivors,
                              ArgmaxKey* winners) {
   const int count = __shfl_sync(kFullWarp, survivors.count(), 0);  // as a uniform value
@@ -112,8 +104,8 @@ __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Sur
     TileSums<kTokens> sums{};
     for (int slab = 0; slab < plan.slabs; slab += plan.slabs_per_stage, ++stage) {
       sync_on_stage();
-      multiply_stage<T, kTokens, kHopper>(sums, ring + stage % kGatherStages * p.stage_bytes, plan,
-                                          warp, min(plan.slabs_per_stage, plan.slabs - slab));
+      multiply_stage<T, kTokens>(sums, ring + stage % kGatherStages * p.stage_bytes, plan, warp,
+                                 min(plan.slabs_per_stage, plan.slabs - slab));
     }
     offer_tile(sums, p.bias, survivors, first, min(first + plan.tile_rows, count), p.screen.tokens,
                winners);
@@ -123,7 +115,7 @@ __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Sur
 // Shared memory: the ring, then the list, which is longer than a group can read past the ring.
 static_assert(sizeof(Survivors) >= kGroupRows * kSlabBytes);
 
-template <typename T, int kTokens, bool kHopper>
+template <typename T, int kTokens>
 __global__ void __maxnreg__(kMaxRegisters)
     rescore_kernel(const __grid_constant__ RescoreParams<T> p) {
   extern __shared__ uint8_t unaligned[];
@@ -132,7 +124,7 @@ __global__ void __maxnreg__(kMaxRegisters)
 
   survivors.find(p.screen);
   ArgmaxKey winners[TileSums<kTokens>::kSlots] = {};
-  rescore_list<T, kTokens, kHopper>(p, ring, survivors, winners);
+  rescore_list<T, kTokens>(p, ring, survivors, winners);
   release_next_launch();
   const ArgmaxKey key =
       max_over_block<kTokens>(kMultiplyingThreads, reinterpret_cast<ArgmaxKey*>(ring),
@@ -141,16 +133,15 @@ __global__ void __maxnreg__(kMaxRegisters)
 }
 
 template <typename T>
-auto choose_kernel(bool hopper, int tokens) {
-  require(tokens <= (hopper ? kMaxTokens : 32), "there are too many tokens to rescore");
-  if (!hopper) return rescore_kernel<T, 32, false>;
-  if (tokens <= 16) return rescore_kernel<T, 16, true>;
-  return tokens <= 32 ? rescore_kernel<T, 32, true> : rescore_kernel<T, 64, true>;
+auto choose_kernel(int tokens) {
+  require(tokens <= kMaxTokens, "there are too many tokens to rescore");
+  if (tokens <= 16) return rescore_kernel<T, 16>;
+  return tokens <= 32 ? rescore_kernel<T, 32> : rescore_kernel<T, 64>;
 }
 
 }  // namespace
 
-void rescore(const Queue& queue, const Product& product, const Screen& screen, bool hopper,
+void rescore(const Queue& queue, const Product& product, const Screen& screen,
              const HeadOutputs& outputs) {
   constexpr int kFixedBytes = hopper::kSwizzleAlignment + sizeof(Survivors);
   const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device) -
@@ -163,7 +154,7 @@ void rescore(const Queue& queue, const Product& product, const Screen& screen, b
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);
     launch(queue, {dim3(blocks), kThreads, kFixedBytes + kGatherStages * stage_bytes},
-           choose_kernel<T>(hopper, product.activations.rows),
+           choose_kernel<T>(product.activations.rows),
            RescoreParams<T>{product, Bias<T>(product), screen, outputs, stage_bytes});
   });
 }

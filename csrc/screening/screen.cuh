@@ -34,13 +34,7 @@ void split_activations(const Queue& queue, const Product& product, const Screen&
 void estimate(const Queue& queue, const Product& product, const Screen& screen,
               const StreamPlan& plan);
 void cut(const Queue& queue, const Product& product, const Screen& screen, int blocks, int guesses);
-void rescore(const Queue& queue, const Product& product, const Screen& screen, bool hopper,
+void rescore(const Queue& queue, const Product& product, const Screen& screen,
              const HeadOutputs& outputs);
-
-template <typename Body>
-void dispatch_16_bits(DType dtype, Body&& body) {
-  require(dtype != DType::kFloat32, "a screen takes 16-bit values");
-  dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
-}
 
 }  // namespace mtp::screen

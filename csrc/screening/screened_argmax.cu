@@ -8,7 +8,7 @@ void screened_argmax(const Queue& queue, const Product& product, const Screen& s
   screen::split_activations(queue, product, screen);
   screen::estimate(queue, product, screen, plan);
   screen::cut(queue, product, screen, plan.row_blocks, guesses);
-  screen::rescore(queue, product, screen, plan.hopper, outputs);
+  screen::rescore(queue, product, screen, outputs);
 }
 
 }  // namespace mtp

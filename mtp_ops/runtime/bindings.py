@@ -13,6 +13,7 @@ from torch import Tensor
 from mtp_ops.runtime.availability import extension, obstacle
 
 PATH_VARIABLE = "MTP_OPS_PATH"
+# "portable" makes any GPU take the paths of one older than Hopper, so that tests can reach them.
 PATHS = ("auto", "portable", "matmul")
 _OLDEST_PTX_THAT_WAITS = 90
 
@@ -21,7 +22,7 @@ class Device(NamedTuple):
     ordinal: int
     multiprocessors: int
     shared_bytes: int  # that one block may use
-    hopper: bool  # runs the sm_90a main loop
+    hopper: bool  # may use wgmma, TMA and clusters
     overlaps_launches: bool
 
 

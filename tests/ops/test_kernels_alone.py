@@ -10,17 +10,12 @@ from mtp_ops.runtime import bindings
 
 pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
 
-STREAMS = [
-    *[("auto", dtype, tokens) for dtype in DTYPES[1:] for tokens in (3, 17, 64)],
-    *[("portable", dtype, tokens) for dtype in DTYPES[1:] for tokens in (3, 40)],
-    ("portable", torch.float32, 3),
-]
+CASES = [(dtype, tokens) for dtype in DTYPES[1:] for tokens in (3, 17, 64)]
 
 
-def assert_as_on_cpu(monkeypatch, path, op, *tensors):
-    if path == "auto" and torch.cuda.get_device_capability() != (9, 0):
+def assert_as_on_cpu(op, *tensors):
+    if not bindings.device_of(torch.empty(0, device="cuda")).hopper:
         pytest.skip("needs Hopper")
-    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
     results = op(*(tensor.cuda() for tensor in tensors))
     exact = op(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors))
     for result, expected in zip(results, exact, strict=True):
@@ -29,8 +24,8 @@ def assert_as_on_cpu(monkeypatch, path, op, *tensors):
 
 # One short step, and enough depth to split eight ways and go round the ring.
 @pytest.mark.parametrize(("rows", "width"), [(9, 8), (2111, 72), (70, 7168)])
-@pytest.mark.parametrize(("path", "dtype", "tokens"), STREAMS)
-def test_projection(monkeypatch, path, dtype, tokens, rows, width):
+@pytest.mark.parametrize(("dtype", "tokens"), CASES)
+def test_projection(dtype, tokens, rows, width):
     random = Random(0, dtype, "cpu")
 
     def op(ids, bias, *tensors):
@@ -41,7 +36,7 @@ def test_projection(monkeypatch, path, dtype, tokens, rows, width):
         return mtp_ops.eh_proj(*tensors, eps=0.0, bias=bias, ids=ids), sums
 
     assert_as_on_cpu(
-        monkeypatch, path, op,
+        op,
         random.integers(0, 10, tokens, dtype=torch.int32), random.integers(-1, 1, rows),
         random.signs(11, width), random.signs(tokens, width),
         *random.integers(-1, 1, 2, width), random.integers(-1, 1, rows, 2 * width),
@@ -50,8 +45,8 @@ def test_projection(monkeypatch, path, dtype, tokens, rows, width):
 
 # One tile, enough depth to go round the ring, and several tiles a block.
 @pytest.mark.parametrize(("rows", "width"), [(7, 8), (130, 2048), (34001, 8)])
-@pytest.mark.parametrize(("path", "dtype", "tokens"), [*STREAMS, ("auto", torch.bfloat16, 100)])
-def test_head(monkeypatch, path, dtype, tokens, rows, width):
+@pytest.mark.parametrize(("dtype", "tokens"), [*CASES, (torch.bfloat16, 100)])
+def test_head(dtype, tokens, rows, width):
     random = Random(0, dtype, "cpu")
 
     def op(hidden, norm_weight, weight):
@@ -60,15 +55,15 @@ def test_head(monkeypatch, path, dtype, tokens, rows, width):
         )
 
     assert_as_on_cpu(
-        monkeypatch, path, op,
+        op,
         random.signs(tokens, width), random.integers(-1, 1, width),
         random.integers(-1, 1, rows, width),
     )  # fmt: skip
 
 
 @pytest.mark.parametrize("form", ["three weights", "gate and residual"])
-@pytest.mark.parametrize(("path", "dtype", "tokens"), STREAMS[:6])
-def test_linear(monkeypatch, path, dtype, tokens, form):
+@pytest.mark.parametrize(("dtype", "tokens"), CASES)
+def test_linear(dtype, tokens, form):
     random = Random(0, dtype, "cpu")
 
     def op(rows, norm_weight, gate, residual, *weights):
@@ -78,7 +73,7 @@ def test_linear(monkeypatch, path, dtype, tokens, form):
 
     # silu gives exactly 0 and 32 for these gates.
     assert_as_on_cpu(
-        monkeypatch, path, op,
+        op,
         random.signs(tokens, 2120) / 64, random.integers(-1, 1, 2120),
         random.integers(0, 1, tokens, 2120) * 32, random.integers(-1, 1, tokens, 132),
         *(random.integers(-1, 1, rows, 2120) for rows in (132, 70, 9)),
@@ -108,8 +103,8 @@ def test_argmax(dtype, width):
 
 # One tile, enough depth to go round the rings, and several tiles a block.
 @pytest.mark.parametrize(("rows", "width"), [(7, 8), (130, 3080), (34001, 8)])
-@pytest.mark.parametrize(("path", "dtype", "tokens"), STREAMS[2:7])
-def test_screen(monkeypatch, path, dtype, tokens, rows, width):
+@pytest.mark.parametrize(("dtype", "tokens"), CASES[2:])
+def test_screen(monkeypatch, dtype, tokens, rows, width):
     random = Random(0, dtype, "cpu")
 
     def op(hidden, weight):
@@ -123,4 +118,4 @@ def test_screen(monkeypatch, path, dtype, tokens, rows, width):
     monkeypatch.setattr(planning, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
     hidden = random.signs(tokens, width)
     hidden[0, 0] = torch.nan  # so that every row survives
-    assert_as_on_cpu(monkeypatch, path, op, hidden, random.integers(-1, 1, rows, width))
+    assert_as_on_cpu(op, hidden, random.integers(-1, 1, rows, width))

@@ -1,11 +1,9 @@
-// Starts the main loop that a plan asks for, with the caller's epilogue.
+// Starts the main loop in the shape that a plan asks for, with the caller's epilogue.
 #pragma once
 
-#include <algorithm>
 #include <climits>
 
 #include "gemm/weight_stream/hopper_loop.cuh"
-#include "gemm/weight_stream/portable_loop.cuh"
 #include "gemm/weight_stream/tensor_map.h"
 
 namespace mtp {
@@ -27,8 +25,8 @@ inline Tiling make_tiling(const Products& products, const StreamPlan& plan) {
 }
 
 template <typename T, int kTokens, typename Epilogue>
-void launch_hopper(const Queue& queue, const Products& products, const StreamPlan& plan,
-                   const typename Epilogue::Params& params) {
+void launch_main_loop(const Queue& queue, const Products& products, const StreamPlan& plan,
+                      const typename Epilogue::Params& params) {
   const Tiling tiling = make_tiling(products, plan);
   const int weight_bytes = tiling.groups * kGroupRows * kSlabBytes;
   const hopper::Ring ring{plan.stages, plan.slabs_per_stage, plan.early_stages, weight_bytes,
@@ -48,35 +46,19 @@ void launch_hopper(const Queue& queue, const Products& products, const StreamPla
          slab_map(products[0].activations, sizeof(T), tiling.tokens), tiling, ring, params);
 }
 
-template <typename T, int kTokens, typename Epilogue>
-void launch_portable(const Queue& queue, const Products& products, const StreamPlan& plan,
-                     const typename Epilogue::Params& params) {
-  const Tiling tiling = make_tiling(products, plan);
-  require(products.size() == 1 && tiling.groups == 1 && plan.splits == 1,
-          "the portable loop has one weight, one group and no split");
-  const int shared_bytes =
-      std::max(portable::kStages * portable::kStageBytes<kTokens>, Epilogue::shared_bytes(tiling));
-  launch(queue, {dim3(1, plan.row_blocks), kGroupThreads, shared_bytes},
-         portable::weight_stream_kernel<T, kTokens, Epilogue>, products[0].weight,
-         products[0].activations, tiling, params);
-}
-
 template <typename T, template <typename, int> class Epilogue, typename Params>
 void launch_weight_stream(const Queue& queue, const Products& products, const StreamPlan& plan,
                           const Params& params) {
   require(products[0].activations.rows <= plan.token_tile, "the plan's token tile is too small");
-  const auto is = [&](bool hopper, int token_tile) {
-    return plan.hopper == hopper && plan.token_tile == token_tile;
-  };
-  if (is(false, 16)) return launch_portable<T, 16, Epilogue<T, 16>>(queue, products, plan, params);
-  if constexpr (sizeof(T) == 2) {
-    if (is(false, 64))
-      return launch_portable<T, 64, Epilogue<T, 64>>(queue, products, plan, params);
-    if (is(true, 16)) return launch_hopper<T, 16, Epilogue<T, 16>>(queue, products, plan, params);
-    if (is(true, 32)) return launch_hopper<T, 32, Epilogue<T, 32>>(queue, products, plan, params);
-    if (is(true, 64)) return launch_hopper<T, 64, Epilogue<T, 64>>(queue, products, plan, params);
-    if (is(true, 128))
-      return launch_hopper<T, 128, Epilogue<T, 128>>(queue, products, plan, params);
+  switch (plan.token_tile) {
+    case 16:
+      return launch_main_loop<T, 16, Epilogue<T, 16>>(queue, products, plan, params);
+    case 32:
+      return launch_main_loop<T, 32, Epilogue<T, 32>>(queue, products, plan, params);
+    case 64:
+      return launch_main_loop<T, 64, Epilogue<T, 64>>(queue, products, plan, params);
+    case 128:
+      return launch_main_loop<T, 128, Epilogue<T, 128>>(queue, products, plan, params);
   }
   require(false, "no kernel is compiled for the plan's token tile");
 }

@@ -1,8 +1,8 @@
 // The weight stream multiplies a few tokens by a large weight that it reads once. The weight is the
-// tensor cores' tall operand and the tokens their narrow one. This file has what the two main loops
-// (hopper_loop.cuh, portable_loop.cuh) and the epilogues agree on.
+// tensor cores' tall operand and the tokens their narrow one. This file has what the main loop
+// (hopper_loop.cuh) and the epilogues agree on.
 //
-// A weight's elements are floats, or the integer codes of a screen, whose sums are exact.
+// A weight's elements are 16-bit floats, or the integer codes of a screen, whose sums are exact.
 //
 // An epilogue is a class template over the element type and the token tile, with
 //   Params                             what the host passes to it
@@ -51,7 +51,7 @@ struct Tiling {
   __device__ int multiplying_threads() const { return groups * kGroupThreads; }
 };
 
-// A thread's share of a tile, in the register layout that mma and wgmma have in common: two rows
+// A thread's share of a tile, in wgmma's register layout: two rows
 // (halves) by a quarter of the tokens (slots). Rows and tokens past the tile's hold garbage.
 template <int kTokens, typename Sum = float>
 struct TileSums {

@@ -190,7 +190,7 @@ def _kernel(call: _Call) -> Tensor:
                 return _partial_sums(call, joined)
             return linear.aligned_matmul(joined).contiguous().view(call.shape)
         output = _fake(call)
-        rms_norm.launch(queue, call.norms, joined, planning.prefetch(plan, weight))
+        rms_norm.launch(queue, call.norms, joined, planning.prefetch(weight))
         bindings.extension.linear(
             queue,
             [linear.product(activations)],

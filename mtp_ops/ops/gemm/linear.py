@@ -102,7 +102,7 @@ def _kernel(call: _Call) -> list[Tensor]:
             plan = plan._replace(early_stages=plan.stages)
         else:
             activations = activations.new_empty(activations.shape)
-            prefetch = planning.prefetch(plan, linears[0].weight) if plan else planning.NO_PREFETCH
+            prefetch = planning.prefetch(linears[0].weight) if plan else planning.NO_PREFETCH
             rms_norm.launch(queue, [norm], activations, prefetch)
         if plan is None:
             return _by_matmul(call, activations)

@@ -179,9 +179,7 @@ def kernel(call: HeadCall) -> HeadOutputs:
             return outputs._replace(logits=logits)
 
         scratch = outputs.tokens.new_empty(count + 1)
-        rms_norm.launch(
-            queue, [call.norm], normed, planning.prefetch(plan, linear.weight), clear=scratch
-        )
+        rms_norm.launch(queue, [call.norm], normed, planning.prefetch(linear.weight), clear=scratch)
         addresses = map(bindings.address, (outputs.tokens, outputs.values, outputs.logits, scratch))
         bindings.extension.lm_head_argmax(
             queue,

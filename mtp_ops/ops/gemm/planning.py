@@ -17,13 +17,10 @@ from mtp_ops.runtime.sizes import ceil_div
 _VECTOR_BYTES = 16
 _SLAB_BYTES = 128
 _GROUP_ROWS = 64
-_TALLEST_TILE = {16: 256, 32: 256, 64: 256, 128: 192}  # of the Hopper loop, by token tile
-_PORTABLE_TOKEN_TILES = {2: (16, 64), 4: (16,)}  # by element size
-_PORTABLE_STAGES = 4
+_TALLEST_TILE = {16: 256, 32: 256, 64: 256, 128: 192}  # by token tile
 
 # For the ring's barriers and alignment, and for a block of the norm to run beside it.
 _SPARE_SHARED_BYTES = 5120
-_PORTABLE_BLOCKS_PER_MULTIPROCESSOR = 4
 _MIN_TILE_ROWS = 8
 _PROJECTION_ROW_MULTIPLE = 8  # so that a tile's results are stored in aligned vectors
 _MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of at most 65535
@@ -48,14 +45,13 @@ _EARLY_PROJECTION_STAGES = 2  # its stages are smaller
 class Plan(NamedTuple):
     """``StreamPlan`` in csrc/kernels.h."""
 
-    hopper: bool
     token_tile: int
     tile_rows: int
     row_blocks: int
-    splits: int = 1
-    stages: int = _PORTABLE_STAGES
-    slabs_per_stage: int = 1
-    early_stages: int = 0
+    splits: int
+    stages: int
+    slabs_per_stage: int
+    early_stages: int
 
 
 class Prefetch(NamedTuple):
@@ -75,18 +71,13 @@ def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     rows, depth = weight.shape
     if not can_stream(weight):
         return None
-    if bindings.requested_path() == "portable":
-        return _portable(device, tokens, rows, weight.element_size(), persistent=True)
     limit = max(_TALLEST_TILE) if depth <= _SHALLOW_DEPTH else MAX_TOKENS
-    return (
-        _hopper_head(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
-    )
+    return _head_plan(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
 
 
 def max_screened_tokens(bits: int, on_gpu: bool, weight_bytes: int) -> int:
     """As many as fit a token tile, and pay."""
-    portable = on_gpu and bindings.requested_path() == "portable"
-    fitting = max(_PORTABLE_TOKEN_TILES[2] if portable else _TALLEST_TILE) // _plane_rows(1, bits)
+    fitting = max(_TALLEST_TILE) // _plane_rows(1, bits)
     small = on_gpu and weight_bytes < _LARGE_HEAD_BYTES
     return min(fitting, _SMALL_HEAD_TOKENS) if small else fitting
 
@@ -97,14 +88,9 @@ def _plane_rows(tokens: int, bits: int) -> int:
 
 def for_screen(device: Device, tokens: int, weight: Tensor, bits: int) -> Plan | None:
     """Of the stream over the codes, within :func:`max_screened_tokens`. None means no screen."""
-    head, rows = for_head(device, tokens, weight), weight.shape[0]
-    if head is None:
+    if for_head(device, tokens, weight) is None:
         return None
-    if head.hopper:
-        return _hopper_screen(device, _plane_rows(max(tokens, 8), bits), rows, bits)
-    return _portable(
-        device, max(_PORTABLE_TOKEN_TILES[2]), rows, 2, persistent=True, multiple=RUN_ROWS
-    )
+    return _screen_plan(device, _plane_rows(max(tokens, 8), bits), weight.shape[0], bits)
 
 
 def why_not_screened(weight: Tensor) -> str | None:
@@ -116,7 +102,7 @@ def why_not_screened(weight: Tensor) -> str | None:
     if reason := bindings.why_unusable(weight.device.index):
         return reason
     # Elsewhere cuBLAS computes the logits, in an order that a rescoring could not follow.
-    if not bindings.device_of(weight).hopper and bindings.requested_path() != "portable":
+    if not bindings.device_of(weight).hopper:
         return "the GPU does not run the Hopper kernels"
     if weight.element_size() != 2:
         return f"on a GPU it takes bfloat16 or float16, not {weight.dtype}"
@@ -131,11 +117,8 @@ def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Pl
     weight = weights[0]
     if not all(map(can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
         return None
-    if bindings.requested_path() == "portable":
-        plan = _portable(device, tokens, heights[0], weight.element_size(), persistent=False)
-        return plan if len(weights) == 1 else None
     fits = _fits_hopper(device, tokens, MAX_TOKENS, weight)
-    return _hopper_projection(device, tokens, heights, weight.shape[1]) if fits else None
+    return _projection_plan(device, tokens, heights, weight.shape[1]) if fits else None
 
 
 def streams_projections(weight: Tensor) -> bool:
@@ -148,9 +131,7 @@ def streams_projections(weight: Tensor) -> bool:
     )
 
 
-def prefetch(plan: Plan, weight: Tensor) -> Prefetch:
-    if not plan.hopper:
-        return NO_PREFETCH
+def prefetch(weight: Tensor) -> Prefetch:
     row_bytes = weight.shape[1] * weight.element_size()
     rows = min(weight.shape[0], _PREFETCH_BYTES // row_bytes)
     pitch_bytes = weight.stride(0) * weight.element_size()
@@ -158,7 +139,7 @@ def prefetch(plan: Plan, weight: Tensor) -> Prefetch:
 
 
 def can_stream(weight: Tensor) -> bool:
-    """The main loops copy rows in aligned 16-byte vectors."""
+    """The main loop copies rows in aligned 16-byte vectors."""
     aligned = weight.data_ptr() % _VECTOR_BYTES == 0
     return bindings.requested_path() != "matmul" and aligned and _has_vector_strides(weight)
 
@@ -184,27 +165,7 @@ def _even_tile_rows(rows: int, blocks: int, tallest: int, multiple: int = 1) -> 
     return max(ceil_div(rows, blocks * waves * multiple) * multiple, _MIN_TILE_ROWS)
 
 
-def _portable(
-    device: Device,
-    tokens: int,
-    rows: int,
-    element_bytes: int,
-    *,
-    persistent: bool,
-    multiple: int = 1,
-) -> Plan | None:
-    token_tile = next((n for n in _PORTABLE_TOKEN_TILES[element_bytes] if tokens <= n), None)
-    if token_tile is None:
-        return None
-    block_bytes = _PORTABLE_STAGES * (_GROUP_ROWS + token_tile) * _SLAB_BYTES
-    resident = min(device.shared_bytes // block_bytes, _PORTABLE_BLOCKS_PER_MULTIPROCESSOR)
-    blocks = device.multiprocessors * resident
-    tile_rows = _even_tile_rows(rows, blocks, _GROUP_ROWS, multiple)
-    tiles = ceil_div(rows, tile_rows)
-    return Plan(False, token_tile, tile_rows, min(blocks, tiles) if persistent else tiles)
-
-
-def _hopper_token_tile(tokens: int) -> int:
+def _token_tile(tokens: int) -> int:
     return next(tile for tile in _TALLEST_TILE if tokens <= tile)
 
 
@@ -217,29 +178,29 @@ def _ring(device: Device, token_tile: int, tile_rows: int) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _hopper_head(device: Device, tokens: int, rows: int) -> Plan:
-    token_tile = _hopper_token_tile(tokens)
+def _head_plan(device: Device, tokens: int, rows: int) -> Plan:
+    token_tile = _token_tile(tokens)
     tile_rows = _even_tile_rows(rows, device.multiprocessors, _TALLEST_TILE[token_tile])
     blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
     ring = _ring(device, token_tile, tile_rows)
-    return Plan(True, token_tile, tile_rows, blocks, 1, *ring, _EARLY_HEAD_STAGES)
+    return Plan(token_tile, tile_rows, blocks, 1, *ring, _EARLY_HEAD_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
-def _hopper_screen(device: Device, plane_rows: int, rows: int, bits: int) -> Plan:
-    token_tile = _hopper_token_tile(plane_rows)
+def _screen_plan(device: Device, plane_rows: int, rows: int, bits: int) -> Plan:
+    token_tile = _token_tile(plane_rows)
     tallest = min(_TALLEST_TILE[token_tile], _TALLEST_SCREEN_TILE[bits])
     tile_rows = _even_tile_rows(rows, device.multiprocessors, tallest, RUN_ROWS)
     # The loop may pair its blocks.
     pairs = min(device.multiprocessors // 2, ceil_div(rows, 2 * tile_rows))
     ring = _ring(device, token_tile, tile_rows)
-    return Plan(True, token_tile, tile_rows, 2 * pairs, 1, *ring, _EARLY_HEAD_STAGES)
+    return Plan(token_tile, tile_rows, 2 * pairs, 1, *ring, _EARLY_HEAD_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
-def _hopper_projection(device: Device, tokens: int, heights: tuple[int, ...], depth: int) -> Plan:
+def _projection_plan(device: Device, tokens: int, heights: tuple[int, ...], depth: int) -> Plan:
     """Splits the depth until full-height tiles fill the device, or the pieces get too short."""
-    token_tile = _hopper_token_tile(tokens)
+    token_tile = _token_tile(tokens)
     rows = sum(heights)
     # With few tokens, reading the activations again costs less than another split's summing.
     lowest_tile = _GROUP_ROWS * 3 // 4 if token_tile == min(_TALLEST_TILE) else _GROUP_ROWS
@@ -267,4 +228,4 @@ def _split_projection(
     tile_rows = next(n for n in candidates if tiles(n) <= most_tiles)
     ring = _ring(device, token_tile, tile_rows)
     early = _EARLY_PROJECTION_STAGES
-    return Plan(True, token_tile, tile_rows, tiles(tile_rows), splits, *ring, early)
+    return Plan(token_tile, tile_rows, tiles(tile_rows), splits, *ring, early)

@@ -125,7 +125,7 @@ def _kernel(call: _Call) -> tuple[Tensor, ...]:
         *map(bindings.address, (flat.tokens, flat.values, None, keys))
     )
     with bindings.launching(weight) as queue:
-        prefetch = planning.prefetch(plan, copy.codes)
+        prefetch = planning.prefetch(copy.codes)
         rms_norm.launch(queue, [call.head.norm], flat.normed, prefetch, clear=keys)
         bindings.extension.screened_argmax(
             queue,
@@ -142,11 +142,8 @@ def _scratch(copy: LowBitCopy, plan: planning.Plan, tokens: int) -> tuple[Tensor
     """As ``Screen`` in csrc/kernels.h describes it."""
     (rows, row_bytes), new = copy.codes.shape, copy.codes.new_empty
     low_nibbles_row = plan.token_tile // 2 if copy.bits == 4 else 0
+    # The rows between the two nibbles' planes are not cleared, since nobody uses their sums.
     planes = new(low_nibbles_row + planning.SCREEN_PLANES * tokens, row_bytes)
-    # The rows between the two nibbles' planes only give sums that nobody uses. Clearing them is for
-    # initcheck, which sees the portable loop's loads, and would cost Hopper a launch.
-    if low_nibbles_row and not plan.hopper:
-        planes.zero_()
     return (
         planes,
         new(tokens, 4, dtype=torch.float32),

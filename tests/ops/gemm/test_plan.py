@@ -21,48 +21,43 @@ def _cluster_counts(monkeypatch):
     extension = SimpleNamespace(resident_clusters=lambda _, splits: counts[splits])
     monkeypatch.setattr(bindings, "extension", extension)
     yield
-    planning._hopper_projection.cache_clear()
+    planning._projection_plan.cache_clear()
 
 
 def weight(rows, depth, dtype=torch.bfloat16):
     return torch.empty(rows, depth, dtype=dtype, device="meta")
 
 
-@pytest.mark.parametrize(("device", "path"), [(H100, "auto"), (A10, "portable")])
 @given(tokens=st.integers(1, 64), rows=st.integers(1, 10**6), vectors=st.integers(1, 4096))
-def test_plans_cover_the_weight_and_fit_the_device(
-    monkeypatch, device, path, tokens, rows, vectors
-):
-    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
+def test_plans_cover_the_weight_and_fit_the_device(tokens, rows, vectors):
     matrix = weight(rows, 8 * vectors)
-    head = planning.for_head(device, tokens, matrix)
-    projection = planning.for_projection(device, tokens, [matrix])
+    head = planning.for_head(H100, tokens, matrix)
+    projection = planning.for_projection(H100, tokens, [matrix])
     assert head.splits == 1
     assert head.row_blocks <= ceil_div(rows, head.tile_rows)
     assert projection.row_blocks == ceil_div(rows, projection.tile_rows)
-    assert projection.tile_rows % 8 == 0 or not projection.hopper
+    assert projection.tile_rows % 8 == 0
     for plan in (head, projection):
         slab_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
-        assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes
+        assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= H100.shared_bytes
         assert tokens <= plan.token_tile
         assert 2 <= plan.stages <= 32
-        ahead = planning.prefetch(plan, matrix)
+        ahead = planning.prefetch(matrix)
         assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
 
 
-@pytest.mark.parametrize(("device", "path"), [(H100, "auto"), (A10, "portable")])
 @given(data=st.data(), bits=st.sampled_from([8, 4]), rows=st.integers(1, 10**6))
-def test_a_screens_plan_fits_its_kernels(monkeypatch, device, path, data, bits, rows):
-    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
+def test_a_screens_plan_fits_its_kernels(data, bits, rows):
     tokens = data.draw(st.integers(1, planning.max_screened_tokens(bits, True, 2**31)))
-    plan = planning.for_screen(device, tokens, weight(rows, 64), bits)
+    plan = planning.for_screen(H100, tokens, weight(rows, 64), bits)
     slab_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
-    assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= device.shared_bytes
+    assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= H100.shared_bytes
     assert tokens * 16 // bits <= plan.token_tile
     assert plan.tile_rows % 16 == 0
     # A pair may have one block without rows, and no more.
-    assert plan.row_blocks <= ceil_div(rows, plan.tile_rows) + plan.hopper
-    assert not plan.hopper or (plan.row_blocks % 2 == 0 and plan.slabs_per_stage >= 2)
+    assert plan.row_blocks <= ceil_div(rows, plan.tile_rows) + 1
+    assert plan.row_blocks % 2 == 0
+    assert plan.slabs_per_stage >= 2
 
 
 @pytest.mark.parametrize(
@@ -98,12 +93,14 @@ def test_an_unknown_path_is_refused(monkeypatch):
         planning.for_head(H100, 1, weight(8, 8))
 
 
-@pytest.mark.parametrize(
-    ("path", "megabytes", "limits"),
-    [("auto", 1853, [64, 32]), ("auto", 509, [32, 32]), ("portable", 1853, [32, 16])],
-)
-def test_a_screens_token_limits(monkeypatch, path, megabytes, limits):
-    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
+def test_older_gpus_get_no_plan():
+    matrix = weight(4096, 4096)
+    assert planning.for_projection(A10, 1, [matrix]) is None
+    assert planning.for_screen(A10, 1, matrix, 8) is None
+
+
+@pytest.mark.parametrize(("megabytes", "limits"), [(1853, [64, 32]), (509, [32, 32])])
+def test_a_screens_token_limits(megabytes, limits):
     assert [
         planning.max_screened_tokens(bits, True, megabytes * 10**6) for bits in (8, 4)
     ] == limits

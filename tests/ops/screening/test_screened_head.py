@@ -22,18 +22,13 @@ pytestmark = pytest.mark.kernels_and_cublas
 HALVES = DTYPES[1:]
 
 
-@pytest.fixture(
-    params=["cpu", *(pytest.param(p, marks=pytest.mark.cuda) for p in bindings.PATHS[:2])]
-)
-def screening_device(request, monkeypatch):
-    """The CPU, then the GPU on each path that screens."""
-    if request.param == "cpu":
-        return "cpu"
-    if request.param == "auto" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
-    monkeypatch.setenv(bindings.PATH_VARIABLE, request.param)
-    monkeypatch.setattr(planning, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
-    return "cuda"
+@pytest.fixture
+def screening_device(device, monkeypatch):
+    if device == "cuda":
+        if not bindings.device_of(torch.empty(0, device=device)).hopper:
+            pytest.skip("needs Hopper")
+        monkeypatch.setattr(planning, "_LARGE_HEAD_BYTES", 0)  # for the widest token tile
+    return device
 
 
 def gaussian(device, tokens=5, rows=4099, width=256, dtype=torch.bfloat16):
@@ -123,11 +118,8 @@ def test_guesses_are_right_from_few_rows(screening_device, tokens, width):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("width", [8, 576, 8200])
-@pytest.mark.parametrize(
-    ("screening_device", "tokens"),
-    [*(("auto", count) for count in (1, 8, 9, 17, 32, 33, 64)), ("portable", 1), ("portable", 32)],
-    indirect=["screening_device"],
-)
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 17, 32, 33, 64])
 def test_the_kernels_keep_the_rows_that_the_reference_keeps(screening_device, tokens, width):
     hidden, weight = gaussian("cpu", tokens, 2051, width)
     expected = ScreenedHead(weight).survivors(hidden)
