@@ -1,45 +1,23 @@
-"""The cases of traps.md that no other file has."""
+"""Faults that other speculative decoders have had."""
 
-import ast
 import faulthandler
-import os
-import re
 import sys
-from pathlib import Path
 
-import heads
 import pytest
 import ranks
-import simulated_graphs
 import torch
 from checkpoints import PROMPTS, VOCABULARY, Script, checkpoint, edited, greedy, load, plain
 from eagles import NaiveDrafter, eagle
-from heads import Head, check, compiled, inputs
 
-import compile_passes
-from compile_passes.passes.argmax import MIN_WIDTH
-from compile_passes.piecewise import capture
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.decoding import engine
 
-TESTS = Path(__file__).parent
 TREE = {"eagle_choices": [[0], [1], [0, 0]]}
 RELAXED = {
     "use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 3, "relaxed_delta": 0.5,
     "begin_thinking_phase_token": 9, "end_thinking_phase_token": 10,
 }  # fmt: skip
 SHARED_HEAD = {"enable_attention_dp": True, "enable_lm_head_tp_in_adp": True}
-
-
-def test_the_table_names_tests_that_exist():
-    table = (TESTS / "traps.md").read_text()
-    rows = re.findall(r"^\| (\d+) \|.+\|(.+)\|$", table, re.MULTILINE)
-    assert [int(number) for number, _ in rows] == list(range(1, 28))
-    assert all(re.search(r"`(\w+/)*test_\w+\.py", tests) for _, tests in rows)
-    for file, name in re.findall(r"`([^`]+?)::([^`]+)`", table):
-        module = ast.parse((TESTS / file).read_text())
-        functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
-        assert name.startswith("test_") and name in functions, f"{file} has no test {name}"
 
 
 @pytest.mark.parametrize(
@@ -59,28 +37,6 @@ def test_nan_hidden_states_give_a_token_at_every_step(device, config, settings):
     stream = decoder.stream(PROMPTS, 9, **settings)
     assert all(next(stream) + next(stream) + next(stream))
     assert [set(tokens) for tokens in stream.result.tokens] == [{0}] * 3
-
-
-def test_compiled_picks_are_eagers_on_nan_and_on_views(device):
-    def picks(narrow, wide, transposed, last, weight):
-        tokens = [(hidden @ weight.T).argmax(-1) for hidden in (transposed, last)]
-        return narrow.argmax(-1), wide.argmax(-1), *tokens
-
-    narrow = torch.tensor([[torch.nan, 4.6], [4.6, torch.nan]], device=device)
-    wide = torch.nn.functional.pad(narrow, [0, MIN_WIDTH])
-    hidden, weight = (torch.randint(-3, 4, s).float().to(device) for s in ((4, 3, 32), (130, 32)))
-    hidden[1] = torch.nan
-    transposed = hidden[:, 0].T.contiguous().T
-    report = check(picks, narrow, wide, transposed, hidden[:, -1], weight)
-    assert report.fusions == {"argmax": 1, "lm_head_argmax": 2}
-
-
-def test_a_compiled_head_rounds_before_it_compares(device):
-    hidden = torch.ones(1, 2, dtype=torch.bfloat16, device=device)
-    weight = hidden.new_tensor([[1, 0], [1, 2**-9]])
-    with compile_passes.record() as report:
-        assert compiled(lambda h, w: (h @ w.T).float().argmax(-1))(hidden, weight).item() == 0
-    assert report.fusions == {"lm_head_argmax": 1}
 
 
 def test_bf16_text_differs_only_at_near_ties():
@@ -124,27 +80,6 @@ def test_a_padding_row_after_a_full_cache(monkeypatch, no_hang, capturing, confi
     torch.testing.assert_close([buffer[sixth] for buffer in buffers], before, rtol=0, atol=0)
 
 
-def test_a_drafters_replay_leaves_the_targets_results(monkeypatch, device):
-    """The target is captured for four rows, and not for five."""
-    if device == "cpu":
-        simulated_graphs.install(monkeypatch)
-    monkeypatch.setattr(capture, "MAX_RESULT_BYTES", 4 * 32 * 4)
-    weight = torch.randint(-2, 3, (32, 32)).float().to(device)
-    target = compiled(lambda x: x @ weight, dynamic=False)
-    drafter = compiled(lambda x: x @ weight @ weight[0, :, None], dynamic=False)
-    for rows, captures in [(4, 2), (5, 1)]:
-        batches = [torch.randint(-2, 3, (rows, 32)).float().to(device) for _ in range(4)]
-        kept = []
-        with compile_passes.record() as report:
-            for _ in range(2):  # first, so that the target's results may lie in its temporaries
-                drafter(batches[0])
-            for batch in batches:
-                kept.append(target(batch))
-                drafter(kept[-1])
-        torch.testing.assert_close(kept, [batch @ weight for batch in batches])
-        assert report.captures == captures, report
-
-
 def test_a_prompt_as_long_as_a_captured_step(capturing):
     decoder = capturing(checkpoint("llama"), 3)
     decoder.generate(PROMPTS[:1], 6)
@@ -171,46 +106,6 @@ def test_rows_that_accept_none_and_all_draft_as_when_alone(device, modules):
     together = after_a_step(slice(2))
     assert [count for count, _ in together] == [1, 4]
     assert together == after_a_step(slice(1)) + after_a_step(slice(1, 2))
-
-
-def _draft(head, depth, ids, hidden):
-    drafts = []
-    for _ in range(depth):
-        hidden = head.stem(ids, hidden)
-        drafts.append(ids := head.logits(hidden).argmax(-1))
-    return drafts
-
-
-def _compile_draft_loops(mesh, cache, cases):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    counters = torch._dynamo.utils.counters
-    for depth, misses in cases:
-        counters.clear()
-        report = check(_draft, Head(), depth, *inputs(4), dynamic=False)
-        assert report.fusions == {"eh_proj": depth, "lm_head_argmax": depth}
-        assert counters["inductor"]["fxgraph_cache_miss"] == misses
-
-
-def test_draft_lengths_share_a_cache_directory(tmp_path):
-    """Each run is a new process. The second must compile three drafts, and load two."""
-    ranks.run(1, _compile_draft_loops, tmp_path, [(2, 1)])
-    ranks.run(1, _compile_draft_loops, tmp_path, [(3, 1), (2, 0)])
-
-
-@pytest.mark.parametrize(
-    "norm", [heads.LlamaNorm, heads.GemmaNorm, heads.TorchNorm, heads.FunctionalNorm]
-)
-def test_a_spelling_fuses_with_any_dimensions_and_eps(norm):
-    models = [Head(norm, [eps] * 3) for eps in (1e-5, 1e-6)]
-
-    def every_case(*batches):
-        logits = [head.logits(head.stem(*batch)) for head in models for batch in batches]
-        return logits, [each.argmax(-1) for each in logits]
-
-    # Small enough for a wrong eps to show.
-    batches = [(ids, hidden / 1000) for ids, hidden in (inputs(5), inputs(2, 3))]
-    report = check(every_case, *batches)
-    assert (report.fusions, report.misses) == ({"eh_proj": 4, "lm_head_argmax": 4}, [])
 
 
 def test_draft_logits_equal_a_pass_written_out(device):

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import ranks
 import torch
 from heads import Head, check, compiled, inputs
 from torch._dynamo.exc import BackendCompilerFailed
@@ -206,3 +207,28 @@ def test_caches_across_processes(tmp_path):
     # An editable install would find the checkout before the copy.
     prefer_copy = "import sys; sys.meta_path.sort(key=lambda f: 'ScikitBuild' in repr(f))"
     assert run([{}], prefer_copy + FRESH_PROCESS) == [[1, head, [miss(7)], 1]]
+
+
+def _draft(head, depth, ids, hidden):
+    drafts = []
+    for _ in range(depth):
+        hidden = head.stem(ids, hidden)
+        drafts.append(ids := head.logits(hidden).argmax(-1))
+    return drafts
+
+
+def _compile_draft_loops(mesh, cache, cases):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    counters = torch._dynamo.utils.counters
+    for depth, misses in cases:
+        counters.clear()
+        report = check(_draft, Head(), depth, *inputs(4), dynamic=False)
+        assert report.fusions == {"eh_proj": depth, "lm_head_argmax": depth}
+        assert counters["inductor"]["fxgraph_cache_miss"] == misses
+
+
+@pytest.mark.codegen
+def test_draft_lengths_share_a_cache_directory(tmp_path):
+    """Each run is a new process. The second must compile three drafts, and load two."""
+    ranks.run(1, _compile_draft_loops, tmp_path, [(2, 1)])
+    ranks.run(1, _compile_draft_loops, tmp_path, [(3, 1), (2, 0)])

@@ -453,3 +453,23 @@ def _profiled(call):
         call()
         torch.cuda.synchronize()
     return " ".join(event.name for event in profile.events())
+
+
+@pytest.mark.codegen
+def test_a_drafters_replay_leaves_the_targets_results(monkeypatch, device):
+    """The target is captured for four rows, and not for five."""
+    monkeypatch.setattr(capture, "MAX_RESULT_BYTES", 4 * 32 * 4)
+    weight = torch.randint(-2, 3, (32, 32)).float().to(device)
+    target = compiled(lambda x: x @ weight, dynamic=False)
+    drafter = compiled(lambda x: x @ weight @ weight[0, :, None], dynamic=False)
+    for rows, captures in [(4, 2), (5, 1)]:
+        batches = [torch.randint(-2, 3, (rows, 32)).float().to(device) for _ in range(4)]
+        kept = []
+        with compile_passes.record() as report:
+            for _ in range(2):  # first, so that the target's results may lie in its temporaries
+                drafter(batches[0])
+            for batch in batches:
+                kept.append(target(batch))
+                drafter(kept[-1])
+        torch.testing.assert_close(kept, [batch @ weight for batch in batches])
+        assert report.captures == captures, report

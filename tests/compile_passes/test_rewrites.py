@@ -4,7 +4,7 @@ import heads
 import oracle
 import pytest
 import torch
-from heads import WIDTH, Head, check, inputs
+from heads import WIDTH, Head, check, compiled, inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._inductor.fx_passes import pad_mm
@@ -399,3 +399,44 @@ def test_inductor_pads_only_the_matmuls_that_are_left(device, monkeypatch, paddi
 def test_the_late_padding_drops_no_cast():
     ours = heads.compiled(lambda x: x.bfloat16().float().half())
     assert ours(torch.tensor([257.0, 1.0])).tolist() == [256, 1]
+
+
+@pytest.mark.codegen
+def test_compiled_picks_are_eagers_on_nan_and_on_views(device):
+    def picks(narrow, wide, transposed, last, weight):
+        tokens = [(hidden @ weight.T).argmax(-1) for hidden in (transposed, last)]
+        return narrow.argmax(-1), wide.argmax(-1), *tokens
+
+    narrow = torch.tensor([[torch.nan, 4.6], [4.6, torch.nan]], device=device)
+    wide = torch.nn.functional.pad(narrow, [0, MIN_WIDTH])
+    hidden, weight = (torch.randint(-3, 4, s).float().to(device) for s in ((4, 3, 32), (130, 32)))
+    hidden[1] = torch.nan
+    transposed = hidden[:, 0].T.contiguous().T
+    report = check(picks, narrow, wide, transposed, hidden[:, -1], weight)
+    assert report.fusions == {"argmax": 1, "lm_head_argmax": 2}
+
+
+@pytest.mark.codegen
+def test_a_compiled_head_rounds_before_it_compares(device):
+    hidden = torch.ones(1, 2, dtype=torch.bfloat16, device=device)
+    weight = hidden.new_tensor([[1, 0], [1, 2**-9]])
+    with compile_passes.record() as report:
+        assert compiled(lambda h, w: (h @ w.T).float().argmax(-1))(hidden, weight).item() == 0
+    assert report.fusions == {"lm_head_argmax": 1}
+
+
+@pytest.mark.codegen
+@pytest.mark.parametrize(
+    "norm", [heads.LlamaNorm, heads.GemmaNorm, heads.TorchNorm, heads.FunctionalNorm]
+)
+def test_a_spelling_fuses_with_any_dimensions_and_eps(norm):
+    models = [Head(norm, [eps] * 3) for eps in (1e-5, 1e-6)]
+
+    def every_case(*batches):
+        logits = [head.logits(head.stem(*batch)) for head in models for batch in batches]
+        return logits, [each.argmax(-1) for each in logits]
+
+    # Small enough for a wrong eps to show.
+    batches = [(ids, hidden / 1000) for ids, hidden in (inputs(5), inputs(2, 3))]
+    report = check(every_case, *batches)
+    assert (report.fusions, report.misses) == ({"eh_proj": 4, "lm_head_argmax": 4}, [])
