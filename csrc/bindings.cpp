@@ -17,7 +17,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .value("float32", DType::kFloat32)
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16);
-  py::class_<Queue>(module, "Queue").def(py::init<int, Address, bool>());
+  py::class_<CudaStream>(module, "CudaStream").def(py::init<int, Address, bool>());
   py::class_<Matrix>(module, "Matrix").def(py::init<Address, int64_t, int64_t, int64_t, int64_t>());
   py::class_<NormPart>(module, "NormPart")
       .def(py::init<Matrix, Address, bool, Address, bool, float, bool, bool, Address>());

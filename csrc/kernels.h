@@ -11,9 +11,9 @@ using Address = std::uintptr_t;
 
 enum class DType : int { kFloat32, kFloat16, kBFloat16 };
 
-struct Queue {
+struct CudaStream {
   int device;
-  Address stream;
+  Address handle;
   // Programmatic dependent launch (sm_90 and later): a kernel starts while the one before it ends.
   bool overlap_launches;
 };
@@ -51,8 +51,8 @@ struct NormPart {
       gate;  // if present, laid out as the input, which is multiplied by its SiLU and not normed
 };
 
-// The start of the next kernel's weight, for rms_norm to ask into L2 (sm_90 and later). Memory
-// would otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
+// rms_norm prefetches the start of the next kernel's weight into L2 (sm_90 and later). Memory would
+// otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
 struct Prefetch {
   Address data;
   int rows;
@@ -60,19 +60,19 @@ struct Prefetch {
   int row_bytes;
 };
 
-// How the weight stream covers a [rows, depth] weight; chosen by mtp_ops/ops/gemm/planning.py.
+// mtp_ops/ops/gemm/planning.py chooses how the weight stream covers a [rows, K] weight.
 struct StreamPlan {
-  int token_tile;       // tokens, padded to a size that is compiled
-  int tile_rows;        // weight rows that a block multiplies at a time
-  int row_blocks;       // blocks along the rows; each takes every row_blocks-th tile
-  int splits;           // blocks along the depth, which form a cluster
-  int stages;           // shared-memory stages in flight
-  int slabs_per_stage;  // a slab is 128 bytes of depth
-  int early_stages;     // stages whose weights are asked for before the norm has ended
+  int token_tile;         // tokens, padded to a size that is compiled
+  int tile_rows;          // weight rows that a block multiplies at a time
+  int row_blocks;         // blocks along the rows; each takes every row_blocks-th tile
+  int splits;             // blocks along K, which form a cluster
+  int stages;             // shared-memory stages in flight
+  int k_tiles_per_stage;  // a K-tile is 128 bytes of K
+  int early_stages;       // stages whose weights are asked for before the norm has ended
 };
 
-// activations [tokens, depth] times weight [rows, depth] transposed, plus bias [rows].
-// Both matrices have contiguous rows that start on 16-byte boundaries.
+// A product is activations [tokens, K] times weight [rows, K] transposed, plus bias [rows]. Both
+// matrices have contiguous rows that start on 16-byte boundaries.
 struct Product {
   DType dtype;
   Matrix activations;
@@ -90,7 +90,7 @@ struct HeadOutputs {
 
 // Writes one or two normalised parts side by side into `output`, and clears `scratch_words`
 // uint64s.
-void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& parts,
+void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
               const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch);
 
 // These two must directly follow the rms_norm that wrote their activations: they read the weight
@@ -98,9 +98,9 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
 // Any other launch that is known to have done so, and does not write the weight, serves as well.
 // linear takes up to three products of the same activations, and adds `residual` to the first.
 // With `raw_sums`, the outputs are the fp32 sums, with no bias or residual.
-void linear(const Queue& queue, const std::vector<Product>& products, const StreamPlan& plan,
+void linear(const CudaStream& stream, const std::vector<Product>& products, const StreamPlan& plan,
             const std::vector<Address>& outputs, Address residual, bool raw_sums);
-void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan& plan,
+void lm_head_argmax(const CudaStream& stream, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs);
 
 // A head's low-bit copy, and the scratch of one call. docs/screening.md defines the terms.
@@ -109,8 +109,8 @@ struct Screen {
   int tokens;
   Matrix codes;           // int8 [rows, bytes]; with 4 bits, byte j has columns j and bytes + j
   Address row_terms;      // fp32 [rows, 4] with 8 bits, [rows, 1] with 4
-  Address mean;           // bf16 [depth]
-  Address column_scales;  // bf16 [depth]
+  Address mean;           // bf16 [K]
+  Address column_scales;  // bf16 [K]
   Address row_hashes;     // uint32 [rows], of the weight that the copy was made from
   Address stale;          // int32, 0 or 1. Set when a row has changed; all rows are then rescored
   Address stale_on_host;  // int32 in pinned memory, set with it
@@ -122,20 +122,21 @@ struct Screen {
   Address survivors;      // optional, int64 [tokens + 1]: for each token, then their union
 };
 
-// lm_head_argmax through a screen, with the same rule about rms_norm. `plan` is for the codes, and
-// with 4 bits at least `guesses` rows are rescored. There are no logits.
-void screened_argmax(const Queue& queue, const Product& product, const Screen& screen,
+// Runs lm_head_argmax through a screen, with the same rule about rms_norm. `plan` is for the codes,
+// and with 4 bits at least `guesses` rows are rescored. There are no logits.
+void screened_argmax(const CudaStream& stream, const Product& product, const Screen& screen,
                      const StreamPlan& plan, int guesses, const HeadOutputs& outputs);
 
 // Fills uint32 [rows]. The weight's rows are contiguous, aligned multiples of 16 bytes.
-void row_hashes(const Queue& queue, const Matrix& weight, int element_bytes, Address hashes);
+void row_hashes(const CudaStream& stream, const Matrix& weight, int element_bytes, Address hashes);
 
-// How many clusters of `splits` blocks, one block to a multiprocessor, the device runs at once.
+// Returns how many clusters of `splits` blocks, one block to a multiprocessor, the device runs at
+// once.
 int resident_clusters(int device, int splits);
 
 // Each row is cut into `chunks`; with more than one, `scratch` is uint64 [rows, chunks].
-void argmax(const Queue& queue, DType dtype, const Matrix& logits, int chunks, Address scratch,
-            Address tokens, Address values);
+void argmax(const CudaStream& stream, DType dtype, const Matrix& logits, int chunks,
+            Address scratch, Address tokens, Address values);
 
 // The drafts of a packed batch, whose first requests are contexts, and what is accepted of them.
 struct DraftBatch {
@@ -170,17 +171,17 @@ struct Sampling {
   float top_p;
 };
 
-void accept_tokens(const Queue& queue, const Ids& targets, const DraftBatch& batch);
-void accept_drafts_relaxed(const Queue& queue, const Values& logits, const DraftBatch& batch,
+void accept_tokens(const CudaStream& stream, const Ids& targets, const DraftBatch& batch);
+void accept_drafts_relaxed(const CudaStream& stream, const Values& logits, const DraftBatch& batch,
                            const Relaxation& relaxation, Address scratch);
-void accept_drafts_sampled(const Queue& queue, const Values& logits, const DraftBatch& batch,
+void accept_drafts_sampled(const CudaStream& stream, const Values& logits, const DraftBatch& batch,
                            const Sampling& sampling, Address scratch);
-// For either of those two.
+// Both of those take this much scratch.
 int64_t accept_scratch_bytes(int64_t rows, int64_t columns);
 
 // Fills int64 [requests + 1] with the sums of the earlier lengths. A negative length counts as
 // zero.
-void row_offsets(const Queue& queue, const Ids& lengths, Address offsets);
+void row_offsets(const CudaStream& stream, const Ids& lengths, Address offsets);
 
 // A step's packed inputs and the pools of windows.
 struct PackedStep {
@@ -200,18 +201,19 @@ struct DrafterInputs {
   Ids accepted;
   Ids past_lens;
   Ids next_chunk_tokens;  // optional
-  // The results.
+  // The rest are results.
   Ids ids;
   Address hidden;
   Ids positions;
   Ids last_rows;
 };
 
-void update_history(const Queue& queue, const PackedStep& step);
-void prepare_drafter_inputs(const Queue& queue, const PackedStep& step,
+void update_history(const CudaStream& stream, const PackedStep& step);
+void prepare_drafter_inputs(const CudaStream& stream, const PackedStep& step,
                             const DrafterInputs& drafter);
 
-// [tokens, heads, dim], where each head's values are contiguous and start on a 16-byte boundary.
+// The shape is [tokens, heads, dim], where each head's values are contiguous and start on a 16-byte
+// boundary.
 struct Heads {
   Address data;
   int64_t token_stride;
@@ -245,18 +247,20 @@ struct TreeMask {
 };
 
 // With more than one split, `scratch` has dim + 2 floats for each split of each row of the output.
-void cached_attention(const Queue& queue, DType dtype, const Attention& attention,
+void cached_attention(const CudaStream& stream, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch);
 
 // Adds each contiguous tensor's sum to its place in `sums`, which is int64. A size may be zero.
-void checksum(const Queue& queue, const std::vector<Address>& data,
+void checksum(const CudaStream& stream, const std::vector<Address>& data,
               const std::vector<int64_t>& bytes, Address sums);
 
-// The name of the error that keeps these kernels from loading on a device, or null.
+// Returns the name of the error that keeps these kernels from loading on a device, or null.
 const char* load_error(int device);
-// The architecture, as 10 * major + minor, for which the code that this device runs was compiled.
+// Returns the architecture, as 10 * major + minor, for which the code that this device runs was
+// compiled.
 int ptx_version(int device);
-// As 1000 * major + 10 * minor. The driver's is the newest CUDA that it supports, or 0 without one.
+// Versions are 1000 * major + 10 * minor. The driver's is the newest CUDA that it supports, or 0
+// without one.
 int runtime_version();
 int driver_version();
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kLoadsInFlight = 8;
-// What fits in a launch's 4 KB of arguments. More caches take more launches.
+// This many fit in a launch's 4 KB of arguments. More caches take more launches.
 constexpr int kMaxCaches = 320;
 constexpr int kMaxLayouts = 8;
 
@@ -23,13 +23,13 @@ struct CompactParams {
 };
 static_assert(sizeof(CompactParams) <= 4096);
 
-// In bytes from the start of the cache. A move that is skipped has no source.
+// Both ends count bytes from the start of the cache. A move that is skipped has no source.
 struct Move {
   int64_t source;
   int64_t target;
 };
 
-// The move that fills the path's entry number `place`.
+// Returns the move that fills the path's entry number `place`.
 __device__ Move move_to(const CompactParams& p, const CacheLayout& layout, int place) {
   const int64_t past = read(p.past_lens, blockIdx.x), node = read(p.nodes, blockIdx.x, place);
   const int64_t capacity = p.table.columns * layout.block_size;
@@ -68,7 +68,7 @@ __device__ void compact(const CacheLayout& layout, Address root, const Move* mov
   }
 }
 
-// A block for each request (x) and cache (y).
+// There is a block for each request (x) and cache (y).
 __global__ void __launch_bounds__(kThreads)
     cache_compact_kernel(const __grid_constant__ CompactParams p) {
   __shared__ Move moves[kMaxNodes + 1];
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void cache_compact(const Queue& queue, const std::vector<Address>& caches,
+void cache_compact(const CudaStream& stream, const std::vector<Address>& caches,
                    const std::vector<CacheLayout>& layouts, const Ids& table, const Ids& past_lens,
                    const Ids& nodes) {
   for (size_t next = 0; next < caches.size();) {
@@ -114,7 +114,7 @@ void cache_compact(const Queue& queue, const std::vector<Address>& caches,
       params.layout_of[count] = index;
       params.caches[count] = caches[next];
     }
-    launch(queue, {dim3(table.rows, count), kThreads}, cache_compact_kernel, params);
+    launch(stream, {dim3(table.rows, count), kThreads}, cache_compact_kernel, params);
   }
 }
 

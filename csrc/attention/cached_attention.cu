@@ -22,8 +22,8 @@ constexpr int kRowLanes = 4;          // lanes that share a row of a tile
 constexpr int kRun = 8;               // 16-bit values in one load
 constexpr int kThreadParts = kWarps;  // partial results that one thread merges
 
-// The block table as 32-bit words, with all that the host can work out beforehand. Starts are a
-// table of one column, whose cells count entries and whose blocks never end.
+// The block table is read as 32-bit words, and the host works out all that it can beforehand.
+// Starts are a table of one column, whose cells count entries and whose blocks never end.
 struct Table {
   const int32_t* words;
   int64_t row_stride;
@@ -65,7 +65,7 @@ struct AttentionParams {
   }
 };
 
-// A block's rows: some tokens of one request, by the query heads of one KV head.
+// A block's rows are some tokens of one request, by the query heads of one KV head.
 struct Tile {
   int64_t request;
   int kv_head;
@@ -99,10 +99,10 @@ struct TreeRow {
     first = min(max(read(p.tree.firsts, request), -kFar), kFar);
   }
 
-  // Rounded down, also below zero.
+  // The shift rounds down, also below zero.
   __device__ int word_of(int key) const { return (key - first) >> 5; }
 
-  // The words that cover a chunk. Outside the mask, any word will do.
+  // Loads the words that cover a chunk. Outside the mask, any word will do.
   __device__ void load(int key, int words) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) held[i] = bits[min(max(word_of(key) + i, 0), words - 1)];
@@ -118,8 +118,8 @@ struct TreeRow {
   }
 };
 
-// The entries that hold a chunk of keys. Past `last`, that one is read again: later entries may
-// hold NaN, or lie outside the cache.
+// These entries hold a chunk of keys. Past `last`, that one is read again: later entries may hold
+// NaN, or lie outside the cache.
 struct Chunk {
   int first;
   int last;
@@ -127,8 +127,8 @@ struct Chunk {
   __device__ int entry(int key) const { return min(first + key, last); }
 };
 
-// The table's cell for a position. It is held as the words that were loaded, since widening an
-// int32 would wait for the load.
+// The table's cell for a position is held as the words that were loaded, since widening an int32
+// would wait for the load.
 struct Cell {
   int32_t low;
   int32_t high;
@@ -140,13 +140,13 @@ struct Cell {
     high = words[table.high_word];
   }
 
-  // Its block's first entry, held between 0 and a little past the cache.
+  // Returns the block's first entry, clamped between 0 and a little past the cache.
   __device__ uint32_t start(const Table& table) const {
     const uint32_t value = table.high_word * high ? ~0u : low;
     return high < 0 ? 0 : min(value, table.beyond) << table.cell_shift;
   }
 
-  // How many positions the request has. Any of its cells can tell.
+  // Returns how many positions the request has. Any of its cells can tell.
   __device__ int room(const AttentionParams& p) const {
     const Attention& a = p.attention;
     const int after_start = high < 0 ? 0 : a.entries - start(p.table);
@@ -162,10 +162,10 @@ struct Cell {
   }
 };
 
-// Zero for a row that has seen no key yet, so that its weights are 0 and not NaN.
+// This gives zero for a row that has seen no key yet, so that its weights are 0 and not NaN.
 __device__ float finite_or_zero(float top) { return top == -INFINITY ? 0.0f : top; }
 
-// One warp's running softmax over the chunks of keys that it is given. A lane holds two rows.
+// A warp keeps a running softmax over the chunks of keys that it is given. A lane holds two rows.
 template <typename T, int kDim>
 struct WarpAttention {
   static constexpr int kKeyLoads = kDim / (kRowLanes * kRun);
@@ -180,7 +180,7 @@ struct WarpAttention {
   int lengths[2] = {};
 
   __device__ static int row(int half) { return lane() / kRowLanes + half * 8; }
-  // Of the four keys in a chunk whose weights this lane holds.
+  // A lane holds the weights of four keys in a chunk.
   __device__ static int held_key(int i) { return lane() % kRowLanes * 2 + i % 2 + i / 2 * 8; }
 
   __device__ static void load_runs(const T* source, uint4 (&runs)[kKeyLoads]) {
@@ -289,24 +289,24 @@ struct WarpAttention {
   }
 };
 
-// Merges a row's partial results, of which each of kTeam adjacent lanes holds kThreadParts.
-template <int kTeam>
+// Merges a row's partial results, of which each of kLanes adjacent lanes holds kThreadParts.
+template <int kLanes>
 struct Merge {
   float top = -INFINITY;
   float mass = 0.0f;
   float fades[kThreadParts];
 
-  // Of each part's top score and sum of weights.
+  // `stats` has each part's top score and sum of weights.
   __device__ explicit Merge(const float2 (&stats)[kThreadParts]) {
 #pragma unroll
     for (const float2& part : stats) top = max(top, part.x);
-    top = warp_max<kTeam>(top);
+    top = warp_max<kLanes>(top);
 #pragma unroll
     for (int part = 0; part < kThreadParts; ++part) {
       fades[part] = fast_exp2(stats[part].x - finite_or_zero(top));
       mass += fades[part] * stats[part].y;
     }
-    mass = warp_sum<kTeam>(mass);
+    mass = warp_sum<kLanes>(mass);
   }
 
   __device__ Quad sum(const Quad (&parts)[kThreadParts]) const {
@@ -316,7 +316,7 @@ struct Merge {
       float own = 0.0f;
 #pragma unroll
       for (int part = 0; part < kThreadParts; ++part) own += fades[part] * parts[part].get(i);
-      sums.set(i, warp_sum<kTeam>(own));
+      sums.set(i, warp_sum<kLanes>(own));
     }
     return sums;
   }
@@ -333,8 +333,8 @@ struct Merge {
   }
 };
 
-// A block for each tile (x) and split (y). The warps of all splits take the chunks in turn, so the
-// work follows the lengths that are in use.
+// There is a block for each tile (x) and split (y). The warps of all splits take the chunks in
+// turn, so the work follows the lengths that are in use.
 template <typename T, int kDim, bool kTree>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_kernel(const __grid_constant__ AttentionParams p) {
@@ -442,15 +442,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     p.partial_stats[partial] = {merge.top, merge.mass};
 }
 
-// A team of lanes for each quad of the output, so that all loads are in flight at once. The blocks
-// are small, since the output projection cannot start until all of them have.
-template <typename T, int kTeam>
+// A group of lanes takes each quad of the output, so that all loads are in flight at once. The
+// blocks are small, since the output projection cannot start until all of them have.
+template <typename T, int kLanes>
 __global__ void __launch_bounds__(kThreads) attention_merge_kernel(const AttentionParams p) {
   const int width = p.attention.dim;
-  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kTeam * kQuad;
+  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes * kQuad;
   const int64_t query_row = at / width;
   const int dim = at % width;
-  // In this order, so that the output projection loads its weight during the attention.
+  // The release comes first, so that the output projection loads its weight during the attention.
   release_next_launch();
   wait_for_previous_launch();
   if (query_row >= p.query_rows) return;
@@ -459,27 +459,27 @@ __global__ void __launch_bounds__(kThreads) attention_merge_kernel(const Attenti
   Quad parts[kThreadParts] = {};
 #pragma unroll
   for (int part = 0; part < kThreadParts; ++part) {
-    const int split = part * kTeam + threadIdx.x % kTeam;
+    const int split = part * kLanes + threadIdx.x % kLanes;
     const int64_t partial = query_row * p.splits + split;
     stats[part] = {-INFINITY, 0.0f};
     if (split >= p.splits) continue;
     stats[part] = p.partial_stats[partial];
     parts[part] = *reinterpret_cast<const Quad*>(p.partial_sums + partial * width + dim);
   }
-  const Merge<kTeam> merge(stats);
+  const Merge<kLanes> merge(stats);
   const Quad sums = merge.sum(parts);
-  if (threadIdx.x % kTeam == 0) merge.store_result(sums, pointer<T>(p.attention.output) + at);
+  if (threadIdx.x % kLanes == 0) merge.store_result(sums, pointer<T>(p.attention.output) + at);
 }
 
-// With the smallest team that covers the splits.
-template <typename T, int kTeam = 1>
-void launch_merge(const Queue& queue, const AttentionParams& p) {
-  if constexpr (kTeam * kThreadParts < kMaxSplits) {
-    if (kTeam * kThreadParts < p.splits) return launch_merge<T, 2 * kTeam>(queue, p);
+// Launches the smallest group of lanes that covers the splits.
+template <typename T, int kLanes = 1>
+void launch_merge(const CudaStream& stream, const AttentionParams& p) {
+  if constexpr (kLanes * kThreadParts < kMaxSplits) {
+    if (kLanes * kThreadParts < p.splits) return launch_merge<T, 2 * kLanes>(stream, p);
   }
-  const int64_t threads = p.query_rows * p.attention.dim / kQuad * kTeam;
-  launch(queue, {dim3(ceil_div<int64_t>(threads, kThreads)), kThreads},
-         attention_merge_kernel<T, kTeam>, p);
+  const int64_t threads = p.query_rows * p.attention.dim / kQuad * kLanes;
+  launch(stream, {dim3(ceil_div<int64_t>(threads, kThreads)), kThreads},
+         attention_merge_kernel<T, kLanes>, p);
 }
 
 template <typename T, bool kTree>
@@ -489,7 +489,7 @@ auto kernel_for(int dim) {
 
 }  // namespace
 
-void cached_attention(const Queue& queue, DType dtype, const Attention& attention,
+void cached_attention(const CudaStream& stream, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch) {
   require((attention.dim == 64 || attention.dim == 128) && splits <= kMaxSplits,
           "cached_attention takes heads of 64 or 128 values, and at most 32 splits");
@@ -508,10 +508,10 @@ void cached_attention(const Queue& queue, DType dtype, const Attention& attentio
   const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
   dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);
-    launch(queue, {grid, kThreads},
+    launch(stream, {grid, kThreads},
            tree.bits ? kernel_for<T, true>(attention.dim) : kernel_for<T, false>(attention.dim),
            params);
-    if (splits > 1) launch_merge<T>(queue, params);
+    if (splits > 1) launch_merge<T>(stream, params);
   });
 }
 

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void checksum(const Queue& queue, const std::vector<Address>& data,
+void checksum(const CudaStream& stream, const std::vector<Address>& data,
               const std::vector<int64_t>& bytes, Address sums) {
   require(data.size() == bytes.size(), "checksum needs a size for each address");
   for (size_t next = 0; next < data.size();) {
@@ -125,7 +125,7 @@ void checksum(const Queue& queue, const std::vector<Address>& data,
       params.bytes[params.count] = bytes[next];
       blocks += ceil_div(bytes[next], kBlockBytes);
     }
-    if (blocks) launch(queue, {dim3(blocks), kThreads}, checksum_kernel, params);
+    if (blocks) launch(stream, {dim3(blocks), kThreads}, checksum_kernel, params);
   }
 }
 

@@ -17,7 +17,8 @@ struct FloatBits {
                                                                           : 0x7f80u;
 };
 
-// Orders like the value, with -0 equal to +0 and all NaNs equal and above +inf. Never zero.
+// A rank orders like the value, with -0 equal to +0 and all NaNs equal and above +inf. It is never
+// zero.
 template <typename T>
 __device__ uint32_t rank_of(T value) {
   using Bits = FloatBits<T>;

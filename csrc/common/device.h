@@ -15,7 +15,8 @@ inline int device_attribute(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
-// Never destroyed. Non-blocking, or work on the default stream would spoil a capture on it.
+// The stream is never destroyed. It is non-blocking, or work on the default stream would spoil a
+// capture on it.
 inline Address create_stream(int device) {
   select_device(device);
   cudaStream_t stream;

@@ -28,7 +28,8 @@ struct LaunchShape {
   dim3 cluster = {};
 };
 
-// Always the device's limit, so that threads with different needs cannot undo each other's request.
+// This always asks for the device's limit, so that threads with different needs cannot undo each
+// other's request.
 template <typename Kernel>
 int allow_all_shared_memory(int device, Kernel kernel) {
   const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
@@ -37,9 +38,10 @@ int allow_all_shared_memory(int device, Kernel kernel) {
   return limit;
 }
 
-// With another split of L1, a kernel with a large ring could not start on the same multiprocessor.
+// With another split of L1, a kernel with a large pipeline could not start on the same
+// multiprocessor.
 template <typename Kernel>
-void leave_room_for_a_ring(int device, Kernel kernel) {
+void leave_room_for_a_pipeline(int device, Kernel kernel) {
   select_device(device);
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                   cudaSharedmemCarveoutMaxShared),
@@ -53,8 +55,8 @@ inline cudaLaunchAttribute cluster_attribute(dim3 blocks) {
   return attribute;
 }
 
-// How many clusters the device runs at once, if each block takes a whole multiprocessor. None if
-// the driver refuses the size, as it may on a slice of a GPU.
+// Returns how many clusters the device runs at once, if each block takes a whole multiprocessor.
+// There are none if the driver refuses the size, as it may on a slice of a GPU.
 template <typename Kernel>
 int resident_clusters_of(int device, Kernel kernel, int blocks, int threads) {
   select_device(device);
@@ -66,14 +68,14 @@ int resident_clusters_of(int device, Kernel kernel, int blocks, int threads) {
 }
 
 template <typename... Params, typename... Args>
-void launch(const Queue& queue, const LaunchShape& shape, void (*kernel)(Params...),
+void launch(const CudaStream& stream, const LaunchShape& shape, void (*kernel)(Params...),
             const Args&... args) {
-  select_device(queue.device);
-  if (shape.shared_bytes > 0) allow_all_shared_memory(queue.device, kernel);
+  select_device(stream.device);
+  if (shape.shared_bytes > 0) allow_all_shared_memory(stream.device, kernel);
 
   cudaLaunchAttribute attributes[2]{};
   unsigned count = 0;
-  if (queue.overlap_launches) {
+  if (stream.overlap_launches) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -82,7 +84,7 @@ void launch(const Queue& queue, const LaunchShape& shape, void (*kernel)(Params.
   const cudaLaunchConfig_t config{shape.grid,
                                   dim3(shape.threads),
                                   static_cast<size_t>(shape.shared_bytes),
-                                  reinterpret_cast<cudaStream_t>(queue.stream),
+                                  reinterpret_cast<cudaStream_t>(stream.handle),
                                   attributes,
                                   count};
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");

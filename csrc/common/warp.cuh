@@ -19,7 +19,7 @@ __device__ inline int64_t warp_item() {
 
 __device__ inline int lane() { return threadIdx.x % kWarpSize; }
 
-// Over each aligned group of kLanes lanes.
+// These reduce over each aligned group of kLanes lanes.
 template <int kLanes = kWarpSize, typename T>
 __device__ T warp_sum(T value) {
 #pragma unroll
@@ -36,7 +36,7 @@ __device__ T warp_max(T value) {
   return value;
 }
 
-// One instruction; results below the normal range become zero.
+// This is one instruction, whose results below the normal range become zero.
 __device__ inline float fast_exp2(float exponent) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));

@@ -16,7 +16,8 @@ struct Extent {
   int64_t count;
 };
 
-// By the whole block, so that one launch is enough. Past the last request come the unused rows.
+// Every block sums the lengths for itself, so that one launch is enough. Past the last request come
+// the unused rows.
 __device__ Extent find_extent(const DraftInputs& p, int64_t wanted) {
   __shared__ RowOffsets<kThreads>::Storage storage[2];
   __shared__ Extent found;
@@ -52,7 +53,7 @@ __device__ void store_row(const DraftInputs& p, int64_t row, int64_t token, int6
   write(p.positions, row, 0, position);
 }
 
-// A block for each request, and then some that share the unused rows.
+// There is a block for each request, and then some that share the unused rows.
 __global__ void __launch_bounds__(kThreads)
     draft_inputs_kernel(const __grid_constant__ DraftInputs p) {
   wait_for_previous_launch();
@@ -85,9 +86,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void draft_inputs(const Queue& queue, const DraftInputs& inputs) {
+void draft_inputs(const CudaStream& stream, const DraftInputs& inputs) {
   const int64_t blocks = inputs.seq_lens.rows + inputs.ids.rows / kPaddingRows + 1;
-  launch(queue, {dim3(blocks), kThreads}, draft_inputs_kernel, inputs);
+  launch(stream, {dim3(blocks), kThreads}, draft_inputs_kernel, inputs);
 }
 
 }  // namespace mtp

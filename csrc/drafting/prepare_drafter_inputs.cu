@@ -25,7 +25,7 @@ struct PrepareParams {
     return has_rows && within(read(step.slots, request), step.past_tokens.rows);
   }
 
-  // The context request that owns a row, or the number of contexts if none does.
+  // Returns the context request that owns a row, or the number of contexts if none does.
   __device__ int64_t owner(int64_t row) const {
     int64_t low = 0, high = step.contexts;
     while (low < high) {
@@ -85,7 +85,7 @@ __device__ int64_t last_row(const PrepareParams& p, int64_t request) {
   return p.window() ? p.context_rows + (request - p.step.contexts + 1) * p.window() - 1 : kMasked;
 }
 
-// A block for each output row, then blocks with a thread for each request's last row.
+// There is a block for each output row, then blocks with a thread for each request's last row.
 template <typename Unit>
 __global__ void __launch_bounds__(kThreads)
     prepare_drafter_inputs_kernel(const __grid_constant__ PrepareParams p) {
@@ -123,13 +123,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void prepare_drafter_inputs(const Queue& queue, const PackedStep& step,
+void prepare_drafter_inputs(const CudaStream& stream, const PackedStep& step,
                             const DrafterInputs& drafter) {
   const int64_t window_rows = (step.slots.rows - step.contexts) * step.past_tokens.columns;
   const PrepareParams params{step, drafter, drafter.ids.rows - window_rows};
   const int64_t blocks = drafter.ids.rows + ceil_div<int64_t>(step.slots.rows, kThreads);
   dispatch_unit(step, [&](auto unit) {
-    launch(queue, {dim3(blocks), kThreads}, prepare_drafter_inputs_kernel<decltype(unit)>, params);
+    launch(stream, {dim3(blocks), kThreads}, prepare_drafter_inputs_kernel<decltype(unit)>, params);
   });
 }
 

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// One block.
+// One block does all the work.
 __global__ void __launch_bounds__(kThreads)
     row_offsets_kernel(const Ids lengths, int64_t* offsets) {
   __shared__ RowOffsets<kThreads>::Storage storage;
@@ -24,8 +24,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void row_offsets(const Queue& queue, const Ids& lengths, Address offsets) {
-  launch(queue, {dim3(1), kThreads}, row_offsets_kernel, lengths, pointer<int64_t>(offsets));
+void row_offsets(const CudaStream& stream, const Ids& lengths, Address offsets) {
+  launch(stream, {dim3(1), kThreads}, row_offsets_kernel, lengths, pointer<int64_t>(offsets));
 }
 
 }  // namespace mtp

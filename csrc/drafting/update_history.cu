@@ -30,7 +30,7 @@ __device__ void shift_column(int64_t width, int64_t count, Old old_entry, New ne
   }
 }
 
-// A block for each request (x) and share of the columns (y). The last share is the tokens.
+// There is a block for each request (x) and share of the columns (y). The last share is the tokens.
 template <typename Unit>
 __global__ void __launch_bounds__(kThreads) update_history_kernel(const PackedStep step) {
   using Row = RawRow<Unit>;
@@ -66,12 +66,13 @@ __global__ void __launch_bounds__(kThreads) update_history_kernel(const PackedSt
 
 }  // namespace
 
-void update_history(const Queue& queue, const PackedStep& step) {
+void update_history(const CudaStream& stream, const PackedStep& step) {
   dispatch_unit(step, [&](auto unit) {
     using Unit = decltype(unit);
     const int64_t blocks =
         std::min(ceil_div<int64_t>(units_in_row<Unit>(step), kThreads), kMaxColumnBlocks);
-    launch(queue, {dim3(step.slots.rows, blocks + 1), kThreads}, update_history_kernel<Unit>, step);
+    launch(stream, {dim3(step.slots.rows, blocks + 1), kThreads}, update_history_kernel<Unit>,
+           step);
   });
 }
 

@@ -41,8 +41,8 @@ inline int warp_keys_bytes(const Tiling& tiling, int tokens) {
   return tiling.groups * kGroupThreads / kWarpSize * tokens * sizeof(ArgmaxKey);
 }
 
-// Called by all threads; thread t gets token t's key. A token has kSpan neighbouring columns of the
-// tile, and key_of takes the index of a token among those in this thread's slots.
+// All threads call this, and thread t gets token t's key. A token has kSpan neighbouring columns of
+// the tile, and key_of takes the index of a token among those in this thread's slots.
 template <int kColumns, int kSpan = 1, typename KeyOf>
 __device__ ArgmaxKey max_over_block(int multiplying_threads, ArgmaxKey* warp_keys, KeyOf key_of) {
   using Sums = TileSums<kColumns>;
@@ -51,7 +51,7 @@ __device__ ArgmaxKey max_over_block(int multiplying_threads, ArgmaxKey* warp_key
   const int warps = multiplying_threads / kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
 
-  // Over the warp, once every warp has left the pipeline's memory.
+  // Reduce over the warp, once every warp has left the pipeline's memory.
   __syncthreads();
   if (warp < warps) {
 #pragma unroll
@@ -75,7 +75,7 @@ __device__ ArgmaxKey max_over_block(int multiplying_threads, ArgmaxKey* warp_key
   return key;
 }
 
-// Called by all threads of all blocks, with max_over_block's result.
+// All threads of all blocks call this, with max_over_block's result.
 template <typename T>
 __device__ void merge_winners(ArgmaxKey key, int tokens, int blocks, const HeadOutputs& outputs) {
   using DeviceWord = cuda::atomic_ref<ArgmaxKey, cuda::thread_scope_device>;

@@ -1,6 +1,6 @@
 // A decoder layer's projections and the MTP stem's: the weight stream with an epilogue that stores
 // the product. Where the rows are too few to fill the device, a cluster of blocks shares each
-// tile's depth.
+// tile's K.
 #include <cooperative_groups.h>
 
 #include "common/cluster.cuh"
@@ -29,7 +29,7 @@ struct ProjectionParams {
 };
 
 #if __CUDA_ARCH__ >= 900
-// Of the same place in each block's shared memory.
+// Sums the same place in each block's shared memory.
 template <int kBlocks>
 __device__ Quad sum_across_cluster(const float* own) {
   Quad parts[kBlocks];
@@ -48,7 +48,7 @@ __device__ Quad sum_across_cluster(const float* own) {
 }
 #endif
 
-// For one tile a block.
+// This epilogue serves plans with one tile for each block.
 template <typename T, int kTokens>
 class ProjectionEpilogue {
  public:
@@ -113,7 +113,7 @@ class ProjectionEpilogue {
     return tiling.groups * kGroupRows + kQuad;
   }
 
-  // Zeros past `count` values, and where there is no source.
+  // Gives zeros past `count` values, and where there is no source.
   __device__ Pack<T, kQuad> load(const T* source, int64_t at, int count) const {
     Pack<T, kQuad> values{};
     if (!source) return values;
@@ -142,7 +142,8 @@ class ProjectionEpilogue {
     __syncthreads();
   }
 
-  // Shared memory must outlive the other blocks' reads. Relaxed, so as not to wait for the stores.
+  // Shared memory must outlive the other blocks' reads. The barrier is relaxed, so as not to wait
+  // for the stores.
   __device__ static void await_other_readers() {
 #if __CUDA_ARCH__ >= 900
     if (gridDim.x > 1)
@@ -150,7 +151,7 @@ class ProjectionEpilogue {
 #endif
   }
 
-  // Always in the order of the splits.
+  // The sum is always in the order of the splits, so that it is deterministic.
   __device__ static Quad sum_splits(const float* own) {
 #if __CUDA_ARCH__ >= 900
     if (gridDim.x == 2) return sum_across_cluster<2>(own);
@@ -167,7 +168,7 @@ class ProjectionEpilogue {
 
 }  // namespace
 
-void linear(const Queue& queue, const Products& products, const StreamPlan& plan,
+void linear(const CudaStream& stream, const Products& products, const StreamPlan& plan,
             const std::vector<Address>& outputs, Address residual, bool raw_sums) {
   require(!products.empty() && products.size() <= kMaxWeights && outputs.size() == products.size(),
           "linear takes one to three products, and an output for each");
@@ -189,7 +190,7 @@ void linear(const Queue& queue, const Products& products, const StreamPlan& plan
                              rows,
                              whole_quads};
     }
-    launch_weight_stream<T, ProjectionEpilogue>(queue, products, plan, params);
+    launch_weight_stream<T, ProjectionEpilogue>(stream, products, plan, params);
   });
 }
 

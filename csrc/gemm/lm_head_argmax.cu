@@ -58,12 +58,12 @@ class ArgmaxEpilogue {
 
 }  // namespace
 
-void lm_head_argmax(const Queue& queue, const Product& product, const StreamPlan& plan,
+void lm_head_argmax(const CudaStream& stream, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs) {
   check_leaders_fit(plan, product.weight.rows);
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);
-    launch_weight_stream<T, ArgmaxEpilogue>(queue, {product}, plan,
+    launch_weight_stream<T, ArgmaxEpilogue>(stream, {product}, plan,
                                             HeadParams<T>{Bias<T>(product), outputs});
   });
 }

@@ -6,7 +6,7 @@
 #include "common/numeric.cuh"
 #include "common/row_batches.cuh"
 
-// Last, so that only this file's assertion stays in a release build.
+// This comes last, so that only this file's assertion stays in a release build.
 #undef NDEBUG
 #include <cassert>
 
@@ -29,7 +29,7 @@ struct NormParams {
   Prefetch prefetch;
 };
 
-// Harmless before the previous launch ends, because L2 is coherent.
+// A prefetch is harmless before the previous launch ends, because L2 is coherent.
 __device__ void prefetch_to_l2(Address data, int64_t bytes) {
   for (int64_t at = threadIdx.x * kCacheLineBytes; at < bytes; at += kThreads * kCacheLineBytes) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(data + at));
@@ -40,7 +40,7 @@ __host__ __device__ int pieces_per_row(const Prefetch& prefetch) {
   return ceil_div(prefetch.row_bytes, kPieceBytes);
 }
 
-// A piece for each thread.
+// Each thread prefetches one piece.
 __device__ void prefetch_piece(const Prefetch& prefetch, int block) {
 #if __CUDA_ARCH__ >= 900
   const int piece = block * kThreads + threadIdx.x;
@@ -53,8 +53,8 @@ __device__ void prefetch_piece(const Prefetch& prefetch, int block) {
 #endif
 }
 
-// Null for an id outside the table. Volatile, because the id is also read before the previous
-// launch has ended, and that value must not stay in L1.
+// Returns null for an id outside the table. The load is volatile, because the id is also read
+// before the previous launch has ended, and that value must not stay in L1.
 template <typename T>
 __device__ const T* source_row(const NormPart& part, int64_t token) {
   int64_t row = token;
@@ -150,7 +150,7 @@ __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input,
   }
 }
 
-// A block for each token (x) and part (y), then blocks that only prefetch.
+// There is a block for each token (x) and part (y), then blocks that only prefetch.
 template <typename T, int kPack>
 __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     rms_norm_kernel(const __grid_constant__ NormParams p) {
@@ -174,7 +174,8 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
       prefetch_to_l2(reinterpret_cast<Address>(likely_row), part.input.columns * sizeof(T));
     }
   }
-  // In this order: the next kernel counts on everything before this launch having ended.
+  // The wait comes first, because the next kernel counts on everything before this launch having
+  // ended.
   wait_for_previous_launch();
   release_next_launch();
 
@@ -207,7 +208,7 @@ bool has_vector_rows(const Matrix& matrix) {
 
 }  // namespace
 
-void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& parts,
+void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
               const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch) {
   require(!parts.empty() && parts.size() <= kMaxParts, "rms_norm takes one or two parts");
   const NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words, prefetch};
@@ -225,8 +226,8 @@ void rms_norm(const Queue& queue, DType dtype, const std::vector<NormPart>& part
                 (part.weight | part.gate) % kVectorBytes == 0;
     }
     const auto kernel = vectors ? rms_norm_kernel<T, kVectorSize<T>> : rms_norm_kernel<T, 1>;
-    leave_room_for_a_ring(queue.device, kernel);
-    launch(queue, shape, kernel, params);
+    leave_room_for_a_pipeline(stream.device, kernel);
+    launch(stream, shape, kernel, params);
   });
 }
 

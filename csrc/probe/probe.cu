@@ -7,7 +7,7 @@
 namespace mtp {
 namespace {
 
-// Compiled for the same architectures as every other kernel.
+// This is compiled for the same architectures as every other kernel.
 __global__ void probe_kernel() {}
 
 }  // namespace

@@ -15,7 +15,7 @@ struct RelaxedParams {
   Summary* spans;  // [rows, spans]
 };
 
-// A warp for each span of each row.
+// There is a warp for each span of each row.
 __global__ void __launch_bounds__(kItemThreads) relaxed_scan_kernel(const RelaxedParams p) {
   wait_for_previous_launch();
   release_next_launch();
@@ -44,7 +44,7 @@ struct RowVerdict {
   float draft_probability;  // NaN unless the draft is among the top k
 };
 
-// By one warp.
+// One warp calls this.
 __device__ RowVerdict judge_row(const RelaxedParams& p, const Request& request, int depth) {
   const int64_t row = request.first_row + depth;
   const int64_t draft = request.draft(p.batch, depth);
@@ -68,7 +68,7 @@ __device__ void write_delta(const Values& deltas, int64_t slot, float delta) {
   if (deltas.dtype == DType::kBFloat16) pointer<__nv_bfloat16>(deltas.matrix.data)[at] = delta;
 }
 
-// A block for each request.
+// There is a block for each request.
 __global__ void __launch_bounds__(kThreads) relaxed_walk_kernel(const RelaxedParams p) {
   __shared__ RowVerdict rows[kMaxRequestRows];
   __shared__ int last_marker;
@@ -124,13 +124,13 @@ __global__ void __launch_bounds__(kThreads) relaxed_walk_kernel(const RelaxedPar
 
 }  // namespace
 
-void accept_drafts_relaxed(const Queue& queue, const Values& logits, const DraftBatch& batch,
+void accept_drafts_relaxed(const CudaStream& stream, const Values& logits, const DraftBatch& batch,
                            const Relaxation& relaxation, Address scratch) {
   require(batch.accepted.columns <= kMaxRequestRows, "a request has too many drafts");
   const RelaxedParams params{logits, batch, relaxation, pointer<Summary>(scratch)};
-  launch(queue, SpanIndex::shape(logits.matrix.rows, spans_in(logits)), relaxed_scan_kernel,
+  launch(stream, SpanIndex::shape(logits.matrix.rows, spans_in(logits)), relaxed_scan_kernel,
          params);
-  launch(queue, {dim3(batch.accepted.rows), kThreads}, relaxed_walk_kernel, params);
+  launch(stream, {dim3(batch.accepted.rows), kThreads}, relaxed_walk_kernel, params);
 }
 
 }  // namespace mtp

@@ -39,7 +39,7 @@ struct Target {
   }
 };
 
-// A block for each row.
+// There is a block for each row.
 __global__ void __launch_bounds__(CutSearch::kThreads)
     sampled_cut_kernel(const __grid_constant__ SampledParams p) {
   __shared__ CutSearch::Shared shared;
@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(CutSearch::kThreads)
   if (threadIdx.x == 0) p.cuts[blockIdx.x] = cut;
 }
 
-// A block for each request, and a warp for each row. Leaves the number of tokens in the counts.
+// There is a block for each request, and a warp for each row. Leaves the number of tokens in the
+// counts.
 __global__ void __launch_bounds__(kJudgeThreads) sampled_judge_kernel(const SampledParams p) {
   __shared__ int first_rejected;
   const Request request(p.batch, blockIdx.x);
@@ -126,7 +127,7 @@ struct LastRowSpan {
   }
 };
 
-// A warp for each span of each request's last row.
+// There is a warp for each span of each request's last row.
 __global__ void __launch_bounds__(kItemThreads) sampled_residual_kernel(const SampledParams p) {
   wait_for_previous_launch();
   release_next_launch();
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kItemThreads) sampled_residual_kernel(const Sa
   if (lane() == 0) p.masses[index.flat] = {residual_mass, target_mass};
 }
 
-// A warp for each request.
+// There is a warp for each request.
 __global__ void __launch_bounds__(kItemThreads) sampled_draw_kernel(const SampledParams p) {
   wait_for_previous_launch();
   release_next_launch();
@@ -177,7 +178,7 @@ __global__ void __launch_bounds__(kItemThreads) sampled_draw_kernel(const Sample
 
 }  // namespace
 
-void accept_drafts_sampled(const Queue& queue, const Values& logits, const DraftBatch& batch,
+void accept_drafts_sampled(const CudaStream& stream, const Values& logits, const DraftBatch& batch,
                            const Sampling& sampling, Address scratch) {
   const int64_t rows = logits.matrix.rows;
   const int64_t requests = batch.accepted.rows;
@@ -187,12 +188,12 @@ void accept_drafts_sampled(const Queue& queue, const Values& logits, const Draft
   p.masses = reinterpret_cast<float2*>(p.rows + rows);
   if (has_filters(sampling)) {
     p.cuts = reinterpret_cast<float*>(p.masses + requests * spans);
-    launch(queue, {dim3(rows), CutSearch::kThreads}, sampled_cut_kernel, p);
+    launch(stream, {dim3(rows), CutSearch::kThreads}, sampled_cut_kernel, p);
   }
-  launch(queue, SpanIndex::shape(rows, spans), scan_rows_kernel<SampledParams>, p);
-  launch(queue, {dim3(requests), kJudgeThreads}, sampled_judge_kernel, p);
-  launch(queue, SpanIndex::shape(requests, spans), sampled_residual_kernel, p);
-  launch(queue, warp_for_each(requests), sampled_draw_kernel, p);
+  launch(stream, SpanIndex::shape(rows, spans), scan_rows_kernel<SampledParams>, p);
+  launch(stream, {dim3(requests), kJudgeThreads}, sampled_judge_kernel, p);
+  launch(stream, SpanIndex::shape(requests, spans), sampled_residual_kernel, p);
+  launch(stream, warp_for_each(requests), sampled_draw_kernel, p);
 }
 
 int64_t accept_scratch_bytes(int64_t rows, int64_t columns) {

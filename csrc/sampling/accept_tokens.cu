@@ -4,7 +4,7 @@
 namespace mtp {
 namespace {
 
-// A warp for each request, and a lane for each row.
+// There is a warp for each request, and a lane for each row.
 __global__ void __launch_bounds__(kItemThreads)
     accept_tokens_kernel(const Ids targets, const DraftBatch batch) {
   wait_for_previous_launch();
@@ -23,8 +23,8 @@ __global__ void __launch_bounds__(kItemThreads)
 
 }  // namespace
 
-void accept_tokens(const Queue& queue, const Ids& targets, const DraftBatch& batch) {
-  launch(queue, warp_for_each(batch.accepted.rows), accept_tokens_kernel, targets, batch);
+void accept_tokens(const CudaStream& stream, const Ids& targets, const DraftBatch& batch) {
+  launch(stream, warp_for_each(batch.accepted.rows), accept_tokens_kernel, targets, batch);
 }
 
 }  // namespace mtp

@@ -42,7 +42,7 @@ __device__ uint32_t highest_rank(const Pack<T, kPack>& pack) {
   }
 }
 
-// A block for each row (x) and chunk (y).
+// There is a block for each row (x) and chunk (y).
 template <typename T, int kPack>
 __global__ void __launch_bounds__(kThreads) argmax_kernel(const ArgmaxParams p) {
   using Vector = Pack<T, kPack>;
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads) argmax_kernel(const ArgmaxParams p) 
   }
 }
 
-// A block for each row.
+// There is a block for each row.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) argmax_merge_kernel(const ArgmaxParams p) {
   wait_for_previous_launch();
@@ -122,15 +122,15 @@ __global__ void __launch_bounds__(kThreads) argmax_merge_kernel(const ArgmaxPara
 
 }  // namespace
 
-void argmax(const Queue& queue, DType dtype, const Matrix& logits, int chunks, Address scratch,
-            Address tokens, Address values) {
+void argmax(const CudaStream& stream, DType dtype, const Matrix& logits, int chunks,
+            Address scratch, Address tokens, Address values) {
   const ArgmaxParams params{logits, chunks, scratch, tokens, values};
   dispatch_dtype(dtype, [&](auto element) {
     using T = decltype(element);
-    launch(queue, {dim3(logits.rows, chunks), kThreads},
+    launch(stream, {dim3(logits.rows, chunks), kThreads},
            logits.column_stride == 1 ? argmax_kernel<T, kVectorSize<T>> : argmax_kernel<T, 1>,
            params);
-    if (chunks > 1) launch(queue, {dim3(logits.rows), kThreads}, argmax_merge_kernel<T>, params);
+    if (chunks > 1) launch(stream, {dim3(logits.rows), kThreads}, argmax_merge_kernel<T>, params);
   });
 }
 

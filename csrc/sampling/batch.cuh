@@ -26,13 +26,13 @@ struct Request {
     return {batch, row < batch.contexts ? row : batch.contexts + (row - batch.contexts) / width};
   }
 
-  // The draft that row `depth` judges. The last row has none.
+  // Returns the draft that row `depth` judges. The last row has none.
   __device__ int64_t draft(const DraftBatch& batch, int depth) const {
     return depth < drafts ? read(batch.drafts, generation, depth) : kNoToken;
   }
 };
 
-// By one warp: the first `count - 1` drafts, then `last`, then padding.
+// One warp stores the first `count - 1` drafts, then `last`, then padding.
 __device__ inline void write_accepted(const DraftBatch& batch, const Request& request, int count,
                                       int64_t last) {
   for (int depth = lane(); depth < batch.accepted.columns; depth += kWarpSize) {

@@ -11,7 +11,7 @@ class Draw {
  public:
   __device__ explicit Draw(float threshold) : threshold_(threshold) {}
 
-  // The next items, kCount from each lane in the order of the lanes.
+  // Takes the next items, kCount from each lane in the order of the lanes.
   template <int kCount>
   __device__ void offer(const float* weights, int first_item) {
     float through = 0.0f;
@@ -45,7 +45,7 @@ class Draw {
   Pick pick_ = 0;
 };
 
-// By one warp.
+// One warp calls this.
 __device__ inline int draw_column(const Span& weights, float threshold) {
   Draw column(threshold);
 #pragma unroll

@@ -20,8 +20,8 @@ struct TargetParams : ScannedRows {
   }
 };
 
-// By a block; the result is in thread 0. Raises the softmax's cut until what is left has a
-// probability of at least min(threshold, alpha / e^entropy), but not past the top.
+// A block calls this, and thread 0 gets the result. It raises the softmax's cut until what is left
+// has a probability of at least min(threshold, alpha / e^entropy), but not past the top.
 __device__ float typical_cut(const CutSearch& search, const Softmax& softmax, float alpha,
                              float threshold) {
   using Reduce = cub::BlockReduce<float, CutSearch::kThreads>;
@@ -33,7 +33,7 @@ __device__ float typical_cut(const CutSearch& search, const Softmax& softmax, fl
   if (threadIdx.x == 0) top = own_top;
   __syncthreads();
 
-  // In bits: the entropy is log2(mass) less the mean exponent.
+  // In bits, the entropy is log2(mass) less the mean exponent.
   float mass = 0.0f, exponents = 0.0f;
   search.for_each_span([&](const Span& span) {
 #pragma unroll
@@ -49,7 +49,7 @@ __device__ float typical_cut(const CutSearch& search, const Softmax& softmax, fl
   return fmaxf(softmax.cut, fminf(top + least / softmax.scale, top));
 }
 
-// A block for each row.
+// There is a block for each row.
 __global__ void __launch_bounds__(CutSearch::kThreads)
     targets_cut_kernel(const __grid_constant__ TargetParams p) {
   __shared__ CutSearch::Shared shared;
@@ -69,12 +69,13 @@ __global__ void __launch_bounds__(CutSearch::kThreads)
   if (threadIdx.x == 0) p.cuts[blockIdx.x] = cut;
 }
 
-// By one warp: a span, then a column in it.
+// One warp draws a span, then a column in it.
 __device__ int draw_token(const TargetParams& p, int64_t row, const Softmax& softmax,
                           const Summary& whole) {
   const int spans = spans_in(p.logits);
   const Summary* summaries = p.spans + row * spans;
-  // Just below, so that a running sum which reaches the number exactly still counts.
+  // The threshold lies just below, so that a running sum which reaches the number exactly still
+  // counts.
   const float share = __saturatef(read(p.sampling.uniforms, row, 0));
   Draw span(nextafterf(share * whole.mass, 0.0f));
   for (int first = 0; first < spans; first += kWarpSize) {
@@ -90,7 +91,7 @@ __device__ int draw_token(const TargetParams& p, int64_t row, const Softmax& sof
   return draw_column(weights, span.threshold_in_item());
 }
 
-// A warp for each row.
+// There is a warp for each row.
 __global__ void __launch_bounds__(kItemThreads) targets_draw_kernel(const TargetParams p) {
   wait_for_previous_launch();
   release_next_launch();
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(kItemThreads) targets_draw_kernel(const Target
 
 }  // namespace
 
-void sample_targets(const Queue& queue, const Values& logits, const Sampling& sampling,
+void sample_targets(const CudaStream& stream, const Values& logits, const Sampling& sampling,
                     const Typical& typical, int request_rows, Address tokens, Address scratch) {
   const int64_t rows = logits.matrix.rows;
   const int spans = spans_in(logits);
@@ -116,10 +117,10 @@ void sample_targets(const Queue& queue, const Values& logits, const Sampling& sa
                  pointer<int64_t>(tokens)};
   if (has_filters(sampling) || typical.thresholds || typical.threshold > 0.0f) {
     p.cuts = reinterpret_cast<float*>(p.spans + rows * spans);
-    launch(queue, {dim3(rows), CutSearch::kThreads}, targets_cut_kernel, p);
+    launch(stream, {dim3(rows), CutSearch::kThreads}, targets_cut_kernel, p);
   }
-  launch(queue, SpanIndex::shape(rows, spans), scan_rows_kernel<TargetParams>, p);
-  launch(queue, warp_for_each(rows), targets_draw_kernel, p);
+  launch(stream, SpanIndex::shape(rows, spans), scan_rows_kernel<TargetParams>, p);
+  launch(stream, warp_for_each(rows), targets_draw_kernel, p);
 }
 
 }  // namespace mtp

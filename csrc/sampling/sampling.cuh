@@ -24,7 +24,8 @@ struct Settings {
     const float temperature = sampling.temperatures ? pointer<float>(sampling.temperatures)[request]
                                                     : sampling.temperature;
     greedy = !(coldest > 0.0f ? temperature >= coldest : temperature > 0.0f);
-    // Finite and above zero, so that its product with any gap between logits is a number.
+    // The result is finite and above zero, so that its product with any gap between logits is a
+    // number.
     scale = fminf(fmaxf(kLog2E / temperature, FLT_MIN), FLT_MAX);
     top_k = sampling.top_ks.data ? read(sampling.top_ks, request) : sampling.top_k;
     top_p = sampling.top_ps ? pointer<float>(sampling.top_ps)[request] : sampling.top_p;
@@ -43,7 +44,7 @@ struct ScannedRows {
   }
 };
 
-// A warp for each span of each row.
+// There is a warp for each span of each row.
 template <typename Params>
 __global__ void __launch_bounds__(kItemThreads) scan_rows_kernel(const Params p) {
   wait_for_previous_launch();
@@ -80,7 +81,7 @@ class CutSearch {
   __device__ CutSearch(const Values& logits, int64_t row, Shared& shared)
       : logits_(logits), row_(row), shared_(shared) {}
 
-  // The smallest logit that is kept.
+  // Returns the smallest logit that is kept.
   __device__ float run(const Settings& settings) {
     const bool has_top_k = settings.top_k > 0 && settings.top_k < logits_.matrix.columns;
     const bool has_top_p = settings.top_p < 1.0f;
@@ -129,8 +130,8 @@ class CutSearch {
     __syncthreads();
   }
 
-  // The largest logit such that those from it upwards weigh wanted_of(total). Logits below `floor`
-  // are left out.
+  // Returns the largest logit such that those from it upwards weigh wanted_of(total). Logits below
+  // `floor` are left out.
   template <typename Weigh, typename Wanted>
   __device__ float select(float floor, Weigh weigh, Wanted wanted_of) {
     // Two digits cover every bit of a widened 16-bit value.

@@ -18,7 +18,7 @@ __host__ __device__ inline int spans_in(const Values& values) {
   return ceil_div<int>(values.matrix.columns, kSpanColumns);
 }
 
-// For kernels with a warp for each span of each row. No block has spans of two rows.
+// This serves kernels with a warp for each span of each row. No block has spans of two rows.
 struct SpanIndex {
   uint32_t row;
   int span;
@@ -67,7 +67,7 @@ struct Span {
   }
   __device__ int column(int i) const { return lane_start + offset(i); }
 
-  // This lane's largest value, or NaN if it has one.
+  // Returns this lane's largest value, or NaN if it has one.
   __device__ float lane_top() const {
     float top = value[0];
 #pragma unroll
@@ -116,7 +116,7 @@ struct Softmax {
   }
 };
 
-// Of a span or a row.
+// This summarises a span or a row.
 struct alignas(16) Summary {
   ArgmaxKey best;
   float mass;  // the sum of weights, where the best logit has weight 1
@@ -126,7 +126,7 @@ struct alignas(16) Summary {
   __device__ int token() const { return ~static_cast<uint32_t>(best); }
 };
 
-// By one warp: the first column that holds `top`, the span's largest value or NaN.
+// One warp finds the first column that holds `top`, the span's largest value or NaN.
 __device__ inline uint32_t column_of(const Span& span, float top) {
   constexpr uint32_t kNowhere = 1u << 31;
   uint32_t offset = kNowhere;
@@ -154,7 +154,7 @@ __device__ inline Summary summarise(const Span& span, const Softmax& softmax, bo
   return summary;
 }
 
-// By one warp.
+// One warp calls this.
 __device__ inline Summary merge(const Summary* spans, int count, const Softmax& softmax) {
   constexpr int kLoadsInFlight = 4;
   Summary row{make_key(rank_of(-INFINITY), ~0u), 0.0f, 0};

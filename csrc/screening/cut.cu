@@ -14,7 +14,8 @@ namespace {
 
 constexpr int kThreads = kRowThreads;
 constexpr int kMaxLeaders = 1024;
-// Spread evenly from the first row to the last. The grid ends with a block for each.
+// The samples are spread evenly from the first row to the last. The grid ends with a block for
+// each.
 constexpr int kSampleRows = 8;
 
 struct RowSums {
@@ -64,8 +65,8 @@ __device__ float check_row(const Product& product, const Screen& screen, Storage
   return sums.dot;
 }
 
-// False in a block that has no sample. The norm has waited for all earlier work, so a sample need
-// not wait for the estimates.
+// Returns false in a block that has no sample. The norm has waited for all earlier work, so a
+// sample need not wait for the estimates.
 template <typename T>
 __device__ bool check_sample(const Product& product, const Screen& screen, Storage& storage) {
   if (blockIdx.x + kSampleRows < gridDim.x) return false;
@@ -86,14 +87,14 @@ __device__ uint32_t leading_row(const Screen& screen, int token, int blocks) {
   return ~static_cast<uint32_t>(warp_max(leader));
 }
 
-// A block for each token. The cut is the lowest logit that the leader can have.
+// There is a block for each token. The cut is the lowest logit that the leader can have.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     certain_cut_kernel(const Product product, const Bias<T> bias, const Screen screen, int blocks) {
   __shared__ Storage storage;
   if (check_sample<T>(product, screen, storage)) return;
   const int token = blockIdx.x;
-  // In this order: the rescorer reads the ceilings while this launch runs.
+  // The wait comes first, because the rescorer reads the ceilings while this launch runs.
   wait_for_previous_launch();
   release_next_launch();
   const uint32_t row = leading_row(screen, token, blocks);
@@ -110,8 +111,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A block for each token. The cut is the leader that `guesses` - 1 other blocks' leaders beat, so
-// at least that many rows reach it. Meanwhile a second block for each token checks its leader.
+// There is a block for each token. The cut is the leader that `guesses` - 1 other blocks' leaders
+// beat, so at least that many rows reach it. Meanwhile a second block for each token checks its
+// leader.
 __global__ void __launch_bounds__(kThreads)
     guessed_cut_kernel(const Product product, const Screen screen, int blocks, int guesses) {
   using AnyHalf = __half;  // only the bits are read
@@ -147,22 +149,22 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void cut(const Queue& queue, const Product& product, const Screen& screen, int blocks,
+void cut(const CudaStream& stream, const Product& product, const Screen& screen, int blocks,
          int guesses) {
   const dim3 grid(screen.tokens * (screen.bits == 4 ? 2 : 1) + kSampleRows);
   if (screen.bits == 4) {
     require(blocks <= kMaxLeaders && guesses > 0, "a guess takes at most 1024 blocks, and a row");
-    // In whole vectors, since the compiler reads the keys in pairs.
+    // The size is in whole vectors, since the compiler reads the keys in pairs.
     const int key_bytes = ceil_div<int>(blocks * sizeof(ArgmaxKey), kVectorBytes) * kVectorBytes;
     const int shared_bytes = std::max<int>(key_bytes, sizeof(Storage));
-    leave_room_for_a_ring(queue.device, guessed_cut_kernel);
-    return launch(queue, {grid, kThreads, shared_bytes}, guessed_cut_kernel, product, screen,
+    leave_room_for_a_pipeline(stream.device, guessed_cut_kernel);
+    return launch(stream, {grid, kThreads, shared_bytes}, guessed_cut_kernel, product, screen,
                   blocks, guesses);
   }
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);
-    leave_room_for_a_ring(queue.device, certain_cut_kernel<T>);
-    launch(queue, {grid, kThreads}, certain_cut_kernel<T>, product, Bias<T>(product), screen,
+    leave_room_for_a_pipeline(stream.device, certain_cut_kernel<T>);
+    launch(stream, {grid, kThreads}, certain_cut_kernel<T>, product, Bias<T>(product), screen,
            blocks);
   });
 }

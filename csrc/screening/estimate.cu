@@ -77,7 +77,7 @@ class EstimateEpilogue {
   static constexpr int kColumns = Sums::kSlots * Sums::kLanesPerRow;
   static constexpr int kOwnTokens = Sums::kSlots / kPlanes;
 
-  // A tile ahead, or each tile would end with a trip to memory.
+  // This loads a tile ahead, or each tile would end with a trip to memory.
   __device__ void load_rows(int wave) {
 #pragma unroll
     for (int half = 0; half < Sums::kHalves; ++half) {
@@ -92,7 +92,7 @@ class EstimateEpilogue {
     }
   }
 
-  // Bias::add and rank_of for both of this thread's rows at once.
+  // This does Bias::add and rank_of for both of this thread's rows at once.
   __device__ uint32_t ranks_of(const float (&sums)[Sums::kHalves]) const {
     float2 logits{sums[0], sums[1]};
     if (params_.bias.round_first) logits = {round_to<T>(logits.x), round_to<T>(logits.y)};
@@ -111,11 +111,12 @@ class EstimateEpilogue {
 };
 
 template <typename T, typename Code>
-void launch_estimate(const Queue& queue, const StreamPlan& plan, const EstimateParams<T>& params) {
+void launch_estimate(const CudaStream& stream, const StreamPlan& plan,
+                     const EstimateParams<T>& params) {
   const Products products{{{}, params.screen.planes, params.screen.codes}};
   const auto launch_with = [&](auto plane_rows) {
     constexpr int kRows = decltype(plane_rows)::value;
-    launch_main_loop<Code, kRows, EstimateEpilogue<T, Code, kRows>>(queue, products, plan, params);
+    launch_main_loop<Code, kRows, EstimateEpilogue<T, Code, kRows>>(stream, products, plan, params);
   };
   if constexpr (!kIsPacked<Code>) {
     if (plan.token_tile == 16) return launch_with(std::integral_constant<int, 16>());
@@ -128,7 +129,7 @@ void launch_estimate(const Queue& queue, const StreamPlan& plan, const EstimateP
 
 }  // namespace
 
-void estimate(const Queue& queue, const Product& product, const Screen& screen,
+void estimate(const CudaStream& stream, const Product& product, const Screen& screen,
               const StreamPlan& plan) {
   check_leaders_fit(plan, screen.codes.rows);
   require(plan.tile_rows % kRunRows == 0, "a screen's tiles must be whole runs");
@@ -136,7 +137,7 @@ void estimate(const Queue& queue, const Product& product, const Screen& screen,
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);
     const auto launch = screen.bits == 8 ? launch_estimate<T, int8_t> : launch_estimate<T, Nibbles>;
-    launch(queue, plan, {Bias<T>(product), screen});
+    launch(stream, plan, {Bias<T>(product), screen});
   });
 }
 

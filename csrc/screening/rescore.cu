@@ -1,4 +1,4 @@
-// The exact logits of the survivors. Their rows are gathered into slabs and multiplied by the
+// The exact logits of the survivors. Their rows are gathered into K-tiles and multiplied by the
 // weight stream's own routines, so each logit has the bits that the unscreened head would give it.
 #include <algorithm>
 
@@ -12,7 +12,7 @@ namespace {
 // The first threads multiply, and the others gather.
 constexpr int kMultiplyingThreads = kTallestGather / kGroupRows * kGroupThreads;
 constexpr int kThreads = kMultiplyingThreads + kGatherThreads;
-// So that the launch before this one can run on the same multiprocessor.
+// This limit lets the launch before this one run on the same multiprocessor.
 constexpr int kMaxRegisters = 96;
 constexpr int kSpareSharedBytes = 4096;
 
@@ -32,21 +32,21 @@ __device__ void sync_on_stage() { asm volatile("barrier.sync 1, %0;" ::"n"(kThre
 // A group reads 64 rows even of a lower tile. What lies past it gives sums that nobody uses.
 template <typename T, int kTokens>
 __device__ void multiply_stage(TileSums<kTokens>& sums, const uint8_t* stage,
-                               const GatherPlan& plan, int warp, int slabs) {
+                               const GatherPlan& plan, int warp, int k_tiles) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const int tokens_offset = plan.tile_rows * kSlabBytes;
+  const int tokens_offset = plan.tile_rows * kKTileBytes;
   const int first_row = warp * kWarpRows & -kGroupRows;
   if (first_row >= plan.tile_rows) return;
-  const uint64_t first_slab = hopper::slab_descriptor(shared_address(stage));
-  uint64_t weights = hopper::skip_bytes(first_slab, first_row * kSlabBytes);
-  uint64_t activations = hopper::skip_bytes(first_slab, tokens_offset);
+  const uint64_t first_k_tile = hopper::k_tile_descriptor(shared_address(stage));
+  uint64_t weights = hopper::skip_bytes(first_k_tile, first_row * kKTileBytes);
+  uint64_t activations = hopper::skip_bytes(first_k_tile, tokens_offset);
   hopper::publish_shared_writes();
   hopper::pin(sums);
 #pragma unroll 2
-  for (int index = 0; index < slabs; ++index) {
-    hopper::multiply_slab<T>(sums, weights, activations);
-    weights = hopper::skip_bytes(weights, plan.slab_bytes);
-    activations = hopper::skip_bytes(activations, plan.slab_bytes);
+  for (int index = 0; index < k_tiles; ++index) {
+    hopper::multiply_k_tile<T>(sums, weights, activations);
+    weights = hopper::skip_bytes(weights, plan.k_tile_bytes);
+    activations = hopper::skip_bytes(activations, plan.k_tile_bytes);
   }
   hopper::await_products();
   hopper::pin(sums);
@@ -77,20 +77,20 @@ __device__ void offer_tile(TileSums<kTokens>& sums, const Bias<T>& bias, const S
 }
 
 template <typename T, int kTokens>
-__device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Survivors& survivors,
-                             ArgmaxKey* winners) {
+__device__ void rescore_list(const RescoreParams<T>& p, uint8_t* pipeline,
+                             const Survivors& survivors, ArgmaxKey* winners) {
   const int count = __shfl_sync(kFullWarp, survivors.count(), 0);  // as a uniform value
   if (count == 0) return;
   const GatherPlan plan(count, p.stage_bytes, kTokens, p.product.weight.columns * sizeof(T));
   const int warp = hopper::first_thread_of_warp() / kWarpSize;
 
   if (warp >= kMultiplyingThreads / kWarpSize) {
-    Gather<T, kTokens> gather(plan, p.product, survivors, shared_address(ring),
+    Gather<T, kTokens> gather(plan, p.product, survivors, shared_address(pipeline),
                               threadIdx.x - kMultiplyingThreads);
 #pragma unroll 1
     for (int stage = 1; stage < kGatherStages; ++stage) gather.start_stage();
     for (int first = 0; first < count; first += plan.tile_rows) {
-      for (int slab = 0; slab < plan.slabs; slab += plan.slabs_per_stage) {
+      for (int k_tile = 0; k_tile < plan.k_tiles; k_tile += plan.k_tiles_per_stage) {
         __pipeline_wait_prior(kGatherStages - 2);
         sync_on_stage();
         gather.start_stage();
@@ -102,32 +102,33 @@ __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* ring, const Sur
   uint32_t stage = 0;
   for (int first = 0; first < count; first += plan.tile_rows) {
     TileSums<kTokens> sums{};
-    for (int slab = 0; slab < plan.slabs; slab += plan.slabs_per_stage, ++stage) {
+    for (int k_tile = 0; k_tile < plan.k_tiles; k_tile += plan.k_tiles_per_stage, ++stage) {
       sync_on_stage();
-      multiply_stage<T, kTokens>(sums, ring + stage % kGatherStages * p.stage_bytes, plan, warp,
-                                 min(plan.slabs_per_stage, plan.slabs - slab));
+      multiply_stage<T, kTokens>(sums, pipeline + stage % kGatherStages * p.stage_bytes, plan, warp,
+                                 min(plan.k_tiles_per_stage, plan.k_tiles - k_tile));
     }
     offer_tile(sums, p.bias, survivors, first, min(first + plan.tile_rows, count), p.screen.tokens,
                winners);
   }
 }
 
-// Shared memory: the ring, then the list, which is longer than a group can read past the ring.
-static_assert(sizeof(Survivors) >= kGroupRows * kSlabBytes);
+// Shared memory holds the pipeline, then the list, which is longer than a group can read past the
+// pipeline.
+static_assert(sizeof(Survivors) >= kGroupRows * kKTileBytes);
 
 template <typename T, int kTokens>
 __global__ void __maxnreg__(kMaxRegisters)
     rescore_kernel(const __grid_constant__ RescoreParams<T> p) {
   extern __shared__ uint8_t unaligned[];
-  uint8_t* ring = unaligned + -shared_address(unaligned) % hopper::kSwizzleAlignment;
-  Survivors& survivors = *reinterpret_cast<Survivors*>(ring + kGatherStages * p.stage_bytes);
+  uint8_t* pipeline = unaligned + -shared_address(unaligned) % hopper::kSwizzleAlignment;
+  Survivors& survivors = *reinterpret_cast<Survivors*>(pipeline + kGatherStages * p.stage_bytes);
 
   survivors.find(p.screen);
   ArgmaxKey winners[TileSums<kTokens>::kSlots] = {};
-  rescore_list<T, kTokens>(p, ring, survivors, winners);
+  rescore_list<T, kTokens>(p, pipeline, survivors, winners);
   release_next_launch();
   const ArgmaxKey key =
-      max_over_block<kTokens>(kMultiplyingThreads, reinterpret_cast<ArgmaxKey*>(ring),
+      max_over_block<kTokens>(kMultiplyingThreads, reinterpret_cast<ArgmaxKey*>(pipeline),
                               [&](int slot) { return winners[slot]; });
   merge_winners<T>(key, p.product.activations.rows, gridDim.x, p.outputs);
 }
@@ -141,19 +142,19 @@ auto choose_kernel(int tokens) {
 
 }  // namespace
 
-void rescore(const Queue& queue, const Product& product, const Screen& screen,
+void rescore(const CudaStream& stream, const Product& product, const Screen& screen,
              const HeadOutputs& outputs) {
   constexpr int kFixedBytes = hopper::kSwizzleAlignment + sizeof(Survivors);
-  const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, queue.device) -
+  const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device) -
                    kFixedBytes - kSpareSharedBytes;
   const int stage_bytes =
       room / kGatherStages / hopper::kSwizzleAlignment * hopper::kSwizzleAlignment;
   const int rows = product.weight.rows;
-  const int blocks = std::clamp(device_attribute(cudaDevAttrMultiProcessorCount, queue.device),
+  const int blocks = std::clamp(device_attribute(cudaDevAttrMultiProcessorCount, stream.device),
                                 ceil_div(rows, kShareRows), ceil_div(rows, kRunRows));
   dispatch_16_bits(product.dtype, [&](auto element) {
     using T = decltype(element);
-    launch(queue, {dim3(blocks), kThreads, kFixedBytes + kGatherStages * stage_bytes},
+    launch(stream, {dim3(blocks), kThreads, kFixedBytes + kGatherStages * stage_bytes},
            choose_kernel<T>(product.activations.rows),
            RescoreParams<T>{product, Bias<T>(product), screen, outputs, stage_bytes});
   });

@@ -9,13 +9,13 @@ namespace mtp::screen {
 // The sum of a row's words, each times a factor for its place. Threads may add in any order.
 using HashSum = unsigned long long;
 
-// Differs for each word of a row, and is never zero.
+// The factor differs for each word of a row, and is never zero.
 __device__ inline int32_t factor_of(uint32_t word) {
   const uint32_t spread = (word + 1) * 0x2c1b3c6du;
   return (spread ^ spread >> 15) * 0x297a2d39u;
 }
 
-// The share of the row's vector number `at`.
+// Returns the share of the row's vector number `at`.
 template <typename T>
 __device__ HashSum hash_share(const Pack<T, kVectorSize<T>>& vector, int at) {
   constexpr int kWords = kVectorSize<uint32_t>;

@@ -9,7 +9,7 @@ namespace {
 using Vector = Pack<uint32_t, kVectorSize<uint32_t>>;
 constexpr int kLoadsInFlight = 4;
 
-// A warp for each row.
+// There is a warp for each row.
 __global__ void __launch_bounds__(kItemThreads)
     row_hashes_kernel(const Matrix weight, int element_bytes, Address hashes) {
   wait_for_previous_launch();
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kItemThreads)
 }  // namespace
 }  // namespace screen
 
-void row_hashes(const Queue& queue, const Matrix& weight, int element_bytes, Address hashes) {
-  launch(queue, warp_for_each(weight.rows), screen::row_hashes_kernel, weight, element_bytes,
+void row_hashes(const CudaStream& stream, const Matrix& weight, int element_bytes, Address hashes) {
+  launch(stream, warp_for_each(weight.rows), screen::row_hashes_kernel, weight, element_bytes,
          hashes);
 }
 

@@ -30,11 +30,12 @@ struct alignas(16) TokenTerms {
   float length;
 };
 
-void split_activations(const Queue& queue, const Product& product, const Screen& screen);
-void estimate(const Queue& queue, const Product& product, const Screen& screen,
+void split_activations(const CudaStream& stream, const Product& product, const Screen& screen);
+void estimate(const CudaStream& stream, const Product& product, const Screen& screen,
               const StreamPlan& plan);
-void cut(const Queue& queue, const Product& product, const Screen& screen, int blocks, int guesses);
-void rescore(const Queue& queue, const Product& product, const Screen& screen,
+void cut(const CudaStream& stream, const Product& product, const Screen& screen, int blocks,
+         int guesses);
+void rescore(const CudaStream& stream, const Product& product, const Screen& screen,
              const HeadOutputs& outputs);
 
 }  // namespace mtp::screen

@@ -32,7 +32,7 @@ __device__ TokenTerms terms_of(const Totals& totals) {
   return {fmaxf(totals.peak, kTiny) / kLargestInteger, totals.offset, length};
 }
 
-// A block for each token.
+// There is a block for each token.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     split_kernel(const Matrix activations, const __grid_constant__ Screen screen) {
@@ -123,13 +123,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void split_activations(const Queue& queue, const Product& product, const Screen& screen) {
+void split_activations(const CudaStream& stream, const Product& product, const Screen& screen) {
   require(product.activations.row_stride == product.activations.columns,
           "a screen takes activations without gaps");
   dispatch_16_bits(product.dtype, [&](auto element) {
     const auto kernel = split_kernel<decltype(element)>;
-    leave_room_for_a_ring(queue.device, kernel);
-    launch(queue, {dim3(product.activations.rows), kThreads}, kernel, product.activations, screen);
+    leave_room_for_a_pipeline(stream.device, kernel);
+    launch(stream, {dim3(product.activations.rows), kThreads}, kernel, product.activations, screen);
   });
 }
 

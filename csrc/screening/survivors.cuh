@@ -11,11 +11,11 @@ constexpr int kShareRows = 2048;
 constexpr int kShareRuns = kShareRows / kRunRows;
 constexpr int kMaxTokens = 64;
 
-// Lies in shared memory.
+// This lies in shared memory.
 class Survivors {
  public:
-  // Called by all threads, whose number is a power of two from 256. Waits for the launch that finds
-  // the cuts. The list's order varies, which changes no row's logit.
+  // All threads call this, and their number is a power of two from 256. It waits for the launch
+  // that finds the cuts. The list's order varies, which changes no row's logit.
   __device__ void find(const Screen& screen) {
     const int tokens = screen.tokens, rows = screen.codes.rows;
     const int runs = ceil_div<int>(ceil_div(rows, kRunRows) - blockIdx.x, gridDim.x);
@@ -35,7 +35,7 @@ class Survivors {
     };
     const auto load = [&](Ranks& loaded, int run) {
       const int64_t stored_run = run * gridDim.x + blockIdx.x;
-      // Past L1, since the first loads come before the wait.
+      // The load bypasses L1, since the first loads come before the wait.
       loaded = cuda::std::bit_cast<Ranks>(
           __ldcg(pointer<uint4>(screen.ceilings) + stored_run * tokens * kPacksPerRun + pack));
     };
@@ -101,7 +101,7 @@ class Survivors {
     return max(pair >> 16, pair & 0xffff);
   }
 
-  // A bit for each of a pack's rows.
+  // Returns a bit for each of a pack's rows.
   __device__ static uint32_t reaching(const Ranks& ranks, ArgmaxKey cut, int pack, int rows) {
     const int first_row = row_at(pack * kPack);
     uint32_t passed = 0;

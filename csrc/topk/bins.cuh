@@ -11,7 +11,7 @@ constexpr int kBins = 1 << kDigitBits;
 // Scores this large are masks or overflows, and would squeeze the others into one bin.
 constexpr float kOrdinary = 60000.0f;
 
-// Of ordinary scores.
+// The range leaves out scores of that size.
 struct Range {
   float low, high;
 
@@ -37,7 +37,7 @@ class LinearBins {
     scale_ = __fdividef(1.0f, width_);
   }
 
-  // From 0 at the top of the range to 1 at its bottom.
+  // The result runs from 0 at the top of the range to 1 at its bottom.
   __device__ float depth(float score) const {
     return __saturatef(fmaf(score, -scale_, high_ * scale_));
   }
@@ -48,7 +48,7 @@ class LinearBins {
     return __float_as_int(__fmul_rz(depth(score), kBins * 0x1p-149f));
   }
 
-  // A little less than the lowest score in a bin.
+  // Returns a little less than the lowest score in a bin.
   __device__ float below(int bin) const { return high_ - (bin + 1.1f) * (width_ / kBins); }
 
  private:

@@ -1,4 +1,4 @@
-// Guesses where a row's k-th score lies. Every block of a team comes to the same guess.
+// Guesses where a row's k-th score lies. Every block of a cluster comes to the same guess.
 #pragma once
 
 #include "common/argmax_key.cuh"
@@ -12,7 +12,8 @@ namespace mtp::topk {
 // Below this, a row has too few whole vectors to guess from.
 constexpr int kShortestGuessed = 256;
 
-// Of one vector for each lane, spread over the row. Each warp finds it alone, without a barrier.
+// The range comes from one vector for each lane, spread over the row. Each warp finds it alone,
+// without a barrier.
 template <typename T>
 class Glance {
  public:
@@ -32,7 +33,8 @@ class Glance {
   typename Row<T>::Vector vector_;
 };
 
-// One vector in every `spacing`, at a place that varies so that no period in the row can hide.
+// The sample takes one vector in every `spacing`, at a place that varies so that no period in the
+// row can hide.
 template <typename T>
 class Sample {
   using Vector = typename Row<T>::Vector;
@@ -43,7 +45,8 @@ class Sample {
     if (threadIdx.x < vectors_) first_ = load(threadIdx.x);
   }
 
-  // So many of its scores that, in all but about one row in 100,000, k of the row's are as good.
+  // Returns a rank in the sample such that, in all but about one row in 100,000, k of the row's are
+  // as good.
   __device__ int safe_rank(int k) const {
     constexpr float kDeviations = 4.25f, kSkew = 3.0f;
     const float expected = __fdividef(k, spacing_);
@@ -83,8 +86,8 @@ class Hint {
     if (columns.data) probe_ = score(columns.columns * lane() / kWarpSize);
   }
 
-  // By the whole block. Most hints hold some score below the sample's threshold, and a few probes
-  // then spare the reading of the rest. `worst` is in shared memory, with all bits set.
+  // The whole block calls this. Most hints hold some score below the sample's threshold, and a few
+  // probes then spare the reading of the rest. `worst` is in shared memory, with all bits set.
   __device__ float raise(float threshold, uint32_t* worst) const {
     const bool all_alike = __all_sync(kFullWarp, probe_ == __shfl_sync(kFullWarp, probe_, 0));
     if (all_alike || __any_sync(kFullWarp, probe_ <= threshold)) return threshold;

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "topk/bins.cuh"
-#include "topk/team.cuh"
+#include "topk/row_cluster.cuh"
 
 namespace mtp::topk {
 
 static_assert(kBins == kWarpSize * kWarpSize, "a lane for each group, then for each bin in one");
 
-// Counts over a team, and over its blocks before this one, which say where this one writes.
+// Counts over a cluster, and over its blocks before this one, which say where this one writes.
 struct Share {
   int all;
   int earlier;
@@ -29,7 +29,7 @@ __device__ inline int sum_through_lane(int value) {
   return value;
 }
 
-// Lies in shared memory. Its methods are for the whole block, except `add`.
+// This lies in shared memory. Its methods are for the whole block, except `add`.
 class alignas(kVectorBytes) Histogram {
  public:
   __device__ void clear() {
@@ -42,16 +42,16 @@ class alignas(kVectorBytes) Histogram {
   // Bin kBins takes what does not count, which is quicker than a branch.
   __device__ void add(int bin, int count = 1) { atomicAdd(&bins_[bin], count); }
 
-  // Other blocks may read this one's counts until the team's next barrier.
-  __device__ Cut find(const Team& team, int wanted) {
+  // Other blocks may read this one's counts until the cluster's next barrier.
+  __device__ Cut find(const Cluster& cluster, int wanted) {
     const bool searches = threadIdx.x < kWarpSize;
     __syncthreads();
     if (searches) groups_[lane()] = group_sum();
-    if (team.size > 1) publish_to_cluster();
+    if (cluster.size > 1) publish_to_cluster();
     if (searches) {
       Cut cut{};
-      narrow(cut, gather(team, &groups_[lane()]), wanted);
-      if (cut.bin >= 0) narrow(cut, gather(team, &bins_[cut.bin * kWarpSize + lane()]), wanted);
+      narrow(cut, gather(cluster, &groups_[lane()]), wanted);
+      if (cut.bin >= 0) narrow(cut, gather(cluster, &bins_[cut.bin * kWarpSize + lane()]), wanted);
       if (lane() == 0) cut_ = cut;
     }
     __syncthreads();
@@ -72,21 +72,21 @@ class alignas(kVectorBytes) Histogram {
     return sum;
   }
 
-  // With all loads in flight at once.
+  // The size is a constant, so that all loads are in flight at once.
   template <int kBlocks = 1>
-  __device__ static Share gather(const Team& team, const int* own) {
+  __device__ static Share gather(const Cluster& cluster, const int* own) {
     if constexpr (kBlocks < kMaxBlocks) {
-      if (team.size > kBlocks) return gather<2 * kBlocks>(team, own);
+      if (cluster.size > kBlocks) return gather<2 * kBlocks>(cluster, own);
     }
     int counts[kBlocks];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
-      counts[block] = kBlocks == 1 ? *own : Team::read_in_block(block, own);
+      counts[block] = kBlocks == 1 ? *own : Cluster::read_in_block(block, own);
     Share share{};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       share.all += counts[block];
-      if (block + 1 < kBlocks && block < team.rank) share.earlier += counts[block];
+      if (block + 1 < kBlocks && block < cluster.rank) share.earlier += counts[block];
     }
     return share;
   }

@@ -12,17 +12,17 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kPortableBlocks = 8;  // in a cluster
-// Copies into a ring that does not start on a line of shared memory are a tenth slower.
+// Copies into a pipeline that does not start on a line of shared memory are a tenth slower.
 constexpr int kLineBytes = 128;
 
 struct Params {
   TopkRows rows;
   TopkPlan plan;
   int list_bytes;
-  int ring_vectors;  // for each thread
+  int pipeline_vectors;  // for each thread
 };
 
-// The list of candidates follows this, and then the ring.
+// The list of candidates follows this, and then the pipeline.
 struct alignas(kLineBytes) Shared {
   Tally tally;
   uint32_t worst_hinted;
@@ -54,10 +54,10 @@ __device__ Row<T> piece_of(const Matrix& scores, uint32_t row, int length, int p
           width};
 }
 
-// A line for each thread of the team.
+// Each thread of the cluster prefetches one line.
 template <typename T>
-__device__ void prefetch_row(const Matrix& scores, uint32_t row, const Team& team) {
-  const int column = (team.rank * blockDim.x + threadIdx.x) * (kLineBytes / sizeof(T));
+__device__ void prefetch_row(const Matrix& scores, uint32_t row, const Cluster& cluster) {
+  const int column = (cluster.rank * blockDim.x + threadIdx.x) * (kLineBytes / sizeof(T));
   if (column >= scores.columns) return;
   asm volatile(
       "prefetch.global.L2 [%0];" ::"l"(pointer<T>(scores.data) + row * scores.row_stride + column));
@@ -83,11 +83,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   Histogram& histogram = shared.tally.histogram;
   const Staging list{memory + sizeof(Shared), p.list_bytes};
-  const Staging ring{memory + sizeof(Shared) + p.list_bytes,
-                     p.ring_vectors * static_cast<int>(blockDim.x) * kVectorBytes};
+  const Staging pipeline{memory + sizeof(Shared) + p.list_bytes,
+                         p.pipeline_vectors * static_cast<int>(blockDim.x) * kVectorBytes};
   const TopkRows& rows = p.rows;
   const TopkPlan& plan = p.plan;
-  const Team team{plan.blocks, static_cast<int>(blockIdx.x & (plan.blocks - 1))};
+  const Cluster cluster{plan.blocks, static_cast<int>(blockIdx.x & (plan.blocks - 1))};
   const uint32_t index = over_power_of_two(blockIdx.x, plan.blocks);
   const Request request(rows, index);
   int* const columns =
@@ -96,25 +96,26 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (threadIdx.x == 0) {
     shared.tally.member_count = shared.tally.winner_count = shared.candidate_count = 0;
     shared.worst_hinted = ~0u;
-    shared.tally.members.open(team);
+    shared.tally.members.open(cluster);
   }
   __syncthreads();
   wait_for_previous_launch();
   release_next_launch();
 
-  if (plan.prefetches) prefetch_row<T>(rows.scores.matrix, index, team);
+  if (plan.prefetches) prefetch_row<T>(rows.scores.matrix, index, cluster);
   const Row<T> row =
       piece_of<T>(rows.scores.matrix, index, request.length(rows), plan.piece_columns);
   if (row.length <= rows.k) {
 #pragma unroll 1
-    for (int i = team.rank * blockDim.x + threadIdx.x; i < rows.k; i += team.size * blockDim.x) {
+    for (int i = cluster.rank * blockDim.x + threadIdx.x; i < rows.k;
+         i += cluster.size * blockDim.x) {
       columns[i] = i < row.length ? i : -1;
     }
     return;
   }
 
-  const Selection select{shared.tally, team, row.length, rows.k, columns};
-  Slice<T> slice(row, team, ring.start, min(p.ring_vectors, kTileVectors));
+  const Selection select{shared.tally, cluster, row.length, rows.k, columns};
+  Slice<T> slice(row, cluster, pipeline.start, min(p.pipeline_vectors, kTileVectors));
   if (plan.guesses && row.length >= kShortestGuessed) {
     // The guess is needed first, so its loads go before the slice's.
     const Glance<T> glance(row);
@@ -127,11 +128,11 @@ __global__ void __launch_bounds__(kMaxThreads)
       const Range range = glance.range();
       const LinearBins bins(range.low, range.high);
       sample.count(bins, histogram);
-      const Cut cut = histogram.find(Team{1, 0}, sample.safe_rank(rows.k));
+      const Cut cut = histogram.find(Cluster{1, 0}, sample.safe_rank(rows.k));
       histogram.clear();
 
       const int64_t expected = int64_t{cut.above.all + cut.members.all} * plan.spacing;
-      is_hopeful = cut.bin >= 0 && expected <= plan.capacity * team.size;
+      is_hopeful = cut.bin >= 0 && expected <= plan.capacity * cluster.size;
       if (is_hopeful) {
         const float lowest = bins.below(cut.bin);
         const float threshold = rows.hint.data ? hint.raise(lowest, &shared.worst_hinted) : lowest;
@@ -139,10 +140,10 @@ __global__ void __launch_bounds__(kMaxThreads)
         const int count =
             collect<T>(slice, threshold, items, plan.capacity, &shared.candidate_count);
         // Candidates may crowd into one block. It then puts the cut in the first bin and overfills
-        // that, and so the whole team gives up.
+        // that, and so the whole cluster gives up.
         if (count > plan.capacity && threadIdx.x == 0) histogram.add(0, rows.k + kMaxMembers);
         Candidates candidates{items, count > plan.capacity ? 0 : count};
-        if (select.by_bins(candidates, LinearBins(lowest, range.high), ring)) return;
+        if (select.by_bins(candidates, LinearBins(lowest, range.high), pipeline)) return;
       }
       select.start_over();
     }
@@ -164,9 +165,10 @@ cudaError_t allow_large_clusters(int device, Kernel kernel) {
 
 bool is_power_of_two(int value) { return value > 0 && (value & (value - 1)) == 0; }
 
-// Only as much as the longest slice needs, so that more blocks of short rows run at once.
+// The pipeline takes only what the longest slice needs, so that more blocks of short rows run at
+// once.
 template <typename T>
-int ring_vectors(const Matrix& scores, const TopkPlan& plan) {
+int pipeline_vectors(const Matrix& scores, const TopkPlan& plan) {
   const bool is_aligned =
       (scores.data | (scores.row_stride | plan.piece_columns) * sizeof(T)) % kVectorBytes == 0;
   const int64_t vectors = ceil_div(plan.piece_columns, kVectorSize<T>) + !is_aligned;
@@ -177,7 +179,7 @@ int ring_vectors(const Matrix& scores, const TopkPlan& plan) {
 }  // namespace
 }  // namespace topk
 
-void indexer_topk(const Queue& queue, const TopkRows& rows, const TopkPlan& plan) {
+void indexer_topk(const CudaStream& stream, const TopkRows& rows, const TopkPlan& plan) {
   using namespace topk;
   require(is_power_of_two(plan.threads) && is_power_of_two(plan.blocks) &&
               is_power_of_two(plan.spacing) && is_power_of_two(rows.compress_ratio),
@@ -187,14 +189,14 @@ void indexer_topk(const Queue& queue, const TopkRows& rows, const TopkPlan& plan
   dispatch_dtype(rows.scores.dtype, [&](auto element) {
     using T = decltype(element);
     const int list_bytes = ceil_div<int>(plan.capacity * sizeof(Item), kLineBytes) * kLineBytes;
-    const Params params{rows, plan, list_bytes, ring_vectors<T>(rows.scores.matrix, plan)};
+    const Params params{rows, plan, list_bytes, pipeline_vectors<T>(rows.scores.matrix, plan)};
     const int shared_bytes =
-        sizeof(Shared) + params.list_bytes + params.ring_vectors * plan.threads * kVectorBytes;
+        sizeof(Shared) + params.list_bytes + params.pipeline_vectors * plan.threads * kVectorBytes;
     if (plan.blocks > kPortableBlocks) {
-      check_cuda(allow_large_clusters(queue.device, indexer_topk_kernel<T>),
+      check_cuda(allow_large_clusters(stream.device, indexer_topk_kernel<T>),
                  "allow a large cluster");
     }
-    launch(queue,
+    launch(stream,
            {dim3(rows.scores.matrix.rows * plan.blocks, plan.pieces), plan.threads, shared_bytes,
             dim3(plan.blocks)},
            indexer_topk_kernel<T>, params);

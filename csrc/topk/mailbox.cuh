@@ -1,32 +1,32 @@
-// Keys that a team's blocks send to its first block. In a cluster they count themselves in as they
-// land, which is quicker than a barrier that waits for every store.
+// A cluster's blocks send keys to its first block. The keys count themselves in as they land, which
+// is quicker than a barrier that waits for every store.
 #pragma once
 
 #include <cuda/ptx>
 
 #include "common/argmax_key.cuh"
-#include "topk/team.cuh"
+#include "topk/row_cluster.cuh"
 
 namespace mtp::topk {
 
-// Lies in shared memory, and is used once.
+// This lies in shared memory, and is used once.
 template <int kCapacity>
 struct Mailbox {
   ArgmaxKey keys[kCapacity];
   uint64_t landed;
 
-  // By one thread, before the team's first barrier.
-  __device__ void open(const Team& team) {
+  // One thread calls this, before the cluster's first barrier.
+  __device__ void open(const Cluster& cluster) {
 #if __CUDA_ARCH__ >= 900
-    if (team.size == 1) return;
+    if (cluster.size == 1) return;
     cuda::ptx::mbarrier_init(&landed, 1);
     cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
 #endif
   }
 
-  __device__ void send(const Team& team, int place, ArgmaxKey key) {
+  __device__ void send(const Cluster& cluster, int place, ArgmaxKey key) {
 #if __CUDA_ARCH__ >= 900
-    if (team.size > 1) {
+    if (cluster.size > 1) {
       const auto cluster = cooperative_groups::this_cluster();
       return cuda::ptx::st_async(
           reinterpret_cast<uint64_t*>(cluster.map_shared_rank(keys + place, 0)), uint64_t{key},
@@ -36,11 +36,11 @@ struct Mailbox {
     keys[place] = key;
   }
 
-  // By the first block, after a barrier of its own.
-  __device__ void await(const Team& team, int count) {
+  // The first block calls this, after a barrier of its own.
+  __device__ void await(const Cluster& cluster, int count) {
 #if __CUDA_ARCH__ >= 900
     namespace ptx = cuda::ptx;
-    if (team.size == 1) return;
+    if (cluster.size == 1) return;
     if (threadIdx.x == 0) {
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &landed,
                                      static_cast<uint32_t>(count * sizeof(ArgmaxKey)));

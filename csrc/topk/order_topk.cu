@@ -33,7 +33,7 @@ __device__ float height_of(const OrderParams& p, ArgmaxKey key) {
 __device__ void store(const OrderParams& p, int place, int column) {
   write(p.ordered, blockIdx.x, place, column);
   if (!p.values || column < 0) return;
-  // Not from the key, which has lost a zero's sign and a NaN's bits.
+  // The score is read again, because the key has lost a zero's sign and a NaN's bits.
   const int64_t from = blockIdx.x * p.scores.matrix.row_stride + column;
   const int64_t to = blockIdx.x * p.ordered.columns + place;
   if (p.scores.dtype == DType::kFloat32) {
@@ -58,7 +58,7 @@ struct Shared {
   Range warp_ranges[kThreads / kWarpSize];
 };
 
-// Of the block's keys. Key 0 is absent.
+// This covers the block's keys, of which key 0 is absent.
 template <int kThreads>
 __device__ Range range_of(const OrderParams& p, const ArgmaxKey (&keys)[kThreadKeys],
                           Range* of_warps) {
@@ -158,26 +158,26 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// With the smallest block that holds a row's keys.
+// Launches the smallest block that holds a row's keys.
 template <int kThreads>
-void launch_fitting(const Queue& queue, const OrderParams& params) {
+void launch_fitting(const CudaStream& stream, const OrderParams& params) {
   if constexpr (kThreads > 4 * kWarpSize) {
     if (params.ordered.columns <= kThreads / 2 * kThreadKeys) {
-      return launch_fitting<kThreads / 2>(queue, params);
+      return launch_fitting<kThreads / 2>(stream, params);
     }
   }
-  launch(queue, {dim3(params.ordered.rows), kThreads, sizeof(Shared<kThreads>)},
+  launch(stream, {dim3(params.ordered.rows), kThreads, sizeof(Shared<kThreads>)},
          order_topk_kernel<kThreads>, params);
 }
 
 }  // namespace
 }  // namespace topk
 
-void order_topk(const Queue& queue, const Values& scores, Address columns, bool by_score,
+void order_topk(const CudaStream& stream, const Values& scores, Address columns, bool by_score,
                 const Ids& ordered, Address values) {
   require(ordered.columns <= kMaxOrdered, "k is too large to order");
   topk::launch_fitting<kMaxOrdered / topk::kThreadKeys>(
-      queue, {scores, pointer<int>(columns), by_score, ordered, values});
+      stream, {scores, pointer<int>(columns), by_score, ordered, values});
 }
 
 }  // namespace mtp

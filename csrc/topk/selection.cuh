@@ -11,7 +11,7 @@ namespace mtp::topk {
 
 constexpr int kMaxMembers = 512;
 
-// In shared memory.
+// This lies in shared memory.
 struct Tally {
   Histogram histogram;
   Mailbox<kMaxMembers> members;
@@ -24,17 +24,17 @@ struct Staging {
   int bytes;
 };
 
-// Rises as the score falls. Adding zero makes -0 into +0, and every NaN the one with all bits set
-// but the sign, which comes first.
+// The distance rises as the score falls. Adding zero makes -0 into +0, and every NaN the one with
+// all bits set but the sign, which comes first.
 __device__ inline uint32_t distance_from_best(float score) {
   const int bits = __float_as_int(__fadd_rn(score, 0.0f));
   return bits ^ (~(bits >> 31) & 0x7fffffff);
 }
 
-// Its methods are for the whole team, and need a histogram that is clear.
+// Its methods are for the whole cluster, and need a histogram that is clear.
 struct Selection {
   Tally& tally;
-  Team team;
+  Cluster cluster;
   int length;
   int k;
   int* columns;
@@ -45,7 +45,7 @@ struct Selection {
     source.for_each_tile([&](const auto& tile) {
       tile.for_each([&](uint32_t, Item item) { tally.histogram.add(bins(item.score)); });
     });
-    const Cut cut = tally.histogram.find(team, k);
+    const Cut cut = tally.histogram.find(cluster, k);
     if (cut.bin < 0 || cut.members.all > most_members()) return false;
     write(source, cut, staging, [&](Item item, bool& wins, bool& is_kept) {
       const float depth = bins.depth(item.score);
@@ -80,7 +80,7 @@ struct Selection {
               [&](uint32_t, Item item) { count(distance_from_best(item.score) - first_distance); });
         }
       });
-      const Cut digit = tally.histogram.find(team, k - cut.above.all);
+      const Cut digit = tally.histogram.find(cluster, k - cut.above.all);
       (on_columns ? first_column : first_distance) += uint32_t(digit.bin) << shift;
       cut.above = {cut.above.all + digit.above.all, cut.above.earlier + digit.above.earlier};
       cut.members = digit.members;
@@ -99,7 +99,7 @@ struct Selection {
   }
 
   __device__ void start_over() const {
-    team.sync();
+    cluster.sync();
     tally.histogram.clear();
     __syncthreads();
   }
@@ -117,7 +117,7 @@ struct Selection {
     const bool is_staged = k <= staging.bytes / static_cast<int>(sizeof(int));
     int* const destination = columns + cut.above.earlier;
     int* const staged = static_cast<int*>(staging.start);
-    team.stop_reading();
+    cluster.stop_reading();
     source.for_each_tile([&](const auto& tile) {
       uint32_t winning = 0, kept = 0;
       tile.for_each([&](uint32_t bit, Item item) {
@@ -129,7 +129,7 @@ struct Selection {
       for (uint32_t undecided = kept ^ winning; undecided;) {
         const Item item = tile.item(take_from(undecided));
         const int place = cut.members.earlier + atomicAdd(&tally.member_count, 1);
-        tally.members.send(team, place, make_key(rank_of(item.score), item.column));
+        tally.members.send(cluster, place, make_key(rank_of(item.score), item.column));
       }
       const auto store = [&](int* next) {
         while (winning) *next++ = tile.item(take_from(winning)).column;
@@ -147,8 +147,8 @@ struct Selection {
       for (int i = threadIdx.x - ranking; i < count; i += blockDim.x - ranking)
         destination[i] = staged[i];
     }
-    if (team.rank == 0) rank_members(cut);
-    team.await_readers();
+    if (cluster.rank == 0) rank_members(cut);
+    cluster.await_readers();
   }
 
   // A few lanes count, between them, the members that beat one.
@@ -156,7 +156,7 @@ struct Selection {
     constexpr int kLanes = 4;
     const int count = cut.members.all, part = threadIdx.x % kLanes;
     const ArgmaxKey* const keys = tally.members.keys;
-    tally.members.await(team, count);
+    tally.members.await(cluster, count);
 #pragma unroll 1
     for (int member = threadIdx.x / kLanes; member - lane() / kLanes < count;
          member += blockDim.x / kLanes) {

@@ -4,7 +4,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "topk/team.cuh"
+#include "topk/row_cluster.cuh"
 
 namespace mtp::topk {
 
@@ -36,8 +36,8 @@ struct Row {
   }
 };
 
-// Each thread copies its own vectors into a ring in shared memory, so no barrier is needed. A slice
-// that fits in the ring is read from memory only once.
+// Each thread copies its own vectors into a pipeline in shared memory, so no barrier is needed. A
+// slice that fits in the pipeline is read from memory only once.
 template <typename T>
 class Slice {
   static constexpr int kSize = Row<T>::kSize;
@@ -99,13 +99,13 @@ class Slice {
   };
 
   // `tile_vectors` is less than kTileVectors only if a single tile then holds the slice.
-  __device__ Slice(const Row<T>& row, const Team& team, void* ring, int tile_vectors)
+  __device__ Slice(const Row<T>& row, const Cluster& cluster, void* pipeline, int tile_vectors)
       : row_(row), tile_vectors_(tile_vectors) {
-    const int share = over_power_of_two(row.vectors() + team.size - 1, team.size);
+    const int share = over_power_of_two(row.vectors() + cluster.size - 1, cluster.size);
     const int in_tile = (threadIdx.x - lane()) * tile_vectors + lane();
-    ring_ = static_cast<Vector*>(ring) + in_tile;
-    first_ = share * team.rank + in_tile;
-    end_ = min(share * (team.rank + 1), row.vectors());
+    pipeline_ = static_cast<Vector*>(pipeline) + in_tile;
+    first_ = share * cluster.rank + in_tile;
+    end_ = min(share * (cluster.rank + 1), row.vectors());
   }
 
   __device__ void start_loading() {
@@ -136,14 +136,14 @@ class Slice {
   static_assert(kStages == 2);
 
   __device__ static int step() { return kTileVectors * blockDim.x; }
-  __device__ Vector* slot(int stage) const { return ring_ + stage * step(); }
+  __device__ Vector* slot(int stage) const { return pipeline_ + stage * step(); }
 
-  // May be negative.
+  // The result may be negative.
   __device__ int vectors_from(int first) const {
     return min(over_power_of_two(end_ - first + kWarpSize - 1, kWarpSize), tile_vectors_);
   }
 
-  // Whether so many of a thread's vectors lie within the first `columns`.
+  // Tells whether so many of a thread's vectors lie within the first `columns`.
   __device__ static bool is_inside(int first_column, int vectors, int columns) {
     return first_column >= 0 && first_column + ((vectors - 1) * kWarpSize + 1) * kSize <= columns;
   }
@@ -188,7 +188,7 @@ class Slice {
   }
 
   Row<T> row_;
-  Vector* ring_;
+  Vector* pipeline_;
   int tile_vectors_;
   int first_, end_;  // vectors: this thread's first, and the slice's end
   bool started_ = false;

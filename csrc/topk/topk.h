@@ -17,7 +17,7 @@ struct TopkRows {
   Address columns;  // the result, int32 [rows, k]
 };
 
-// Chosen by mtp_ops/ops/topk/topk_plan.py.
+// mtp_ops/ops/topk/topk_plan.py chooses the plan.
 struct TopkPlan {
   int threads;
   int pieces;  // of a row, each with a result of its own: [rows, pieces, k], from the piece's start
@@ -30,14 +30,14 @@ struct TopkPlan {
   bool prefetches;     // the row, while its length is on the way
 };
 
-void indexer_topk(const Queue& queue, const TopkRows& rows, const TopkPlan& plan);
+void indexer_topk(const CudaStream& stream, const TopkRows& rows, const TopkPlan& plan);
 
-// How many clusters of the largest blocks the device runs at once.
+// Returns how many clusters of the largest blocks the device runs at once.
 int topk_resident_clusters(int device, int blocks);
 
 // Sorts each row's chosen `columns`: rising, or by score with the best first. -1 goes last.
 // `ordered` may be `columns`. The optional `values` get the scores, laid out as `columns`.
-void order_topk(const Queue& queue, const Values& scores, Address columns, bool by_score,
+void order_topk(const CudaStream& stream, const Values& scores, Address columns, bool by_score,
                 const Ids& ordered, Address values);
 
 }  // namespace mtp

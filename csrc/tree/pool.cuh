@@ -10,7 +10,8 @@ namespace mtp {
 // Up to this many keys, comparing all pairs is quicker than a barrier for each bit.
 constexpr int kMostCompared = 128;
 
-// By a whole block: a bar that `wanted` of the distinct keys reach, or 0 if there are fewer.
+// A whole block finds a threshold that `wanted` of the distinct keys reach, or 0 if there are
+// fewer.
 __device__ inline ArgmaxKey bisect(const ArgmaxKey* keys, int count, int wanted) {
   const ArgmaxKey own = threadIdx.x < count ? keys[threadIdx.x] : 0;
   ArgmaxKey bar = 0;
@@ -28,7 +29,7 @@ __device__ inline ArgmaxKey bisect(const ArgmaxKey* keys, int count, int wanted)
   return bar;
 }
 
-// By a whole block: sets bit e of `kept` if keys[e] is among the `wanted` best. Key 0 never is.
+// A whole block sets bit e of `kept` if keys[e] is among the `wanted` best. Key 0 never is.
 __device__ inline void mark_best(const ArgmaxKey* keys, int count, int wanted, uint32_t* kept) {
   const bool bisects = count > kMostCompared && wanted > 0;
   const ArgmaxKey bar = bisects ? bisect(keys, count, wanted) : 0;

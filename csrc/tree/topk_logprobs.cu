@@ -20,7 +20,7 @@ struct TopkParams {
   int64_t* ids;
 };
 
-// A warp for each span of each row.
+// There is a warp for each span of each row.
 __global__ void __launch_bounds__(kItemThreads) topk_scan_kernel(const TopkParams p) {
   wait_for_previous_launch();
   release_next_launch();
@@ -63,7 +63,7 @@ __device__ int choose_spans(const TopkParams& p, Shared& shared) {
   return chosen;
 }
 
-// By one warp: a span's best `most` columns, but none that loses to the span with key `bar`.
+// One warp finds a span's best `most` columns, but none that loses to the span with key `bar`.
 __device__ void offer_columns(const TopkParams& p, Shared& shared, int index, int most,
                               ArgmaxKey bar) {
   const Span span(p.logits, blockIdx.x, index);
@@ -86,7 +86,7 @@ __device__ void offer_columns(const TopkParams& p, Shared& shared, int index, in
   }
 }
 
-// A block for each row.
+// There is a block for each row.
 __global__ void __launch_bounds__(kThreads) topk_pick_kernel(const __grid_constant__ TopkParams p) {
   __shared__ Shared shared;
   if (threadIdx.x == 0) shared.count = 0;
@@ -114,13 +114,13 @@ __global__ void __launch_bounds__(kThreads) topk_pick_kernel(const __grid_consta
 
 }  // namespace
 
-void topk_logprobs(const Queue& queue, const Values& logits, int k, Address logprobs, Address ids,
-                   Address scratch) {
+void topk_logprobs(const CudaStream& stream, const Values& logits, int k, Address logprobs,
+                   Address ids, Address scratch) {
   require(k <= kMaxBranching, "k is too large");
   const TopkParams params{logits, k, pointer<Summary>(scratch), pointer<float>(logprobs),
                           pointer<int64_t>(ids)};
-  launch(queue, SpanIndex::shape(logits.matrix.rows, spans_in(logits)), topk_scan_kernel, params);
-  launch(queue, {dim3(logits.matrix.rows), kThreads}, topk_pick_kernel, params);
+  launch(stream, SpanIndex::shape(logits.matrix.rows, spans_in(logits)), topk_scan_kernel, params);
+  launch(stream, {dim3(logits.matrix.rows), kThreads}, topk_pick_kernel, params);
 }
 
 }  // namespace mtp

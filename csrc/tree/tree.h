@@ -6,16 +6,16 @@
 
 namespace mtp {
 
-// Mirrored in mtp_ops/ops/tree/tree_arguments.py.
+// This is mirrored in mtp_ops/ops/tree/tree_arguments.py.
 constexpr int kMaxNodes = 1024;
 constexpr int kMaxBranching = 64;
 constexpr int kMaxPool = 4096;
 
 // Fills fp32 and int64 [rows, k]. Both of these take scratch of accept_scratch_bytes.
-void topk_logprobs(const Queue& queue, const Values& logits, int k, Address logprobs, Address ids,
-                   Address scratch);
+void topk_logprobs(const CudaStream& stream, const Values& logits, int k, Address logprobs,
+                   Address ids, Address scratch);
 
-// As in Sampling, an optional array or else a value.
+// As in Sampling, each setting is an optional array or else a value.
 struct Typical {
   Address alphas;
   float alpha;
@@ -24,11 +24,11 @@ struct Typical {
 };
 
 // The uniforms are a column. Each `request_rows` rows share their settings.
-void sample_targets(const Queue& queue, const Values& logits, const Sampling& sampling,
+void sample_targets(const CudaStream& stream, const Values& logits, const Sampling& sampling,
                     const Typical& typical, int request_rows, Address tokens, Address scratch);
 
 // `mask` is int32 [requests, nodes, words].
-void tree_mask(const Queue& queue, const Ids& parents, const Ids& depths, Address mask);
+void tree_mask(const CudaStream& stream, const Ids& parents, const Ids& depths, Address mask);
 
 // What is accepted of each request's tree.
 struct Paths {
@@ -37,8 +37,8 @@ struct Paths {
   Ids counts;
 };
 
-void tree_accept(const Queue& queue, const Ids& targets, const Ids& tokens, const Ids& parents,
-                 const Paths& paths);
+void tree_accept(const CudaStream& stream, const Ids& targets, const Ids& tokens,
+                 const Ids& parents, const Paths& paths);
 
 // Candidates, [requests, entries]. Entry e has id e + 1, and the root has id 0.
 struct Pool {
@@ -62,16 +62,16 @@ struct Growth {
   int first_id;    // of the new entries
   int first_node;  // of the next frontier, in the mask
   int mask_words;
-  // The results, with fp32 scores.
+  // The rest are results, with fp32 scores.
   Pool pool;
   Frontier next;
   Ids next_tokens;
   Ids parent_rows;
 };
 
-void tree_grow(const Queue& queue, const Growth& growth);
-void tree_prune(const Queue& queue, const Ids& root_tokens, const Pool& pool, const Ids& tokens,
-                const Ids& parents);
+void tree_grow(const CudaStream& stream, const Growth& growth);
+void tree_prune(const CudaStream& stream, const Ids& root_tokens, const Pool& pool,
+                const Ids& tokens, const Ids& parents);
 
 struct DraftInputs {
   Ids input_ids;
@@ -80,16 +80,17 @@ struct DraftInputs {
   Paths accepted;
   Ids next_chunk_tokens;  // optional
   int64_t contexts;
-  // The results.
+  // The rest are results.
   Ids ids;
   Ids hidden_rows;
   Ids positions;
   Ids last_rows;
 };
 
-void draft_inputs(const Queue& queue, const DraftInputs& inputs);
+void draft_inputs(const CudaStream& stream, const DraftInputs& inputs);
 
-// [blocks, block size, heads, units], with strides in bytes. A slot is a request's only block.
+// A cache is [blocks, block size, heads, units], with strides in bytes. A slot is a request's only
+// block.
 struct CacheLayout {
   int64_t blocks;
   int64_t block_size;
@@ -102,7 +103,7 @@ struct CacheLayout {
   int64_t unit_bytes;  // 1, 2, 4, 8 or 16
 };
 
-void cache_compact(const Queue& queue, const std::vector<Address>& caches,
+void cache_compact(const CudaStream& stream, const std::vector<Address>& caches,
                    const std::vector<CacheLayout>& layouts, const Ids& table, const Ids& past_lens,
                    const Ids& nodes);
 

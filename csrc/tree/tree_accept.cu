@@ -44,10 +44,10 @@ __global__ void __launch_bounds__(kMaxNodes)
 
 }  // namespace
 
-void tree_accept(const Queue& queue, const Ids& targets, const Ids& tokens, const Ids& parents,
-                 const Paths& paths) {
+void tree_accept(const CudaStream& stream, const Ids& targets, const Ids& tokens,
+                 const Ids& parents, const Paths& paths) {
   require(parents.columns <= kMaxNodes, "a tree has too many nodes");
-  launch(queue, block_for_each(parents.rows, parents.columns), tree_accept_kernel, targets, tokens,
+  launch(stream, block_for_each(parents.rows, parents.columns), tree_accept_kernel, targets, tokens,
          parents, paths);
 }
 

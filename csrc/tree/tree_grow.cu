@@ -31,7 +31,7 @@ struct Entry {
   }
 };
 
-// A block for each request, and a thread for each entry, the new ones first.
+// There is a block for each request, and a thread for each entry, the new ones first.
 __global__ void __launch_bounds__(kMaxNodes) tree_grow_kernel(const __grid_constant__ Growth g) {
   __shared__ ArgmaxKey keys[kMaxPool];
   __shared__ uint32_t kept[kMaxPool / kWarpSize];
@@ -85,9 +85,9 @@ __global__ void __launch_bounds__(kMaxNodes) tree_grow_kernel(const __grid_const
 
 }  // namespace
 
-void tree_grow(const Queue& queue, const Growth& growth) {
+void tree_grow(const CudaStream& stream, const Growth& growth) {
   require(growth.tokens.columns <= kMaxPool, "a level has too many candidates");
-  launch(queue, block_for_each(growth.tokens.rows, growth.pool.tokens.columns), tree_grow_kernel,
+  launch(stream, block_for_each(growth.tokens.rows, growth.pool.tokens.columns), tree_grow_kernel,
          growth);
 }
 

@@ -32,9 +32,9 @@ __global__ void __launch_bounds__(kMaxNodes)
 
 }  // namespace
 
-void tree_mask(const Queue& queue, const Ids& parents, const Ids& depths, Address mask) {
+void tree_mask(const CudaStream& stream, const Ids& parents, const Ids& depths, Address mask) {
   require(parents.columns <= kMaxNodes, "a tree has too many nodes");
-  launch(queue, block_for_each(parents.rows, parents.columns), tree_mask_kernel, parents, depths,
+  launch(stream, block_for_each(parents.rows, parents.columns), tree_mask_kernel, parents, depths,
          pointer<uint32_t>(mask));
 }
 

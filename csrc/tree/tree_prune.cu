@@ -16,7 +16,7 @@ struct Shared {
            ceil_div(entries, kWarpSize) * sizeof(uint32_t);
   }
 
-  // With a spare key, since the compiler reads keys in pairs and may drop the second.
+  // There is a spare key, since the compiler reads keys in pairs and may drop the second.
   __device__ Shared(ArgmaxKey* start, int entries)
       : keys(start),
         kept(reinterpret_cast<uint32_t*>(keys + entries + 1)),
@@ -24,7 +24,7 @@ struct Shared {
         links(reinterpret_cast<Link*>(ranks + entries + 1)) {}
 };
 
-// A block for each request, and a thread for each entry.
+// There is a block for each request, and a thread for each entry.
 __global__ void __launch_bounds__(kMaxNodes)
     tree_prune_kernel(const Ids root_tokens, const Pool pool, const Ids tokens, const Ids parents) {
   extern __shared__ __align__(16) ArgmaxKey memory[];
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMaxNodes)
   release_next_launch();
 
   const int64_t root_token = read(root_tokens, request);
-  // Loaded now, so that it has arrived when the ranking ends.
+  // This is loaded now, so that it has arrived when the ranking ends.
   const int64_t own_token = threadIdx.x < entries ? read(pool.tokens, request, threadIdx.x) : 0;
 #pragma unroll 1
   for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
@@ -76,13 +76,13 @@ __global__ void __launch_bounds__(kMaxNodes)
 
 }  // namespace
 
-void tree_prune(const Queue& queue, const Ids& root_tokens, const Pool& pool, const Ids& tokens,
-                const Ids& parents) {
+void tree_prune(const CudaStream& stream, const Ids& root_tokens, const Pool& pool,
+                const Ids& tokens, const Ids& parents) {
   const int entries = pool.tokens.columns;
   require(entries <= kMaxPool, "a pool has too many entries");
   LaunchShape shape = block_for_each(tokens.rows, entries);
   shape.shared_bytes = Shared::bytes(entries);
-  launch(queue, shape, tree_prune_kernel, root_tokens, pool, tokens, parents);
+  launch(stream, shape, tree_prune_kernel, root_tokens, pool, tokens, parents);
 }
 
 }  // namespace mtp

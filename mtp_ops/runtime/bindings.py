@@ -28,7 +28,7 @@ class Device(NamedTuple):
 
 @functools.cache
 def why_unusable(ordinal: int) -> str | None:
-    """The cause and the remedy if the kernels cannot run on this GPU. Warns the first time."""
+    """Returns the cause and the remedy if the kernels cannot run on this GPU, and warns once."""
     if reason := obstacle(ordinal):
         message = f"Using slower PyTorch code, because {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -63,10 +63,10 @@ def describe_device(ordinal: int, portable: bool) -> Device:
     )
 
 
-def queue(device: Device) -> Any:
-    """The device's current stream. Launch inside ``torch.cuda.device``: launches select it."""
-    stream = torch.cuda.current_stream(device.ordinal).cuda_stream
-    return extension.Queue(device.ordinal, stream, device.overlaps_launches)
+def stream(device: Device) -> Any:
+    """Returns the current stream. Launches select its device, so use ``torch.cuda.device``."""
+    handle = torch.cuda.current_stream(device.ordinal).cuda_stream
+    return extension.CudaStream(device.ordinal, handle, device.overlaps_launches)
 
 
 def dtype(tensor: Tensor) -> Any:
@@ -110,10 +110,10 @@ def _as_matrix(tensor: Tensor) -> Any:
 
 @contextlib.contextmanager
 def launching(tensor: Tensor) -> Iterator[Any]:
-    """The queue of the tensor's device, with that device current."""
+    """Makes the tensor's device current, and yields its current stream."""
     device = device_of(tensor)
     with torch.cuda.device(device.ordinal):
-        yield queue(device)
+        yield stream(device)
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -22,7 +22,7 @@ def assert_as_on_cpu(op, *tensors):
         assert_same(result.cpu(), expected.to(result.dtype))
 
 
-# One short step, and enough depth to split eight ways and go round the ring.
+# One short step, and a K large enough to split eight ways and go round the pipeline.
 @pytest.mark.parametrize(("rows", "width"), [(9, 8), (2111, 72), (70, 7168)])
 @pytest.mark.parametrize(("dtype", "tokens"), CASES)
 def test_projection(dtype, tokens, rows, width):
@@ -43,7 +43,7 @@ def test_projection(dtype, tokens, rows, width):
     )  # fmt: skip
 
 
-# One tile, enough depth to go round the ring, and several tiles a block.
+# One tile, a K large enough to go round the pipeline, and several tiles a block.
 @pytest.mark.parametrize(("rows", "width"), [(7, 8), (130, 2048), (34001, 8)])
 @pytest.mark.parametrize(("dtype", "tokens"), [*CASES, (torch.bfloat16, 100)])
 def test_head(dtype, tokens, rows, width):
@@ -89,7 +89,7 @@ def test_norm(dtype, width):
     norm = rms_norm.Norm(table.cuda(), weight.cuda(), 0.0, rms_norm.DEFAULT_STYLE, ids.cuda())
     output = norm.input.new_empty(131, 2 * width)
     rms_norm.launch(
-        bindings.queue(bindings.device_of(output)), [norm, norm._replace(weight=None)], output
+        bindings.stream(bindings.device_of(output)), [norm, norm._replace(weight=None)], output
     )
     assert_same(output.cpu(), torch.cat([table[ids] / 2 * weight, table[ids]], -1))
 
@@ -101,7 +101,7 @@ def test_argmax(dtype, width):
     assert_same(mtp_ops.argmax(logits.cuda()).cpu(), logits.argmax(-1))
 
 
-# One tile, enough depth to go round the rings, and several tiles a block.
+# One tile, a K large enough to go round the pipelines, and several tiles a block.
 @pytest.mark.parametrize(("rows", "width"), [(7, 8), (130, 3080), (34001, 8)])
 @pytest.mark.parametrize(("dtype", "tokens"), CASES[2:])
 def test_screen(monkeypatch, dtype, tokens, rows, width):

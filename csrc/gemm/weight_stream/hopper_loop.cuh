@@ -1,10 +1,10 @@
-// The weight stream on sm_90a: one thread keeps a ring of stages full through the copy engine while
-// up to four warp groups multiply from it.
+// The weight stream on sm_90a: one thread keeps a pipeline of stages full through the copy engine
+// while up to four warp groups multiply from it.
 #pragma once
 
 #include "common/launch.cuh"
 #include "gemm/weight_stream/hopper_ptx.cuh"
-#include "gemm/weight_stream/slab.cuh"
+#include "gemm/weight_stream/k_tile.cuh"
 
 namespace mtp::hopper {
 
@@ -13,23 +13,24 @@ template <int kTokens>
 constexpr int kMaxGroups = kTokens <= 64 ? 4 : 3;
 template <int kTokens>
 constexpr int kMaxThreads = kMaxGroups<kTokens> * kGroupThreads + kWarpSize;
-constexpr int kSwizzleAlignment = 8 * kSlabBytes;
+constexpr int kSwizzleAlignment = 8 * kKTileBytes;
 constexpr int kBarrierBytes = 8;
 
-// Shared memory: the stages, each some slabs of weight rows then token rows; then the barriers.
-struct Ring {
+// Shared memory holds the stages, and then their barriers. A stage has some K-tiles, each with
+// weight rows and then token rows.
+struct Pipeline {
   int stages;
-  int slabs_per_stage;
+  int k_tiles_per_stage;
   int early_stages;
-  int weight_bytes;  // in one slab
-  int slab_bytes;
+  int weight_bytes;  // in one K-tile
+  int k_tile_bytes;
 
-  __host__ __device__ int stage_bytes() const { return slabs_per_stage * slab_bytes; }
+  __host__ __device__ int stage_bytes() const { return k_tiles_per_stage * k_tile_bytes; }
   __host__ __device__ int data_bytes() const { return stages * stage_bytes(); }
   int shared_bytes() const { return kSwizzleAlignment + data_bytes() + 2 * stages * kBarrierBytes; }
 
-  __device__ int slab(int stage, int index) const {
-    return stage * stage_bytes() + index * slab_bytes;
+  __device__ int k_tile(int stage, int index) const {
+    return stage * stage_bytes() + index * k_tile_bytes;
   }
   __device__ int filled(int stage) const { return data_bytes() + stage * kBarrierBytes; }
   __device__ int drained(int stage) const { return filled(stages + stage); }
@@ -39,24 +40,24 @@ struct WeightMaps {
   CUtensorMap maps[kMaxWeights];
 };
 
-struct RingPosition {
+struct PipelineState {
   int stage = 0;
   int parity = 0;
 
-  __device__ void advance(const Ring& ring) {
-    if (++stage < ring.stages) return;
+  __device__ void advance(const Pipeline& pipeline) {
+    if (++stage < pipeline.stages) return;
     stage = 0;
     parity ^= 1;
   }
 };
 
-// This block's share of the depth, in steps of one stage.
-struct DepthRange {
+// This is a block's share of K, in steps of one stage.
+struct KRange {
   int first;
   int steps;
 
-  __device__ DepthRange(int depth, int step_columns) {
-    const int all_steps = ceil_div(depth, step_columns);
+  __device__ KRange(int k, int step_columns) {
+    const int all_steps = ceil_div(k, step_columns);
     first = all_steps * blockIdx.x / gridDim.x;
     steps = all_steps * (blockIdx.x + 1) / gridDim.x - first;
   }
@@ -79,44 +80,46 @@ __device__ inline int first_thread_of_warp() { return __shfl_sync(kFullWarp, thr
 
 template <typename T, int kPair>
 __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activations,
-                           const Tiling& tiling, const Ring& ring, uint32_t base) {
-  constexpr int kSlabColumns = kSlabBytes / sizeof(T);
-  const int step_columns = ring.slabs_per_stage * kSlabColumns;
-  const DepthRange range(tiling.depth, step_columns);
+                           const Tiling& tiling, const Pipeline& pipeline, uint32_t base) {
+  constexpr int kKTileColumns = kKTileBytes / sizeof(T);
+  const int step_columns = pipeline.k_tiles_per_stage * kKTileColumns;
+  const KRange range(tiling.k, step_columns);
   const int loads = waves_of_pair<kPair>(tiling) * range.steps;
   // The weight is read once, so it should not push the activations or anything else out of L2.
   const uint64_t read_once = evict_first_policy();
   const uint64_t read_often = evict_normal_policy();
 
-  const auto load_slabs = [&](const CUtensorMap& map, int offset, int row, int load, int stage,
-                              uint64_t policy) {
+  const auto load_k_tiles = [&](const CUtensorMap& map, int offset, int row, int load, int stage,
+                                uint64_t policy) {
     const int column = (range.first + load % range.steps) * step_columns;
 #pragma unroll 1
-    for (int slab = 0; slab < ring.slabs_per_stage; ++slab) {
-      load_box(base + ring.slab(stage, slab) + offset, map, row, column + slab * kSlabColumns,
-               base + ring.filled(stage), policy);
+    for (int k_tile = 0; k_tile < pipeline.k_tiles_per_stage; ++k_tile) {
+      load_box(base + pipeline.k_tile(stage, k_tile) + offset, map, row,
+               column + k_tile * kKTileColumns, base + pipeline.filled(stage), policy);
     }
   };
   const auto load_weights = [&](int load, int stage) {
-    arrive_expecting(base + ring.filled(stage),
-                     ring.slabs_per_stage * (tiling.tile_rows + tiling.tokens) * kSlabBytes);
-    load_slabs(weights, 0, tiling.first_row_in_weight(load / range.steps), load, stage, read_once);
+    arrive_expecting(base + pipeline.filled(stage),
+                     pipeline.k_tiles_per_stage * (tiling.tile_rows + tiling.tokens) * kKTileBytes);
+    load_k_tiles(weights, 0, tiling.first_row_in_weight(load / range.steps), load, stage,
+                 read_once);
   };
   const auto load_activations = [&](int load, int stage) {
     if constexpr (kPair == 1)
-      return load_slabs(activations, ring.weight_bytes, 0, load, stage, read_often);
+      return load_k_tiles(activations, pipeline.weight_bytes, 0, load, stage, read_often);
     const int column = load % range.steps * step_columns;
 #pragma unroll 1
-    for (int slab = (blockIdx.y + load) % kPair; slab < ring.slabs_per_stage; slab += kPair) {
-      load_box_for_pair(base + ring.slab(stage, slab) + ring.weight_bytes, activations, 0,
-                        column + slab * kSlabColumns, base + ring.filled(stage));
+    for (int k_tile = (blockIdx.y + load) % kPair; k_tile < pipeline.k_tiles_per_stage;
+         k_tile += kPair) {
+      load_box_for_pair(base + pipeline.k_tile(stage, k_tile) + pipeline.weight_bytes, activations,
+                        0, column + k_tile * kKTileColumns, base + pipeline.filled(stage));
     }
   };
 
-  // Ask for some weights while the norm still runs, and fill the ring when it ends. Asking for more
-  // would put the norm's own loads, and then its result, at the back of a long queue.
-  const int first_round = min(loads, ring.stages);
-  const int early = min(first_round, ring.early_stages);
+  // Prefetch some weights while the norm still runs, and fill the pipeline when it ends. Asking for
+  // more would put the norm's own loads, and then its result, at the back of a long queue.
+  const int first_round = min(loads, pipeline.stages);
+  const int early = min(first_round, pipeline.early_stages);
   for (int load = 0; load < early; ++load) load_weights(load, load);
   wait_for_previous_launch();
   for (int load = 0; load < first_round; ++load) {
@@ -125,9 +128,9 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
   }
 
   // From then on, refill each stage as soon as it is drained.
-  RingPosition position;
-  for (int load = first_round; load < loads; ++load, position.advance(ring)) {
-    wait(base + ring.drained(position.stage), position.parity);
+  PipelineState position;
+  for (int load = first_round; load < loads; ++load, position.advance(pipeline)) {
+    wait(base + pipeline.drained(position.stage), position.parity);
     load_weights(load, position.stage);
     load_activations(load, position.stage);
   }
@@ -135,22 +138,22 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
   release_next_launch();
 }
 
-// Starts the products of a group's rows in one slab. Every exact logit is summed by this.
+// Starts the products of a group's rows in one K-tile. Every exact logit is summed by this.
 template <typename T, typename Sums>
-__device__ void multiply_slab(Sums& sums, uint64_t weights, uint64_t activations) {
+__device__ void multiply_k_tile(Sums& sums, uint64_t weights, uint64_t activations) {
   begin_products();
 #pragma unroll
-  for (int depth = 0; depth < kSlabBytes; depth += kProductBytes) {
-    multiply<T>(sums, skip_bytes(weights, depth), skip_bytes(activations, depth));
+  for (int offset = 0; offset < kKTileBytes; offset += kProductBytes) {
+    multiply<T>(sums, skip_bytes(weights, offset), skip_bytes(activations, offset));
   }
   commit_products();
 }
 
 // Tensor cores take no 4-bit values, so these pass through registers. `weights` is the whole tile.
 template <int kTokens>
-__device__ void multiply_packed_slab(TileSums<kTokens, int32_t>& sums, uint32_t weights,
-                                     uint64_t activations) {
-  constexpr int kProducts = kSlabBytes / kProductBytes;
+__device__ void multiply_packed_k_tile(TileSums<kTokens, int32_t>& sums, uint32_t weights,
+                                       uint64_t activations) {
+  constexpr int kProducts = kKTileBytes / kProductBytes;
   uint32_t high[kProducts][4], low[kProducts][4];
 #pragma unroll
   for (int i = 0; i < kProducts; ++i) {
@@ -161,40 +164,40 @@ __device__ void multiply_packed_slab(TileSums<kTokens, int32_t>& sums, uint32_t 
 #pragma unroll
   for (int i = 0; i < kProducts; ++i) {
     multiply(sums, high[i], skip_bytes(activations, i * kProductBytes));
-    multiply(sums, low[i], skip_bytes(activations, i * kProductBytes + kTokens * kSlabBytes));
+    multiply(sums, low[i], skip_bytes(activations, i * kProductBytes + kTokens * kKTileBytes));
   }
   commit_products();
   await_products();
 }
 
 template <typename T, int kTokens, typename Epilogue>
-__device__ void multiply_tiles(const Tiling& tiling, const Ring& ring, uint32_t base,
+__device__ void multiply_tiles(const Tiling& tiling, const Pipeline& pipeline, uint32_t base,
                                Epilogue& epilogue) {
-  const DepthRange range(tiling.depth, ring.slabs_per_stage * kSlabBytes / sizeof(T));
-  const int group_offset = first_thread_of_warp() / kGroupThreads * kGroupRows * kSlabBytes;
+  const KRange range(tiling.k, pipeline.k_tiles_per_stage * kKTileBytes / sizeof(T));
+  const int group_offset = first_thread_of_warp() / kGroupThreads * kGroupRows * kKTileBytes;
   constexpr int kPair = kPairSize<T, kTokens>;
   const int waves = waves_of_pair<kPair>(tiling);
-  RingPosition position;
+  PipelineState position;
   for (int wave = 0; wave < waves; ++wave) {
     SumsOf<T, kTokens> sums{};
-    for (int step = 0; step < range.steps; ++step, position.advance(ring)) {
-      wait(base + ring.filled(position.stage), position.parity);
+    for (int step = 0; step < range.steps; ++step, position.advance(pipeline)) {
+      wait(base + pipeline.filled(position.stage), position.parity);
       pin(sums);
 #pragma unroll 1
-      for (int index = 0; index < ring.slabs_per_stage; ++index) {
-        const uint64_t slab = slab_descriptor(base + ring.slab(position.stage, index));
-        const uint64_t weights = skip_bytes(slab, group_offset);
-        const uint64_t activations = skip_bytes(slab, ring.weight_bytes);
+      for (int index = 0; index < pipeline.k_tiles_per_stage; ++index) {
+        const uint64_t k_tile = k_tile_descriptor(base + pipeline.k_tile(position.stage, index));
+        const uint64_t weights = skip_bytes(k_tile, group_offset);
+        const uint64_t activations = skip_bytes(k_tile, pipeline.weight_bytes);
         if constexpr (kIsPacked<T>) {
-          multiply_packed_slab(sums, base + ring.slab(position.stage, index), activations);
+          multiply_packed_k_tile(sums, base + pipeline.k_tile(position.stage, index), activations);
         } else {
-          multiply_slab<T>(sums, weights, activations);
+          multiply_k_tile<T>(sums, weights, activations);
         }
       }
       await_products();
       pin(sums);
       if (const int lane = threadIdx.x % kWarpSize; lane < kPair) {
-        const uint32_t drained = base + ring.drained(position.stage);
+        const uint32_t drained = base + pipeline.drained(position.stage);
         kPair == 1 ? arrive(drained) : arrive_in_block(drained, lane);
       }
     }
@@ -206,7 +209,7 @@ template <typename T, int kTokens, typename Epilogue>
 __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
     weight_stream_kernel(const __grid_constant__ WeightMaps weight_maps,
                          const __grid_constant__ CUtensorMap activations, const Tiling tiling,
-                         const Ring ring,
+                         const Pipeline pipeline,
                          const __grid_constant__ typename Epilogue::Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr int kPair = kPairSize<T, kTokens>;
@@ -220,9 +223,9 @@ __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
     prefetch_map(weights);
     prefetch_map(activations);
   }
-  if (threadIdx.x < ring.stages) {
-    init_barrier(base + ring.filled(threadIdx.x), 1);
-    init_barrier(base + ring.drained(threadIdx.x),
+  if (threadIdx.x < pipeline.stages) {
+    init_barrier(base + pipeline.filled(threadIdx.x), 1);
+    init_barrier(base + pipeline.drained(threadIdx.x),
                  kPair * tiling.multiplying_threads() / kWarpSize);
     publish_shared_writes();
   }
@@ -235,10 +238,10 @@ __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
   Epilogue epilogue(params, tiling, shared);
   if (first_thread_of_warp() < loading_thread) {
     wait_for_previous_launch();
-    multiply_tiles<T, kTokens>(tiling, ring, base, epilogue);
+    multiply_tiles<T, kTokens>(tiling, pipeline, base, epilogue);
   } else {
     if (threadIdx.x == loading_thread)
-      load_tiles<T, kPair>(weights, activations, tiling, ring, base);
+      load_tiles<T, kPair>(weights, activations, tiling, pipeline, base);
     __syncwarp();
     wait_for_previous_launch();
   }

@@ -66,7 +66,7 @@ __device__ inline void load_box(uint32_t destination, const CUtensorMap& map, in
       : "memory");
 }
 
-// To the same places in both blocks of a cluster of two.
+// Copies a box to the same places in both blocks of a cluster of two.
 __device__ inline void load_box_for_pair(uint32_t destination, const CUtensorMap& map, int row,
                                          int column, uint32_t barrier) {
   asm volatile(
@@ -84,10 +84,10 @@ __device__ inline void arrive_in_block(uint32_t barrier, int cluster_rank) {
       : "memory");
 }
 
-// wgmma's view of a slab: rows of 128 swizzled bytes, in groups of eight.
-__device__ inline uint64_t slab_descriptor(uint32_t address) {
+// wgmma's view of a K-tile: rows of 128 swizzled bytes, in groups of eight.
+__device__ inline uint64_t k_tile_descriptor(uint32_t address) {
   constexpr uint64_t kSwizzle128 = 1ull << 62;
-  constexpr uint64_t kGroupStride = uint64_t{8 * kSlabBytes / 16} << 32;
+  constexpr uint64_t kGroupStride = uint64_t{8 * kKTileBytes / 16} << 32;
   constexpr uint64_t kLeadingOffset = 1ull << 16;
   return kSwizzle128 | kGroupStride | kLeadingOffset | (address & 0x3ffff) >> 4;
 }
@@ -161,7 +161,7 @@ __device__ void multiply(TileSums<kTokens>& sums, uint64_t weights, uint64_t act
   }
 }
 
-// The same for int8 [64, 32] and [kTokens, 32].
+// This is the same for int8 [64, 32] and [kTokens, 32].
 template <typename T, int kTokens>
 __device__ void multiply(TileSums<kTokens, int32_t>& sums, uint64_t weights, uint64_t activations) {
   static_assert(kTokens == 16 || kTokens == 32 || kTokens == 64 || kTokens == 128);
@@ -172,7 +172,7 @@ __device__ void multiply(TileSums<kTokens, int32_t>& sums, uint64_t weights, uin
   if constexpr (kTokens == 128) MTP_INTEGER_WGMMA(128, 64, "%64, %65", "l"(weights));
 }
 
-// With the weights in registers, which must not change until the product has ended.
+// This form takes the weights in registers, which must not change until the product has ended.
 template <int kTokens>
 __device__ void multiply(TileSums<kTokens, int32_t>& sums, const uint32_t (&weights)[4],
                          uint64_t activations) {

@@ -8,7 +8,7 @@
 
 namespace mtp {
 
-// Of the same activations.
+// All products have the same activations.
 using Products = std::vector<Product>;
 
 inline Tiling make_tiling(const Products& products, const StreamPlan& plan) {
@@ -25,40 +25,41 @@ inline Tiling make_tiling(const Products& products, const StreamPlan& plan) {
 }
 
 template <typename T, int kTokens, typename Epilogue>
-void launch_main_loop(const Queue& queue, const Products& products, const StreamPlan& plan,
+void launch_main_loop(const CudaStream& stream, const Products& products, const StreamPlan& plan,
                       const typename Epilogue::Params& params) {
   const Tiling tiling = make_tiling(products, plan);
-  const int weight_bytes = tiling.groups * kGroupRows * kSlabBytes;
-  const hopper::Ring ring{plan.stages, plan.slabs_per_stage, plan.early_stages, weight_bytes,
-                          weight_bytes + kTokens * kSlabBytes};
+  const int weight_bytes = tiling.groups * kGroupRows * kKTileBytes;
+  const hopper::Pipeline pipeline{plan.stages, plan.k_tiles_per_stage, plan.early_stages,
+                                  weight_bytes, weight_bytes + kTokens * kKTileBytes};
   require(tiling.groups <= hopper::kMaxGroups<kTokens>, "the plan's tile is too tall");
-  require(Epilogue::shared_bytes(tiling) <= ring.data_bytes(), "the plan's ring is too small");
+  require(Epilogue::shared_bytes(tiling) <= pipeline.data_bytes(),
+          "the plan's pipeline is too small");
   constexpr int kPair = hopper::kPairSize<T, kTokens>;
   require(plan.row_blocks % kPair == 0, "the plan's blocks do not pair up");
-  select_device(queue.device);
+  select_device(stream.device);
   hopper::WeightMaps weights{};
   for (size_t i = 0; i < products.size(); ++i)
-    weights.maps[i] = slab_map(products[i].weight, sizeof(T), plan.tile_rows);
-  launch(queue,
+    weights.maps[i] = k_tile_map(products[i].weight, sizeof(T), plan.tile_rows);
+  launch(stream,
          {dim3(plan.splits, plan.row_blocks), tiling.groups * kGroupThreads + kWarpSize,
-          ring.shared_bytes(), dim3(plan.splits, kPair)},
+          pipeline.shared_bytes(), dim3(plan.splits, kPair)},
          hopper::weight_stream_kernel<T, kTokens, Epilogue>, weights,
-         slab_map(products[0].activations, sizeof(T), tiling.tokens), tiling, ring, params);
+         k_tile_map(products[0].activations, sizeof(T), tiling.tokens), tiling, pipeline, params);
 }
 
 template <typename T, template <typename, int> class Epilogue, typename Params>
-void launch_weight_stream(const Queue& queue, const Products& products, const StreamPlan& plan,
-                          const Params& params) {
+void launch_weight_stream(const CudaStream& stream, const Products& products,
+                          const StreamPlan& plan, const Params& params) {
   require(products[0].activations.rows <= plan.token_tile, "the plan's token tile is too small");
   switch (plan.token_tile) {
     case 16:
-      return launch_main_loop<T, 16, Epilogue<T, 16>>(queue, products, plan, params);
+      return launch_main_loop<T, 16, Epilogue<T, 16>>(stream, products, plan, params);
     case 32:
-      return launch_main_loop<T, 32, Epilogue<T, 32>>(queue, products, plan, params);
+      return launch_main_loop<T, 32, Epilogue<T, 32>>(stream, products, plan, params);
     case 64:
-      return launch_main_loop<T, 64, Epilogue<T, 64>>(queue, products, plan, params);
+      return launch_main_loop<T, 64, Epilogue<T, 64>>(stream, products, plan, params);
     case 128:
-      return launch_main_loop<T, 128, Epilogue<T, 128>>(queue, products, plan, params);
+      return launch_main_loop<T, 128, Epilogue<T, 128>>(stream, products, plan, params);
   }
   require(false, "no kernel is compiled for the plan's token tile");
 }

@@ -8,7 +8,7 @@ namespace {
 constexpr int kBoxRowBytes = 128;
 constexpr int kDriverApiVersion = 12000;
 
-// Looked up at run time, so that the module imports on a machine with no driver.
+// The function is looked up at run time, so that the module imports on a machine with no driver.
 decltype(&cuTensorMapEncodeTiled) find_encoder() {
   void* function = nullptr;
   check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
@@ -20,7 +20,7 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-CUtensorMap slab_map(const Matrix& matrix, int element_bytes, int box_rows) {
+CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows) {
   static const auto encode = find_encoder();
   const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
   const cuuint64_t row_bytes[] = {cuuint64_t(matrix.row_stride * element_bytes)};

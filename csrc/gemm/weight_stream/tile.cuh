@@ -18,7 +18,7 @@
 
 namespace mtp {
 
-constexpr int kSlabBytes = 128;  // depth per row of a shared-memory slab: one swizzle span
+constexpr int kKTileBytes = 128;  // in each row of a K-tile, which is one swizzle span
 constexpr int kWarpRows = 16;
 constexpr int kGroupRows = 64;
 constexpr int kGroupThreads = 128;
@@ -29,7 +29,7 @@ constexpr int kMaxWeights = 3;
 // only one tile.
 struct Tiling {
   int rows;
-  int depth;
+  int k;
   int tokens;
   int tile_rows;
   int groups;  // groups of four warps that multiply, 64 rows each
@@ -51,8 +51,8 @@ struct Tiling {
   __device__ int multiplying_threads() const { return groups * kGroupThreads; }
 };
 
-// A thread's share of a tile, in wgmma's register layout: two rows
-// (halves) by a quarter of the tokens (slots). Rows and tokens past the tile's hold garbage.
+// A thread's share of a tile, in wgmma's register layout: two rows (halves) by a quarter of the
+// tokens (slots). Rows and tokens past the tile's hold garbage.
 template <int kTokens, typename Sum = float>
 struct TileSums {
   static constexpr int kHalves = 2;
@@ -101,7 +101,7 @@ __device__ inline uint32_t shared_address(const void* location) {
   return __cvta_generic_to_shared(location);
 }
 
-// A barrier that leaves out the loading warp.
+// This barrier leaves out the loading warp.
 __device__ inline void sync_multiplying_threads(const Tiling& tiling) {
   asm volatile("bar.sync 1, %0;" ::"r"(tiling.multiplying_threads()) : "memory");
 }

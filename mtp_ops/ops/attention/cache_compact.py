@@ -112,7 +112,7 @@ def _reference(call: _Call) -> None:
 
 
 def _layout(cache: Tensor) -> Any:
-    """With rows in the widest unit that their alignment allows."""
+    """Describes the cache with rows in the widest unit that their alignment allows."""
     cache = cache[(..., *[None] * (_MAX_DIMENSIONS - cache.dim()))]
     size = cache.element_size()
     *outer, inner = (stride * size for stride in cache.stride())
@@ -127,8 +127,8 @@ def _kernel(call: _Call) -> None:
     if not caches or not call.nodes.numel() or not call.slots.numel():
         return
     addresses, layouts = [cache.data_ptr() for cache in caches], list(map(_layout, caches))
-    with bindings.launching(call.slots) as queue:
-        bindings.extension.cache_compact(queue, addresses, layouts, *map(bindings.ids, call[:3]))
+    with bindings.launching(call.slots) as stream:
+        bindings.extension.cache_compact(stream, addresses, layouts, *map(bindings.ids, call[:3]))
 
 
 registry.register(

@@ -77,7 +77,7 @@ def cached_attention(
 def visible_entries(
     starts: Tensor, positions: Tensor, entries: int, max_length: int, tree: TreeMask | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each request's entries ``[B, L]``, where its last one repeats, and the mask ``[B, T, L]``."""
+    """Returns each request's entries ``[B, L]``, padded with its last, and mask ``[B, T, L]``."""
     starts, positions = starts.long()[:, None], positions.long()
     valid = (starts >= 0) & (positions < max_length) & (positions < entries - starts)
     offsets, visible = _visible_positions(positions.where(valid, -1), max_length, tree)
@@ -91,7 +91,7 @@ def visible_paged_entries(
     entries: int,
     tree: TreeMask | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As :func:`visible_entries`, for a paged cache. L is ``block_table.shape[1] * block_size``."""
+    """Does for a paged cache what :func:`visible_entries` does. L is ``W * block_size``."""
     length = block_table.shape[1] * block_size
     positions = positions.long()
     offsets, visible = _visible_positions(positions.where(positions < length, -1), length, tree)
@@ -103,7 +103,7 @@ def visible_paged_entries(
 def _visible_positions(
     positions: Tensor, length: int, tree: TreeMask | None
 ) -> tuple[Tensor, Tensor]:
-    """Each request's positions ``[B, L]``, where its last one repeats, and the mask."""
+    """Returns each request's positions ``[B, L]``, padded with its last, and the mask."""
     offsets = torch.arange(length, device=positions.device)
     visible = offsets <= positions[:, :, None]
     if tree is not None:
@@ -254,7 +254,7 @@ def _has_vector_rows(tensor: Tensor) -> bool:
 
 
 def _splits(device: bindings.Device, tiles: int, max_length: int) -> int:
-    """As many as run at once, while each has keys for all its warps."""
+    """Returns as many splits as run at once, while each has keys for all its warps."""
     fitting = device.multiprocessors * _RESIDENT_BLOCKS // tiles
     return max(min(fitting, ceil_div(max_length, _BLOCK_KEYS), _MAX_SPLITS), 1)
 
@@ -308,9 +308,9 @@ def _kernel(call: _Call) -> Tensor:
         bindings.ids(call.positions), limit, size**-0.5 if call.scale is None else call.scale,
         output.data_ptr(),
     )  # fmt: skip
-    with bindings.launching(query) as queue:
+    with bindings.launching(query) as stream:
         bindings.extension.cached_attention(
-            queue, bindings.dtype(query), attention, _native_tree(tree), splits, scratch.data_ptr()
+            stream, bindings.dtype(query), attention, _native_tree(tree), splits, scratch.data_ptr()
         )
     return output
 

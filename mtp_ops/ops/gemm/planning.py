@@ -15,21 +15,21 @@ from mtp_ops.runtime.sizes import ceil_div
 
 # These mirror csrc/gemm/weight_stream.
 _VECTOR_BYTES = 16
-_SLAB_BYTES = 128
+_K_TILE_BYTES = 128
 _GROUP_ROWS = 64
 _TALLEST_TILE = {16: 256, 32: 256, 64: 256, 128: 192}  # by token tile
 
-# For the ring's barriers and alignment, and for a block of the norm to run beside it.
+# This leaves room for the pipeline's barriers and alignment, and for a block of the norm beside it.
 _SPARE_SHARED_BYTES = 5120
 _MIN_TILE_ROWS = 8
 _PROJECTION_ROW_MULTIPLE = 8  # so that a tile's results are stored in aligned vectors
 _MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of at most 65535
-_MIN_SPLIT_DEPTH = 512
+_MIN_SPLIT_K = 512
 # Past this many tokens cuBLAS multiplies faster. That outweighs writing the logits, except in a
-# shallow head, whose logits are large beside its weight.
+# head with a small K, whose logits are large beside its weight.
 MAX_TOKENS = 64
-_SHALLOW_DEPTH = 2048
-# About what memory delivers in the gap between two kernels.
+_SMALL_K = 2048
+# This is about what memory delivers in the gap between two kernels.
 _PREFETCH_BYTES = 8 << 20
 # A screen's token tile has two planes for each token, and with 4 bits for each nibble.
 SCREEN_PLANES = 2
@@ -37,25 +37,25 @@ RUN_ROWS = 16  # a screen's tiles are multiples of this
 _TALLEST_SCREEN_TILE = {8: 192, 4: 256}
 # A smaller head's screen gains nothing past this many tokens.
 _LARGE_HEAD_BYTES, _SMALL_HEAD_TOKENS = 768 << 20, 32
-_MAX_SCREENED_DEPTH = 1 << 16  # past this the integer sums could overflow
+_MAX_SCREENED_K = 1 << 16  # past this the integer sums could overflow
 _EARLY_HEAD_STAGES = 1
 _EARLY_PROJECTION_STAGES = 2  # its stages are smaller
 
 
 class Plan(NamedTuple):
-    """``StreamPlan`` in csrc/kernels.h."""
+    """This mirrors ``StreamPlan`` in csrc/kernels.h."""
 
     token_tile: int
     tile_rows: int
     row_blocks: int
     splits: int
     stages: int
-    slabs_per_stage: int
+    k_tiles_per_stage: int
     early_stages: int
 
 
 class Prefetch(NamedTuple):
-    """``Prefetch`` in csrc/kernels.h."""
+    """This mirrors ``Prefetch`` in csrc/kernels.h."""
 
     address: int
     rows: int
@@ -67,16 +67,16 @@ NO_PREFETCH = Prefetch(0, 0, 0, 0)
 
 
 def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
-    """None means torch's matmul."""
-    rows, depth = weight.shape
+    """Returns None if torch's matmul should run instead."""
+    rows, k = weight.shape
     if not can_stream(weight):
         return None
-    limit = max(_TALLEST_TILE) if depth <= _SHALLOW_DEPTH else MAX_TOKENS
+    limit = max(_TALLEST_TILE) if k <= _SMALL_K else MAX_TOKENS
     return _head_plan(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
 
 
 def max_screened_tokens(bits: int, on_gpu: bool, weight_bytes: int) -> int:
-    """As many as fit a token tile, and pay."""
+    """Returns the most tokens that fit a token tile and still gain from a screen."""
     fitting = max(_TALLEST_TILE) // _plane_rows(1, bits)
     small = on_gpu and weight_bytes < _LARGE_HEAD_BYTES
     return min(fitting, _SMALL_HEAD_TOKENS) if small else fitting
@@ -87,16 +87,16 @@ def _plane_rows(tokens: int, bits: int) -> int:
 
 
 def for_screen(device: Device, tokens: int, weight: Tensor, bits: int) -> Plan | None:
-    """Of the stream over the codes, within :func:`max_screened_tokens`. None means no screen."""
+    """Plans the codes' GEMM for up to :func:`max_screened_tokens`. None means no screen."""
     if for_head(device, tokens, weight) is None:
         return None
     return _screen_plan(device, _plane_rows(max(tokens, 8), bits), weight.shape[0], bits)
 
 
 def why_not_screened(weight: Tensor) -> str | None:
-    """By the device, dtype, shape and strides of a weight that may be fake."""
-    if not 0 < weight.shape[1] <= _MAX_SCREENED_DEPTH:
-        return f"the head's width is not from 1 to {_MAX_SCREENED_DEPTH}"
+    """Reads only the device, dtype, shape and strides, because the weight may be fake."""
+    if not 0 < weight.shape[1] <= _MAX_SCREENED_K:
+        return f"the head's width is not from 1 to {_MAX_SCREENED_K}"
     if not weight.is_cuda:
         return None if weight.is_cpu else f"there is no screen for {weight.device.type}"
     if reason := bindings.why_unusable(weight.device.index):
@@ -112,7 +112,7 @@ def why_not_screened(weight: Tensor) -> str | None:
 
 
 def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Plan | None:
-    """For weights of one depth. None means torch's matmul."""
+    """The weights share their K. Returns None if torch's matmul should run instead."""
     heights = tuple(weight.shape[0] for weight in weights)
     weight = weights[0]
     if not all(map(can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
@@ -122,7 +122,7 @@ def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Pl
 
 
 def streams_projections(weight: Tensor) -> bool:
-    """Whether, by its device, dtype and strides, a weight that may be fake gets the Hopper loop."""
+    """Tells whether a weight gets our GEMM. It reads no address, since the weight may be fake."""
     return (
         weight.is_cuda
         and bindings.device_of(weight).hopper
@@ -145,14 +145,10 @@ def can_stream(weight: Tensor) -> bool:
 
 
 def _has_vector_strides(weight: Tensor) -> bool:
-    depth = weight.shape[1]
+    k = weight.shape[1]
     row_stride, column_stride = weight.stride()
     vector = _VECTOR_BYTES // weight.element_size()
-    return (
-        column_stride == 1
-        and row_stride >= depth > 0
-        and depth % vector == row_stride % vector == 0
-    )
+    return column_stride == 1 and row_stride >= k > 0 and k % vector == row_stride % vector == 0
 
 
 def _fits_hopper(device: Device, tokens: int, limit: int, weight: Tensor) -> bool:
@@ -160,7 +156,7 @@ def _fits_hopper(device: Device, tokens: int, limit: int, weight: Tensor) -> boo
 
 
 def _even_tile_rows(rows: int, blocks: int, tallest: int, multiple: int = 1) -> int:
-    """The height that gives every block the same number of tiles, so that none idles at the end."""
+    """Returns a height that gives every block as many tiles, so that none idles at the end."""
     waves = ceil_div(rows, blocks * tallest)
     return max(ceil_div(rows, blocks * waves * multiple) * multiple, _MIN_TILE_ROWS)
 
@@ -169,12 +165,12 @@ def _token_tile(tokens: int) -> int:
     return next(tile for tile in _TALLEST_TILE if tokens <= tile)
 
 
-def _ring(device: Device, token_tile: int, tile_rows: int) -> tuple[int, int]:
-    """Stages, and slabs in each. Memory serves longer runs of a row faster."""
-    slab_rows = ceil_div(tile_rows, _GROUP_ROWS) * _GROUP_ROWS + token_tile
-    slabs = (device.shared_bytes - _SPARE_SHARED_BYTES) // (slab_rows * _SLAB_BYTES)
-    slabs_per_stage = 4 if slabs >= 3 * 4 else 2
-    return slabs // slabs_per_stage, slabs_per_stage
+def _pipeline(device: Device, token_tile: int, tile_rows: int) -> tuple[int, int]:
+    """Returns the stages and the K-tiles in each. Memory serves longer runs of a row faster."""
+    k_tile_rows = ceil_div(tile_rows, _GROUP_ROWS) * _GROUP_ROWS + token_tile
+    k_tiles = (device.shared_bytes - _SPARE_SHARED_BYTES) // (k_tile_rows * _K_TILE_BYTES)
+    k_tiles_per_stage = 4 if k_tiles >= 3 * 4 else 2
+    return k_tiles // k_tiles_per_stage, k_tiles_per_stage
 
 
 @functools.lru_cache(maxsize=1024)
@@ -182,8 +178,8 @@ def _head_plan(device: Device, tokens: int, rows: int) -> Plan:
     token_tile = _token_tile(tokens)
     tile_rows = _even_tile_rows(rows, device.multiprocessors, _TALLEST_TILE[token_tile])
     blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
-    ring = _ring(device, token_tile, tile_rows)
-    return Plan(token_tile, tile_rows, blocks, 1, *ring, _EARLY_HEAD_STAGES)
+    pipeline = _pipeline(device, token_tile, tile_rows)
+    return Plan(token_tile, tile_rows, blocks, 1, *pipeline, _EARLY_HEAD_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -193,13 +189,13 @@ def _screen_plan(device: Device, plane_rows: int, rows: int, bits: int) -> Plan:
     tile_rows = _even_tile_rows(rows, device.multiprocessors, tallest, RUN_ROWS)
     # The loop may pair its blocks.
     pairs = min(device.multiprocessors // 2, ceil_div(rows, 2 * tile_rows))
-    ring = _ring(device, token_tile, tile_rows)
-    return Plan(token_tile, tile_rows, 2 * pairs, 1, *ring, _EARLY_HEAD_STAGES)
+    pipeline = _pipeline(device, token_tile, tile_rows)
+    return Plan(token_tile, tile_rows, 2 * pairs, 1, *pipeline, _EARLY_HEAD_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
-def _projection_plan(device: Device, tokens: int, heights: tuple[int, ...], depth: int) -> Plan:
-    """Splits the depth until full-height tiles fill the device, or the pieces get too short."""
+def _projection_plan(device: Device, tokens: int, heights: tuple[int, ...], k: int) -> Plan:
+    """Splits K until full-height tiles fill the device, or the splits get too short."""
     token_tile = _token_tile(tokens)
     rows = sum(heights)
     # With few tokens, reading the activations again costs less than another split's summing.
@@ -209,7 +205,7 @@ def _projection_plan(device: Device, tokens: int, heights: tuple[int, ...], dept
         if not (resident := bindings.extension.resident_clusters(device.ordinal, more)):
             break
         splits, clusters = more, resident
-        if rows >= clusters * lowest_tile or depth <= splits * _MIN_SPLIT_DEPTH:
+        if rows >= clusters * lowest_tile or k <= splits * _MIN_SPLIT_K:
             break
     return _split_projection(device, token_tile, heights, splits, clusters)
 
@@ -217,7 +213,7 @@ def _projection_plan(device: Device, tokens: int, heights: tuple[int, ...], dept
 def _split_projection(
     device: Device, token_tile: int, heights: tuple[int, ...], splits: int, clusters: int
 ) -> Plan:
-    """The lowest tiles that need no more waves than the tallest."""
+    """Chooses the lowest tiles that need no more waves than the tallest."""
 
     def tiles(tile_rows: int) -> int:
         return sum(ceil_div(height, tile_rows) for height in heights)
@@ -226,6 +222,6 @@ def _split_projection(
     most_tiles = ceil_div(tiles(tallest), clusters) * clusters
     candidates = range(_GROUP_ROWS, tallest + 1, _PROJECTION_ROW_MULTIPLE)
     tile_rows = next(n for n in candidates if tiles(n) <= most_tiles)
-    ring = _ring(device, token_tile, tile_rows)
+    pipeline = _pipeline(device, token_tile, tile_rows)
     early = _EARLY_PROJECTION_STAGES
-    return Plan(token_tile, tile_rows, tiles(tile_rows), splits, *ring, early)
+    return Plan(token_tile, tile_rows, tiles(tile_rows), splits, *pipeline, early)

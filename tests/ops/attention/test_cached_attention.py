@@ -102,7 +102,7 @@ def test_warps_that_take_several_chunks(device, lengths):
     check(device, oracle.Random(0, torch.bfloat16, "cpu"), lengths, 4, 2, 4, 128)
 
 
-@pytest.mark.parametrize("splits", [2, 4, 5, 8, 9, 16, 17])  # around each size of a merging team
+@pytest.mark.parametrize("splits", [2, 4, 5, 8, 9, 16, 17])  # around each size of a merging group
 @pytest.mark.parametrize("size", [64, 128])
 def test_splits_are_merged(device, size, splits):
     length = splits * _BLOCK_KEYS - 3

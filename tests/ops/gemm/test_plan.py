@@ -24,8 +24,8 @@ def _cluster_counts(monkeypatch):
     planning._projection_plan.cache_clear()
 
 
-def weight(rows, depth, dtype=torch.bfloat16):
-    return torch.empty(rows, depth, dtype=dtype, device="meta")
+def weight(rows, k, dtype=torch.bfloat16):
+    return torch.empty(rows, k, dtype=dtype, device="meta")
 
 
 @given(tokens=st.integers(1, 64), rows=st.integers(1, 10**6), vectors=st.integers(1, 4096))
@@ -38,8 +38,8 @@ def test_plans_cover_the_weight_and_fit_the_device(tokens, rows, vectors):
     assert projection.row_blocks == ceil_div(rows, projection.tile_rows)
     assert projection.tile_rows % 8 == 0
     for plan in (head, projection):
-        slab_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
-        assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= H100.shared_bytes
+        k_tile_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
+        assert plan.stages * plan.k_tiles_per_stage * k_tile_rows * 128 + 2048 <= H100.shared_bytes
         assert tokens <= plan.token_tile
         assert 2 <= plan.stages <= 32
         ahead = planning.prefetch(matrix)
@@ -50,14 +50,14 @@ def test_plans_cover_the_weight_and_fit_the_device(tokens, rows, vectors):
 def test_a_screens_plan_fits_its_kernels(data, bits, rows):
     tokens = data.draw(st.integers(1, planning.max_screened_tokens(bits, True, 2**31)))
     plan = planning.for_screen(H100, tokens, weight(rows, 64), bits)
-    slab_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
-    assert plan.stages * plan.slabs_per_stage * slab_rows * 128 + 2048 <= H100.shared_bytes
+    k_tile_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
+    assert plan.stages * plan.k_tiles_per_stage * k_tile_rows * 128 + 2048 <= H100.shared_bytes
     assert tokens * 16 // bits <= plan.token_tile
     assert plan.tile_rows % 16 == 0
     # A pair may have one block without rows, and no more.
     assert plan.row_blocks <= ceil_div(rows, plan.tile_rows) + 1
     assert plan.row_blocks % 2 == 0
-    assert plan.slabs_per_stage >= 2
+    assert plan.k_tiles_per_stage >= 2
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-// The blocks that share a row: a cluster, or one block alone.
+// The blocks of a thread-block cluster share a row. Before Hopper, a cluster is one block.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -10,12 +10,12 @@ namespace mtp::topk {
 
 constexpr int kMaxBlocks = 16;
 
-// Rounded down. A real division would take some twenty instructions.
+// This rounds down. A real division would take some twenty instructions.
 __device__ inline int over_power_of_two(int value, int divisor) {
   return value >> (__ffs(divisor) - 1);
 }
 
-struct Team {
+struct Cluster {
   int size;
   int rank;
 
@@ -40,8 +40,8 @@ struct Team {
 #endif
   }
 
-  // For a cluster: the same place in another block's shared memory. Its address has 32 bits, where
-  // that from cooperative groups takes several more instructions.
+  // Reads the same place in another block's shared memory. Its address has 32 bits, where that from
+  // cooperative groups takes several more instructions.
   __device__ static int read_in_block(int block, const int* own) {
     int value = 0;
 #if __CUDA_ARCH__ >= 900

@@ -1,16 +1,16 @@
-// A slab in shared memory, in the layout that the copy engine writes and wgmma reads.
+// A K-tile in shared memory, in the layout that the copy engine writes and wgmma reads.
 #pragma once
 
 #include "gemm/weight_stream/tile.cuh"
 
 namespace mtp {
 
-constexpr int kVectorsPerRow = kSlabBytes / kVectorBytes;
-constexpr int kProductBytes = 32;  // depth of one mma or wgmma
+constexpr int kVectorsPerRow = kKTileBytes / kVectorBytes;
+constexpr int kProductBytes = 32;  // of K in one wgmma
 
-// Swizzled, so that one vector from each of eight rows covers all banks.
-__device__ inline int slab_offset(int row, int vector) {
-  return row * kSlabBytes + (vector ^ row % kVectorsPerRow) * kVectorBytes;
+// Rows are swizzled, so that one vector from each of eight rows covers all banks.
+__device__ inline int k_tile_offset(int row, int vector) {
+  return row * kKTileBytes + (vector ^ row % kVectorsPerRow) * kVectorBytes;
 }
 
 __device__ inline void load_fragments(uint32_t (&fragments)[4], uint32_t row) {
@@ -20,11 +20,11 @@ __device__ inline void load_fragments(uint32_t (&fragments)[4], uint32_t row) {
                : "memory");
 }
 
-// This warp's rows of a tile, for one of the slab's products.
+// Loads this warp's rows of a tile, for one of the K-tile's products.
 __device__ inline void load_weight_fragments(uint32_t (&fragments)[4], uint32_t tile, int product) {
   const int lane = threadIdx.x % kWarpSize;
   const int row = threadIdx.x / kWarpSize * kWarpRows + lane % kWarpRows;
-  load_fragments(fragments, tile + slab_offset(row, 2 * product + lane / kWarpRows));
+  load_fragments(fragments, tile + k_tile_offset(row, 2 * product + lane / kWarpRows));
 }
 
 // A signed nibble n becomes the int8 16 n + 8, which makes the levels symmetric about zero.
