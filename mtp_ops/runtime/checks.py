@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +12,22 @@ VALUE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ID_DTYPES = (torch.int32, torch.int64)
 # The kernels count rows and columns in 32 bits, with room to round up. Offsets are 64-bit.
 MAX_SIZE = 2**30
+MAX_INTEGER = 2**63 - 1
+
+
+def tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def tensor_list(name: str, values: Sequence[object]) -> list[Tensor]:
+    return [tensor(f"{name}[{index}]", value) for index, value in enumerate(values)]
 
 
 def tensors(**arguments: object) -> None:
-    """For the public functions: the dispatcher would raise RuntimeError instead."""
     for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        tensor(name, value)
 
 
 def optional_tensors(**arguments: object) -> None:
@@ -30,7 +40,10 @@ def number(name: str, value: object) -> float:
     return float(value)
 
 
-def integer(name: str, value: object, least: int = 0, most: int = 2**63 - 1) -> Any:
+def integer(name: str, value: object, least: int = 0, most: int = MAX_INTEGER) -> Any:
+    """Returns an int or a SymInt. A SymInt's upper limit is left for when the op runs."""
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     checked: Any = value if isinstance(value, int | torch.SymInt) else int(value)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Ids, Layout
 
 _VECTOR_BYTES = 16
 _MAX_DIMENSIONS = 4
@@ -29,44 +30,8 @@ def cache_compact(
     ``[blocks, block_size, ...]``. Entry e is then ``[slots[b, e // block_size], e % block_size]``.
     A move is skipped if either of its ends lies past the table or in a block outside the cache.
     """
-    caches = list(cache) if isinstance(cache, list | tuple) else [cache]
-    checks.tensors(**{f"cache[{index}]": each for index, each in enumerate(caches)})
-    checks.tensors(slots=slots, past_lens=past_lens, accepted_nodes=accepted_nodes)
-    torch.ops.mtp.cache_compact(slots, past_lens, accepted_nodes, caches)
-
-
-class _Call(NamedTuple):
-    slots: Tensor
-    past_lens: Tensor
-    nodes: Tensor
-    caches: Sequence[Tensor]
-
-
-def _checked(
-    slots: Tensor, past_lens: Tensor, accepted_nodes: Tensor, cache: Sequence[Tensor]
-) -> _Call:
-    checks.dtype_in("accepted_nodes", accepted_nodes, checks.ID_DTYPES)
-    checks.dimensions("accepted_nodes", accepted_nodes, "B", "D")
-    tree_arguments.check_size(
-        "columns of accepted_nodes", accepted_nodes.shape[1], 0, tree_arguments.MAX_NODES + 1
-    )
-    if slots.dim() not in (1, 2):
-        raise ValueError(f"slots must have shape [B] or [B, W], got {list(slots.shape)}")
-    expected = (accepted_nodes.shape[0], *slots.shape[1:])
-    checks.ids("slots", slots, expected, "to match accepted_nodes")
-    checks.ids("past_lens", past_lens, accepted_nodes.shape[:1], "to match accepted_nodes")
-    checks.same_device("slots", slots, past_lens=past_lens, accepted_nodes=accepted_nodes)
-    for index, each in enumerate(cache):
-        name = f"cache[{index}]"
-        if not 2 <= each.dim() <= _MAX_DIMENSIONS:
-            raise ValueError(
-                f"{name} must have shape [slots, capacity] and at most two more dimensions, got "
-                f"{list(each.shape)}; pass stacked layers as a list, by unbind()"
-            )
-        checks.writable(name, each)
-        checks.within_limit(requests=slots.shape[0], values_in_an_entry=math.prod(each.shape[2:]))
-        checks.same_device("slots", slots, **{name: each})
-    return _Call(slots, past_lens, accepted_nodes, cache)
+    caches = cache if isinstance(cache, list | tuple) else [cache]
+    _CacheCompact.dispatch(slots, past_lens, accepted_nodes, caches)
 
 
 def _distinct(caches: Sequence[Tensor]) -> list[Tensor]:
@@ -85,32 +50,6 @@ def _view_of(cache: Tensor) -> tuple[object, ...]:
     return cache.dtype, cache.shape, cache.stride()
 
 
-def _reference(call: _Call) -> None:
-    caches = _distinct(call.caches)
-    if not call.nodes.numel() or not call.slots.numel():
-        return
-    places = torch.arange(call.nodes.shape[1], device=call.nodes.device)
-    # A slot is a request's only block.
-    table = call.slots.long().reshape(len(call.slots), -1)
-    past, nodes = call.past_lens.long()[:, None], call.nodes.long()
-    for cache in caches:
-        if not cache.numel():
-            continue
-        size, block_size = cache.shape[:2]
-        capacity = table.shape[1] * block_size
-        moves = (past >= 0) & (past < capacity) & (nodes > places) & (nodes < capacity - past)
-        ends = torch.stack([past + nodes, past + places]) * moves
-        blocks = table.expand(2, -1, -1).gather(2, ends // block_size)
-        moves = moves & ((blocks >= 0) & (blocks < size)).all(0)
-        # Without asking the device which moves are real, the others repeat the first real one. If
-        # there is none, they move an entry onto itself.
-        index = (torch.cat([blocks, ends % block_size]) * moves).flatten(1)
-        moves = moves.flatten()
-        index = index.where(moves, index[:, moves.byte().argmax(0, keepdim=True)])
-        source_block, target_block, source, target = index
-        cache[target_block, target] = cache[source_block, source]
-
-
 def _layout(cache: Tensor) -> Any:
     """Describes the cache with rows in the widest unit that their alignment allows."""
     cache = cache[(..., *[None] * (_MAX_DIMENSIONS - cache.dim()))]
@@ -122,20 +61,63 @@ def _layout(cache: Tensor) -> Any:
     return bindings.extension.CacheLayout(*cache.shape[:3], row_bytes // unit, *outer, inner, unit)
 
 
-def _kernel(call: _Call) -> None:
-    caches = _distinct(call.caches)
-    if not caches or not call.nodes.numel() or not call.slots.numel():
-        return
-    addresses, layouts = [cache.data_ptr() for cache in caches], list(map(_layout, caches))
-    with bindings.launching(call.slots) as stream:
-        bindings.extension.cache_compact(stream, addresses, layouts, *map(bindings.ids, call[:3]))
+@registry.register("cache_compact")
+class _CacheCompact(registry.Op):
+    slots: Tensor
+    past_lens: Tensor
+    accepted_nodes: Annotated[Tensor, Ids("B", "D")]
+    cache: Annotated[Sequence[Tensor], Layout(written=True)]
 
+    def check(self) -> None:
+        slots, (requests, columns) = self.slots, self.accepted_nodes.shape
+        most = tree_arguments.MAX_NODES + 1
+        tree_arguments.check_size("columns of accepted_nodes", columns, 0, most)
+        if slots.dim() not in (1, 2):
+            raise ValueError(f"slots must have shape [B] or [B, W], got {list(slots.shape)}")
+        checks.ids("slots", slots, (requests, *slots.shape[1:]), "to match accepted_nodes")
+        checks.ids("past_lens", self.past_lens, (requests,), "to match accepted_nodes")
+        for index, each in enumerate(self.cache):
+            if not 2 <= each.dim() <= _MAX_DIMENSIONS:
+                raise ValueError(
+                    f"cache[{index}] must have shape [slots, capacity] and at most two more "
+                    f"dimensions, got {list(each.shape)}; "
+                    "pass stacked layers as a list, by unbind()"
+                )
+            checks.within_limit(requests=requests, values_in_an_entry=math.prod(each.shape[2:]))
 
-registry.register(
-    "cache_compact(Tensor slots, Tensor past_lens, Tensor accepted_nodes,"
-    " Tensor(a!)[] cache) -> ()",
-    _checked,
-    fake=lambda call: None,
-    reference=_reference,
-    kernel=_kernel,
-)
+    def fake(self) -> None:
+        return None
+
+    def reference(self) -> None:
+        caches = _distinct(self.cache)
+        if not self.accepted_nodes.numel() or not self.slots.numel():
+            return
+        places = torch.arange(self.accepted_nodes.shape[1], device=self.accepted_nodes.device)
+        # A slot is a request's only block.
+        table = self.slots.long().reshape(len(self.slots), -1)
+        past, nodes = self.past_lens.long()[:, None], self.accepted_nodes.long()
+        for cache in caches:
+            if not cache.numel():
+                continue
+            size, block_size = cache.shape[:2]
+            capacity = table.shape[1] * block_size
+            moves = (past >= 0) & (past < capacity) & (nodes > places) & (nodes < capacity - past)
+            ends = torch.stack([past + nodes, past + places]) * moves
+            blocks = table.expand(2, -1, -1).gather(2, ends // block_size)
+            moves = moves & ((blocks >= 0) & (blocks < size)).all(0)
+            # To avoid a host sync, skipped moves repeat the first real one. If there is none, they
+            # move an entry onto itself.
+            index = (torch.cat([blocks, ends % block_size]) * moves).flatten(1)
+            moves = moves.flatten()
+            index = index.where(moves, index[:, moves.byte().argmax(0, keepdim=True)])
+            source_block, target_block, source, target = index
+            cache[target_block, target] = cache[source_block, source]
+
+    def kernel(self) -> None:
+        caches = _distinct(self.cache)
+        if not caches or not self.accepted_nodes.numel() or not self.slots.numel():
+            return
+        addresses, layouts = [cache.data_ptr() for cache in caches], list(map(_layout, caches))
+        moves = map(bindings.ids, (self.slots, self.past_lens, self.accepted_nodes))
+        with bindings.launching(self.slots) as stream:
+            bindings.extension.cache_compact(stream, addresses, layouts, *moves)

@@ -1,12 +1,14 @@
 """Grouped-query attention of a few new tokens over a KV cache, split along the cache."""
 
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Bits, Ids, Integer, SameDtype, Values
 from mtp_ops.runtime.sizes import ceil_div
 
 # These mirror csrc/attention/cached_attention.cu.
@@ -55,23 +57,10 @@ def cached_attention(
     ``tree_mask``, packed as ``[B, T, words]``, narrows that: from ``tree_starts`` ``[B]`` on, a
     token sees entry ``tree_starts[b] + j`` only if its bit j is set. Hidden entries must be finite.
     """
-    checks.tensors(query=query, keys=keys, values=values, positions=positions)
-    checks.optional_tensors(
-        starts=starts, tree_mask=tree_mask, tree_starts=tree_starts, block_table=block_table
-    )
-    return torch.ops.mtp.cached_attention(
-        query,
-        keys,
-        values,
-        starts,
-        positions,
-        tree_mask,
-        tree_starts,
-        block_table,
-        max_length=checks.integer("max_length", max_length, most=checks.MAX_SIZE),
-        scale=None if scale is None else checks.number("scale", scale),
-        block_size=checks.integer("block_size", block_size, 1, checks.MAX_SIZE),
-    )
+    return _CachedAttention.dispatch(
+        query, keys, values, starts, positions, tree_mask, tree_starts, block_table,
+        max_length=max_length, scale=scale, block_size=block_size,
+    )  # fmt: skip
 
 
 def visible_entries(
@@ -111,142 +100,6 @@ def _visible_positions(
     return torch.minimum(offsets, positions.amax(1, keepdim=True).clamp(min=0)), visible
 
 
-class _Call(NamedTuple):
-    query: Tensor
-    keys: Tensor
-    values: Tensor
-    places: Tensor  # the starts, or the block table
-    block_size: int | None  # None with starts
-    positions: Tensor
-    max_length: int
-    scale: float | None
-    tree: TreeMask | None
-
-
-def _checked(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    starts: Tensor | None,
-    positions: Tensor,
-    tree_mask: Tensor | None = None,
-    tree_starts: Tensor | None = None,
-    block_table: Tensor | None = None,
-    *,
-    max_length: int,
-    scale: float | None = None,
-    block_size: int = 16,
-) -> _Call:
-    checks.dtype_in("query", query, checks.VALUE_DTYPES)
-    checks.dimensions("query", query, "B", "T", "heads", "D")
-    checks.dimensions("keys", keys, "entries", "KV heads", "D")
-    for name, cache in (("keys", keys), ("values", values)):
-        checks.dtype_in(name, cache, (query.dtype,))
-        checks.shape(name, cache, (*keys.shape[:2], query.shape[3]), "to match query and keys")
-    if keys.shape[1] == 0 or query.shape[2] % keys.shape[1]:
-        raise ValueError(
-            f"the {query.shape[2]} heads of query must be a multiple of the {keys.shape[1]} of keys"
-        )
-    places = _checked_places(query, starts, block_table)
-    checks.integer("block_size", block_size, 1, checks.MAX_SIZE)
-    checks.ids("positions", positions, query.shape[:2], "to match query")
-    checks.integer("max_length", max_length, most=checks.MAX_SIZE)
-    checks.within_limit(query_rows=query.shape[0] * query.shape[1] * query.shape[2])
-    checks.same_device("query", query, keys=keys, values=values, positions=positions)
-    tree = _checked_tree(query, tree_mask, tree_starts)
-    paging = None if block_table is None else block_size
-    return _Call(query, keys, values, places, paging, positions, max_length, scale, tree)
-
-
-def _checked_places(query: Tensor, starts: Tensor | None, table: Tensor | None) -> Tensor:
-    checks.same_device("query", query, starts=starts, block_table=table)
-    if starts is not None and table is None:
-        checks.ids("starts", starts, query.shape[:1], "to match query")
-        return starts
-    if table is not None and starts is None:
-        checks.dimensions("block_table", table, "B", "W")
-        checks.ids("block_table", table, (query.shape[0], table.shape[1]), "to match query")
-        return table
-    given = "neither" if starts is None else "both"
-    raise ValueError(f"give exactly one of starts and block_table, got {given}")
-
-
-def _checked_tree(query: Tensor, bits: Tensor | None, firsts: Tensor | None) -> TreeMask | None:
-    if bits is None and firsts is None:
-        return None
-    if bits is None or firsts is None:
-        raise ValueError("give both tree_mask and tree_starts, or neither")
-    checks.dtype_in("tree_mask", bits, (torch.int32,))
-    checks.dimensions("tree_mask", bits, "B", "T", "words")
-    checks.shape("tree_mask", bits, (*query.shape[:2], max(bits.shape[2], 1)), "to match query")
-    checks.ids("tree_starts", firsts, query.shape[:1], "to match query")
-    checks.same_device("query", query, tree_mask=bits, tree_starts=firsts)
-    return TreeMask(bits, firsts)
-
-
-def _fake(call: _Call) -> Tensor:
-    return call.query.new_empty(call.query.shape)
-
-
-def _length_limit(call: _Call) -> int:
-    """Positions from this one on give zeros."""
-    entries = call.keys.shape[0]
-    if call.block_size is None or not entries:
-        return min(call.max_length, entries)
-    return min(call.max_length, call.places.shape[1] * call.block_size)
-
-
-def _reference(call: _Call) -> Tensor:
-    limit = _length_limit(call)
-    output = _fake(call)
-    if not call.query.numel() or not limit:
-        return output.zero_()
-    positions = call.positions.long()
-    call = call._replace(positions=positions.where(positions < limit, -1))
-    if call.query.device.type != "cpu":
-        return output.copy_(_attend(call, limit))
-
-    # The CPU can read the lengths for free, so short requests need not be padded to the longest.
-    groups: dict[int, list[int]] = {}
-    for request, last in enumerate(call.positions.amax(1).tolist()):
-        length = max(1 << max(last, 0).bit_length(), _SHORTEST_GROUP)
-        groups.setdefault(min(length, limit), []).append(request)
-    for length, requests in groups.items():
-        rows = slice(None) if len(groups) == 1 else torch.tensor(requests, device="cpu")
-        output[rows] = _attend(_requests_of(call, rows), length)
-    return output
-
-
-def _requests_of(call: _Call, rows: Tensor | slice) -> _Call:
-    tree = None if call.tree is None else TreeMask(call.tree.bits[rows], call.tree.firsts[rows])
-    return call._replace(
-        query=call.query[rows], places=call.places[rows], positions=call.positions[rows], tree=tree
-    )
-
-
-def _attend(call: _Call, length: int) -> Tensor:
-    """Gathers ``length`` entries for each request, whose positions must all be below that."""
-    entries, kv_heads, _ = call.keys.shape
-    if call.block_size is None:
-        index, visible = visible_entries(call.places, call.positions, entries, length, call.tree)
-    else:
-        table = call.places[:, : ceil_div(length, call.block_size)]
-        index, visible = visible_paged_entries(
-            table, call.block_size, call.positions, entries, call.tree
-        )
-        index, visible = index[:, :length], visible[:, :, :length]
-    # The heads that share K and V become more rows of one head, so that neither is copied out.
-    folded = call.query.unflatten(2, (kv_heads, -1)).transpose(1, 2)
-    mask = visible[:, None, :, None].expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
-    keys, values = (cache[index].transpose(1, 2) for cache in (call.keys, call.values))
-    with torch.autocast(call.query.device.type, enabled=False):
-        attended = torch.nn.functional.scaled_dot_product_attention(
-            folded.flatten(2, 3).contiguous(), keys, values, mask, scale=call.scale
-        )
-    attended = attended.where(mask.any(-1, keepdim=True), 0).view(folded.shape).transpose(1, 2)
-    return attended.flatten(2, 3)
-
-
 def _has_vector_rows(tensor: Tensor) -> bool:
     *outer, inner = tensor.stride()
     offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer)]
@@ -272,55 +125,137 @@ def _native_tree(tree: TreeMask | None) -> Any:
     )
 
 
-def _fits_the_kernel(call: _Call) -> bool:
-    query, block_size = call.query, call.block_size
-    return (
-        query.element_size() == 2
-        and query.shape[3] in _HEAD_SIZES
-        and (block_size is None or (block_size >= _CHUNK_KEYS and block_size.bit_count() == 1))
-        and len(call.keys) <= checks.MAX_SIZE
-        and _has_vector_rows(call.keys)
-        and _has_vector_rows(call.values)
-    )
+@registry.register("cached_attention")
+class _CachedAttention(registry.Op):
+    query: Annotated[Tensor, Values("B", "T", "heads", "D")]
+    keys: Annotated[Tensor, SameDtype("entries", "KV heads", "D")]
+    values: Annotated[Tensor, SameDtype("entries", "KV heads", "D")]
+    starts: Annotated[Tensor | None, Ids("B")]
+    positions: Annotated[Tensor, Ids("B", "T")]
+    tree_mask: Annotated[Tensor | None, Bits("B", "T", "words")] = None
+    tree_starts: Annotated[Tensor | None, Ids("B")] = None
+    block_table: Annotated[Tensor | None, Ids("B", "W")] = None
+    _: KW_ONLY
+    max_length: Annotated[int, Integer(most=checks.MAX_SIZE)]
+    scale: float | None = None
+    block_size: Annotated[int, Integer(least=1, most=checks.MAX_SIZE, static=True)] = 16
 
+    def check(self) -> None:
+        (requests, tokens, heads, _), kv_heads = self.query.shape, self.keys.shape[1]
+        if kv_heads == 0 or heads % kv_heads:
+            raise ValueError(
+                f"the {heads} heads of query must be a multiple of the {kv_heads} of keys"
+            )
+        checks.within_limit(query_rows=requests * tokens * heads)
+        places = [each for each in (self.starts, self.block_table) if each is not None]
+        if len(places) != 1:
+            given = "both" if places else "neither"
+            raise ValueError(f"give exactly one of starts and block_table, got {given}")
+        self.places, self.tree = places[0], None
+        if (bits := self.tree_mask) is not None and self.tree_starts is not None:
+            shape = (requests, tokens, max(bits.shape[2], 1))
+            checks.shape("tree_mask", bits, shape, "to match query")
+            self.tree = TreeMask(bits, self.tree_starts)
+        elif bits is not None or self.tree_starts is not None:
+            raise ValueError("give both tree_mask and tree_starts, or neither")
 
-def _kernel(call: _Call) -> Tensor:
-    query, keys, values = call.query, call.keys, call.values
-    requests, tokens, heads, size = query.shape
-    entries, kv_heads, _ = keys.shape
-    limit = _length_limit(call)
-    if not (query.numel() and limit and _fits_the_kernel(call)):
-        return _reference(call)
-    if not _has_vector_rows(query):
-        query = query.clone(memory_format=torch.contiguous_format)
-    tree = call.tree
-    if tree is not None and tree.bits.stride(2) != 1:
-        tree = tree._replace(bits=tree.bits.contiguous())
+    def fake(self) -> Tensor:
+        return self.query.new_empty(self.query.shape)
 
-    tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
-    splits = _splits(bindings.device_of(query), tiles, limit)
-    output = _fake(call)
-    partial_rows = requests * tokens * heads * splits if splits > 1 else 0
-    scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)
-    attention = bindings.extension.Attention(
-        _heads(query), query.stride(0), _heads(keys), _heads(values), entries,
-        heads, kv_heads, size, bindings.ids(call.places), call.block_size or 0,
-        bindings.ids(call.positions), limit, size**-0.5 if call.scale is None else call.scale,
-        output.data_ptr(),
-    )  # fmt: skip
-    with bindings.launching(query) as stream:
-        bindings.extension.cached_attention(
-            stream, bindings.dtype(query), attention, _native_tree(tree), splits, scratch.data_ptr()
+    def _length_limit(self) -> int:
+        """Positions from this one on give zeros."""
+        entries = self.keys.shape[0]
+        if self.block_table is None or not entries:
+            return min(self.max_length, entries)
+        return min(self.max_length, self.places.shape[1] * self.block_size)
+
+    def reference(self) -> Tensor:
+        limit = self._length_limit()
+        output = self.fake()
+        if not self.query.numel() or not limit:
+            return output.zero_()
+        positions = self.positions.long()
+        positions = positions.where(positions < limit, -1)
+        if self.query.device.type != "cpu":
+            return output.copy_(self._attend(slice(None), positions, limit))
+
+        # The CPU reads the lengths for free, so short requests are not padded to the longest.
+        groups: dict[int, list[int]] = {}
+        for request, last in enumerate(positions.amax(1).tolist()):
+            length = max(1 << max(last, 0).bit_length(), _SHORTEST_GROUP)
+            groups.setdefault(min(length, limit), []).append(request)
+        for length, requests in groups.items():
+            rows = slice(None) if len(groups) == 1 else torch.tensor(requests, device="cpu")
+            output[rows] = self._attend(rows, positions[rows], length)
+        return output
+
+    def _attend(self, rows: Tensor | slice, positions: Tensor, length: int) -> Tensor:
+        """Attends for the requests ``rows``, whose ``positions`` must all be below ``length``."""
+        entries, kv_heads, _ = self.keys.shape
+        places, tree = self.places[rows], self.tree
+        if tree is not None:
+            tree = TreeMask(tree.bits[rows], tree.firsts[rows])
+        if self.block_table is None:
+            index, visible = visible_entries(places, positions, entries, length, tree)
+        else:
+            table = places[:, : ceil_div(length, self.block_size)]
+            index, visible = visible_paged_entries(table, self.block_size, positions, entries, tree)
+            index, visible = index[:, :length], visible[:, :, :length]
+        # The heads that share K and V become more rows of one head, so that neither is copied out.
+        folded = self.query[rows].unflatten(2, (kv_heads, -1)).transpose(1, 2)
+        mask = visible[:, None, :, None].expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
+        keys, values = (cache[index].transpose(1, 2) for cache in (self.keys, self.values))
+        with torch.autocast(self.query.device.type, enabled=False):
+            attended = torch.nn.functional.scaled_dot_product_attention(
+                folded.flatten(2, 3).contiguous(), keys, values, mask, scale=self.scale
+            )
+        attended = attended.where(mask.any(-1, keepdim=True), 0).view(folded.shape).transpose(1, 2)
+        return attended.flatten(2, 3)
+
+    def _fits_the_kernel(self) -> bool:
+        query, block_size = self.query, self.block_size
+        is_whole_chunks = block_size >= _CHUNK_KEYS and block_size.bit_count() == 1
+        return (
+            query.element_size() == 2
+            and query.shape[3] in _HEAD_SIZES
+            and (self.block_table is None or is_whole_chunks)
+            and len(self.keys) <= checks.MAX_SIZE
+            and _has_vector_rows(self.keys)
+            and _has_vector_rows(self.values)
         )
-    return output
 
+    def kernel(self) -> Tensor:
+        query, keys, values = self.query, self.keys, self.values
+        requests, tokens, heads, size = query.shape
+        entries, kv_heads, _ = keys.shape
+        limit = self._length_limit()
+        if not (query.numel() and limit and self._fits_the_kernel()):
+            return self.reference()
+        if not _has_vector_rows(query):
+            query = query.clone(memory_format=torch.contiguous_format)
+        tree = self.tree
+        if tree is not None and tree.bits.stride(2) != 1:
+            tree = tree._replace(bits=tree.bits.contiguous())
 
-registry.register(
-    "cached_attention(Tensor query, Tensor keys, Tensor values, Tensor? starts, Tensor positions,"
-    " Tensor? tree_mask=None, Tensor? tree_starts=None, Tensor? block_table=None, *,"
-    " SymInt max_length, float? scale=None, int block_size=16) -> Tensor",
-    _checked,
-    fake=_fake,
-    reference=_reference,
-    kernel=_kernel,
-)
+        tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
+        splits = _splits(bindings.device_of(query), tiles, limit)
+        output = self.fake()
+        partial_rows = requests * tokens * heads * splits if splits > 1 else 0
+        scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)
+        block_size = 0 if self.block_table is None else self.block_size
+        attention = bindings.extension.Attention(
+            _heads(query), query.stride(0), _heads(keys), _heads(values), entries,
+            heads, kv_heads, size, bindings.ids(self.places), block_size,
+            bindings.ids(self.positions), limit, size**-0.5 if self.scale is None else self.scale,
+            output.data_ptr(),
+        )  # fmt: skip
+        with bindings.launching(query) as stream:
+            bindings.extension.cached_attention(
+                stream,
+                bindings.dtype(query),
+                attention,
+                _native_tree(tree),
+                splits,
+                scratch.data_ptr(),
+            )
+        return output

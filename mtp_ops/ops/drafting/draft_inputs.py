@@ -1,6 +1,7 @@
 """The inputs of an EAGLE drafter's first pass, for a batch of prompts and accepted paths."""
 
-from typing import NamedTuple
+from dataclasses import KW_ONLY
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from mtp_ops.ops.sampling import packed_batch
 from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.ops.tree.tree_arguments import ABSENT
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Ids
 
 # Each request's block sums the lengths before it.
 MAX_REQUESTS = 1 << 15
@@ -44,123 +46,83 @@ def draft_inputs(
 
     A request has no rows if its inputs lie outside the batch, or its count is out of range.
     """
-    checks.tensors(
-        input_ids=input_ids,
-        seq_lens=seq_lens,
-        past_lens=past_lens,
-        accepted_tokens=accepted_tokens,
-        accepted_nodes=accepted_nodes,
-        num_accepted=num_accepted,
-    )
-    checks.optional_tensors(next_chunk_tokens=next_chunk_tokens)
-    results = torch.ops.mtp.draft_inputs(
+    results = _DraftInputs.dispatch(
         input_ids, seq_lens, past_lens, accepted_tokens, accepted_nodes, num_accepted,
-        next_chunk_tokens, num_contexts=checks.integer("num_contexts", num_contexts),
+        next_chunk_tokens, num_contexts=num_contexts,
     )  # fmt: skip
     return DraftInputs(*results)
 
 
-class _Call(NamedTuple):
-    input_ids: Tensor
-    seq_lens: Tensor
-    past_lens: Tensor
-    accepted_tokens: Tensor
-    accepted_nodes: Tensor
-    num_accepted: Tensor
-    next_chunk_tokens: Tensor | None
-    contexts: int
+@registry.register("draft_inputs")
+class _DraftInputs(registry.Op):
+    input_ids: Annotated[Tensor, Ids("rows")]
+    seq_lens: Annotated[Tensor, Ids("B")]
+    past_lens: Annotated[Tensor, Ids("B")]
+    accepted_tokens: Annotated[Tensor, Ids("B", "D")]
+    accepted_nodes: Annotated[Tensor, Ids("B", "D")]
+    num_accepted: Annotated[Tensor, Ids("B")]
+    next_chunk_tokens: Tensor | None = None
+    _: KW_ONLY
+    num_contexts: int = 0
 
+    def check(self) -> None:
+        requests, width = self.accepted_tokens.shape
+        paths = (requests, max(width, 1))
+        checks.shape("accepted_tokens", self.accepted_tokens, paths, "to match seq_lens")
+        packed_batch.check_contexts(self.num_contexts, requests)
+        packed_batch.check_next_chunk_tokens(self.next_chunk_tokens, self.num_contexts, requests)
+        tree_arguments.check_size("requests", requests, 0, MAX_REQUESTS)
+        checks.within_limit(rows=self.input_ids.shape[0])
 
-def _checked(
-    input_ids: Tensor,
-    seq_lens: Tensor,
-    past_lens: Tensor,
-    accepted_tokens: Tensor,
-    accepted_nodes: Tensor,
-    num_accepted: Tensor,
-    next_chunk_tokens: Tensor | None = None,
-    *,
-    num_contexts: int = 0,
-) -> _Call:
-    for name, tensor, size in (("input_ids", input_ids, "rows"), ("seq_lens", seq_lens, "B")):
-        checks.dtype_in(name, tensor, checks.ID_DTYPES)
-        checks.dimensions(name, tensor, size)
-    requests = seq_lens.shape[0]
-    checks.dimensions("accepted_tokens", accepted_tokens, "B", "D")
-    paths = (requests, max(accepted_tokens.shape[1], 1))
-    checks.ids("accepted_tokens", accepted_tokens, paths, "to match seq_lens")
-    checks.ids("accepted_nodes", accepted_nodes, paths, "to match accepted_tokens")
-    checks.ids("num_accepted", num_accepted, seq_lens.shape, "to match seq_lens")
-    checks.ids("past_lens", past_lens, seq_lens.shape, "to match seq_lens")
-    packed_batch.check_contexts(num_contexts, requests)
-    packed_batch.check_next_chunk_tokens(next_chunk_tokens, num_contexts, requests)
-    tree_arguments.check_size("requests", requests, 0, MAX_REQUESTS)
-    checks.within_limit(rows=input_ids.shape[0])
-    call = _Call(
-        input_ids, seq_lens, past_lens, accepted_tokens, accepted_nodes, num_accepted,
-        next_chunk_tokens, num_contexts,
-    )  # fmt: skip
-    checks.same_device("input_ids", input_ids, **dict(zip(call._fields, call[:-1], strict=False)))
-    return call
+    def fake(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        rows = self.input_ids.shape[0]
+        return (
+            self.input_ids.new_empty(rows),
+            self.seq_lens.new_empty(rows),
+            self.past_lens.new_empty(rows),
+            self.seq_lens.new_empty(self.seq_lens.shape),
+        )
 
+    def reference(self) -> tuple[Tensor, ...]:
+        size, (requests, width) = len(self.input_ids), self.accepted_tokens.shape
+        sources = packed_batch.reference_offsets(self.seq_lens)
+        lengths, accepted = sources.diff(), self.num_accepted
+        is_context = torch.arange(requests, device=sources.device) < self.num_contexts
+        fits = (accepted >= 1) & (accepted <= lengths.clamp(max=width))
+        counts = torch.where(is_context, lengths, accepted * fits) * (sources[1:] <= size)
+        firsts = packed_batch.reference_offsets(counts)
+        final = self.accepted_tokens[:, 0].long().clone()
+        if self.next_chunk_tokens is not None:
+            following = self.next_chunk_tokens[: self.num_contexts]
+            final[: self.num_contexts] = following.where(following >= 0, final[: self.num_contexts])
 
-def _fake(call: _Call) -> tuple[Tensor, ...]:
-    rows = call.input_ids.shape[0]
-    by_row = (each.new_empty(rows) for each in (call.input_ids, call.seq_lens, call.past_lens))
-    return *by_row, call.seq_lens.new_empty(call.seq_lens.shape)
+        rows = torch.arange(size, device=sources.device)
+        owners = torch.searchsorted(firsts[1:], rows, right=True)
+        places, of_context = rows - firsts[owners], owners < self.num_contexts
+        on_path = owners * width + places
+        nodes = places.where(of_context, take(self.accepted_nodes.flatten(), on_path))
+        hidden_rows = sources[owners] + nodes
+        shifted = take(self.input_ids, hidden_rows + 1).where(
+            places + 1 < take(counts, owners), take(final, owners)
+        )
+        by_row = (
+            shifted.where(of_context, take(self.accepted_tokens.flatten(), on_path)),
+            hidden_rows.where((nodes >= 0) & (nodes < take(lengths, owners)), ABSENT),
+            take(self.past_lens, owners) + places,
+        )
+        padded = (each.where(owners < requests, ABSENT) for each in by_row)
+        return registry.filled(self.fake(), (*padded, (firsts[1:] - 1).where(counts > 0, ABSENT)))
 
-
-def _reference(call: _Call) -> tuple[Tensor, ...]:
-    size, (requests, width) = len(call.input_ids), call.accepted_tokens.shape
-    sources = packed_batch.reference_offsets(call.seq_lens)
-    lengths, accepted = sources.diff(), call.num_accepted
-    is_context = torch.arange(requests, device=sources.device) < call.contexts
-    fits = (accepted >= 1) & (accepted <= lengths.clamp(max=width))
-    counts = torch.where(is_context, lengths, accepted * fits) * (sources[1:] <= size)
-    firsts = packed_batch.reference_offsets(counts)
-    final = call.accepted_tokens[:, 0].long().clone()
-    if call.next_chunk_tokens is not None:
-        following = call.next_chunk_tokens[: call.contexts]
-        final[: call.contexts] = following.where(following >= 0, final[: call.contexts])
-
-    rows = torch.arange(size, device=sources.device)
-    owners = torch.searchsorted(firsts[1:], rows, right=True)
-    places, of_context = rows - firsts[owners], owners < call.contexts
-    on_path = owners * width + places
-    nodes = places.where(of_context, take(call.accepted_nodes.flatten(), on_path))
-    hidden_rows = sources[owners] + nodes
-    shifted = take(call.input_ids, hidden_rows + 1).where(
-        places + 1 < take(counts, owners), take(final, owners)
-    )
-    by_row = (
-        shifted.where(of_context, take(call.accepted_tokens.flatten(), on_path)),
-        hidden_rows.where((nodes >= 0) & (nodes < take(lengths, owners)), ABSENT),
-        take(call.past_lens, owners) + places,
-    )
-    padded = (each.where(owners < requests, ABSENT) for each in by_row)
-    return registry.filled(_fake(call), (*padded, (firsts[1:] - 1).where(counts > 0, ABSENT)))
-
-
-def _kernel(call: _Call) -> tuple[Tensor, ...]:
-    results = _fake(call)
-    inputs = bindings.extension.DraftInputs(
-        *map(bindings.ids, call[:3]),
-        bindings.extension.Paths(*map(bindings.ids, call[3:6])),
-        bindings.ids(call.next_chunk_tokens),
-        call.contexts,
-        *map(bindings.ids, results),
-    )
-    with bindings.launching(call.input_ids) as queue:
-        bindings.extension.draft_inputs(queue, inputs)
-    return results
-
-
-registry.register(
-    "draft_inputs(Tensor input_ids, Tensor seq_lens, Tensor past_lens, Tensor accepted_tokens,"
-    " Tensor accepted_nodes, Tensor num_accepted, Tensor? next_chunk_tokens=None, *,"
-    " SymInt num_contexts=0) -> (Tensor, Tensor, Tensor, Tensor)",
-    _checked,
-    fake=_fake,
-    reference=_reference,
-    kernel=_kernel,
-)
+    def kernel(self) -> tuple[Tensor, ...]:
+        results = self.fake()
+        paths = (self.accepted_tokens, self.accepted_nodes, self.num_accepted)
+        inputs = bindings.extension.DraftInputs(
+            *map(bindings.ids, (self.input_ids, self.seq_lens, self.past_lens)),
+            bindings.extension.Paths(*map(bindings.ids, paths)),
+            bindings.ids(self.next_chunk_tokens),
+            self.num_contexts,
+            *map(bindings.ids, results),
+        )
+        with bindings.launching(self.input_ids) as queue:
+            bindings.extension.draft_inputs(queue, inputs)
+        return results

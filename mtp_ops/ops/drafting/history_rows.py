@@ -1,40 +1,30 @@
 """What ``update_history`` and ``prepare_drafter_inputs`` share: a step's rows and the pools."""
 
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
 
 from torch import Tensor
 
 from mtp_ops.ops.sampling import packed_batch
-from mtp_ops.runtime import bindings, checks
+from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Ids, SameDtype, Values
 
 
-class PackedStep(NamedTuple):
-    past_tokens: Tensor
-    past_hidden: Tensor
-    slots: Tensor
-    input_ids: Tensor
-    hidden: Tensor
-    seq_lens: Tensor
-    num_accepted: Tensor
-    contexts: int
+class PackedStep(registry.Op):
+    """Declares the arguments with which both ops begin: the history pools and a step's rows."""
+
+    past_tokens: Annotated[Tensor, Ids("S", "W")]
+    past_hidden: Annotated[Tensor, SameDtype("S", "W", "H")]
+    slots: Annotated[Tensor, Ids("B")]
+    input_ids: Annotated[Tensor, Ids("tokens")]
+    hidden: Annotated[Tensor, Values("tokens", "H")]
+    seq_lens: Annotated[Tensor, Ids("B")]
+    _: KW_ONLY
+    num_contexts: int = 0
 
     def check(self) -> None:
-        checks.dtype_in("hidden", self.hidden, checks.VALUE_DTYPES)
-        checks.dimensions("hidden", self.hidden, "tokens", "H")
-        checks.ids("input_ids", self.input_ids, self.hidden.shape[:1], "to match hidden")
-        checks.dtype_in("past_tokens", self.past_tokens, checks.ID_DTYPES)
-        checks.dimensions("past_tokens", self.past_tokens, "S", "W")
-        checks.dtype_in("past_hidden", self.past_hidden, (self.hidden.dtype,))
-        pool_shape = (*self.past_tokens.shape, self.hidden.shape[1])
-        checks.shape("past_hidden", self.past_hidden, pool_shape, "to match past_tokens and hidden")
-        checks.dtype_in("slots", self.slots, checks.ID_DTYPES)
-        checks.dimensions("slots", self.slots, "B")
-        checks.ids("seq_lens", self.seq_lens, self.slots.shape, "to match slots")
-        checks.ids("num_accepted", self.num_accepted, self.slots.shape, "to match slots")
-        packed_batch.check_contexts(self.contexts, self.requests)
+        packed_batch.check_contexts(self.num_contexts, self.requests)
         checks.within_limit(tokens=self.hidden.shape[0], requests=self.requests)
-        tensors = {name: value for name, value in self._asdict().items() if name != "contexts"}
-        checks.same_device("hidden", self.hidden, **tensors)
 
     @property
     def requests(self) -> int:
@@ -47,7 +37,7 @@ class PackedStep(NamedTuple):
     def has_slot(self) -> Tensor:
         return (self.slots >= 0) & (self.slots < self.past_tokens.shape[0])
 
-    def native(self, offsets: Tensor | None) -> Any:
+    def native(self, offsets: Tensor | None, num_accepted: Tensor) -> Any:
         pool = self.past_hidden
         return bindings.extension.PackedStep(
             bindings.ids(self.past_tokens),
@@ -58,8 +48,8 @@ class PackedStep(NamedTuple):
             bindings.matrix(self.hidden),
             self.hidden.element_size(),
             bindings.address(offsets),
-            bindings.ids(self.num_accepted),
-            self.contexts,
+            bindings.ids(num_accepted),
+            self.num_contexts,
         )
 
 

@@ -1,6 +1,6 @@
 """Pairs each hidden state with the token that follows it, for the drafter's first pass."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from mtp_ops.ops.drafting.history_rows import PackedStep, take
 from mtp_ops.ops.sampling import packed_batch
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Ids
 
 MASKED = -1
 
@@ -44,166 +45,114 @@ def prepare_drafter_inputs(
     are masked. So is a request whose slot is out of range, or a context's rows, or a generation's
     count.
     """
-    checks.tensors(
-        past_tokens=past_tokens,
-        past_hidden=past_hidden,
-        slots=slots,
-        input_ids=input_ids,
-        hidden=hidden,
-        seq_lens=seq_lens,
-        accepted_tokens=accepted_tokens,
-        num_accepted=num_accepted,
-        past_lens=past_lens,
-    )
-    checks.optional_tensors(next_chunk_tokens=next_chunk_tokens)
-    results = torch.ops.mtp.prepare_drafter_inputs(
+    results = _PrepareDrafterInputs.dispatch(
         past_tokens, past_hidden, slots, input_ids, hidden, seq_lens, accepted_tokens, num_accepted,
-        past_lens, next_chunk_tokens, num_contexts=checks.integer("num_contexts", num_contexts),
+        past_lens, next_chunk_tokens, num_contexts=num_contexts,
     )  # fmt: skip
     return DrafterInputs(*results)
 
 
-class _Call(NamedTuple):
-    step: PackedStep
-    accepted: Tensor
-    past_lens: Tensor
-    next_chunk_tokens: Tensor | None
-    context_rows: int
+@registry.register("prepare_drafter_inputs", anchor="hidden")
+class _PrepareDrafterInputs(PackedStep):
+    accepted_tokens: Annotated[Tensor, Ids("B", "K + 1")]
+    num_accepted: Annotated[Tensor, Ids("B")]
+    past_lens: Annotated[Tensor, Ids("B")]
+    next_chunk_tokens: Tensor | None = None
 
+    def check(self) -> None:
+        super().check()
+        requests, contexts, rows = self.requests, self.num_contexts, self.hidden.shape[0]
+        width = max(self.accepted_tokens.shape[1], 1)
+        checks.shape("accepted_tokens", self.accepted_tokens, (requests, width), "to match slots")
+        packed_batch.check_next_chunk_tokens(self.next_chunk_tokens, contexts, requests)
+        generations = requests - contexts
+        self.context_rows = rows - generations * width
+        if self.context_rows < 0 or (self.context_rows > 0 and contexts == 0):
+            raise ValueError(
+                f"hidden must have {width} rows for each of {generations} generation requests, "
+                f"after those of {contexts} context requests, got {rows}"
+            )
+        checks.within_limit(window_rows=generations * self.window)
 
-def _checked(
-    past_tokens: Tensor,
-    past_hidden: Tensor,
-    slots: Tensor,
-    input_ids: Tensor,
-    hidden: Tensor,
-    seq_lens: Tensor,
-    accepted_tokens: Tensor,
-    num_accepted: Tensor,
-    past_lens: Tensor,
-    next_chunk_tokens: Tensor | None = None,
-    *,
-    num_contexts: int = 0,
-) -> _Call:
-    step = PackedStep(
-        past_tokens, past_hidden, slots, input_ids, hidden, seq_lens, num_accepted, num_contexts
-    )
-    step.check()
-    checks.dimensions("accepted_tokens", accepted_tokens, "B", "K + 1")
-    width = max(accepted_tokens.shape[1], 1)
-    checks.ids("accepted_tokens", accepted_tokens, (step.requests, width), "to match slots")
-    checks.ids("past_lens", past_lens, slots.shape, "to match slots")
-    packed_batch.check_next_chunk_tokens(next_chunk_tokens, num_contexts, step.requests)
-    checks.same_device(
-        "hidden",
-        hidden,
-        accepted_tokens=accepted_tokens,
-        past_lens=past_lens,
-        next_chunk_tokens=next_chunk_tokens,
-    )
-    generations = step.requests - num_contexts
-    context_rows = hidden.shape[0] - generations * width
-    if context_rows < 0 or (context_rows > 0 and num_contexts == 0):
-        raise ValueError(
-            f"hidden must have {width} rows for each of {generations} generation requests, after "
-            f"those of {num_contexts} context requests, got {hidden.shape[0]}"
+    def fake(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        rows = self.context_rows + (self.requests - self.num_contexts) * self.window
+        return (
+            self.input_ids.new_empty(rows),
+            self.hidden.new_empty(rows, self.hidden.shape[1]),
+            self.past_lens.new_empty(rows),
+            self.seq_lens.new_empty(self.requests),
         )
-    checks.within_limit(window_rows=generations * step.window)
-    return _Call(step, accepted_tokens, past_lens, next_chunk_tokens, context_rows)
 
+    def reference(self) -> tuple[Tensor, ...]:
+        live_contexts, contexts = self._context_part()
+        live_generations, generations = self._generation_part()
+        live = torch.cat([live_contexts, live_generations])
+        ids, hidden, positions, last_rows = map(torch.cat, zip(contexts, generations, strict=True))
+        filled = (
+            ids.clamp(min=0).where(live, 0),
+            hidden.where(live[:, None], 0),
+            positions.clamp(min=MASKED).where(live, MASKED),
+            last_rows,
+        )
+        return registry.filled(self.fake(), filled)
 
-def _fake(call: _Call) -> tuple[Tensor, ...]:
-    step = call.step
-    rows = call.context_rows + (step.requests - step.contexts) * step.window
-    return (
-        step.input_ids.new_empty(rows),
-        step.hidden.new_empty(rows, step.hidden.shape[1]),
-        call.past_lens.new_empty(rows),
-        step.seq_lens.new_empty(step.requests),
-    )
+    def _context_part(self) -> tuple[Tensor, DrafterInputs]:
+        """Which rows are live, and the results as if they all were."""
+        contexts = slice(self.num_contexts)
+        offsets = packed_batch.reference_offsets(self.seq_lens[contexts])
+        starts, ends = offsets[:-1], offsets[1:]
+        live = self.has_slot()[contexts] & (ends <= self.context_rows)
+        final = self.accepted_tokens[contexts, 0]
+        if self.next_chunk_tokens is not None:
+            following = self.next_chunk_tokens[contexts]
+            final = torch.where(following >= 0, following, final)
 
+        rows = torch.arange(self.context_rows, device=offsets.device)
+        owners = torch.searchsorted(ends, rows, right=True)
+        ids = torch.where(
+            rows + 1 < take(ends, owners), take(self.input_ids, rows + 1), take(final, owners)
+        )
+        positions = take(self.past_lens[contexts] - starts, owners) + rows
+        last_rows = torch.where(live & (ends > starts), ends - 1, MASKED)
+        inputs = DrafterInputs(ids, self.hidden[: self.context_rows], positions, last_rows)
+        return take(live, owners) & (owners < self.num_contexts), inputs
 
-def _context_part(call: _Call) -> tuple[Tensor, DrafterInputs]:
-    """Which rows are live, and the results as if they all were."""
-    step, contexts = call.step, slice(call.step.contexts)
-    offsets = packed_batch.reference_offsets(step.seq_lens[contexts])
-    starts, ends = offsets[:-1], offsets[1:]
-    live = step.has_slot()[contexts] & (ends <= call.context_rows)
-    final = call.accepted[contexts, 0]
-    if call.next_chunk_tokens is not None:
-        following = call.next_chunk_tokens[contexts]
-        final = torch.where(following >= 0, following, final)
+    def _generation_part(self) -> tuple[Tensor, DrafterInputs]:
+        rest = slice(self.num_contexts, None)
+        counts, slots = self.num_accepted[rest, None].long(), self.slots[rest]
+        live = (
+            self.has_slot()[rest]
+            & ((counts >= 1) & (counts <= self.accepted_tokens.shape[1]))[:, 0]
+        )
+        newest = self.accepted_tokens[rest].gather(1, (counts - 1).where(live[:, None], 0))
+        ids = torch.cat([take(self.past_tokens, slots), newest], 1)[:, 1:]
+        positions = (
+            self.past_lens[rest, None] + counts + torch.arange(-self.window, 0, device=ids.device)
+        )
+        ends = self.context_rows + self.window * torch.arange(1, len(slots) + 1, device=ids.device)
+        last_rows = torch.where(live & (self.window > 0), ends - 1, MASKED)
+        hidden = take(self.past_hidden, slots).flatten(0, 1)
+        inputs = DrafterInputs(ids.flatten(), hidden, positions.flatten(), last_rows)
+        return live[:, None].expand(-1, self.window).flatten(), inputs
 
-    rows = torch.arange(call.context_rows, device=offsets.device)
-    owners = torch.searchsorted(ends, rows, right=True)
-    ids = torch.where(
-        rows + 1 < take(ends, owners), take(step.input_ids, rows + 1), take(final, owners)
-    )
-    positions = take(call.past_lens[contexts] - starts, owners) + rows
-    last_rows = torch.where(live & (ends > starts), ends - 1, MASKED)
-    inputs = DrafterInputs(ids, step.hidden[: call.context_rows], positions, last_rows)
-    return take(live, owners) & (owners < step.contexts), inputs
-
-
-def _generation_part(call: _Call) -> tuple[Tensor, DrafterInputs]:
-    step, rest = call.step, slice(call.step.contexts, None)
-    counts, slots = step.num_accepted[rest, None].long(), step.slots[rest]
-    live = step.has_slot()[rest] & ((counts >= 1) & (counts <= call.accepted.shape[1]))[:, 0]
-    newest = call.accepted[rest].gather(1, (counts - 1).where(live[:, None], 0))
-    ids = torch.cat([take(step.past_tokens, slots), newest], 1)[:, 1:]
-    positions = (
-        call.past_lens[rest, None] + counts + torch.arange(-step.window, 0, device=ids.device)
-    )
-    ends = call.context_rows + step.window * torch.arange(1, len(slots) + 1, device=ids.device)
-    last_rows = torch.where(live & (step.window > 0), ends - 1, MASKED)
-    hidden = take(step.past_hidden, slots).flatten(0, 1)
-    inputs = DrafterInputs(ids.flatten(), hidden, positions.flatten(), last_rows)
-    return live[:, None].expand(-1, step.window).flatten(), inputs
-
-
-def _reference(call: _Call) -> tuple[Tensor, ...]:
-    live_contexts, contexts = _context_part(call)
-    live_generations, generations = _generation_part(call)
-    live = torch.cat([live_contexts, live_generations])
-    ids, hidden, positions, last_rows = map(torch.cat, zip(contexts, generations, strict=True))
-    filled = (
-        ids.clamp(min=0).where(live, 0),
-        hidden.where(live[:, None], 0),
-        positions.clamp(min=MASKED).where(live, MASKED),
-        last_rows,
-    )
-    return registry.filled(_fake(call), filled)
-
-
-def _kernel(call: _Call) -> tuple[Tensor, ...]:
-    step = call.step
-    ids, hidden, positions, last_rows = results = _fake(call)
-    if not step.requests:
+    def kernel(self) -> tuple[Tensor, ...]:
+        ids, hidden, positions, last_rows = results = self.fake()
+        if not self.requests:
+            return results
+        drafter = bindings.extension.DrafterInputs(
+            *map(bindings.ids, (self.accepted_tokens, self.past_lens, self.next_chunk_tokens, ids)),
+            hidden.data_ptr(),
+            bindings.ids(positions),
+            bindings.ids(last_rows),
+        )
+        with bindings.launching(hidden) as queue:
+            # Only context requests are found through the offsets.
+            offsets = (
+                packed_batch.row_offsets(queue, self.seq_lens[: self.num_contexts])
+                if self.num_contexts
+                else None
+            )
+            bindings.extension.prepare_drafter_inputs(
+                queue, self.native(offsets, self.num_accepted), drafter
+            )
         return results
-    drafter = bindings.extension.DrafterInputs(
-        *map(bindings.ids, (call.accepted, call.past_lens, call.next_chunk_tokens, ids)),
-        hidden.data_ptr(),
-        bindings.ids(positions),
-        bindings.ids(last_rows),
-    )
-    with bindings.launching(hidden) as queue:
-        # Only context requests are found through the offsets.
-        offsets = (
-            packed_batch.row_offsets(queue, step.seq_lens[: step.contexts])
-            if step.contexts
-            else None
-        )
-        bindings.extension.prepare_drafter_inputs(queue, step.native(offsets), drafter)
-    return results
-
-
-registry.register(
-    "prepare_drafter_inputs(Tensor past_tokens, Tensor past_hidden, Tensor slots, Tensor input_ids,"
-    " Tensor hidden, Tensor seq_lens, Tensor accepted_tokens, Tensor num_accepted,"
-    " Tensor past_lens, Tensor? next_chunk_tokens=None, *, SymInt num_contexts=0)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _checked,
-    fake=_fake,
-    reference=_reference,
-    kernel=_kernel,
-)

@@ -1,6 +1,7 @@
 """The final RMSNorm, the LM head and the argmax."""
 
 import math
+from dataclasses import KW_ONLY
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.projection import Linear
-from mtp_ops.ops.gemm.rms_norm import DEFAULT_STYLE, Norm
+from mtp_ops.ops.gemm.rms_norm import DEFAULT_STYLE, Eps, Norm, NormStyle
 from mtp_ops.ops.sampling import argmax
 from mtp_ops.runtime import bindings, checks, registry
 
@@ -37,10 +38,7 @@ def lm_head_argmax(
     Without ``norm_weight`` there is no norm. Logits are summed in fp32 and rounded to ``hidden``'s
     dtype before they are compared. The lowest id wins a tie, and the first NaN beats every number.
     """
-    _check_types(hidden, weight, norm_weight, eps, bias, norm_style)
-    return torch.ops.mtp.lm_head_argmax(
-        hidden, weight, norm_weight, bias, eps=eps, norm_style=norm_style
-    )
+    return _LmHeadArgmax.dispatch(hidden, weight, norm_weight, bias, eps=eps, norm_style=norm_style)
 
 
 def lm_head_outputs(
@@ -56,18 +54,10 @@ def lm_head_outputs(
     normed: bool = False,
 ) -> HeadOutputs:
     """:func:`lm_head_argmax`'s tokens, and from the same pass the results that are asked for."""
-    _check_types(hidden, weight, norm_weight, eps, bias, norm_style)
-    outputs = torch.ops.mtp.lm_head_outputs(
-        hidden,
-        weight,
-        norm_weight,
-        bias,
-        eps=eps,
-        norm_style=norm_style,
-        values=checks.flag("values", values),
-        logits=checks.flag("logits", logits),
-        normed=checks.flag("normed", normed),
-    )
+    outputs = _LmHeadOutputs.dispatch(
+        hidden, weight, norm_weight, bias,
+        eps=eps, norm_style=norm_style, values=values, logits=logits, normed=normed,
+    )  # fmt: skip
     return HeadOutputs(
         outputs[0],
         outputs[1] if values else None,
@@ -76,63 +66,38 @@ def lm_head_outputs(
     )
 
 
-def _check_types(
-    hidden: object, weight: object, norm_weight: object, eps: object, bias: object, style: object
-) -> None:
-    checks.tensors(hidden=hidden, weight=weight)
-    checks.optional_tensors(norm_weight=norm_weight, bias=bias)
-    checks.number("eps", eps)
-    rms_norm.check_style("norm_style", style)
-
-
 class HeadCall(NamedTuple):
+    """Describes a head and the results that are wanted beside its tokens. Screens use it too."""
+
     norm: Norm
     linear: Linear
-    values: bool
-    logits: bool
-    normed: bool
+    values: bool = False
+    logits: bool = False
+    normed: bool = False
+
+    def checked(self) -> "HeadCall":
+        hidden, weight = self.norm.input, self.linear.weight
+        self.norm.check("hidden", "norm_weight")
+        self.linear.check(hidden.dtype, hidden.shape[-1], "hidden")
+        if weight.shape[0] == 0:
+            raise ValueError(f"weight must have at least one row, got shape {list(weight.shape)}")
+        if self.normed and self.norm.weight is None:
+            raise ValueError("normed=True needs a norm_weight, got None")
+        checks.within_limit(tokens=math.prod(hidden.shape[:-1]))
+        return self
 
 
-def checked_call(
-    hidden: Tensor,
-    weight: Tensor,
-    norm_weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    eps: float = 1e-6,
-    norm_style: str = DEFAULT_STYLE,
-    round_before_bias: bool = False,
-    values: bool = False,
-    logits: bool = False,
-    normed: bool = False,
-) -> HeadCall:
-    norm = Norm(hidden, norm_weight, eps, norm_style)
-    linear = Linear(weight, bias, round_before_bias)
-    norm.check("hidden", "norm", "eps")
-    linear.check(hidden.dtype, hidden.shape[-1], "hidden")
-    if weight.shape[0] == 0:
-        raise ValueError(f"weight must have at least one row, got shape {list(weight.shape)}")
-    if normed and norm_weight is None:
-        raise ValueError("normed=True needs a norm_weight, got None")
-    checks.within_limit(tokens=math.prod(hidden.shape[:-1]))
-    checks.same_device("hidden", hidden, weight=weight, norm_weight=norm_weight, bias=bias)
-    return HeadCall(norm, linear, values, logits, normed)
-
-
-def shaped(call: HeadCall, flat: HeadOutputs) -> tuple[Tensor, ...]:
+def shaped(call: HeadCall, flat: HeadOutputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The op's results from ``[tokens, ...]`` ones. Those not asked for have no elements."""
     hidden = call.norm.input
     wanted = (True, call.values, call.logits, call.normed)
-    return tuple(
+    tokens, values, logits, normed = (
         result.contiguous().view((*hidden.shape[:-1], *result.shape[1:]))
         if want and result is not None
         else hidden.new_empty(0)
         for want, result in zip(wanted, flat, strict=True)
     )
-
-
-def _tokens(call: HeadCall, flat: HeadOutputs) -> Tensor:
-    return flat.tokens.view(call.norm.input.shape[:-1])
+    return tokens, values, logits, normed
 
 
 def allocate(call: HeadCall, *, logits: bool) -> HeadOutputs:
@@ -146,10 +111,6 @@ def allocate(call: HeadCall, *, logits: bool) -> HeadOutputs:
     )
 
 
-def _fake(call: HeadCall) -> HeadOutputs:
-    return allocate(call, logits=call.logits)
-
-
 def reference(call: HeadCall) -> HeadOutputs:
     normed = call.norm.reference()
     logits = call.linear.matmul(normed)
@@ -161,7 +122,7 @@ def kernel(call: HeadCall) -> HeadOutputs:
     hidden = call.norm.input
     count = math.prod(hidden.shape[:-1])
     if count == 0:
-        return _fake(call)
+        return allocate(call, logits=call.logits)
     linear = call.linear.with_contiguous_bias()
     with bindings.launching(hidden) as queue:
         plan = planning.for_head(bindings.device_of(hidden), count, linear.weight)
@@ -190,22 +151,54 @@ def kernel(call: HeadCall) -> HeadOutputs:
         return outputs
 
 
-_ARGUMENTS = (
-    "Tensor hidden, Tensor weight, Tensor? norm_weight=None, Tensor? bias=None, *,"
-    f" float eps=1e-6, str norm_style='{DEFAULT_STYLE}', bool round_before_bias=False"
-)
-registry.register(
-    f"lm_head_argmax({_ARGUMENTS}) -> Tensor",
-    checked_call,
-    fake=lambda call: _tokens(call, _fake(call)),
-    reference=lambda call: _tokens(call, reference(call)),
-    kernel=lambda call: _tokens(call, kernel(call)),
-)
-registry.register(
-    f"lm_head_outputs({_ARGUMENTS}, bool values=False, bool logits=False, bool normed=False)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    checked_call,
-    fake=lambda call: shaped(call, _fake(call)),
-    reference=lambda call: shaped(call, reference(call)),
-    kernel=lambda call: shaped(call, kernel(call)),
-)
+class _Head(registry.Op):
+    """Declares the arguments that the two ops share."""
+
+    hidden: Tensor
+    weight: Tensor
+    norm_weight: Tensor | None = None
+    bias: Tensor | None = None
+    _: KW_ONLY
+    eps: Eps = 1e-6
+    norm_style: NormStyle = DEFAULT_STYLE
+    round_before_bias: bool = False
+
+    def _head(self, *wanted: bool) -> HeadCall:
+        norm = Norm(self.hidden, self.norm_weight, self.eps, self.norm_style)
+        linear = Linear(self.weight, self.bias, self.round_before_bias)
+        return HeadCall(norm, linear, *wanted).checked()
+
+
+@registry.register("lm_head_argmax")
+class _LmHeadArgmax(_Head):
+    def check(self) -> None:
+        self.head = self._head()
+
+    def fake(self) -> Tensor:
+        return self.hidden.new_empty(self.hidden.shape[:-1], dtype=torch.int64)
+
+    def reference(self) -> Tensor:
+        return reference(self.head).tokens.view(self.hidden.shape[:-1])
+
+    def kernel(self) -> Tensor:
+        return kernel(self.head).tokens.view(self.hidden.shape[:-1])
+
+
+@registry.register("lm_head_outputs")
+class _LmHeadOutputs(_Head):
+    _: KW_ONLY
+    values: bool = False
+    logits: bool = False
+    normed: bool = False
+
+    def check(self) -> None:
+        self.head = self._head(self.values, self.logits, self.normed)
+
+    def fake(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return shaped(self.head, allocate(self.head, logits=self.logits))
+
+    def reference(self) -> tuple[Tensor, ...]:
+        return shaped(self.head, reference(self.head))
+
+    def kernel(self) -> tuple[Tensor, ...]:
+        return shaped(self.head, kernel(self.head))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,9 +30,20 @@ def flatten_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def check_style(name: str, style: object) -> None:
+def check_style(name: str, style: object) -> str:
     if not isinstance(style, str) or style not in STYLES:
         raise ValueError(f"{name} must be one of {', '.join(STYLES)}, got {style!r}")
+    return style
+
+
+def check_eps(name: str, value: object) -> float:
+    if not (eps := checks.number(name, value)) >= 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return eps
+
+
+NormStyle = Annotated[str, check_style]
+Eps = Annotated[float, check_eps]
 
 
 class Norm(NamedTuple):
@@ -48,15 +59,11 @@ class Norm(NamedTuple):
     ids: Tensor | None = None
     gate: Tensor | None = None
 
-    def check(self, input_name: str, norm_name: str, eps_name: str) -> None:
+    def check(self, input_name: str, weight_name: str) -> None:
         checks.rows(input_name, self.input)
-        check_style(f"{norm_name}_style", self.style)
-        if not self.eps >= 0:
-            raise ValueError(f"{eps_name} must not be negative, got {self.eps}")
         if self.weight is not None:
-            name = f"{norm_name}_weight"
-            checks.dtype_in(name, self.weight, (self.input.dtype, torch.float32))
-            checks.shape(name, self.weight, self.input.shape[-1:], f"to match {input_name}")
+            checks.dtype_in(weight_name, self.weight, (self.input.dtype, torch.float32))
+            checks.shape(weight_name, self.weight, self.input.shape[-1:], f"to match {input_name}")
 
     def reference(self) -> Tensor:
         """``[tokens, width]``."""

@@ -1,6 +1,7 @@
 """Rejection sampling from logits: the tokens follow the target's distribution for any drafter."""
 
-from typing import NamedTuple
+from dataclasses import KW_ONLY
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from mtp_ops.ops.sampling import packed_batch, sampling_settings
 from mtp_ops.ops.sampling.packed_batch import Accepted, DraftBatch
 from mtp_ops.ops.sampling.sampling_settings import Filters, FloatSetting, IntSetting
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Ids, Values
 
 
 def accept_drafts_sampled(
@@ -34,120 +36,96 @@ def accept_drafts_sampled(
     K draws the last token. Without them they are drawn from ``generator``, which does not compile.
     """
     checks.tensors(logits=logits, draft_tokens=draft_tokens)
-    checks.optional_tensors(draft_probs=draft_probs, uniforms=uniforms)
+    checks.dimensions("draft_tokens", draft_tokens, "G", "K")
     contexts = checks.integer("num_contexts", num_contexts)
     filters = Filters.of(logits, temperature, top_k, top_p)
-    checks.dimensions("draft_tokens", draft_tokens, "G", "K")
     shape = (contexts + draft_tokens.shape[0], draft_tokens.shape[1] + 1)
-    return torch.ops.mtp.accept_drafts_sampled(
-        logits,
-        draft_tokens,
-        sampling_settings.given_or_drawn(uniforms, generator, shape, logits.device),
-        draft_probs,
-        filters.temperatures,
-        filters.top_ks,
-        filters.top_ps,
-        temperature=filters.temperature,
-        top_k=filters.top_k,
-        top_p=filters.top_p,
+    uniforms = sampling_settings.given_or_drawn(uniforms, generator, shape, logits.device)
+    return _AcceptDraftsSampled.dispatch(
+        logits, draft_tokens, uniforms, draft_probs,
+        filters.temperatures, filters.top_ks, filters.top_ps,
+        temperature=filters.temperature, top_k=filters.top_k, top_p=filters.top_p,
         num_contexts=contexts,
-    )
+    )  # fmt: skip
 
 
-class _Call(NamedTuple):
-    logits: Tensor
-    batch: DraftBatch
-    uniforms: Tensor
-    draft_probs: Tensor | None
-    filters: Filters
+@registry.register("accept_drafts_sampled")
+class _AcceptDraftsSampled(registry.Op):
+    logits: Annotated[Tensor, Values("rows", "V")]
+    draft_tokens: Annotated[Tensor, Ids("G", "K")]
+    uniforms: Annotated[Tensor, Values()]
+    draft_probs: Annotated[Tensor | None, Values("G", "K", "V")] = None
+    temperatures: Tensor | None = None
+    top_ks: Tensor | None = None
+    top_ps: Tensor | None = None
+    _: KW_ONLY
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    num_contexts: int = 0
 
-    def draft_rows(self) -> Tensor | None:
-        """fp32 ``[G * K, V]``. Rounded to 16 bits, a row no longer sums to 1 as its draws did."""
+    def check(self) -> None:
+        checks.logits(self.logits)
+        self.batch = DraftBatch.checked("logits", self.logits, self.draft_tokens, self.num_contexts)
+        shape = (self.batch.requests, self.batch.width)
+        checks.shape("uniforms", self.uniforms, shape, "to be [B, K + 1]")
+        self.filters = Filters(
+            self.temperatures, self.top_ks, self.top_ps, self.temperature, self.top_k, self.top_p
+        ).checked(self.logits, self.batch.requests)
+
+    def fake(self) -> Accepted:
+        return self.batch.allocate()
+
+    def _draft_rows(self) -> Tensor | None:
+        """Returns ``draft_probs`` as fp32 ``[G * K, V]``."""
         if self.draft_probs is None:
             return None
         rows = self.draft_probs.flatten(0, 1)
         if rows.dtype == torch.float32:
             return rows
+        # Rounded to 16 bits, a row no longer sums to 1 as it did when the draft was drawn.
         return rows / rows.sum(1, keepdim=True, dtype=torch.float32)
 
+    def reference(self) -> Accepted:
+        batch = self.batch
+        requests = torch.arange(batch.requests, device=self.logits.device)
+        owners = batch.per_row(requests[:, None].expand(-1, batch.width))
+        target = self.filters.probabilities(self.logits, owners)
+        uniforms = self.uniforms.double().nan_to_num(0.0).clamp(0, 1)
+        draft = batch.per_row(batch.draft_grid())[:, None]
+        column = draft.clamp(0, target.shape[1] - 1)
+        is_token = column == draft
+        proposal = torch.zeros_like(target)
+        if (draft_rows := self._draft_rows()) is None:
+            proposal.scatter_(1, column, 1.0)
+        else:
+            judging = proposal[batch.contexts :].unflatten(0, (batch.drafts.shape[0], batch.width))
+            judging[:, :-1] = draft_rows.where(draft_rows > 0, 0.0).view(judging[:, :-1].shape)
+        bar = batch.per_row(uniforms)[:, None] * proposal.gather(1, column)
+        passed = batch.leading(batch.grid((is_token & (bar < target.gather(1, column)))[:, 0]))
 
-def _checked(
-    logits: Tensor,
-    draft_tokens: Tensor,
-    uniforms: Tensor,
-    draft_probs: Tensor | None = None,
-    temperatures: Tensor | None = None,
-    top_ks: Tensor | None = None,
-    top_ps: Tensor | None = None,
-    *,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    num_contexts: int = 0,
-) -> _Call:
-    packed_batch.check_logits(logits)
-    batch = DraftBatch.checked("logits", logits, draft_tokens, num_contexts)
-    checks.dtype_in("uniforms", uniforms, checks.VALUE_DTYPES)
-    checks.shape("uniforms", uniforms, (batch.requests, batch.width), "to be [B, K + 1]")
-    if draft_probs is not None:
-        checks.dtype_in("draft_probs", draft_probs, checks.VALUE_DTYPES)
-        shape = (*draft_tokens.shape, logits.shape[1])
-        checks.shape("draft_probs", draft_probs, shape, "to match draft_tokens and logits")
-    checks.same_device("logits", logits, uniforms=uniforms, draft_probs=draft_probs)
-    filters = Filters(temperatures, top_ks, top_ps, temperature, top_k, top_p)
-    return _Call(logits, batch, uniforms, draft_probs, filters.checked(logits, batch.requests))
+        rows = batch.grid(torch.arange(len(target), device=target.device))
+        row = rows.gather(1, passed[:, None])[:, 0]
+        residual = (target[row] - proposal[row].where(is_token[row], 0.0)).clamp(min=0)
+        # Rounding can reject a draft where nothing is left over.
+        weights = residual.where(residual.sum(1, keepdim=True) > 0, target[row])
+        running = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
+        reached = (weights > 0) & (running[:, :-1] <= uniforms[:, -1:] * running[:, -1:])
+        columns = torch.arange(target.shape[1], device=target.device)
+        return batch.results(passed, (columns * reached).amax(1))
 
-
-def _reference(call: _Call) -> Accepted:
-    batch = call.batch
-    requests = torch.arange(batch.requests, device=call.logits.device)
-    owners = batch.per_row(requests[:, None].expand(-1, batch.width))
-    target = call.filters.probabilities(call.logits, owners)
-    uniforms = call.uniforms.double().nan_to_num(0.0).clamp(0, 1)
-    draft = batch.per_row(batch.draft_grid())[:, None]
-    column = draft.clamp(0, target.shape[1] - 1)
-    is_token = column == draft
-    proposal = torch.zeros_like(target)
-    if (draft_rows := call.draft_rows()) is None:
-        proposal.scatter_(1, column, 1.0)
-    else:
-        judging = proposal[batch.contexts :].unflatten(0, (batch.drafts.shape[0], batch.width))
-        judging[:, :-1] = draft_rows.where(draft_rows > 0, 0.0).view(judging[:, :-1].shape)
-    bar = batch.per_row(uniforms)[:, None] * proposal.gather(1, column)
-    passed = batch.leading(batch.grid((is_token & (bar < target.gather(1, column)))[:, 0]))
-
-    rows = batch.grid(torch.arange(len(target), device=target.device))
-    row = rows.gather(1, passed[:, None])[:, 0]
-    residual = (target[row] - proposal[row].where(is_token[row], 0.0)).clamp(min=0)
-    # Rounding can reject a draft where nothing is left over.
-    weights = residual.where(residual.sum(1, keepdim=True) > 0, target[row])
-    running = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
-    reached = (weights > 0) & (running[:, :-1] <= uniforms[:, -1:] * running[:, -1:])
-    columns = torch.arange(target.shape[1], device=target.device)
-    return batch.results(passed, (columns * reached).amax(1))
-
-
-def _kernel(call: _Call) -> Accepted:
-    batch, logits = call.batch, call.logits
-    results = batch.allocate()
-    if not batch.requests:
-        return results
-    draft_rows, filters = call.draft_rows(), call.filters.dense()
-    sampling, scratch = filters.native(call.uniforms, draft_rows), packed_batch.span_scratch(logits)
-    with bindings.launching(logits) as queue:
-        bindings.extension.accept_drafts_sampled(
-            queue, bindings.values(logits), batch.native(results), sampling, scratch.data_ptr()
+    def kernel(self) -> Accepted:
+        batch, logits = self.batch, self.logits
+        results = batch.allocate()
+        if not batch.requests:
+            return results
+        draft_rows, filters = self._draft_rows(), self.filters.dense()
+        sampling, scratch = (
+            filters.native(self.uniforms, draft_rows),
+            packed_batch.span_scratch(logits),
         )
-    return results
-
-
-registry.register(
-    "accept_drafts_sampled(Tensor logits, Tensor draft_tokens, Tensor uniforms,"
-    " Tensor? draft_probs=None, Tensor? temperatures=None, Tensor? top_ks=None,"
-    " Tensor? top_ps=None, *, float temperature=1.0, SymInt top_k=0, float top_p=1.0,"
-    " SymInt num_contexts=0) -> (Tensor, Tensor)",
-    _checked,
-    fake=lambda call: call.batch.allocate(),
-    reference=_reference,
-    kernel=_kernel,
-)
+        with bindings.launching(logits) as queue:
+            bindings.extension.accept_drafts_sampled(
+                queue, bindings.values(logits), batch.native(results), sampling, scratch.data_ptr()
+            )
+        return results

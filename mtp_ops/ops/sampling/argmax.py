@@ -20,8 +20,7 @@ def argmax(logits: Tensor) -> Tensor:
 
     The lowest index wins a tie, and the first NaN beats every number.
     """
-    checks.tensors(logits=logits)
-    return torch.ops.mtp.argmax(logits)
+    return _Argmax.dispatch(logits)
 
 
 def launch(queue: Any, logits: Tensor, tokens: Tensor, values: Tensor | None) -> None:
@@ -43,27 +42,22 @@ def launch(queue: Any, logits: Tensor, tokens: Tensor, values: Tensor | None) ->
     )
 
 
-def _checked(logits: Tensor) -> Tensor:
-    checks.logits(logits)
-    return logits
+@registry.register("argmax")
+class _Argmax(registry.Op):
+    logits: Tensor
 
+    def check(self) -> None:
+        checks.logits(self.logits)
 
-def _fake(logits: Tensor) -> Tensor:
-    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+    def fake(self) -> Tensor:
+        return self.logits.new_empty(self.logits.shape[:-1], dtype=torch.int64)
 
+    def reference(self) -> Tensor:
+        return torch.argmax(self.logits, dim=-1, out=self.fake())
 
-def _reference(logits: Tensor) -> Tensor:
-    return torch.argmax(logits, dim=-1, out=_fake(logits))
-
-
-def _kernel(logits: Tensor) -> Tensor:
-    tokens = _fake(logits)
-    if tokens.numel():
-        with bindings.launching(logits) as queue:
-            launch(queue, flatten_rows(logits), tokens, None)
-    return tokens
-
-
-registry.register(
-    "argmax(Tensor logits) -> Tensor", _checked, fake=_fake, reference=_reference, kernel=_kernel
-)
+    def kernel(self) -> Tensor:
+        tokens = self.fake()
+        if tokens.numel():
+            with bindings.launching(self.logits) as queue:
+                launch(queue, flatten_rows(self.logits), tokens, None)
+        return tokens

@@ -13,11 +13,6 @@ NO_TOKEN = -1
 Accepted = tuple[Tensor, Tensor]
 
 
-def check_logits(logits: Tensor) -> None:
-    checks.dimensions("logits", logits, "rows", "V")
-    checks.logits(logits)
-
-
 def check_contexts(contexts: int, requests: int) -> None:
     if not 0 <= contexts <= requests:
         raise ValueError(f"num_contexts must be from 0 to the {requests} requests, got {contexts}")
@@ -63,10 +58,6 @@ class DraftBatch(NamedTuple):
     @classmethod
     def checked(cls, name: str, per_row: Tensor, drafts: Tensor, contexts: int) -> "DraftBatch":
         """``per_row`` must have a row for each context, and K + 1 for each row of ``drafts``."""
-        checks.dtype_in("draft_tokens", drafts, checks.ID_DTYPES)
-        checks.dimensions("draft_tokens", drafts, "G", "K")
-        checks.integer("num_contexts", contexts)
-        checks.same_device(name, per_row, draft_tokens=drafts)
         generations, depth = drafts.shape
         if isinstance(depth, int) and depth > MAX_DRAFTS:
             raise ValueError(f"draft_tokens must have at most {MAX_DRAFTS} columns, got {depth}")

@@ -2,20 +2,26 @@
 
 import functools
 import math
-from typing import NamedTuple
+from dataclasses import KW_ONLY
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from mtp_ops.ops.gemm.rms_norm import flatten_rows
 from mtp_ops.ops.sampling import packed_batch, sampling_settings
-from mtp_ops.ops.sampling.sampling_settings import Filters, FloatSetting, IntSetting
+from mtp_ops.ops.sampling.sampling_settings import (
+    Filters,
+    FloatSetting,
+    IntSetting,
+    check_not_negative,
+)
 from mtp_ops.runtime import bindings, checks, registry
 
 COLDEST = 1e-6  # kColdest in csrc/sampling/sample_targets.cu
 
-check_alpha = functools.partial(sampling_settings.check_not_negative, "alpha")
-check_threshold = functools.partial(sampling_settings.check_not_negative, "threshold")
+check_alpha = functools.partial(check_not_negative, "alpha")
+check_threshold = functools.partial(check_not_negative, "threshold")
 
 
 def sample_targets(
@@ -49,25 +55,11 @@ def sample_targets(
     uniforms = sampling_settings.given_or_drawn(
         uniforms, generator, logits.shape[:-1], logits.device
     )
-    return torch.ops.mtp.sample_targets(
+    return _SampleTargets.dispatch(
         logits, uniforms, filters.temperatures, filters.top_ks, filters.top_ps, alphas, thresholds,
         temperature=filters.temperature, top_k=filters.top_k, top_p=filters.top_p,
         alpha=alpha, threshold=threshold,
     )  # fmt: skip
-
-
-class _Call(NamedTuple):
-    logits: Tensor
-    uniforms: Tensor
-    filters: Filters
-    alphas: Tensor | None
-    thresholds: Tensor | None
-    alpha: float
-    threshold: float
-
-    @property
-    def request_rows(self) -> int:
-        return math.prod(self.uniforms.shape[1:])
 
 
 def _requests(logits: Tensor) -> int:
@@ -85,73 +77,63 @@ def _check_draws(
     sampling_settings.check_settings(logits, _requests(logits), alpha=alphas, threshold=thresholds)
 
 
-def _checked(
-    logits: Tensor,
-    uniforms: Tensor,
-    temperatures: Tensor | None = None,
-    top_ks: Tensor | None = None,
-    top_ps: Tensor | None = None,
-    alphas: Tensor | None = None,
-    thresholds: Tensor | None = None,
-    *,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    alpha: float = 1.0,
-    threshold: float = 0.0,
-) -> _Call:
-    _check_draws(logits, uniforms, alphas, thresholds)
-    filters = Filters(temperatures, top_ks, top_ps, temperature, top_k, top_p)
-    return _Call(
-        logits, uniforms, filters.checked(logits, _requests(logits)), alphas, thresholds,
-        check_alpha(alpha), check_threshold(threshold),
-    )  # fmt: skip
+@registry.register("sample_targets")
+class _SampleTargets(registry.Op):
+    logits: Tensor
+    uniforms: Tensor
+    temperatures: Tensor | None = None
+    top_ks: Tensor | None = None
+    top_ps: Tensor | None = None
+    alphas: Tensor | None = None
+    thresholds: Tensor | None = None
+    _: KW_ONLY
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    alpha: Annotated[float, check_not_negative] = 1.0
+    threshold: Annotated[float, check_not_negative] = 0.0
 
+    def check(self) -> None:
+        _check_draws(self.logits, self.uniforms, self.alphas, self.thresholds)
+        self.filters = Filters(
+            self.temperatures, self.top_ks, self.top_ps, self.temperature, self.top_k, self.top_p
+        ).checked(self.logits, _requests(self.logits))
 
-def _fake(call: _Call) -> Tensor:
-    return call.logits.new_empty(call.logits.shape[:-1], dtype=torch.int64)
+    @property
+    def request_rows(self) -> int:
+        return math.prod(self.uniforms.shape[1:])
 
+    def fake(self) -> Tensor:
+        return self.logits.new_empty(self.logits.shape[:-1], dtype=torch.int64)
 
-def _reference(call: _Call) -> Tensor:
-    logits = flatten_rows(call.logits)
-    owners = torch.arange(len(logits), device=logits.device) // max(call.request_rows, 1)
-    weights = call.filters.probabilities(logits, owners, COLDEST)
-    entropy = torch.special.entr(weights).sum(1, keepdim=True)
-    least = torch.minimum(
-        sampling_settings.column(call.thresholds, call.threshold, owners),
-        sampling_settings.column(call.alphas, call.alpha, owners) * (-entropy).exp(),
-    )
-    weights = weights.where(~(weights < least.minimum(weights.amax(1, keepdim=True))), 0.0)
-    running = weights.cumsum(1)
-    shares = call.uniforms.reshape(-1, 1).double().nan_to_num(0.0).clamp(0, 1)
-    reached = (weights > 0) & (running >= shares * running[:, -1:])
-    return reached.byte().argmax(1).view(call.uniforms.shape)
+    def reference(self) -> Tensor:
+        logits = flatten_rows(self.logits)
+        owners = torch.arange(len(logits), device=logits.device) // max(self.request_rows, 1)
+        weights = self.filters.probabilities(logits, owners, COLDEST)
+        entropy = torch.special.entr(weights).sum(1, keepdim=True)
+        least = torch.minimum(
+            sampling_settings.column(self.thresholds, self.threshold, owners),
+            sampling_settings.column(self.alphas, self.alpha, owners) * (-entropy).exp(),
+        )
+        weights = weights.where(~(weights < least.minimum(weights.amax(1, keepdim=True))), 0.0)
+        running = weights.cumsum(1)
+        shares = self.uniforms.reshape(-1, 1).double().nan_to_num(0.0).clamp(0, 1)
+        reached = (weights > 0) & (running >= shares * running[:, -1:])
+        return reached.byte().argmax(1).view(self.uniforms.shape)
 
-
-def _kernel(call: _Call) -> Tensor:
-    tokens = _fake(call)
-    if not tokens.numel():
+    def kernel(self) -> Tensor:
+        tokens = self.fake()
+        if not tokens.numel():
+            return tokens
+        logits, uniforms = flatten_rows(self.logits), self.uniforms.reshape(-1)
+        filters, scratch = self.filters.dense(), packed_batch.span_scratch(logits)
+        alphas, thresholds = map(sampling_settings.dense_floats, (self.alphas, self.thresholds))
+        typical = bindings.extension.Typical(
+            bindings.address(alphas), self.alpha, bindings.address(thresholds), self.threshold
+        )
+        with bindings.launching(logits) as queue:
+            bindings.extension.sample_targets(
+                queue, bindings.values(logits), filters.native(uniforms), typical,
+                self.request_rows, tokens.data_ptr(), scratch.data_ptr(),
+            )  # fmt: skip
         return tokens
-    logits, uniforms = flatten_rows(call.logits), call.uniforms.reshape(-1)
-    filters, scratch = call.filters.dense(), packed_batch.span_scratch(logits)
-    alphas, thresholds = map(sampling_settings.dense_floats, (call.alphas, call.thresholds))
-    typical = bindings.extension.Typical(
-        bindings.address(alphas), call.alpha, bindings.address(thresholds), call.threshold
-    )
-    with bindings.launching(logits) as queue:
-        bindings.extension.sample_targets(
-            queue, bindings.values(logits), filters.native(uniforms), typical, call.request_rows,
-            tokens.data_ptr(), scratch.data_ptr(),
-        )  # fmt: skip
-    return tokens
-
-
-registry.register(
-    "sample_targets(Tensor logits, Tensor uniforms, Tensor? temperatures=None, Tensor? top_ks=None,"
-    " Tensor? top_ps=None, Tensor? alphas=None, Tensor? thresholds=None, *, float temperature=1.0,"
-    " SymInt top_k=0, float top_p=1.0, float alpha=1.0, float threshold=0.0) -> Tensor",
-    _checked,
-    fake=_fake,
-    reference=_reference,
-    kernel=_kernel,
-)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mtp_ops.ops.gemm import lm_head_argmax as head
 from mtp_ops.ops.gemm import rms_norm
+from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.screening import screen_store, screened_argmax
 from mtp_ops.ops.screening.screen_copy import LowBitCopy
 from mtp_ops.runtime import checks
@@ -44,8 +45,8 @@ class ScreenedHead:
         checks.dimensions("weight", weight, "vocabulary", "width")
         checks.dtype_in("weight", weight, checks.VALUE_DTYPES)
         self._tensors = weight, norm_weight, bias
-        self._bits, self._eps, self._norm_style = int(bits), checks.number("eps", eps), norm_style
-        self._call()  # checks the tensors against each other
+        self._bits, self._eps = int(bits), rms_norm.check_eps("eps", eps)
+        self._norm_style = rms_norm.check_style("norm_style", norm_style)
         self._copy()
 
     def argmax(self, hidden: Tensor) -> Tensor:
@@ -88,14 +89,14 @@ class ScreenedHead:
         """With the weight's own rows for hidden states."""
         weight, norm_weight, bias = self._tensors
         checks.same_device("weight", weight, norm_weight=norm_weight, bias=bias)
-        rms_norm.Norm(weight, norm_weight, self._eps, self._norm_style).check(
-            "weight", "norm", "eps"
-        )
-        return head.checked_call(weight, *self._tensors, eps=self._eps, norm_style=self._norm_style)
+        norm = rms_norm.Norm(weight, norm_weight, self._eps, self._norm_style)
+        norm.check("weight", "norm_weight")
+        return head.HeadCall(norm, Linear(weight, bias)).checked()
 
     def _copy(self) -> LowBitCopy | None:
+        call = self._call()
         screen_store.watch(self._tensors[0])
-        return screened_argmax.copy_for(self._call(), self._bits)
+        return screened_argmax.copy_for(call, self._bits)
 
 
 def refresh_screens() -> None:

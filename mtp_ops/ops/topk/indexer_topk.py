@@ -1,7 +1,8 @@
 """The cached positions that a sparse-attention indexer keeps, for each token of a decode step."""
 
 import math
-from typing import NamedTuple
+from dataclasses import KW_ONLY
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from mtp_ops.ops.topk import selection
 from mtp_ops.ops.topk.selection import Lengths
 from mtp_ops.runtime import checks, registry
+from mtp_ops.runtime.signature import Integer, Values
 
 COMPRESS_RATIOS = (1, 4)
 
@@ -30,84 +32,54 @@ def indexer_topk(
     With ``deterministic``, the lower column wins a tie and the columns rise; otherwise neither
     is promised. ``hint`` ``[B, k]`` is the previous step's result, and can change only the time.
     """
-    checks.tensors(logits=logits, seq_lens=seq_lens)
-    checks.optional_tensors(hint=hint)
-    return torch.ops.mtp.indexer_topk(
-        logits,
-        seq_lens,
-        checks.integer("k", k, most=checks.MAX_SIZE),
-        hint,
-        next_n=checks.integer("next_n", next_n, least=1, most=checks.MAX_SIZE),
-        compress_ratio=checks.integer("compress_ratio", compress_ratio),
-        deterministic=checks.flag("deterministic", deterministic),
-    )
+    return _IndexerTopk.dispatch(
+        logits, seq_lens, k, hint,
+        next_n=next_n, compress_ratio=compress_ratio, deterministic=deterministic,
+    )  # fmt: skip
 
 
-class _Call(NamedTuple):
-    logits: Tensor
-    lengths: Lengths
-    k: int
-    hint: Tensor | None
-    deterministic: bool
+@registry.register("indexer_topk")
+class _IndexerTopk(registry.Op):
+    logits: Annotated[Tensor, Values("rows", "N")]
+    seq_lens: Tensor
+    k: Annotated[int, Integer(most=checks.MAX_SIZE)]
+    hint: Tensor | None = None
+    _: KW_ONLY
+    next_n: Annotated[int, Integer(least=1, most=checks.MAX_SIZE)] = 1
+    compress_ratio: Annotated[int, Integer(static=True)] = 1
+    deterministic: bool = False
 
+    def check(self) -> None:
+        (rows, columns), next_n = self.logits.shape, self.next_n
+        checks.within_limit(rows=rows, columns=columns)
+        if self.compress_ratio not in COMPRESS_RATIOS:
+            raise ValueError(f"compress_ratio must be 1 or 4, got {self.compress_ratio}")
+        if rows % next_n:
+            raise ValueError(
+                f"the {rows} rows of logits must be a multiple of next_n, got {next_n}"
+            )
+        requests = rows // next_n
+        checks.ids("seq_lens", self.seq_lens, (requests,), "for the rows of logits and next_n")
+        if self.hint is not None:
+            checks.ids("hint", self.hint, (requests, self.k), "for the requests and k")
 
-def _checked(
-    logits: Tensor,
-    seq_lens: Tensor,
-    k: int,
-    hint: Tensor | None = None,
-    *,
-    next_n: int = 1,
-    compress_ratio: int = 1,
-    deterministic: bool = False,
-) -> _Call:
-    checks.dtype_in("logits", logits, checks.VALUE_DTYPES)
-    checks.dimensions("logits", logits, "rows", "N")
-    rows, width = logits.shape
-    checks.within_limit(rows=rows, columns=width)
-    checks.integer("k", k, most=checks.MAX_SIZE)
-    checks.integer("next_n", next_n, least=1, most=checks.MAX_SIZE)
-    if compress_ratio not in COMPRESS_RATIOS:
-        raise ValueError(f"compress_ratio must be 1 or 4, got {compress_ratio}")
-    if rows % next_n:
-        raise ValueError(f"the {rows} rows of logits must be a multiple of next_n, got {next_n}")
-    requests = rows // next_n
-    checks.ids("seq_lens", seq_lens, (requests,), "for the rows of logits and next_n")
-    if hint is not None:
-        checks.ids("hint", hint, (requests, k), "for the requests and k")
-    checks.same_device("logits", logits, seq_lens=seq_lens, hint=hint)
-    return _Call(logits, Lengths(seq_lens, next_n, compress_ratio), k, hint, deterministic)
+    def fake(self) -> Tensor:
+        return self.logits.new_empty(self.logits.shape[0], self.k, dtype=torch.int32)
 
+    def reference(self) -> Tensor:
+        logits, ratio = self.logits, self.compress_ratio
+        later = torch.arange(self.next_n - 1, -1, -1, device=logits.device)
+        lengths = ((self.seq_lens.clamp(min=0)[:, None] - later) // ratio).reshape(-1, 1)
+        is_outside = torch.arange(logits.shape[1], device=logits.device) >= lengths
+        found = min(self.k, logits.shape[1])
+        columns = selection.best_columns(logits.masked_fill(is_outside, -math.inf), found)
+        result = self.fake().fill_(-1)
+        result[:, :found] = selection.rising(columns.where(columns < lengths, -1))
+        return result
 
-def _fake(call: _Call) -> Tensor:
-    return call.logits.new_empty(call.logits.shape[0], call.k, dtype=torch.int32)
-
-
-def _reference(call: _Call) -> Tensor:
-    logits, (seq_lens, next_n, ratio) = call.logits, call.lengths
-    assert seq_lens is not None
-    later = torch.arange(next_n - 1, -1, -1, device=logits.device)
-    lengths = ((seq_lens.clamp(min=0)[:, None] - later) // ratio).reshape(-1, 1)
-    is_outside = torch.arange(logits.shape[1], device=logits.device) >= lengths
-    found = min(call.k, logits.shape[1])
-    columns = selection.best_columns(logits.masked_fill(is_outside, -math.inf), found)
-    result = _fake(call).fill_(-1)
-    result[:, :found] = selection.rising(columns.where(columns < lengths, -1))
-    return result
-
-
-def _kernel(call: _Call) -> Tensor:
-    if not call.logits.numel() or not call.k:
-        return _fake(call).fill_(-1)
-    scores = selection.with_adjacent_columns(call.logits)
-    return selection.select(scores, call.k, call.lengths, call.hint, call.deterministic)
-
-
-registry.register(
-    "indexer_topk(Tensor logits, Tensor seq_lens, SymInt k, Tensor? hint=None, *, SymInt next_n=1,"
-    " int compress_ratio=1, bool deterministic=False) -> Tensor",
-    _checked,
-    fake=_fake,
-    reference=_reference,
-    kernel=_kernel,
-)
+    def kernel(self) -> Tensor:
+        if not self.logits.numel() or not self.k:
+            return self.fake().fill_(-1)
+        scores = selection.with_adjacent_columns(self.logits)
+        lengths = Lengths(self.seq_lens, self.next_n, self.compress_ratio)
+        return selection.select(scores, self.k, lengths, self.hint, self.deterministic)

@@ -24,15 +24,7 @@ class Pool(NamedTuple):
     scores: Tensor  # sums of log-probabilities from the root
 
 
-def check_pool(pool: Pool) -> None:
-    checks.dtype_in("pool_tokens", pool.tokens, checks.ID_DTYPES)
-    checks.dimensions("pool_tokens", pool.tokens, "B", "entries")
-    checks.ids("pool_parents", pool.parents, pool.tokens.shape, "to match pool_tokens")
-    checks.dtype_in("pool_scores", pool.scores, checks.VALUE_DTYPES)
-    checks.shape("pool_scores", pool.scores, pool.tokens.shape, "to match pool_tokens")
-    checks.same_device(
-        "pool_tokens", pool.tokens, pool_parents=pool.parents, pool_scores=pool.scores
-    )
+def check_pool_size(pool: Pool) -> None:
     check_size("entries in a pool", pool.tokens.shape[1], 0, MAX_POOL)
     checks.within_limit(requests=pool.tokens.shape[0])
 
@@ -49,9 +41,7 @@ def check_size(what: str, size: int, least: int, most: int) -> None:
         raise ValueError(f"the number of {what} must be from {least} to {most}, got {size}")
 
 
-def check_parents(parents: Tensor) -> None:
-    checks.dtype_in("parents", parents, checks.ID_DTYPES)
-    checks.dimensions("parents", parents, "B", "N")
+def check_tree_size(parents: Tensor) -> None:
     check_size("nodes in parents", parents.shape[1], 1, MAX_NODES)
     checks.within_limit(requests=parents.shape[0])
 

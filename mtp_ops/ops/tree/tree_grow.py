@@ -1,7 +1,7 @@
 """One level of a dynamic tree."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.ops.tree.tree_arguments import Pool
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Bits, Ids, Integer, Values
 
 
 class Growth(NamedTuple):
@@ -42,18 +43,12 @@ def tree_grow(
     ``frontier_mask`` holds the frontier's rows of a packed mask, in which the next frontier's nodes
     are numbered from ``level * k + 1``. Without it, the returned mask has no words.
     """
-    checks.tensors(
-        logprobs=logprobs, ids=ids, frontier_ids=frontier_ids, frontier_scores=frontier_scores
-    )
-    checks.optional_tensors(frontier_mask=frontier_mask)
     if pool is not None and not (isinstance(pool, tuple | list) and len(pool) == len(Pool._fields)):
         raise TypeError(f"pool must be (tokens, parents, scores), got {type(pool).__name__}")
-    tokens, parents, scores = pool or (None, None, None)
-    checks.optional_tensors(pool_tokens=tokens, pool_parents=parents, pool_scores=scores)
-    results = torch.ops.mtp.tree_grow(
-        logprobs, ids, frontier_ids, frontier_scores, checks.integer("level", level),
-        tokens, parents, scores, frontier_mask,
-    )  # fmt: skip
+    earlier = pool or (None, None, None)
+    results = _TreeGrow.dispatch(
+        logprobs, ids, frontier_ids, frontier_scores, level, *earlier, frontier_mask
+    )
     return Growth(Pool(*results[:3]), *results[3:])
 
 
@@ -62,144 +57,110 @@ def pool_size(levels: int, k: int) -> int:
     return k + (levels - 1) * k * k if levels else 0
 
 
-class _Call(NamedTuple):
-    logprobs: Tensor
-    tokens: Tensor
-    ids: Tensor
-    scores: Tensor
-    level: int
-    earlier: Pool
-    mask: Tensor
+@registry.register("tree_grow")
+class _TreeGrow(registry.Op):
+    logprobs: Annotated[Tensor, Values("B", "F", "k")]
+    ids: Annotated[Tensor, Ids()]
+    frontier_ids: Annotated[Tensor, Ids()]
+    frontier_scores: Annotated[Tensor, Values()]
+    level: Annotated[int, Integer(static=True)]
+    pool_tokens: Annotated[Tensor | None, Ids()] = None
+    pool_parents: Annotated[Tensor | None, Ids()] = None
+    pool_scores: Annotated[Tensor | None, Values()] = None
+    frontier_mask: Annotated[Tensor | None, Bits("B", "F", "words")] = None
 
-    @property
-    def k(self) -> int:
-        return self.tokens.shape[2]
+    def check(self) -> None:
+        (requests, _, k), level = self.logprobs.shape, self.level
+        tree_arguments.check_size("children of a node", k, 1, tree_arguments.MAX_BRANCHING)
+        entries = pool_size(level + 1, k)
+        tree_arguments.check_size("entries in a pool", entries, 0, tree_arguments.MAX_POOL)
+        rows = (requests, k if level else 1)
+        checks.shape("logprobs", self.logprobs, (*rows, k), f"at level {level}")
+        checks.shape("ids", self.ids, self.logprobs.shape, "to match logprobs")
+        checks.shape("frontier_ids", self.frontier_ids, rows, "to match logprobs")
+        checks.shape("frontier_scores", self.frontier_scores, rows, "to match logprobs")
+        self.k, self.first_id, self.first_node = k, pool_size(level, k) + 1, level * k + 1
+        self.earlier = self._earlier_pool(requests, pool_size(level, k))
+        tree_arguments.check_pool_size(self.earlier)
+        if (mask := self.frontier_mask) is None:
+            mask = self.ids.new_empty(*rows, 0, dtype=torch.int32)
+        else:
+            words = max(mask.shape[2], tree_arguments.mask_words(self.first_node + k))
+            checks.shape("frontier_mask", mask, (*rows, words), "to hold the next frontier")
+        self.mask = mask
 
-    @property
-    def first_id(self) -> int:
-        return pool_size(self.level, self.k) + 1
+    def _earlier_pool(self, requests: int, entries: int) -> Pool:
+        """Returns the pool that was given, checked, or else one with no entries."""
+        tokens, parents, scores = self.pool_tokens, self.pool_parents, self.pool_scores
+        if tokens is None and parents is None and scores is None:
+            like = (self.ids, self.ids, self.logprobs)
+            return Pool(*(each.new_empty(requests, 0) for each in like))
+        if tokens is None or parents is None or scores is None:
+            raise ValueError("give all of pool_tokens, pool_parents and pool_scores, or none")
+        checks.shape("pool_tokens", tokens, (requests, entries), f"at level {self.level}")
+        checks.shape("pool_parents", parents, tokens.shape, "to match pool_tokens")
+        checks.shape("pool_scores", scores, tokens.shape, "to match pool_tokens")
+        return Pool(tokens, parents, scores)
 
-    @property
-    def first_node(self) -> int:
-        return self.level * self.k + 1
+    def fake(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+        requests, rows, k = self.ids.shape
+        pool, frontier = (requests, self.earlier.tokens.shape[1] + rows * k), (requests, k)
+        tokens, ids = self.ids.new_empty, self.frontier_ids.new_empty
+        return (
+            tokens(pool), ids(pool), ids(pool, dtype=torch.float32),
+            tokens(frontier), ids(frontier), ids(frontier, dtype=torch.float32),
+            ids(frontier, dtype=torch.int64), self.mask.new_empty(*frontier, self.mask.shape[2]),
+        )  # fmt: skip
 
-
-def _checked(
-    logprobs: Tensor,
-    ids: Tensor,
-    frontier_ids: Tensor,
-    frontier_scores: Tensor,
-    level: int,
-    pool_tokens: Tensor | None = None,
-    pool_parents: Tensor | None = None,
-    pool_scores: Tensor | None = None,
-    frontier_mask: Tensor | None = None,
-) -> _Call:
-    checks.dtype_in("logprobs", logprobs, checks.VALUE_DTYPES)
-    checks.dimensions("logprobs", logprobs, "B", "F", "k")
-    requests, _, k = logprobs.shape
-    tree_arguments.check_size("children of a node", k, 1, tree_arguments.MAX_BRANCHING)
-    tree_arguments.check_size(
-        "entries in a pool",
-        pool_size(checks.integer("level", level) + 1, k),
-        0,
-        tree_arguments.MAX_POOL,
-    )
-    rows = (requests, k if level else 1)
-    checks.shape("logprobs", logprobs, (*rows, k), f"at level {level}")
-    checks.ids("ids", ids, logprobs.shape, "to match logprobs")
-    checks.ids("frontier_ids", frontier_ids, rows, "to match logprobs")
-    checks.dtype_in("frontier_scores", frontier_scores, checks.VALUE_DTYPES)
-    checks.shape("frontier_scores", frontier_scores, rows, "to match logprobs")
-
-    if pool_tokens is not None and pool_parents is not None and pool_scores is not None:
-        earlier = Pool(pool_tokens, pool_parents, pool_scores)
-        checks.shape(
-            "pool_tokens", pool_tokens, (requests, pool_size(level, k)), f"at level {level}"
+    def reference(self) -> tuple[Tensor, ...]:
+        gains = tree_arguments.usable_scores(self.logprobs).clamp(max=0)
+        scores = tree_arguments.usable_scores(
+            self.frontier_scores.float()[:, :, None] + gains
+        ).flatten(1)
+        tokens, parents = self.ids.flatten(1), self.frontier_ids.repeat_interleave(self.k, 1)
+        pool = (
+            torch.cat(pair, 1) for pair in zip(self.earlier, (tokens, parents, scores), strict=True)
         )
-    elif pool_tokens is None and pool_parents is None and pool_scores is None:
-        earlier = Pool(*(each.new_empty(requests, 0) for each in (ids, ids, logprobs)))
-    else:
-        raise ValueError("give all of pool_tokens, pool_parents and pool_scores, or none")
-    tree_arguments.check_pool(earlier)
 
-    if frontier_mask is None:
-        frontier_mask = ids.new_empty(*rows, 0, dtype=torch.int32)
-    else:
-        checks.dtype_in("frontier_mask", frontier_mask, (torch.int32,))
-        checks.dimensions("frontier_mask", frontier_mask, "B", "F", "words")
-        words = max(frontier_mask.shape[2], tree_arguments.mask_words((level + 1) * k + 1))
-        checks.shape("frontier_mask", frontier_mask, (*rows, words), "to hold the next frontier")
-    checks.same_device(
-        "logprobs", logprobs, ids=ids, frontier_ids=frontier_ids, frontier_scores=frontier_scores,
-        pool_tokens=pool_tokens, frontier_mask=frontier_mask,
-    )  # fmt: skip
-    return _Call(logprobs, ids, frontier_ids, frontier_scores, level, earlier, frontier_mask)
+        best, words = tree_arguments.best_in_order(scores, self.k), self.mask.shape[2]
+        rows = best // self.k
+        columns = torch.arange(words * tree_arguments.MASK_BITS, device=best.device)
+        own = columns == self.first_node + torch.arange(self.k, device=best.device)[:, None]
+        mask = self.mask.gather(
+            1, rows[:, :, None].expand(-1, -1, words)
+        ) | tree_arguments.pack_bits(own)
+        frontier = (
+            tokens.gather(1, best),
+            best + self.first_id,
+            scores.gather(1, best),
+            rows,
+            mask,
+        )
+        return registry.filled(self.fake(), (*pool, *frontier))
 
-
-def _fake(call: _Call) -> tuple[Tensor, ...]:
-    requests, rows, k = call.tokens.shape
-    pool, frontier = (requests, call.earlier.tokens.shape[1] + rows * k), (requests, k)
-    dtypes = (call.tokens.dtype, call.ids.dtype, torch.float32)
-    return (
-        *(call.ids.new_empty(shape, dtype=dtype) for shape in (pool, frontier) for dtype in dtypes),
-        call.ids.new_empty(frontier, dtype=torch.int64),
-        call.mask.new_empty(*frontier, call.mask.shape[2]),
-    )
-
-
-def _reference(call: _Call) -> tuple[Tensor, ...]:
-    gains = tree_arguments.usable_scores(call.logprobs).clamp(max=0)
-    scores = tree_arguments.usable_scores(call.scores.float()[:, :, None] + gains).flatten(1)
-    tokens, parents = call.tokens.flatten(1), call.ids.repeat_interleave(call.k, 1)
-    pool = (
-        torch.cat(pair, 1) for pair in zip(call.earlier, (tokens, parents, scores), strict=True)
-    )
-
-    best, words = tree_arguments.best_in_order(scores, call.k), call.mask.shape[2]
-    rows = best // call.k
-    columns = torch.arange(words * tree_arguments.MASK_BITS, device=best.device)
-    own = columns == call.first_node + torch.arange(call.k, device=best.device)[:, None]
-    mask = call.mask.gather(1, rows[:, :, None].expand(-1, -1, words)) | tree_arguments.pack_bits(
-        own
-    )
-    frontier = (tokens.gather(1, best), best + call.first_id, scores.gather(1, best), rows, mask)
-    return registry.filled(_fake(call), (*pool, *frontier))
-
-
-def _kernel(call: _Call) -> tuple[Tensor, ...]:
-    *pool, tokens, ids, scores, rows, mask = results = _fake(call)
-    if not len(tokens):
+    def kernel(self) -> tuple[Tensor, ...]:
+        *pool, tokens, ids, scores, rows, mask = results = self.fake()
+        if not len(tokens):
+            return results
+        extension, given_mask = bindings.extension, self.mask.contiguous()
+        logprobs, children = self.logprobs.flatten(1), self.ids.flatten(1)
+        growth = extension.Growth(
+            bindings.values(logprobs),
+            bindings.ids(children),
+            extension.Frontier(
+                bindings.ids(self.frontier_ids),
+                bindings.values(self.frontier_scores),
+                given_mask.data_ptr(),
+            ),
+            tree_arguments.native_pool(self.earlier),
+            self.first_id,
+            self.first_node,
+            mask.shape[2],
+            tree_arguments.native_pool(Pool(*pool)),
+            extension.Frontier(bindings.ids(ids), bindings.values(scores), mask.data_ptr()),
+            bindings.ids(tokens),
+            bindings.ids(rows),
+        )
+        with bindings.launching(tokens) as queue:
+            extension.tree_grow(queue, growth)
         return results
-    extension, given_mask = bindings.extension, call.mask.contiguous()
-    logprobs, children = call.logprobs.flatten(1), call.tokens.flatten(1)
-    growth = extension.Growth(
-        bindings.values(logprobs),
-        bindings.ids(children),
-        extension.Frontier(
-            bindings.ids(call.ids), bindings.values(call.scores), given_mask.data_ptr()
-        ),
-        tree_arguments.native_pool(call.earlier),
-        call.first_id,
-        call.first_node,
-        mask.shape[2],
-        tree_arguments.native_pool(Pool(*pool)),
-        extension.Frontier(bindings.ids(ids), bindings.values(scores), mask.data_ptr()),
-        bindings.ids(tokens),
-        bindings.ids(rows),
-    )
-    with bindings.launching(tokens) as queue:
-        extension.tree_grow(queue, growth)
-    return results
-
-
-registry.register(
-    "tree_grow(Tensor logprobs, Tensor ids, Tensor frontier_ids, Tensor frontier_scores, int level,"
-    " Tensor? pool_tokens=None, Tensor? pool_parents=None, Tensor? pool_scores=None,"
-    " Tensor? frontier_mask=None)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _checked,
-    fake=_fake,
-    reference=_reference,
-    kernel=_kernel,
-)

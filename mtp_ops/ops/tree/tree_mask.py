@@ -1,10 +1,13 @@
 """A tree's depths and attention mask."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
 from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.signature import Ids
 
 
 def tree_mask(parents: Tensor) -> tuple[Tensor, Tensor]:
@@ -14,8 +17,7 @@ def tree_mask(parents: Tensor) -> tuple[Tensor, Tensor]:
     root. Any other is absent unless its parent is an earlier node that is present; it then has
     depth -1 and a row of zeros.
     """
-    checks.tensors(parents=parents)
-    return torch.ops.mtp.tree_mask(parents)
+    return _TreeMask.dispatch(parents)
 
 
 def additive_tree_mask(
@@ -44,42 +46,33 @@ def additive_tree_mask(
     return torch.zeros_like(shown, dtype=dtype).masked_fill(~shown, torch.finfo(dtype).min)[:, None]
 
 
-def _checked(parents: Tensor) -> Tensor:
-    tree_arguments.check_parents(parents)
-    return parents
+@registry.register("tree_mask")
+class _TreeMask(registry.Op):
+    parents: Annotated[Tensor, Ids("B", "N")]
 
+    def check(self) -> None:
+        tree_arguments.check_tree_size(self.parents)
 
-def _fake(parents: Tensor) -> tuple[Tensor, Tensor]:
-    words = tree_arguments.mask_words(parents.shape[1])
-    return parents.new_empty(parents.shape), parents.new_empty(
-        *parents.shape, words, dtype=torch.int32
-    )
+    def fake(self) -> tuple[Tensor, Tensor]:
+        shape, new = self.parents.shape, self.parents.new_empty
+        return new(shape), new(*shape, tree_arguments.mask_words(shape[1]), dtype=torch.int32)
 
-
-def _reference(parents: Tensor) -> tuple[Tensor, Tensor]:
-    links, (depths, mask) = tree_arguments.links_of(parents), _fake(parents)
-    depths.copy_(tree_arguments.depths_of(links))
-    mask.copy_(
-        tree_arguments.pack_bits(torch.eye(links.shape[1], dtype=torch.bool, device=links.device))
-    )
-    _, mask = tree_arguments.climb(links[:, :, None].expand_as(mask), mask, torch.bitwise_or)
-    return depths, mask.where(depths[:, :, None] >= 0, 0).contiguous()
-
-
-def _kernel(parents: Tensor) -> tuple[Tensor, Tensor]:
-    depths, mask = _fake(parents)
-    if len(parents):
-        with bindings.launching(parents) as queue:
-            bindings.extension.tree_mask(
-                queue, bindings.ids(parents), bindings.ids(depths), mask.data_ptr()
+    def reference(self) -> tuple[Tensor, Tensor]:
+        links, (depths, mask) = tree_arguments.links_of(self.parents), self.fake()
+        depths.copy_(tree_arguments.depths_of(links))
+        mask.copy_(
+            tree_arguments.pack_bits(
+                torch.eye(links.shape[1], dtype=torch.bool, device=links.device)
             )
-    return depths, mask
+        )
+        _, mask = tree_arguments.climb(links[:, :, None].expand_as(mask), mask, torch.bitwise_or)
+        return depths, mask.where(depths[:, :, None] >= 0, 0).contiguous()
 
-
-registry.register(
-    "tree_mask(Tensor parents) -> (Tensor, Tensor)",
-    _checked,
-    fake=_fake,
-    reference=_reference,
-    kernel=_kernel,
-)
+    def kernel(self) -> tuple[Tensor, Tensor]:
+        depths, mask = self.fake()
+        if len(self.parents):
+            with bindings.launching(self.parents) as queue:
+                bindings.extension.tree_mask(
+                    queue, bindings.ids(self.parents), bindings.ids(depths), mask.data_ptr()
+                )
+        return depths, mask

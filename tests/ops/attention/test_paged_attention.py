@@ -185,7 +185,9 @@ def test_opcheck(device):
 
 @pytest.mark.cuda
 def test_the_kernel_takes_a_block_table(monkeypatch):
-    monkeypatch.setattr(module, "_reference", lambda call: pytest.fail("the reference ran"))
+    monkeypatch.setattr(
+        module._CachedAttention, "reference", lambda call: pytest.fail("the reference ran")
+    )
     torch.ops.mtp.cached_attention(*small_call("cuda"), max_length=32)
 
 
@@ -197,8 +199,8 @@ IDS = torch.zeros(1, 2, dtype=torch.int64)
     [
         (None, {}, ValueError, "exactly one of starts and block_table, got neither"),
         (IDS[:, 0], {"block_table": IDS}, ValueError, "exactly one of .* got both"),
-        (None, {"block_table": IDS[0]}, ValueError, r"block_table must have shape \[B, W\]"),
-        (None, {"block_table": IDS.T}, ValueError, r"block_table must have shape \[1, 1\]"),
+        (None, {"block_table": IDS[0]}, ValueError, r"block_table must have shape \[1, W\]"),
+        (None, {"block_table": IDS.T}, ValueError, r"block_table must have shape \[1, W\]"),
         (None, {"block_table": IDS.float()}, TypeError, "block_table must have dtype"),
         (None, {"block_table": [[0]]}, TypeError, "block_table must be a tensor"),
         (None, {"block_table": IDS, "block_size": 0}, ValueError, "block_size must be at least 1"),

@@ -107,16 +107,17 @@ def compiled_calls(monkeypatch, function, *args):
     """Checks the results. Returns, for each call of the op, its weights and what else it took."""
     compiled = torch.compile(function, backend="mtp", fullgraph=True, options={"cudagraphs": False})
     compiled(*args)
-    calls, make_call = [], linear_op._Call
+    calls, check = [], linear_op._Linear.check
 
-    def spy(norm, linears, residual, settled):
+    def spy(call):
+        check(call)
+        norm, linears, residual = call.norm, call.linears, call.residual
         options = {"norm": norm.weight, "gate": norm.gate, "bias": linears[0].bias, "add": residual}
         calls.append(
             (len(linears), *(name for name, given in options.items() if given is not None))
         )
-        return make_call(norm, linears, residual, settled)
 
-    monkeypatch.setattr(linear_op, "_Call", spy)
+    monkeypatch.setattr(linear_op._Linear, "check", spy)
     torch.testing.assert_close(compiled(*args), function(*args), rtol=0.03, atol=0.03)
     return calls
 
