@@ -1,1 +1,1 @@
-"""A module for each op family: schema, checks, fake, reference and CUDA launch."""
+"""Holds the ops. Each has a schema, a fake, a PyTorch reference and a CUDA kernel."""

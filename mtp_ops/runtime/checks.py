@@ -1,4 +1,4 @@
-"""Argument checks. Each error names the argument and what was passed."""
+"""Checks arguments. Each error names the argument and what was passed."""
 
 import math
 import numbers
@@ -80,14 +80,14 @@ def dtype_in(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...]) -> Non
 
 
 def rows(name: str, tensor: Tensor) -> None:
-    """``tensor`` is a floating-point ``[..., width]``."""
+    """Checks that ``tensor`` is a floating-point ``[..., H]``."""
     dtype_in(name, tensor, VALUE_DTYPES)
     if tensor.dim() == 0:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
 
 
 def logits(tensor: Tensor) -> None:
-    """``[..., V]``, with something to pick."""
+    """Checks that ``tensor`` is a floating-point ``[..., V]`` with at least one column."""
     rows("logits", tensor)
     if tensor.shape[-1] == 0:
         raise ValueError(f"logits must have at least one column, got shape {list(tensor.shape)}")

@@ -83,7 +83,7 @@ def register(
 
 
 def register_composite(name: str) -> Callable[[OpType], OpType]:
-    """Is like :func:`register`, for an op whose ``reference`` calls others on every device.
+    """Does the same as :func:`register` for an op whose ``reference`` calls others on every device.
 
     A compiler sees those other ops, so this one needs neither a fake nor a kernel.
     """

@@ -1,1 +1,1 @@
-"""Attention over a KV cache, and moves within that cache."""
+"""These ops attend over a KV cache and compact it."""

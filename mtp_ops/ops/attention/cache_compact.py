@@ -35,7 +35,7 @@ def cache_compact(
 
 
 def _distinct(caches: Sequence[Tensor]) -> list[Tensor]:
-    """A second round of moves over the same memory would overwrite accepted entries."""
+    """Drops repeats, since a second round of moves would overwrite accepted entries."""
     firsts: dict[int, int] = {}  # by address
     for index, cache in enumerate(caches):
         first = firsts.setdefault(cache.data_ptr(), index) if cache.numel() else index

@@ -1,4 +1,4 @@
-"""Grouped-query attention of a few new tokens over a KV cache, split along the cache."""
+"""Computes grouped-query attention of a few new tokens over a KV cache."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, NamedTuple
@@ -42,7 +42,7 @@ def cached_attention(
     block_table: Tensor | None = None,
     block_size: int = 16,
 ) -> Tensor:
-    """Attention of ``query`` ``[B, T, heads, D]`` over a cache ``[entries, KV heads, D]``.
+    """Attends from ``query`` ``[B, T, heads, D]`` to a cache ``[entries, KV heads, D]``.
 
     Request b's entries begin at ``starts[b]``, and its token t attends to those up to and including
     number ``positions[b, t]``. Entries past a request's last position may hold NaN. A token gives
@@ -107,7 +107,7 @@ def _has_vector_rows(tensor: Tensor) -> bool:
 
 
 def _splits(device: bindings.Device, tiles: int, max_length: int) -> int:
-    """Returns as many splits as run at once, while each has keys for all its warps."""
+    """Returns as many splits of the cache as run at once, while each has keys for all its warps."""
     fitting = device.multiprocessors * _RESIDENT_BLOCKS // tiles
     return max(min(fitting, ceil_div(max_length, _BLOCK_KEYS), _MAX_SPLITS), 1)
 
@@ -163,7 +163,7 @@ class _CachedAttention(registry.Op):
         return self.query.new_empty(self.query.shape)
 
     def _length_limit(self) -> int:
-        """Positions from this one on give zeros."""
+        """Returns the first position that gives zeros."""
         entries = self.keys.shape[0]
         if self.block_table is None or not entries:
             return min(self.max_length, entries)

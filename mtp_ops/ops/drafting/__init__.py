@@ -1,1 +1,1 @@
-"""A drafter's inputs, and the history from which they come."""
+"""These ops build a drafter's inputs, and keep the history from which those come."""

@@ -1,4 +1,4 @@
-"""The inputs of an EAGLE drafter's first pass, for a batch of prompts and accepted paths."""
+"""Builds the inputs of an EAGLE drafter's first pass, for a batch of prompts and accepted paths."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, NamedTuple
@@ -18,7 +18,7 @@ MAX_REQUESTS = 1 << 15
 
 
 class DraftInputs(NamedTuple):
-    """Packed in the requests' order, and padded with -1 to as many rows as the target had."""
+    """The rows are packed in the requests' order, and padded with -1 to the target's count."""
 
     ids: Tensor  # [rows], in input_ids' dtype
     hidden_rows: Tensor  # [rows], of the target's states, in seq_lens' dtype
@@ -123,6 +123,6 @@ class _DraftInputs(registry.Op):
             self.num_contexts,
             *map(bindings.ids, results),
         )
-        with bindings.launching(self.input_ids) as queue:
-            bindings.extension.draft_inputs(queue, inputs)
+        with bindings.launching(self.input_ids) as stream:
+            bindings.extension.draft_inputs(stream, inputs)
         return results

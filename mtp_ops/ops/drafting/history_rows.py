@@ -1,4 +1,4 @@
-"""What ``update_history`` and ``prepare_drafter_inputs`` share: a step's rows and the pools."""
+"""Holds what ``update_history`` and ``prepare_drafter_inputs`` share."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
@@ -54,7 +54,7 @@ class PackedStep(registry.Op):
 
 
 def take(source: Tensor, index: Tensor) -> Tensor:
-    """``source[index]``, with some other row, or zeros, for an index outside it."""
+    """Returns ``source[index]``. An index out of range gives some other row, or zeros."""
     if source.shape[0] == 0:
         return source.new_zeros(*index.shape, *source.shape[1:])
     return source[index.clamp(0, source.shape[0] - 1)]

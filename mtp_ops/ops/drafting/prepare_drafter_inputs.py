@@ -14,7 +14,7 @@ MASKED = -1
 
 
 class DrafterInputs(NamedTuple):
-    """Packed: the context requests' rows, then W for each generation request."""
+    """The context requests' rows come first, and then W for each generation request."""
 
     ids: Tensor  # [rows], in input_ids' dtype and never negative
     hidden: Tensor  # [rows, H]
@@ -36,7 +36,7 @@ def prepare_drafter_inputs(
     next_chunk_tokens: Tensor | None = None,
     num_contexts: int = 0,
 ) -> DrafterInputs:
-    """Call it after :func:`update_history`, with the same arguments.
+    """Builds the drafter's inputs. Call it after :func:`update_history`, with the same arguments.
 
     A context request gives its own rows, and a generation request its window; in both the ids move
     left by one, and the newest accepted token comes last. ``past_lens`` ``[B]`` counts the tokens
@@ -97,7 +97,7 @@ class _PrepareDrafterInputs(PackedStep):
         return registry.filled(self.fake(), filled)
 
     def _context_part(self) -> tuple[Tensor, DrafterInputs]:
-        """Which rows are live, and the results as if they all were."""
+        """Returns which context rows are live, and their results as if they all were."""
         contexts = slice(self.num_contexts)
         offsets = packed_batch.reference_offsets(self.seq_lens[contexts])
         starts, ends = offsets[:-1], offsets[1:]
@@ -118,6 +118,7 @@ class _PrepareDrafterInputs(PackedStep):
         return take(live, owners) & (owners < self.num_contexts), inputs
 
     def _generation_part(self) -> tuple[Tensor, DrafterInputs]:
+        """Returns which window rows are live, and their results as if they all were."""
         rest = slice(self.num_contexts, None)
         counts, slots = self.num_accepted[rest, None].long(), self.slots[rest]
         live = (
@@ -145,14 +146,14 @@ class _PrepareDrafterInputs(PackedStep):
             bindings.ids(positions),
             bindings.ids(last_rows),
         )
-        with bindings.launching(hidden) as queue:
+        with bindings.launching(hidden) as stream:
             # Only context requests are found through the offsets.
             offsets = (
-                packed_batch.row_offsets(queue, self.seq_lens[: self.num_contexts])
+                packed_batch.row_offsets(stream, self.seq_lens[: self.num_contexts])
                 if self.num_contexts
                 else None
             )
             bindings.extension.prepare_drafter_inputs(
-                queue, self.native(offsets, self.num_accepted), drafter
+                stream, self.native(offsets, self.num_accepted), drafter
             )
         return results

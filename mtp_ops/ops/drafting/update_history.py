@@ -22,7 +22,7 @@ def update_history(
     *,
     num_contexts: int = 0,
 ) -> None:
-    """Append each request's rows to its slot's window and keep the last W, in place.
+    """Appends each request's rows to its slot's window and keeps the last W, in place.
 
     The pools are ``[S, W]`` and ``[S, W, H]``, oldest first. ``input_ids`` and ``hidden`` are the
     step's packed inputs and outputs, of which request b owns ``seq_lens[b]`` rows. A context
@@ -69,7 +69,7 @@ class _UpdateHistory(PackedStep):
     def kernel(self) -> None:
         if not self.requests or not self.past_tokens.numel():
             return
-        with bindings.launching(self.hidden) as queue:
-            offsets = packed_batch.row_offsets(queue, self.seq_lens)
-            bindings.extension.update_history(queue, self.native(offsets, self.num_accepted))
+        with bindings.launching(self.hidden) as stream:
+            offsets = packed_batch.row_offsets(stream, self.seq_lens)
+            bindings.extension.update_history(stream, self.native(offsets, self.num_accepted))
         torch.autograd.graph.increment_version([self.past_tokens, self.past_hidden])

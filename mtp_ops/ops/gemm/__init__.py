@@ -1,1 +1,1 @@
-"""Matrix products of a few tokens, with the norm before them and the argmax after."""
+"""These ops multiply a few tokens by a large weight, with the norm before it."""

@@ -1,4 +1,4 @@
-"""The MTP stem: embedding gather, two RMSNorms, concat and projection."""
+"""Fuses the MTP input projection: an embedding gather, two RMSNorms, a concat and a matmul."""
 
 import math
 from dataclasses import KW_ONLY
@@ -27,7 +27,7 @@ def eh_proj(
     hidden_first: bool = False,
     norm_style: str | tuple[str, str] = DEFAULT_STYLE,
 ) -> Tensor:
-    """``linear(cat([enorm(embeds), hnorm(hidden)], -1), weight, bias)``, as ``[..., out]``.
+    """Returns ``linear(cat([enorm(embeds), hnorm(hidden)], -1), weight, bias)`` as ``[..., out]``.
 
     ``embeds`` is ``[..., E]``, ``hidden`` ``[..., H]`` and ``weight`` ``[out, E + H]``. With
     ``ids`` ``[...]``, ``embeds`` is the ``[vocabulary, E]`` table; an id outside it raises
@@ -122,19 +122,19 @@ class _NormsAndProjection(registry.Op):
         linear = self.linear.with_contiguous_bias()
         weight = linear.weight
         tokens = math.prod(self.shape[:-1])
-        with bindings.launching(weight) as queue:
+        with bindings.launching(weight) as stream:
             plan = planning.for_projection(bindings.device_of(weight), tokens, [weight])
             joined = weight.new_empty(tokens, sum(norm.input.shape[-1] for norm in self.norms))
             activations = self._columns(joined) if self.is_partial else joined
             if plan is None or (self.is_partial and not planning.can_stream(activations)):
-                rms_norm.launch(queue, self.norms, joined)
+                rms_norm.launch(stream, self.norms, joined)
                 if self.is_partial:
                     return self._partial_sums(joined)
                 return linear.aligned_matmul(joined).contiguous().view(self.shape)
             output = self.fake()
-            rms_norm.launch(queue, self.norms, joined, planning.prefetch(weight))
+            rms_norm.launch(stream, self.norms, joined, planning.prefetch(weight))
             bindings.extension.linear(
-                queue,
+                stream,
                 [linear.product(activations)],
                 bindings.extension.StreamPlan(*plan),
                 [output.data_ptr()],
@@ -154,7 +154,7 @@ class _EhProj(_NormsAndProjection):
 
 
 class _FirstColumn(registry.Op):
-    """Is a base of its own so that its argument precedes the norms' settings in the schema."""
+    """This is a base of its own so that the argument precedes the norms' settings in the schema."""
 
     _: KW_ONLY
     first_column: Annotated[int, Integer(least=-checks.MAX_INTEGER, static=True)] = 0

@@ -1,4 +1,4 @@
-"""A decoder layer's projections of a few tokens, as the backend's ``linear`` rewrite calls them."""
+"""Projects a few tokens through a decoder layer's weights, for the backend's ``linear`` rewrite."""
 
 import itertools
 import math
@@ -89,19 +89,19 @@ class _Linear(registry.Op):
         if plan is None and unchanged:
             return self.reference()
 
-        with bindings.launching(input) as queue:
+        with bindings.launching(input) as stream:
             activations = rms_norm.flatten_rows(input)
             if plan and unchanged and self.settled and planning.can_stream(activations):
                 plan = plan._replace(early_stages=plan.stages)
             else:
                 activations = activations.new_empty(activations.shape)
                 prefetch = planning.prefetch(linears[0].weight) if plan else planning.NO_PREFETCH
-                rms_norm.launch(queue, [norm], activations, prefetch)
+                rms_norm.launch(stream, [norm], activations, prefetch)
             if plan is None:
                 return self._by_matmul(activations)
             outputs = self.fake()
             bindings.extension.linear(
-                queue,
+                stream,
                 [linear.product(activations) for linear in linears],
                 bindings.extension.StreamPlan(*plan),
                 [output.data_ptr() for output in outputs],

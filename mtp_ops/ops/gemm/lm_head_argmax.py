@@ -1,4 +1,4 @@
-"""The final RMSNorm, the LM head and the argmax."""
+"""Fuses the final RMSNorm, the LM head and the argmax."""
 
 import math
 from dataclasses import KW_ONLY
@@ -15,7 +15,7 @@ from mtp_ops.runtime import bindings, checks, registry
 
 
 class HeadOutputs(NamedTuple):
-    """What :func:`lm_head_outputs` returns; a field that was not asked for is None."""
+    """Holds :func:`lm_head_outputs`' results. A field that was not asked for is None."""
 
     tokens: Tensor  # int64 [...]
     values: Tensor | None  # [...], the winning logit
@@ -32,7 +32,7 @@ def lm_head_argmax(
     bias: Tensor | None = None,
     norm_style: str = DEFAULT_STYLE,
 ) -> Tensor:
-    """``linear(norm(hidden), weight, bias).argmax(-1)``, as int64 ``[...]``.
+    """Returns ``linear(norm(hidden), weight, bias).argmax(-1)``, as int64 ``[...]``.
 
     ``hidden`` is ``[..., H]`` and ``weight`` ``[V, H]``; pass ``weight[:n]`` to leave out padding.
     Without ``norm_weight`` there is no norm. Logits are summed in fp32 and rounded to ``hidden``'s
@@ -53,7 +53,7 @@ def lm_head_outputs(
     logits: bool = False,
     normed: bool = False,
 ) -> HeadOutputs:
-    """:func:`lm_head_argmax`'s tokens, and from the same pass the results that are asked for."""
+    """Returns :func:`lm_head_argmax`'s tokens and, from the same read, what else is asked for."""
     outputs = _LmHeadOutputs.dispatch(
         hidden, weight, norm_weight, bias,
         eps=eps, norm_style=norm_style, values=values, logits=logits, normed=normed,
@@ -88,7 +88,7 @@ class HeadCall(NamedTuple):
 
 
 def shaped(call: HeadCall, flat: HeadOutputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The op's results from ``[tokens, ...]`` ones. Those not asked for have no elements."""
+    """Restores the leading dimensions of ``[tokens, ...]`` results. Unwanted ones become empty."""
     hidden = call.norm.input
     wanted = (True, call.values, call.logits, call.normed)
     tokens, values, logits, normed = (
@@ -101,6 +101,7 @@ def shaped(call: HeadCall, flat: HeadOutputs) -> tuple[Tensor, Tensor, Tensor, T
 
 
 def allocate(call: HeadCall, *, logits: bool) -> HeadOutputs:
+    """Returns uninitialised ``[tokens, ...]`` results, with room for the normed states."""
     hidden = call.norm.input
     count = math.prod(hidden.shape[:-1])
     return HeadOutputs(
@@ -124,7 +125,7 @@ def kernel(call: HeadCall) -> HeadOutputs:
     if count == 0:
         return allocate(call, logits=call.logits)
     linear = call.linear.with_contiguous_bias()
-    with bindings.launching(hidden) as queue:
+    with bindings.launching(hidden) as stream:
         plan = planning.for_head(bindings.device_of(hidden), count, linear.weight)
         outputs = allocate(call, logits=call.logits and plan is not None)
         normed = outputs.normed
@@ -134,16 +135,18 @@ def kernel(call: HeadCall) -> HeadOutputs:
             if call.norm.weight is None:
                 normed = rms_norm.flatten_rows(hidden)
             else:
-                rms_norm.launch(queue, [call.norm], normed)
+                rms_norm.launch(stream, [call.norm], normed)
             logits = linear.aligned_matmul(normed)
-            argmax.launch(queue, logits, outputs.tokens, outputs.values)
+            argmax.launch(stream, logits, outputs.tokens, outputs.values)
             return outputs._replace(logits=logits)
 
         scratch = outputs.tokens.new_empty(count + 1)
-        rms_norm.launch(queue, [call.norm], normed, planning.prefetch(linear.weight), clear=scratch)
+        rms_norm.launch(
+            stream, [call.norm], normed, planning.prefetch(linear.weight), clear=scratch
+        )
         addresses = map(bindings.address, (outputs.tokens, outputs.values, outputs.logits, scratch))
         bindings.extension.lm_head_argmax(
-            queue,
+            stream,
             linear.product(normed),
             bindings.extension.StreamPlan(*plan),
             bindings.extension.HeadOutputs(*addresses),

@@ -1,4 +1,4 @@
-"""The projection that ``eh_proj``, ``linear`` and the LM head share."""
+"""Holds the projection that ``eh_proj``, ``linear`` and the LM head share."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ _ROW_MULTIPLE = 8
 
 
 def wide_product(activations: Tensor, weight: Tensor) -> Tensor:
-    """``activations @ weight.T`` in fp32, not rounded to their dtype."""
+    """Returns ``activations @ weight.T`` as fp32 ``[tokens, rows]``, not rounded to their dtype."""
     if activations.is_cuda and activations.dtype != torch.float32 and weight.numel():
         return torch.mm(activations, weight.t(), out_dtype=torch.float32)
     return torch.mm(activations.float(), weight.float().t())  # out_dtype has no CPU kernel
@@ -23,25 +23,25 @@ class Linear(NamedTuple):
     bias: Tensor | None
     round_before_bias: bool = False  # as a matmul and then an add do; addmm rounds once
 
-    def check(self, dtype: torch.dtype, depth: int, source: str) -> None:
+    def check(self, dtype: torch.dtype, in_features: int, source: str) -> None:
         checks.dtype_in("weight", self.weight, (dtype,))
-        if self.weight.dim() != 2 or self.weight.shape[1] != depth:
+        if self.weight.dim() != 2 or self.weight.shape[1] != in_features:
             raise ValueError(
-                f"weight must have shape [rows, {depth}] to match {source}, "
+                f"weight must have shape [rows, {in_features}] to match {source}, "
                 f"got {list(self.weight.shape)}"
             )
-        checks.within_limit(weight_rows=self.weight.shape[0], weight_columns=depth)
+        checks.within_limit(weight_rows=self.weight.shape[0], weight_columns=in_features)
         if self.bias is not None:
             checks.dtype_in("bias", self.bias, (dtype,))
             checks.shape("bias", self.bias, self.weight.shape[:1], "to match weight")
 
     def matmul(self, activations: Tensor) -> Tensor:
-        """``[tokens, rows]`` by torch's matmul."""
+        """Returns the product ``[tokens, rows]``, by torch's matmul."""
         output = activations.new_empty(activations.shape[0], self.weight.shape[0])
         return self._matmul_into(output, activations)
 
     def aligned_matmul(self, activations: Tensor) -> Tensor:
-        """:meth:`matmul`, with an odd vocabulary's last rows apart. The result may have gaps."""
+        """Multiplies an odd vocabulary's last rows apart, for speed. The result may be strided."""
         rows = self.weight.shape[0]
         body = rows - rows % _ROW_MULTIPLE
         if body in (0, rows) or self.weight.element_size() != 2:

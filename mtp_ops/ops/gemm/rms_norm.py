@@ -1,4 +1,4 @@
-"""The RMSNorm in front of a projection, in the styles that models round it."""
+"""Computes the RMSNorm in front of a projection, in the styles that models round it."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ STYLES = {
 
 
 def flatten_rows(tensor: Tensor) -> Tensor:
-    """``[..., width]`` as ``[rows, width]``, also when it is empty."""
+    """Reshapes ``[..., H]`` to ``[rows, H]``, also when it is empty."""
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
@@ -47,9 +47,9 @@ Eps = Annotated[float, check_eps]
 
 
 class Norm(NamedTuple):
-    """RMSNorm of ``input``, or of ``input[ids]``; with no weight, the rows as they are.
+    """Describes the RMSNorm of ``input``, or of ``input[ids]``.
 
-    With a ``gate`` in place of the weight, ``silu(gate) * input``.
+    With no weight the rows stay as they are, or with a ``gate`` become ``silu(gate) * input``.
     """
 
     input: Tensor
@@ -66,7 +66,7 @@ class Norm(NamedTuple):
             checks.shape(weight_name, self.weight, self.input.shape[-1:], f"to match {input_name}")
 
     def reference(self) -> Tensor:
-        """``[tokens, width]``."""
+        """Returns the result as ``[tokens, H]``."""
         rows = self.input
         if self.ids is not None:
             rows = torch.nn.functional.embedding(self.ids, rows)
@@ -88,13 +88,13 @@ class Norm(NamedTuple):
 
 
 def launch(
-    queue: Any,
+    stream: Any,
     norms: Sequence[Norm],
     output: Tensor,
     prefetch: Prefetch = NO_PREFETCH,
     clear: Tensor | None = None,
 ) -> None:
-    """Write the norms side by side into ``output``, and zero the int64 tensor ``clear``."""
+    """Writes the norms side by side into ``output``, and zeroes the int64 tensor ``clear``."""
     # Any copies must stay alive until the launch is queued.
     norms = [
         norm
@@ -120,7 +120,7 @@ def launch(
         for norm, (rows, ids, weight) in zip(norms, operands, strict=True)
     ]
     bindings.extension.rms_norm(
-        queue,
+        stream,
         bindings.dtype(output),
         parts,
         bindings.matrix(output),

@@ -1,1 +1,1 @@
-"""Picking tokens from logits, and accepting drafts."""
+"""These ops choose tokens from logits and accept drafts."""

@@ -1,4 +1,4 @@
-"""Greedy acceptance: an argmax, which the backend can fuse with an LM head, and then a match."""
+"""Accepts drafts greedily, by an argmax that the backend can fuse with an LM head and a match."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated
@@ -12,7 +12,7 @@ from mtp_ops.runtime.signature import Ids, Values
 
 
 def accept_drafts(logits: Tensor, draft_tokens: Tensor, *, num_contexts: int = 0) -> Accepted:
-    """Keep each request's drafts up to the first that is not the target's argmax, then that argmax.
+    """Keeps each request's drafts up to the first that misses the argmax, and then that argmax.
 
     ``draft_tokens`` is ``[G, K]``. ``logits`` has a row for each of the ``num_contexts`` context
     requests, then K + 1 for each generation request. Returns the tokens ``[B, K + 1]``, padded with
@@ -23,7 +23,7 @@ def accept_drafts(logits: Tensor, draft_tokens: Tensor, *, num_contexts: int = 0
 
 
 def accept_tokens(targets: Tensor, draft_tokens: Tensor, *, num_contexts: int = 0) -> Accepted:
-    """:func:`accept_drafts`, given the target's token for each row: ``targets`` is ``[rows]``."""
+    """Does the same as :func:`accept_drafts`, given the target's tokens ``targets`` ``[rows]``."""
     return _AcceptTokens.dispatch(targets, draft_tokens, num_contexts=num_contexts)
 
 
@@ -67,8 +67,8 @@ class _AcceptTokens(registry.Op):
     def kernel(self) -> Accepted:
         results = self.batch.allocate()
         if self.batch.requests:
-            with bindings.launching(self.targets) as queue:
+            with bindings.launching(self.targets) as stream:
                 bindings.extension.accept_tokens(
-                    queue, bindings.ids(self.targets), self.batch.native(results)
+                    stream, bindings.ids(self.targets), self.batch.native(results)
                 )
         return results

@@ -1,4 +1,4 @@
-"""Lossy acceptance for a reasoning model's thinking phase."""
+"""Accepts drafts lossily during a reasoning model's thinking phase."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated
@@ -28,8 +28,10 @@ def accept_drafts_relaxed(
     seq_lens: Tensor | None = None,
     next_chunk_tokens: Tensor | None = None,
 ) -> Accepted:
-    """:func:`accept_drafts`, but while a request thinks, a draft also passes if it is among the
-    ``top_k`` and its probability is within ``delta[slots[b]]`` of the best one.
+    """Accepts as :func:`accept_drafts` does, but more freely while a request thinks.
+
+    A draft then also passes if it is among the ``top_k`` and its probability is within
+    ``delta[slots[b]]`` of the best one.
 
     ``delta`` ``[S]`` is updated: ``begin_think`` sets it to ``relaxed_delta`` and ``end_think`` to
     0, from the very next token. Zero it when a slot is assigned. The packed ``input_ids``, with
@@ -118,15 +120,16 @@ class _AcceptDraftsRelaxed(registry.Op):
         return batch.results(passed.where(live, -1), last)
 
     def _after(self, tokens: Tensor, delta: Tensor) -> Tensor:
+        """Returns each request's delta once it has produced its entry of ``tokens``."""
         delta = torch.where(tokens == self.begin_think, self.relaxed_delta, delta)
         return torch.where(tokens == self.end_think, 0.0, delta)
 
     def _last_markers(self) -> Tensor:
-        """``[B]``: the last marker in each context request's rows, or NO_TOKEN."""
+        """Returns the last marker in each context request's rows, or NO_TOKEN, as ``[B]``."""
         batch, ids = self.batch, self.input_ids
         if ids is None or self.seq_lens is None:
             return self.slots.new_full((batch.requests,), packed_batch.NO_TOKEN)
-        # Numbered from 1, after a row that stands for none.
+        # The rows are numbered from 1, so that row 0 can stand for no marker.
         ids = torch.nn.functional.pad(ids.long(), (1, 0), value=packed_batch.NO_TOKEN)
         is_marker = (ids == self.begin_think) | (ids == self.end_think)
         latest = (torch.arange(len(ids), device=ids.device) * is_marker).cummax(0).values
@@ -142,10 +145,10 @@ class _AcceptDraftsRelaxed(registry.Op):
         results = batch.allocate()
         if not batch.requests:
             return results
-        with bindings.launching(logits) as queue:
+        with bindings.launching(logits) as stream:
             offsets = None
             if batch.contexts and self.seq_lens is not None:
-                offsets = packed_batch.row_offsets(queue, self.seq_lens[: batch.contexts])
+                offsets = packed_batch.row_offsets(stream, self.seq_lens[: batch.contexts])
             relaxation = bindings.extension.Relaxation(
                 bindings.values(self.delta),
                 bindings.ids(self.slots),
@@ -159,7 +162,7 @@ class _AcceptDraftsRelaxed(registry.Op):
             )
             scratch = packed_batch.span_scratch(logits)
             bindings.extension.accept_drafts_relaxed(
-                queue,
+                stream,
                 bindings.values(logits),
                 batch.native(results),
                 relaxation,

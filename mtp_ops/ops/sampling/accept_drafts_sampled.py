@@ -1,4 +1,4 @@
-"""Rejection sampling from logits: the tokens follow the target's distribution for any drafter."""
+"""Accepts drafts by rejection sampling, so the tokens follow the target's distribution."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated
@@ -25,11 +25,11 @@ def accept_drafts_sampled(
     generator: torch.Generator | None = None,
     uniforms: Tensor | None = None,
 ) -> Accepted:
-    """Shapes and results as for :func:`accept_drafts`.
+    """Accepts drafts by rejection sampling, with the shapes and results of :func:`accept_drafts`.
 
     ``draft_probs`` ``[G, K, V]`` is what the drafts were drawn from; leave it out for drafts that
-    were picked, as by an argmax. Temperature, top-k and top-p apply to the target in that order,
-    and each is a number or has a value for each request. Logits that tie at a cut are all kept.
+    were chosen, as by an argmax. Temperature, top-k and top-p apply to the target in that order,
+    and each is a number or has a value for each request. Logits that tie at a cutoff are all kept.
     Temperature 0 gives the argmax, and so does a row whose top logit is NaN or infinite.
 
     ``uniforms`` ``[B, K + 1]`` are the random numbers in [0, 1): column j tests draft j, and column
@@ -124,8 +124,8 @@ class _AcceptDraftsSampled(registry.Op):
             filters.native(self.uniforms, draft_rows),
             packed_batch.span_scratch(logits),
         )
-        with bindings.launching(logits) as queue:
+        with bindings.launching(logits) as stream:
             bindings.extension.accept_drafts_sampled(
-                queue, bindings.values(logits), batch.native(results), sampling, scratch.data_ptr()
+                stream, bindings.values(logits), batch.native(results), sampling, scratch.data_ptr()
             )
         return results

@@ -1,4 +1,4 @@
-"""Argmax over wide rows of logits."""
+"""Finds the argmax of wide rows of logits."""
 
 from typing import Any
 
@@ -11,28 +11,28 @@ from mtp_ops.runtime.sizes import ceil_div
 
 # A block reads this much with one round of loads; a smaller chunk would be no faster.
 _MIN_CHUNK_BYTES = 16384
-# Enough blocks that the last wave is a small part of the time.
+# With so many blocks, the last wave is a small part of the time.
 _BLOCKS_PER_MULTIPROCESSOR = 16
 
 
 def argmax(logits: Tensor) -> Tensor:
-    """The int64 ``[...]`` index of the largest of ``logits[..., V]``, exactly as ``torch.argmax``.
+    """Returns the int64 ``[...]`` argmax of ``logits`` ``[..., V]``, exactly as ``torch.argmax``.
 
     The lowest index wins a tie, and the first NaN beats every number.
     """
     return _Argmax.dispatch(logits)
 
 
-def launch(queue: Any, logits: Tensor, tokens: Tensor, values: Tensor | None) -> None:
-    """Fill ``tokens`` and ``values`` from a non-empty ``[rows, V]``."""
-    rows, width = logits.shape
+def launch(stream: Any, logits: Tensor, tokens: Tensor, values: Tensor | None) -> None:
+    """Fills ``tokens`` and ``values`` from non-empty ``logits`` ``[rows, V]``."""
+    rows, columns = logits.shape
     chunks = min(
-        ceil_div(width * logits.element_size(), _MIN_CHUNK_BYTES),
+        ceil_div(columns * logits.element_size(), _MIN_CHUNK_BYTES),
         ceil_div(bindings.device_of(logits).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, rows),
     )
     scratch = tokens.new_empty(rows, chunks) if chunks > 1 else None
     bindings.extension.argmax(
-        queue,
+        stream,
         bindings.dtype(logits),
         bindings.matrix(logits),
         chunks,
@@ -58,6 +58,6 @@ class _Argmax(registry.Op):
     def kernel(self) -> Tensor:
         tokens = self.fake()
         if tokens.numel():
-            with bindings.launching(self.logits) as queue:
-                launch(queue, flatten_rows(self.logits), tokens, None)
+            with bindings.launching(self.logits) as stream:
+                launch(stream, flatten_rows(self.logits), tokens, None)
         return tokens

@@ -1,4 +1,4 @@
-"""What the accept ops share: a packed batch's layout, and the form of their results."""
+"""Holds what the accept ops share: a packed batch's layout, and the form of their results."""
 
 from typing import Any, NamedTuple
 
@@ -25,15 +25,15 @@ def check_next_chunk_tokens(tokens: Tensor | None, contexts: int, requests: int)
 
 
 def span_scratch(logits: Tensor) -> Tensor:
-    """For the kernels that summarise ``[rows, V]`` span by span."""
+    """Allocates scratch for the kernels that summarise ``[rows, V]`` span by span."""
     size = bindings.extension.accept_scratch_bytes(*logits.shape)
     return logits.new_empty(size, dtype=torch.uint8)
 
 
-def row_offsets(queue: Any, seq_lens: Tensor) -> Tensor:
-    """int64 ``[B + 1]``, by our kernel."""
+def row_offsets(stream: Any, seq_lens: Tensor) -> Tensor:
+    """Returns each request's first row and then the total, as int64 ``[B + 1]``, by our kernel."""
     offsets = seq_lens.new_empty(seq_lens.shape[0] + 1, dtype=torch.int64)
-    bindings.extension.row_offsets(queue, bindings.ids(seq_lens), offsets.data_ptr())
+    bindings.extension.row_offsets(stream, bindings.ids(seq_lens), offsets.data_ptr())
     return offsets
 
 
@@ -42,7 +42,7 @@ def reference_offsets(seq_lens: Tensor) -> Tensor:
 
 
 def write_slots(pool: Tensor, slots: Tensor, live: Tensor, entries: Tensor) -> None:
-    """``pool[slots[live]] = entries[live]``, without asking the device which rows are live."""
+    """Does ``pool[slots[live]] = entries[live]`` without a host sync."""
     size = pool.shape[0]
     writers = slots.new_full((size + 1,), -1, dtype=torch.int64)
     requests = torch.arange(slots.shape[0], device=slots.device)
@@ -58,10 +58,12 @@ class DraftBatch(NamedTuple):
     @classmethod
     def checked(cls, name: str, per_row: Tensor, drafts: Tensor, contexts: int) -> "DraftBatch":
         """``per_row`` must have a row for each context, and K + 1 for each row of ``drafts``."""
-        generations, depth = drafts.shape
-        if isinstance(depth, int) and depth > MAX_DRAFTS:
-            raise ValueError(f"draft_tokens must have at most {MAX_DRAFTS} columns, got {depth}")
-        rows = contexts + generations * (depth + 1)
+        generations, draft_len = drafts.shape
+        if isinstance(draft_len, int) and draft_len > MAX_DRAFTS:
+            raise ValueError(
+                f"draft_tokens must have at most {MAX_DRAFTS} columns, got {draft_len}"
+            )
+        rows = contexts + generations * (draft_len + 1)
         if per_row.shape[0] != rows:
             raise ValueError(
                 f"{name} must have {rows} rows for num_contexts={contexts} and draft_tokens of "
@@ -90,23 +92,25 @@ class DraftBatch(NamedTuple):
     # The references work on [B, K + 1] grids, in which a context request repeats its one row.
 
     def grid(self, per_row: Tensor) -> Tensor:
+        """Spreads ``[rows]`` into ``[B, K + 1]``."""
         contexts = per_row[: self.contexts, None].expand(-1, self.width)
         return torch.cat([contexts, per_row[self.contexts :].reshape(-1, self.width)])
 
     def per_row(self, grid: Tensor) -> Tensor:
+        """Packs ``[B, K + 1]`` back into ``[rows]``."""
         return torch.cat([grid[: self.contexts, 0], grid[self.contexts :].flatten()])
 
     def draft_grid(self) -> Tensor:
-        """The draft that each row judges, or NO_TOKEN."""
+        """Returns the draft that each row judges, or NO_TOKEN, as ``[B, K + 1]``."""
         return torch.nn.functional.pad(self.drafts.long(), (0, 1, self.contexts, 0), value=NO_TOKEN)
 
     def leading(self, passes: Tensor) -> Tensor:
-        """``[B]``: how many drafts pass before the first that does not."""
+        """Returns how many drafts pass before the first that does not, as ``[B]``."""
         counts = passes[self.contexts :, :-1].long().cumprod(1).sum(1)
         return torch.nn.functional.pad(counts, (self.contexts, 0))
 
     def results(self, passed: Tensor, last: Tensor) -> Accepted:
-        """``passed`` drafts and then ``last``, both ``[B]``. With -1 passed, nothing."""
+        """Accepts ``passed`` drafts and then ``last``, both ``[B]``. Passing -1 accepts nothing."""
         depths = torch.arange(self.width, device=passed.device)
         tail = torch.where(depths == passed[:, None], last[:, None], NO_TOKEN)
         accepted = torch.where(depths < passed[:, None], self.draft_grid(), tail)

@@ -1,4 +1,4 @@
-"""The target's token at each node of a tree: its argmax, a sample, or a typical sample."""
+"""Chooses the target's token at each node of a tree: its argmax, a sample, or a typical sample."""
 
 import functools
 import math
@@ -35,7 +35,7 @@ def sample_targets(
     top_p: FloatSetting = 1.0,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """An int64 token ``[B, ...]`` for each row of ``logits`` ``[B, ..., V]``.
+    """Returns an int64 token ``[B, ...]`` for each row of ``logits`` ``[B, ..., V]``.
 
     Each setting is a number or has a value for each of the B. A temperature below 1e-6 gives the
     argmax, and so does a row whose top logit is NaN or infinite. After temperature, top-k and
@@ -51,7 +51,7 @@ def sample_targets(
     if filters.temperatures is None and filters.temperature < COLDEST:
         _check_draws(logits, uniforms, alphas, thresholds)
         filters.checked(logits, _requests(logits))
-        return torch.ops.mtp.argmax(logits)  # which the backend can fuse with an LM head
+        return torch.ops.mtp.argmax(logits)  # The backend can fuse this with an LM head.
     uniforms = sampling_settings.given_or_drawn(
         uniforms, generator, logits.shape[:-1], logits.device
     )
@@ -131,9 +131,9 @@ class _SampleTargets(registry.Op):
         typical = bindings.extension.Typical(
             bindings.address(alphas), self.alpha, bindings.address(thresholds), self.threshold
         )
-        with bindings.launching(logits) as queue:
+        with bindings.launching(logits) as stream:
             bindings.extension.sample_targets(
-                queue, bindings.values(logits), filters.native(uniforms), typical,
+                stream, bindings.values(logits), filters.native(uniforms), typical,
                 self.request_rows, tokens.data_ptr(), scratch.data_ptr(),
             )  # fmt: skip
         return tokens

@@ -1,4 +1,4 @@
-"""What the sampling ops share: temperature, top-k and top-p, and their random numbers."""
+"""Holds what the sampling ops share: temperature, top-k and top-p, and their random numbers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ def check_top_p(value: object) -> float:
 def setting(
     value: object, check: Callable[[object], Any], neutral: float, logits: Tensor
 ) -> tuple[Tensor | None, Any]:
-    """As the ops take it: a value for each request, or else one number."""
+    """Returns a tensor with a value for each request and ``neutral``, or None and one number."""
     if isinstance(value, Tensor):
         return value, neutral
     if isinstance(value, list | tuple):
@@ -109,7 +109,7 @@ class Filters(NamedTuple):
         )
 
     def dense(self) -> "Filters":
-        """As the kernels read them. Keep the result until they are launched."""
+        """Converts the tensors for the kernels. Keep the result until they are launched."""
         return self._replace(
             temperatures=dense_floats(self.temperatures), top_ps=dense_floats(self.top_ps)
         )
@@ -127,8 +127,11 @@ class Filters(NamedTuple):
         )
 
     def probabilities(self, logits: Tensor, owners: Tensor, coldest: float = 0.0) -> Tensor:
-        """float64 ``[rows, V]``. ``owners`` has each row's request."""
-        logits, width = logits.double(), logits.shape[1]
+        """Returns the filtered distribution, float64 ``[rows, V]``.
+
+        ``owners`` has each row's request.
+        """
+        logits, vocab_size = logits.double(), logits.shape[1]
         top, best = logits.max(1, keepdim=True)
         temperature = column(self.temperatures, self.temperature, owners)
         weights = ((logits - top) / temperature).exp().where(logits > -torch.inf, 0.0)
@@ -136,10 +139,12 @@ class Filters(NamedTuple):
             top_k = column(self.top_ks, self.top_k, owners).long()
             top_p = column(self.top_ps, self.top_p, owners)
             ranked, order = logits.sort(1, descending=True)
-            kept = top_k.where(top_k > 0, width).clamp(max=width)
+            kept = top_k.where(top_k > 0, vocab_size).clamp(max=vocab_size)
             weights = weights.where(logits >= ranked.gather(1, kept - 1), 0.0)
             running = weights.gather(1, order).cumsum(1)
-            last = (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=width - 1)
+            last = (
+                (running < top_p * running[:, -1:]).sum(1, keepdim=True).clamp(max=vocab_size - 1)
+            )
             weights = weights.where((logits >= ranked.gather(1, last)) | ~(top_p < 1), 0.0)
         one_hot = torch.zeros_like(weights).scatter_(1, best, 1.0)
         sampled = (temperature > 0) & (temperature.float() >= coldest) & top.isfinite()
@@ -147,7 +152,7 @@ class Filters(NamedTuple):
 
 
 def column(each: Tensor | None, number: float, owners: Tensor) -> Tensor:
-    """A setting as float64 ``[rows, 1]``."""
+    """Returns a setting as float64 ``[rows, 1]``."""
     if each is None:
         return owners.new_full((len(owners), 1), number, dtype=torch.float64)
     return each[owners, None].double()

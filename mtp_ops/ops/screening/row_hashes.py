@@ -1,4 +1,4 @@
-"""A hash of each row of a weight: csrc/screening/row_hash.cuh, and the same in plain PyTorch."""
+"""Hashes each row of a weight, by csrc/screening/row_hash.cuh or the same in plain PyTorch."""
 
 import torch
 from torch import Tensor
@@ -12,14 +12,14 @@ _WORD_BYTES = 4
 
 
 def row_hashes(weight: Tensor) -> Tensor:
-    """int32 ``[rows]``, from the bits. A changed row keeps its hash about once in 2^32 times."""
+    """Returns int32 ``[rows]``. A changed row keeps its hash about once in 2^32 times."""
     if not (weight.is_cuda and planning.can_stream(weight)):
         rows = ceil_div(_CHUNK_WORDS, weight.shape[1])
         return torch.cat([_reference(chunk) for chunk in weight.detach().split(rows)])
     hashes = weight.new_empty(len(weight), dtype=torch.int32)
-    with bindings.launching(weight) as queue:
+    with bindings.launching(weight) as stream:
         matrix = bindings.matrix(weight)
-        bindings.extension.row_hashes(queue, matrix, weight.element_size(), hashes.data_ptr())
+        bindings.extension.row_hashes(stream, matrix, weight.element_size(), hashes.data_ptr())
     return hashes
 
 

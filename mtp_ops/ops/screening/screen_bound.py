@@ -1,4 +1,4 @@
-"""Which rows survive a screen: csrc/screening in plain PyTorch. docs/screening.md has the proof."""
+"""Finds a screen's survivors as csrc/screening does. docs/screening.md has the proof."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.screening.row_hashes import row_hashes
 from mtp_ops.ops.screening.screen_copy import HUGE, TINY, LowBitCopy, summing_error
 
-GUESSES = 48  # rows that a 4-bit screen rescores for each token
-_SAMPLE_ROWS = 8  # that each call checks against their hashes, beside the leaders
+GUESSES = 48  # A 4-bit screen rescores so many rows for each token.
+_SAMPLE_ROWS = 8  # Each call checks so many rows' hashes, beside those with the best estimates.
 _LARGEST_INTEGER = 127 * 256 + 127  # in two signed bytes
 
 
@@ -21,7 +21,10 @@ class Estimates(NamedTuple):
 
 
 def estimate(copy: LowBitCopy, activations: Tensor) -> Estimates:
-    """NaN for a row or token with a value that is not finite, or is too large for the proof."""
+    """Estimates every row's sum for ``activations`` ``[tokens, H]``, from the copy.
+
+    It gives NaN for a row or token with a value that is not finite, or is too large for the proof.
+    """
     inputs = activations.float()
     conditioned = inputs * copy.column_scales.float()
     lengths = conditioned.square().sum(1, keepdim=True).sqrt() + TINY
@@ -37,46 +40,47 @@ def estimate(copy: LowBitCopy, activations: Tensor) -> Estimates:
     return Estimates(sums.mul_(copy.row_terms[:, 0] * steps).add_(offsets), steps, lengths)
 
 
-def ceilings(copy: LowBitCopy, linear: Linear, estimates: Estimates) -> Tensor:
-    """The highest logits that the head can give, with NaN as the highest of all."""
+def upper_bounds(copy: LowBitCopy, linear: Linear, estimates: Estimates) -> Tensor:
+    """Returns the highest logits ``[tokens, V]`` that the head can give. NaN is highest of all."""
     _, error, mass, _ = copy.row_terms.unbind(1)
     margins = error * estimates.lengths + mass * estimates.steps
     return _logits(linear, estimates.sums + margins, slice(None), side=1)
 
 
-def cuts(
-    copy: LowBitCopy, linear: Linear, activations: Tensor, estimates: Estimates, leaders: Tensor
+def thresholds(
+    copy: LowBitCopy, linear: Linear, activations: Tensor, estimates: Estimates, best_rows: Tensor
 ) -> Tensor:
-    """The lowest logits that the head can give the rows ``leaders``; both are ``[tokens, 1]``."""
-    sums = (linear.weight[leaders[:, 0]].float() * activations.float()).sum(1, keepdim=True)
-    drift = copy.row_terms[leaders, 3]
-    return _logits(linear, sums - 2 * drift * estimates.lengths, leaders, side=-1)
+    """Returns the lowest logits that the head can give ``best_rows``. Both are ``[tokens, 1]``."""
+    sums = (linear.weight[best_rows[:, 0]].float() * activations.float()).sum(1, keepdim=True)
+    drift = copy.row_terms[best_rows, 3]
+    return _logits(linear, sums - 2 * drift * estimates.lengths, best_rows, side=-1)
 
 
 def survivors(copy: LowBitCopy, linear: Linear, activations: Tensor) -> Tensor:
-    """A ``[tokens, V]`` mask. With 8 bits it holds the winner for certain.
+    """Returns a ``[tokens, V]`` mask. With 8 bits it holds the winner for certain.
 
-    If a leader or a sample row has changed, the copy is marked as stale, and every row survives.
+    If a sampled row, or a token's row with the best estimate, has changed, the copy is marked as
+    stale and every row survives.
     """
     estimates = estimate(copy, activations)
     guesses = _logits(linear, estimates.sums, slice(None), side=0)
-    leaders = guesses.argmax(1, keepdim=True)
-    _check_rows(copy, linear.weight, leaders[:, 0])
+    best_rows = guesses.argmax(1, keepdim=True)
+    _check_rows(copy, linear.weight, best_rows[:, 0])
     if copy.stale:
         return torch.ones_like(guesses, dtype=torch.bool)
     if copy.bits == 4:
         best = guesses.sort(descending=True, stable=True).indices[:, :GUESSES]
         return torch.zeros_like(guesses, dtype=torch.bool).scatter_(1, best, True)
 
-    lowest = cuts(copy, linear, activations, estimates, leaders)
-    highest = ceilings(copy, linear, estimates)
-    loses_ties = torch.arange(highest.shape[1], device=leaders.device) > leaders
+    lowest = thresholds(copy, linear, activations, estimates, best_rows)
+    highest = upper_bounds(copy, linear, estimates)
+    loses_ties = torch.arange(highest.shape[1], device=best_rows.device) > best_rows
     return ~((highest < lowest) | ((highest == lowest) & loses_ties))
 
 
-def _check_rows(copy: LowBitCopy, weight: Tensor, leaders: Tensor) -> None:
+def _check_rows(copy: LowBitCopy, weight: Tensor, best_rows: Tensor) -> None:
     samples = torch.arange(_SAMPLE_ROWS, device=weight.device) * (len(weight) - 1)
-    rows = torch.cat([leaders, samples // (_SAMPLE_ROWS - 1)])
+    rows = torch.cat([best_rows, samples // (_SAMPLE_ROWS - 1)])
     if not torch.equal(row_hashes(weight[rows]), copy.hashes[rows]):
         copy.stale.fill_(1)
         copy.stale_on_host.fill_(1)

@@ -1,4 +1,4 @@
-"""A head's low-bit copy, and the terms that bound its error. docs/screening.md has the proof."""
+"""Builds a head's low-bit copy and the terms that bound its error; see docs/screening.md."""
 
 import dataclasses
 import weakref
@@ -25,9 +25,9 @@ _SPREAD_POWER, _HINT_POWER, _RATIO_LIMIT = 0.75, 0.25, 256.0
 _SPARE_HOST_FLAGS: list[Tensor] = []
 
 
-def summing_error(depth: int) -> float:
-    """Of any fp32 sum of products, as a share of the sum of their sizes, with room to spare."""
-    return (depth + 16) * 2.0**-23
+def summing_error(hidden_size: int) -> float:
+    """Bounds the error of an fp32 sum of products, as a share of the sum of their sizes."""
+    return (hidden_size + 16) * 2.0**-23
 
 
 @dataclasses.dataclass
@@ -46,15 +46,15 @@ class LowBitCopy:
 
     @classmethod
     def empty(cls, weight: Tensor, bits: int) -> "LowBitCopy":
-        rows, depth = weight.shape
-        row_bytes = ceil_div(depth * bits, 8 * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        rows, hidden_size = weight.shape
+        row_bytes = ceil_div(hidden_size * bits, 8 * _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         copy = cls(
             bits,
             weight.new_empty(rows, row_bytes, dtype=torch.int8),
             weight.new_empty(rows, 4 if bits == 8 else 1, dtype=torch.float32),
-            weight.new_empty(depth, dtype=torch.bfloat16),
-            weight.new_empty(depth, dtype=torch.bfloat16),
-            weight.new_ones(depth, dtype=torch.float32),
+            weight.new_empty(hidden_size, dtype=torch.bfloat16),
+            weight.new_empty(hidden_size, dtype=torch.bfloat16),
+            weight.new_ones(hidden_size, dtype=torch.float32),
             weight.new_empty(rows, dtype=torch.int32),
             stale := weight.new_ones((), dtype=torch.int32),
             _pinned_flag() if weight.is_cuda else stale,
@@ -68,13 +68,13 @@ class LowBitCopy:
         return sum(part.nbytes for part in vars(self).values() if isinstance(part, Tensor))
 
     def chunks(self) -> Iterator[slice]:
-        """Of rows, so that float64 temporaries stay small."""
+        """Yields slices of the rows, so that float64 temporaries stay small."""
         rows = ceil_div(_CHUNK_ELEMENTS[self.codes.device.type], len(self.mean))
         return (slice(first, first + rows) for first in range(0, len(self.codes), rows))
 
     def fill(self, weight: Tensor) -> None:
-        """In place, so that CUDA graphs which read the copy stay valid."""
-        self.stale.fill_(1)  # for a replay that comes before the end
+        """Rebuilds the copy in place, so that CUDA graphs which read it stay valid."""
+        self.stale.fill_(1)  # A replay may come before the copy is complete.
         self._condition(weight)
         mean, column_scales = self.mean.double(), self.column_scales.double()
         for rows in self.chunks():
@@ -87,7 +87,7 @@ class LowBitCopy:
         self.stale_on_host.zero_()
 
     def integers(self, rows: slice) -> Tensor:
-        """The int8 ``[rows, H]`` that the kernels multiply by."""
+        """Returns the int8 ``[rows, H]`` that the kernels multiply by."""
         codes = self.codes[rows]
         if self.bits == 4:
             codes = torch.cat([codes, codes << 4], 1) & -_NIBBLE_STEP | _NIBBLE_STEP // 2
@@ -128,7 +128,7 @@ def _beside_median(sizes: Tensor) -> Tensor:
 
 
 def _quantise(scaled: Tensor, mean: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Codes and row terms from float64 rows and their mean, both over the column scales."""
+    """Returns codes and row terms from float64 rows and their mean, both over the column scales."""
     size = scaled.norm(dim=1) + mean.norm()
     wild = ~(size <= HUGE)[:, None]
     centred = scaled.sub_(mean).masked_fill_(wild, 0)

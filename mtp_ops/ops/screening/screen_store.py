@@ -23,14 +23,14 @@ UNWATCHABLE = (
 )
 _NOT_READY = "its copy cannot be built during a CUDA graph capture; call the head once beforehand"
 _NOT_WATCHED = "its weight is neither a parameter nor the weight of a ScreenedHead"
-_MAX_WATCHED_TENSORS = 16  # for one storage, against a new alias in each call
+_MAX_WATCHED_TENSORS = 16  # A storage's list is capped, since each call may bring a new alias.
 _LOCK = threading.RLock()
 _SERIAL_NUMBERS = itertools.count()
 
 
 @contextlib.contextmanager
 def _building() -> Iterator[None]:
-    """A build waits for the whole device, which would spoil another thread's capture.
+    """Takes the locks for a build, whose device sync would spoil another thread's capture.
 
     Captures hold the first lock while they take the second. So never enter this with the second.
     """
@@ -39,7 +39,7 @@ def _building() -> Iterator[None]:
 
 
 class _Place(NamedTuple):
-    """Where a weight lies in its storage."""
+    """Records where a weight lies in its storage."""
 
     dtype: torch.dtype
     offset: int
@@ -56,7 +56,7 @@ class _Place(NamedTuple):
 
 
 class _Entry:
-    """Of one storage, to which it holds no reference."""
+    """Holds the copies of one storage's weights, but no reference to that storage."""
 
     def __init__(self, storage: UntypedStorage) -> None:
         self.serial_number = next(_SERIAL_NUMBERS)
@@ -109,9 +109,9 @@ class _Entry:
         with _building():
             if not self._needs_rebuild(storage):
                 return
-            self.stale = True  # stays so if this fails half-way
+            self.stale = True  # It stays stale if the rebuild fails half-way.
             if storage.device.type == "cuda":
-                torch.cuda.synchronize(storage.device)  # another stream may still read the copies
+                torch.cuda.synchronize(storage.device)  # Another stream may still read the copies.
             for (place, _), copy in self.copies.items():
                 _fill(copy, place.weight_in(storage))
             self.stale = False
@@ -154,7 +154,7 @@ def watch(weight: Tensor) -> int | None:
 
 
 def verify(weight: Tensor) -> int | None:
-    """:func:`watch`, which for one read of the weight also finds the writes that torch missed."""
+    """Calls :func:`watch` after reading the whole weight to find the writes that torch missed."""
     storage = _storage_of(weight)
     with _LOCK:
         if entry := _ENTRIES.get(storage):
@@ -163,7 +163,7 @@ def verify(weight: Tensor) -> int | None:
 
 
 def copy_of(weight: Tensor, bits: int, hint: Callable[[], Tensor | None]) -> LowBitCopy | None:
-    """Built at the first call, with ``hint()``. Warns and gives None if it could be stale.
+    """Returns the copy, built at first with ``hint()``. Warns and gives None if it could be stale.
 
     Unless it is a parameter, the weight must lie in memory that is watched. That rules out the
     buffers of compiled code, which are written again without a trace.
@@ -240,4 +240,4 @@ def _is_capturing(device: torch.device) -> bool:
 def _fill(copy: LowBitCopy, weight: Tensor) -> None:
     copy.fill(weight)
     if weight.is_cuda:
-        torch.cuda.current_stream(weight.device).synchronize()  # so that any stream may read it
+        torch.cuda.current_stream(weight.device).synchronize()  # Any stream may read it afterwards.

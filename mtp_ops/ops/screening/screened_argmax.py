@@ -1,4 +1,4 @@
-"""The op behind ``ScreenedHead``: a head's argmax from a low-bit copy and a few exact rows."""
+"""Finds a head's argmax from a low-bit copy and a few exact rows, for ``ScreenedHead``."""
 
 import math
 from dataclasses import KW_ONLY
@@ -45,7 +45,7 @@ def _sums_in_fp32(weight: Tensor) -> bool:
 
 
 def _scratch(copy: LowBitCopy, plan: planning.Plan, tokens: int) -> tuple[Tensor, ...]:
-    """As ``Screen`` in csrc/kernels.h describes it."""
+    """Allocates the scratch that ``Screen`` in csrc/kernels.h describes."""
     (rows, row_bytes), new = copy.codes.shape, copy.codes.new_empty
     low_nibbles_row = plan.token_tile // 2 if copy.bits == 4 else 0
     # The rows between the two nibbles' planes are not cleared, since nobody uses their sums.
@@ -129,11 +129,11 @@ class _ScreenedArgmax(registry.Op):
         outputs = bindings.extension.HeadOutputs(
             *map(bindings.address, (flat.tokens, flat.values, None, keys))
         )
-        with bindings.launching(weight) as queue:
+        with bindings.launching(weight) as stream:
             prefetch = planning.prefetch(copy.codes)
-            rms_norm.launch(queue, [self.head.norm], flat.normed, prefetch, clear=keys)
+            rms_norm.launch(stream, [self.head.norm], flat.normed, prefetch, clear=keys)
             bindings.extension.screened_argmax(
-                queue,
+                stream,
                 linear.product(flat.normed),
                 screen,
                 bindings.extension.StreamPlan(*plan),

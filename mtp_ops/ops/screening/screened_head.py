@@ -1,4 +1,4 @@
-"""An LM head that finds its argmax through a low-bit copy of its weight."""
+"""Provides an LM head that finds its argmax through a low-bit copy of its weight."""
 
 from typing import NamedTuple
 
@@ -14,14 +14,14 @@ from mtp_ops.runtime import checks
 
 
 class Survivors(NamedTuple):
-    """How many rows were rescored from the original weight, in int64."""
+    """Counts how many rows were rescored from the original weight, in int64."""
 
     per_token: Tensor  # [...]
     union: Tensor  # a scalar: the rows that any token needed, which is what costs time
 
 
 class ScreenedHead:
-    """:func:`mtp_ops.lm_head_argmax` from half the bytes, or a guess at it from a quarter.
+    """Gives :func:`mtp_ops.lm_head_argmax` from half the bytes, or a guess at it from a quarter.
 
     With ``bits=8`` the token is the same for every input, ties and NaN included. With ``bits=4`` it
     is the best of a few dozen rows, which suits drafts.
@@ -50,16 +50,19 @@ class ScreenedHead:
         self._copy()
 
     def argmax(self, hidden: Tensor) -> Tensor:
-        """The int64 ``[...]`` tokens for ``hidden`` ``[..., H]``."""
+        """Returns the int64 ``[...]`` tokens for ``hidden`` ``[..., H]``."""
         return self._run(hidden, survivors=False)[0]
 
     def survivors(self, hidden: Tensor) -> Survivors:
-        """The rows that :meth:`argmax` rescores. Where it does not screen, that is all of them."""
+        """Counts the rows that :meth:`argmax` rescores.
+
+        Where it does not screen, that is all of them.
+        """
         tokens, _, _, counts = self._run(hidden, survivors=True)
         return Survivors(counts[:-1].view(tokens.shape), counts[-1])
 
     def refresh(self) -> None:
-        """Rebuild the copy in place, after a write that neither torch nor a call can see."""
+        """Rebuilds the copy in place, after a write that neither torch nor a call can see."""
         screen_store.refresh(self._tensors[0])
 
     @property
@@ -68,7 +71,7 @@ class ScreenedHead:
 
     @property
     def nbytes(self) -> int:
-        """Of the copy; 0 for a weight that cannot be screened."""
+        """Returns the size of the copy, which is 0 for a weight that cannot be screened."""
         copy = self._copy()
         return 0 if copy is None else copy.nbytes
 
@@ -86,7 +89,7 @@ class ScreenedHead:
         )
 
     def _call(self) -> head.HeadCall:
-        """With the weight's own rows for hidden states."""
+        """Checks the tensors against each other, with the weight's own rows as hidden states."""
         weight, norm_weight, bias = self._tensors
         checks.same_device("weight", weight, norm_weight=norm_weight, bias=bias)
         norm = rms_norm.Norm(weight, norm_weight, self._eps, self._norm_style)
@@ -100,5 +103,5 @@ class ScreenedHead:
 
 
 def refresh_screens() -> None:
-    """Rebuild every low-bit copy in place, after writes that neither torch nor a call can see."""
+    """Rebuilds every low-bit copy in place, after writes that neither torch nor a call can see."""
     screen_store.refresh(None)

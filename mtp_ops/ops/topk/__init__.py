@@ -1,1 +1,1 @@
-"""The top-k of long rows."""
+"""These ops select the top-k of long rows."""

@@ -1,4 +1,4 @@
-"""The cached positions that a sparse-attention indexer keeps, for each token of a decode step."""
+"""Selects the cached positions that a sparse-attention indexer keeps for each decoded token."""
 
 import math
 from dataclasses import KW_ONLY
@@ -25,7 +25,7 @@ def indexer_topk(
     hint: Tensor | None = None,
     deterministic: bool = False,
 ) -> Tensor:
-    """The int32 columns ``[rows, k]`` of the best scores in ``logits`` ``[B * next_n, N]``.
+    """Returns the int32 columns ``[rows, k]`` of the best scores in ``logits`` ``[B * next_n, N]``.
 
     Token t of request b ranks its first ``(seq_lens[b] - next_n + t + 1) // compress_ratio``
     columns. If those are k or fewer, it gets them in order, and then -1. NaN beats every number.

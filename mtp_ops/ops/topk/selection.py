@@ -1,4 +1,4 @@
-"""What the top-k ops share: the order of scores, and the launches that select and sort."""
+"""Holds what the top-k ops share: the order of scores, and the launches that select and sort."""
 
 import math
 from typing import NamedTuple
@@ -20,7 +20,10 @@ class Lengths(NamedTuple):
 
 
 def best_columns(scores: Tensor, k: int) -> Tensor:
-    """int64 ``[..., k]``, best first. The lower column wins a tie, and NaN beats every number."""
+    """Returns int64 ``[..., k]``, best first.
+
+    The lower column wins a tie, and NaN beats every number.
+    """
     # torch.topk leaves ties open, so it gets keys that all differ: a rank above a column.
     scores = scores.float()
     bits = scores.view(torch.int32)
@@ -30,7 +33,7 @@ def best_columns(scores: Tensor, k: int) -> Tensor:
 
 
 def rising(columns: Tensor) -> Tensor:
-    """Sorted, with -1 last."""
+    """Sorts each row's columns, with -1 last."""
     ordered = columns.where(columns >= 0, _INT32_MAX).sort().values
     return ordered.where(ordered < _INT32_MAX, -1)
 
@@ -40,7 +43,7 @@ def with_adjacent_columns(scores: Tensor) -> Tensor:
 
 
 def select(scores: Tensor, k: int, lengths: Lengths, hint: Tensor | None, ordered: bool) -> Tensor:
-    """On the GPU: int32 ``[rows, k]``, which rise if ``ordered`` is set. No size may be 0."""
+    """Selects int32 ``[rows, k]`` on the GPU, rising if ``ordered`` is set. No size may be 0."""
     rows, width = scores.shape
     plan = topk_plan.for_rows(bindings.device_of(scores), rows, width, k, scores.element_size())
     columns = scores.new_empty(rows * plan.pieces, k, dtype=torch.int32)
@@ -54,8 +57,8 @@ def select(scores: Tensor, k: int, lengths: Lengths, hint: Tensor | None, ordere
         k,
         columns.data_ptr(),
     )
-    with bindings.launching(scores) as queue:
-        bindings.extension.indexer_topk(queue, native, bindings.extension.TopkPlan(*plan))
+    with bindings.launching(scores) as stream:
+        bindings.extension.indexer_topk(stream, native, bindings.extension.TopkPlan(*plan))
     if plan.pieces > 1:
         return _merge(scores, _sort_in_place(scores, columns).view(rows, -1, k), plan.piece_columns)
     return _sort_in_place(scores, columns) if ordered else columns
@@ -80,9 +83,9 @@ def _sort_in_place(scores: Tensor, columns: Tensor) -> Tensor:
 def order(
     scores: Tensor, columns: Tensor, ordered: Tensor, values: Tensor | None, *, by_score: bool
 ) -> None:
-    with bindings.launching(scores) as queue:
+    with bindings.launching(scores) as stream:
         bindings.extension.order_topk(
-            queue,
+            stream,
             bindings.values(scores),
             columns.data_ptr(),
             by_score,

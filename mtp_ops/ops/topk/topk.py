@@ -1,4 +1,4 @@
-"""``torch.topk`` along wide rows, as the backend's ``topk`` rewrite calls it."""
+"""Computes ``torch.topk`` along wide rows, as the backend's ``topk`` rewrite calls it."""
 
 import math
 

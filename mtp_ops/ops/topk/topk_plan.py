@@ -18,22 +18,22 @@ _RANGES = {WIDTH_VARIABLE: (1024, 200000), ROWS_VARIABLE: (1, 65536), TRACE_VARI
 NEVER = 2**31 - 1  # a length that no row has
 _DEVIATIONS, _SKEW = 4.25, 3  # as in Sample::safe_rank, in csrc/topk/guess.cuh
 _CANDIDATE_BYTES, _RING_BYTES_A_THREAD, _TALLY_BYTES = 8, 128, 8576  # as in csrc/topk
-# The narrowest row for each size of cluster. Below it, the barriers cost more than it saves.
+# Each size of cluster needs rows this wide. Below that, its barriers cost more than it saves.
 _CLUSTER_WIDTHS = {16: 65536, 8: 8192, 4: 4096, 2: 8192}
-_SHORTEST_SAMPLED = 16384  # slice
+_SHORTEST_SAMPLED = 16384  # A block's slice of a row is sampled only from this length on.
 # A denser sample lets fewer candidates through, but reads more lines of the row twice.
 _SPACINGS, _SAMPLED_BYTES = (128, 64, 32, 16), 4096
 _MOST_CANDIDATES = 8192
-_MOST_PREFETCHED_BYTES = 2 << 20  # wasted if the rows turn out to be short
+_MOST_PREFETCHED_BYTES = 2 << 20  # They are wasted if the rows turn out to be short.
 # With these, two blocks of 512 threads, or three of 256, fit in a multiprocessor of Hopper's.
 _CANDIDATES_OF_TWO, _CANDIDATES_OF_THREE = 5120, 4096
-_EIGHTH_BYTES = 18432  # of scores and winners, for eight blocks in one
+_EIGHTH_BYTES = 18432  # With scores and winners this small, eight blocks fit in a multiprocessor.
 # Without clusters, pieces of a row are selected apart and merged, which takes several launches.
 _SHORTEST_SPLIT, _MOST_PIECES, _MOST_PIECE_RESULTS = 1 << 18, 16, 1 << 16
 
 
 class Plan(NamedTuple):
-    """``TopkPlan`` in csrc/topk/topk.h."""
+    """Mirrors ``TopkPlan`` in csrc/topk/topk.h."""
 
     threads: int
     pieces: int
@@ -82,7 +82,7 @@ def _resident_clusters(ordinal: int, blocks: int) -> int:
 
 
 def _blocks(device: Device, rows: int, width: int) -> int:
-    """The largest cluster with which all rows run at once."""
+    """Returns the largest cluster with which all rows run at once."""
     fitting = (
         size
         for size, narrowest in _CLUSTER_WIDTHS.items()
@@ -99,18 +99,18 @@ def _pieces(device: Device, rows: int, width: int, k: int) -> int:
 
 
 def most_candidates(k: int, spacing: int) -> int:
-    """That a sample's threshold lets through, in all but about one row in 100,000."""
+    """Bounds how many pass a sample's threshold, in all but about one row in 100,000."""
     expected = k + _DEVIATIONS * math.sqrt(k * spacing) + _SKEW * spacing
     return math.ceil(expected + _DEVIATIONS * math.sqrt(expected * spacing))
 
 
 def _sampling(row_bytes: int, k: int, room: int) -> tuple[int, int] | None:
-    """The spacing and the capacity, unless k is too large for the room."""
+    """Returns the spacing and the capacity, unless k is too large for the room."""
     widest = max(row_bytes // _SAMPLED_BYTES, 2 * min(_SPACINGS))
     for spacing in _SPACINGS:
         if spacing <= widest and (most := most_candidates(k, spacing)) <= room:
             limit = _CANDIDATES_OF_TWO if most <= _CANDIDATES_OF_TWO else room
-            return spacing, min(most * 9 // 8, limit, room)  # ties take more
+            return spacing, min(most * 9 // 8, limit, room)  # Ties take more room.
     return None
 
 
@@ -147,7 +147,7 @@ def _shaped(
     sampled_length = _shortest_sampled(blocks, sampling[1]) if sampling else NEVER
     if sampling and sampled_length <= columns:
         spacing, capacity = sampling
-    else:  # the list only stages the winners, two in a candidate's place
+    else:  # The list only stages the winners, two in a candidate's place.
         sampled_length, spacing, capacity = NEVER, 1, min(ceil_div(k, 2), _CANDIDATES_OF_THREE)
 
     waves = rows * pieces * blocks / device.multiprocessors

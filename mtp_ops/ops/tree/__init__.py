@@ -1,1 +1,1 @@
-"""Draft trees: their masks, growth, pruning and acceptance."""
+"""These ops build, mask and verify trees of drafts."""

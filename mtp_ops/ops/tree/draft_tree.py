@@ -1,4 +1,4 @@
-"""The shape of a static tree, in the forms that users and other engines write."""
+"""Holds the shape of a static tree, in the forms that users and other engines write."""
 
 import dataclasses
 import itertools
@@ -35,12 +35,12 @@ class DraftTree:
         object.__setattr__(self, "ranks", tuple(map(int, self.ranks)))
 
     def __len__(self) -> int:
-        """Nodes, with the root."""
+        """Counts the nodes, with the root."""
         return len(self.parents)
 
     @classmethod
     def from_choices(cls, choices: Sequence[Sequence[int]]) -> "DraftTree":
-        """From each draft's ranks on the way from the root, in any order.
+        """Builds a tree from each draft's ranks on the way from the root, in any order.
 
         Nodes are numbered by depth, then by parent, then by rank.
         """
@@ -66,7 +66,7 @@ class DraftTree:
 
     @classmethod
     def from_paths(cls, paths: Sequence[Sequence[int]]) -> "DraftTree":
-        """From each leaf's nodes, root first, where -1 pads short and unused rows.
+        """Builds a tree from each leaf's nodes, root first, where -1 pads short and unused rows.
 
         The nodes keep their numbers, and siblings are ranked in that order.
         """
@@ -96,12 +96,12 @@ class DraftTree:
 
     @property
     def choices(self) -> list[list[int]]:
-        """Of nodes 1, 2 and so on."""
+        """Lists the ranks on the way to each draft, for nodes 1, 2 and so on."""
         return [[self.ranks[node] for node in path[1:]] for path in self._from_root()[1:]]
 
     @property
     def paths(self) -> list[list[int]]:
-        """A row for each leaf, from left to right, padded with -1 to ``max_depth + 1``."""
+        """Lists a row for each leaf, from left to right, padded with -1 to ``max_depth + 1``."""
         inner, width = set(self.parents), self.max_depth + 1
         leaves = sorted(path for path in self._from_root() if path[-1] not in inner)
         return [path + [ABSENT] * (width - len(path)) for path in leaves]

@@ -1,4 +1,4 @@
-"""The best tokens of wide rows of logits, with their log-probabilities."""
+"""Finds the best tokens of wide rows of logits, with their log-probabilities."""
 
 from typing import Annotated
 
@@ -14,10 +14,10 @@ from mtp_ops.runtime.signature import Integer
 
 
 def topk_logprobs(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The fp32 log-softmax and int64 ids ``[..., k]`` of the top of ``logits[..., V]``, best first.
+    """Returns the fp32 log-softmax and int64 ids ``[..., k]`` of the best of ``logits[..., V]``.
 
-    The lower id wins a tie, and NaN beats every number. No log-probability is above 0. As in torch,
-    they are all NaN in a row whose best logit is NaN or infinite.
+    They come best first. The lower id wins a tie, and NaN beats every number. No log-probability is
+    above 0. As in torch, they are all NaN in a row whose best logit is NaN or infinite.
     """
     return _TopkLogprobs.dispatch(logits, k)
 
@@ -48,9 +48,9 @@ class _TopkLogprobs(registry.Op):
         if ids.numel():
             logits = flatten_rows(self.logits)
             scratch = packed_batch.span_scratch(logits)
-            with bindings.launching(logits) as queue:
+            with bindings.launching(logits) as stream:
                 bindings.extension.topk_logprobs(
-                    queue,
+                    stream,
                     bindings.values(logits),
                     self.k,
                     *map(bindings.address, (logprobs, ids, scratch)),

@@ -1,4 +1,4 @@
-"""The path through a tree that the target accepts."""
+"""Finds the path through a tree that the target accepts."""
 
 from dataclasses import KW_ONLY
 from typing import Annotated, NamedTuple
@@ -20,7 +20,7 @@ class AcceptedPaths(NamedTuple):
 def tree_accept(
     targets: Tensor, tokens: Tensor, parents: Tensor, *, max_depth: int
 ) -> AcceptedPaths:
-    """The deepest path on which each node's token is the target token of its parent.
+    """Returns the deepest path on which each node's token is the target token of its parent.
 
     All three are ``[B, N]``, root included. The lowest node wins a tie, and nodes deeper than
     ``max_depth`` are ignored. The results have the dtypes of ``targets`` and ``parents``.
@@ -66,6 +66,6 @@ class _TreeAccept(registry.Op):
         if len(self.parents):
             paths = bindings.extension.Paths(*map(bindings.ids, results))
             trees = map(bindings.ids, (self.targets, self.tokens, self.parents))
-            with bindings.launching(self.parents) as queue:
-                bindings.extension.tree_accept(queue, *trees, paths)
+            with bindings.launching(self.parents) as stream:
+                bindings.extension.tree_accept(stream, *trees, paths)
         return results

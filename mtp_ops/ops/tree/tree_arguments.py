@@ -1,4 +1,4 @@
-"""What the tree ops share: their limits, and checks of ``[B, N]`` arguments."""
+"""Holds what the tree ops share: their limits, packed masks, and walks up ``[B, N]`` trees."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,10 @@ MASK_BITS = 32
 
 
 class Pool(NamedTuple):
-    """A dynamic tree's candidates, each ``[B, entries]``. Entry e has id e + 1, and the root 0."""
+    """Holds a dynamic tree's candidates, each ``[B, entries]``.
+
+    Entry e has id e + 1, and the root 0.
+    """
 
     tokens: Tensor
     parents: Tensor  # ids
@@ -51,7 +54,7 @@ def mask_words(nodes: int) -> int:
 
 
 def pack_bits(bits: Tensor) -> Tensor:
-    """bool ``[..., N]`` as int32 ``[..., words]``, least significant first."""
+    """Packs bool ``[..., N]`` as int32 ``[..., words]``, least significant first."""
     padded = torch.nn.functional.pad(bits, (0, -bits.shape[-1] % MASK_BITS))
     shifts = torch.arange(MASK_BITS, device=bits.device, dtype=torch.int32)
     by_word = padded.unflatten(-1, (padded.shape[-1] // MASK_BITS, MASK_BITS))
@@ -59,7 +62,7 @@ def pack_bits(bits: Tensor) -> Tensor:
 
 
 def shown_entries(packed_mask: Tensor, firsts: Tensor, length: int) -> Tensor:
-    """bool ``[B, T, length]``: the entries before ``firsts`` ``[B]``, then the mask's columns."""
+    """Returns bool ``[B, T, length]``: all before ``firsts`` ``[B]``, then the mask's columns."""
     columns = torch.arange(length, device=firsts.device) - firsts.long()[:, None]
     words = torch.nn.functional.pad(packed_mask, (0, 1))
     index = (columns // MASK_BITS).clamp(0, packed_mask.shape[2])[:, None]
@@ -68,13 +71,13 @@ def shown_entries(packed_mask: Tensor, firsts: Tensor, length: int) -> Tensor:
 
 
 def links_of(parents: Tensor) -> Tensor:
-    """For the references: each node's parent, or the node itself if that is not an earlier node."""
+    """Returns each node's parent, or the node itself if its parent is not an earlier node."""
     nodes = torch.arange(parents.shape[1], device=parents.device)
     return torch.where((parents >= 0) & (parents < nodes), parents, nodes)
 
 
 def climb(links: Tensor, values: Tensor, combine: Any) -> tuple[Tensor, Tensor]:
-    """Whether each node reaches the root, and ``values`` combined along the way.
+    """Returns whether each node reaches the root, and ``values`` combined along the way.
 
     The jumps double, so the last node's value is combined more than once.
     """
@@ -91,10 +94,10 @@ def depths_of(links: Tensor) -> Tensor:
 
 
 def usable_scores(scores: Tensor) -> Tensor:
-    """fp32, where NaN is as bad as can be."""
+    """Converts scores to fp32, with -inf in place of NaN."""
     return scores.float().nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
 
 def best_in_order(scores: Tensor, count: int) -> Tensor:
-    """The columns of each row's ``count`` best, ascending. The lower column wins a tie."""
+    """Returns the columns of each row's ``count`` best, rising. The lower column wins a tie."""
     return scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort(1).values

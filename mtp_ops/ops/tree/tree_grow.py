@@ -1,4 +1,4 @@
-"""One level of a dynamic tree."""
+"""Grows one level of a dynamic tree."""
 
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
@@ -13,7 +13,7 @@ from mtp_ops.runtime.signature import Bits, Ids, Integer, Values
 
 
 class Growth(NamedTuple):
-    """The pool, and the next frontier: its k nodes are ``[B, k]``, in the order of their ids."""
+    """Holds the pool and the next frontier, whose k nodes are ``[B, k]``, in order of their ids."""
 
     pool: Pool
     tokens: Tensor
@@ -53,7 +53,7 @@ def tree_grow(
 
 
 def pool_size(levels: int, k: int) -> int:
-    """Its entries after so many levels."""
+    """Returns the number of entries in a pool after so many levels."""
     return k + (levels - 1) * k * k if levels else 0
 
 
@@ -161,6 +161,6 @@ class _TreeGrow(registry.Op):
             bindings.ids(tokens),
             bindings.ids(rows),
         )
-        with bindings.launching(tokens) as queue:
-            extension.tree_grow(queue, growth)
+        with bindings.launching(tokens) as stream:
+            extension.tree_grow(stream, growth)
         return results

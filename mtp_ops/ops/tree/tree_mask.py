@@ -1,4 +1,4 @@
-"""A tree's depths and attention mask."""
+"""Computes a tree's depths and attention mask."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from mtp_ops.runtime.signature import Ids
 
 
 def tree_mask(parents: Tensor) -> tuple[Tensor, Tensor]:
-    """The depths ``[B, N]``, in ``parents``' dtype, and the packed mask, int32 ``[B, N, words]``.
+    """Returns depths ``[B, N]`` in ``parents``' dtype, and the packed int32 mask ``[B, N, words]``.
 
     Bit j % 32 of word j // 32 in row i is set if j is node i or one of its ancestors. Node 0 is the
     root. Any other is absent unless its parent is an earlier node that is present; it then has
@@ -26,7 +26,7 @@ def additive_tree_mask(
     length: int | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """``[B, 1, N, length]``, as SDPA and transformers take it: 0, or ``dtype``'s lowest value.
+    """Returns ``[B, 1, N, length]`` for SDPA and transformers: 0, or ``dtype``'s lowest value.
 
     Each node sees the ``past_lens`` cached tokens (a number, or ``[B]``), which the tree follows.
     ``length`` defaults to the end of the tree, and is needed if ``past_lens`` is a tensor.
@@ -71,8 +71,8 @@ class _TreeMask(registry.Op):
     def kernel(self) -> tuple[Tensor, Tensor]:
         depths, mask = self.fake()
         if len(self.parents):
-            with bindings.launching(self.parents) as queue:
+            with bindings.launching(self.parents) as stream:
                 bindings.extension.tree_mask(
-                    queue, bindings.ids(self.parents), bindings.ids(depths), mask.data_ptr()
+                    stream, bindings.ids(self.parents), bindings.ids(depths), mask.data_ptr()
                 )
         return depths, mask

@@ -1,4 +1,4 @@
-"""The last stage of a dynamic tree: the best entries of its pool."""
+"""Prunes a dynamic tree to the best entries of its pool."""
 
 from typing import Annotated
 
@@ -19,7 +19,7 @@ def tree_prune(
     pool_scores: Tensor,
     num_nodes: int,
 ) -> tuple[Tensor, Tensor]:
-    """The tokens and parents ``[B, num_nodes]`` of the root and the pool's best, in order.
+    """Returns the tokens and parents ``[B, num_nodes]`` of the root and the pool's best, in order.
 
     ``root_tokens`` is ``[B]`` and the pool ``[B, entries]``, where entry e has id e + 1 and the
     root id 0. The lower id wins a tie, and NaN counts as -inf. An entry scores no higher than its
@@ -50,7 +50,7 @@ class _TreePrune(registry.Op):
         links = tree_arguments.links_of(F.pad(pool.parents, (1, 0)))
         scores = F.pad(tree_arguments.usable_scores(pool.scores), (1, 0), value=torch.inf)
         present, scores = tree_arguments.climb(links, scores, torch.minimum)
-        # Below -inf, which an entry that is present may score.
+        # An entry that is present may score -inf, and must still beat an absent one.
         scores = scores.double().clamp(min=-1e300).where(present, -torch.inf)
         best = torch.zeros_like(present).scatter_(
             1, tree_arguments.best_in_order(scores, self.num_nodes), True
@@ -70,6 +70,6 @@ class _TreePrune(registry.Op):
         results = self.fake()
         if len(self.root_tokens):
             roots, pool = bindings.ids(self.root_tokens), tree_arguments.native_pool(self.pool)
-            with bindings.launching(self.root_tokens) as queue:
-                bindings.extension.tree_prune(queue, roots, pool, *map(bindings.ids, results))
+            with bindings.launching(self.root_tokens) as stream:
+                bindings.extension.tree_prune(stream, roots, pool, *map(bindings.ids, results))
         return results

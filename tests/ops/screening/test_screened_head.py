@@ -59,11 +59,11 @@ def test_no_logit_is_above_its_ceiling_or_below_its_cut(dtype, data, round_befor
     hidden, weight, bias, _ = data.draw(hard_heads.cases([dtype]))
     linear, copy = Linear(weight, bias, round_before_bias), copy_of(weight)
     logits, estimates = linear.matmul(hidden), screen_bound.estimate(copy, hidden)
-    ceilings = screen_bound.ceilings(copy, linear, estimates)
-    assert bool(((logits <= ceilings) | ceilings.isnan()).all())
+    upper_bounds = screen_bound.upper_bounds(copy, linear, estimates)
+    assert bool(((logits <= upper_bounds) | upper_bounds.isnan()).all())
     rows = torch.arange(len(hidden))[:, None] % len(weight)
-    cuts = screen_bound.cuts(copy, linear, hidden, estimates, rows)
-    assert not (logits.gather(1, rows) < cuts).any()
+    thresholds = screen_bound.thresholds(copy, linear, hidden, estimates, rows)
+    assert not (logits.gather(1, rows) < thresholds).any()
 
 
 @pytest.mark.parametrize(
