@@ -1,4 +1,4 @@
-"""The entry point that ``torch.compile(backend="mtp")`` finds."""
+"""Defines the entry point that ``torch.compile(backend="mtp")`` finds."""
 
 import dataclasses
 import warnings

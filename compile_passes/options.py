@@ -1,4 +1,4 @@
-"""``torch.compile``'s ``mode`` and ``options``, checked."""
+"""Parses and checks ``torch.compile``'s ``mode`` and ``options``."""
 
 import dataclasses
 import difflib

@@ -1,4 +1,4 @@
-"""Every private torch API that the backend uses, and the differences between versions."""
+"""Wraps every private torch API that the backend uses, and the differences between versions."""
 
 import contextlib
 import typing
@@ -78,24 +78,24 @@ def inductor_option_names() -> list[str]:
 
 
 def inductor_option_type(name: str) -> type:
-    """``object`` where the declared type is one that isinstance cannot test."""
+    """Returns the option's declared type, or ``object`` if isinstance cannot test that."""
     declared = inductor_config.get_type(name)  # type: ignore[attr-defined]
     testable = declared in (bool, int, str)
     return declared if testable else object
 
 
 def setting(options: dict[str, Any], name: str) -> Any:
-    """An Inductor option as given, or else as set for the process."""
+    """Returns an Inductor option as given, or else as set for the process."""
     return options.get(name, getattr(inductor_config, name))
 
 
 def pad_matmuls(graph: Graph) -> None:
-    """Inductor's padding of unaligned matmuls, which it normally does before the post-grad hook."""
+    """Pads unaligned matmuls, as Inductor normally does before the post-grad hook."""
     from torch._inductor.fx_passes import joint_graph
 
     if not inductor_config.pattern_matcher:
         return
-    # Only the matmuls' patterns: a second round of the others would drop casts that round.
+    # Only the matmuls' patterns run, since repeating the others would drop casts that round.
     padding = PatternMatcherPass(pass_name="mtp_padding")
     for op in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
         root = ("call_function", op.default)
@@ -105,7 +105,7 @@ def pad_matmuls(graph: Graph) -> None:
 
 
 def users_pre_passes(options: dict[str, Any]) -> list[Callable[[Graph], None]]:
-    """The passes already in the hook that we take: one on 2.11, or a list from 2.13."""
+    """Returns the passes already in the hook that we take: one on 2.11, or a list from 2.13."""
     passes = setting(options, PRE_PASS_OPTION)
     if isinstance(passes, list | tuple):
         return list(passes)
@@ -118,7 +118,7 @@ def cached_counters() -> Counter[str]:
 
 
 def for_each_call(graph: Graph, targets: Iterable[Any], handler: Callable[[Node], None]) -> None:
-    """Run a pattern-matcher pass that hands each call of a target to ``handler``, last first."""
+    """Runs a pattern-matcher pass that hands each call of a target to ``handler``, last first."""
     patterns = PatternMatcherPass(pass_name="mtp")
     register_graph_pattern(CallFunctionVarArgs(list(targets)), pass_dict=patterns)(
         lambda match, *args, **kwargs: handler(match.output_node())
@@ -131,22 +131,22 @@ def fake_mode() -> contextlib.AbstractContextManager[Any]:
 
 
 def known_equal(first: Any, second: Any) -> bool:
-    """For sizes or shapes; adds no guard, so False may mean unknown."""
+    """Compares sizes or shapes without adding a guard, so False may mean unknown."""
     return symbolic_shapes.statically_known_true(symbolic_shapes.sym_eq(first, second))
 
 
 def guarded_equal(first: Any, second: Any) -> bool:
-    """By the example's sizes, with a guard if it is not always so."""
+    """Compares by the example's sizes, with a guard if it is not always so."""
     return symbolic_shapes.guard_or_false(symbolic_shapes.sym_eq(first, second))
 
 
 def size_hint(size: int | torch.SymInt) -> int:
-    """The size in the example that is being compiled, or 0 if it depends on data."""
+    """Returns the size in the example that is being compiled, or 0 if it depends on data."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def depends_on_data(value: Any) -> bool:
-    """Whether a fake value, or its shape, is known only after reading a tensor."""
+    """Says whether a fake value, or its shape, is known only after reading a tensor."""
     return isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and bool(
         symbolic_shapes.free_unbacked_symbols(value)
     )
@@ -155,7 +155,7 @@ def depends_on_data(value: Any) -> bool:
 def evaluator(
     sizes: Sequence[torch.SymInt], groups: Sequence[Sequence[int | torch.SymInt]]
 ) -> Callable[..., list[tuple[int, ...] | None]]:
-    """A function from the values of ``sizes`` to each group's, or None if they do not fix it."""
+    """Returns a function from ``sizes``' values to each group's, or None if they do not fix it."""
     symbols = [size.node.expr for size in sizes]
     formulas = [
         [sympy.sympify(n) if isinstance(n, int) else n.node.expr for n in g] for g in groups
@@ -170,7 +170,7 @@ def evaluator(
 
 
 def specialize_floats(floats: Iterable[torch.SymFloat]) -> None:
-    """Make Dynamo trace again with these as guarded constants; returns if they already are."""
+    """Makes Dynamo trace again with these as guarded constants. It returns if they already are."""
     names = {str(value.node._expr) for value in floats}
     new_names = [name for name in names if not TensorifyState.should_specialize(name)]
     for name in new_names:
@@ -180,7 +180,7 @@ def specialize_floats(floats: Iterable[torch.SymFloat]) -> None:
 
 
 def has_static_address(placeholder: Node) -> bool:
-    """True for parameters, buffers and ``mark_static_address`` tensors."""
+    """Returns True for parameters, buffers and ``mark_static_address`` tensors."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
@@ -193,7 +193,7 @@ def was_written(fake: torch.Tensor) -> bool:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """A strided tensor, real or fake, that is no wrapper around others."""
+    """Says whether this is a strided tensor, real or fake, that is no wrapper around others."""
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
@@ -203,7 +203,7 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def overloads(target: Any) -> list[OpOverload]:
-    """The registered ops that calling ``target`` may mean; none for a Python function."""
+    """Returns the registered ops that calling ``target`` may mean; none for a Python function."""
     target = getattr(target, "_opoverload", target)  # from torch.library.custom_op
     if isinstance(target, OpOverloadPacket):
         return [getattr(target, name) for name in target.overloads()]
@@ -211,7 +211,7 @@ def overloads(target: Any) -> list[OpOverload]:
 
 
 def op_name(op: OpOverload) -> str:
-    """``namespace::name``, without the overload."""
+    """Returns ``namespace::name``, without the overload."""
     return op._schema.name
 
 
@@ -220,14 +220,14 @@ def writes_arguments(op: OpOverload) -> bool:
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    """Of a call of a registered op. Those left at their defaults may be absent."""
+    """Returns a registered op's arguments by name. Those left at their defaults may be absent."""
     assert isinstance(node.target, OpOverload)
     names = [parameter.name for parameter in node.target._schema.arguments]
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
 def input_index(placeholder: Node) -> int | None:
-    """Which of the compiled function's arguments an ATen graph's input is. None in a subgraph."""
+    """Returns an ATen input's index in the compiled function's arguments; None in a subgraph."""
     origin = placeholder.meta.get("desc")
     if isinstance(origin, SubclassGetAttrAOTInput) and origin.attr == "_local_tensor":
         origin = origin.base  # a DTensor
@@ -235,7 +235,7 @@ def input_index(placeholder: Node) -> int | None:
 
 
 def written_arguments(node: Node) -> list[Node]:
-    """The nodes that an ATen-level call writes in place."""
+    """Returns the nodes that an ATen-level call writes in place."""
     if not isinstance(node.target, OpOverload):
         return []
     parameters, given = node.target._schema.arguments, named_arguments(node)
@@ -276,7 +276,7 @@ def rank_in(group: str) -> int:
 
 
 def process_groups() -> list[tuple[str, int, int, str]]:
-    """Each one's name, this process's rank in it, its size and its backends."""
+    """Lists each group's name, this process's rank in it, its size and its backends."""
     names = dist.distributed_c10d._world.pg_names
     return sorted(
         (name, group.rank(), group.size(), dist.get_backend_config(group))
@@ -290,7 +290,7 @@ def real_example(example: Any) -> Any:
 
 
 def traced(function: Callable[..., Any], examples: Sequence[Any]) -> Graph:
-    """In the ops that Inductor's own graphs hold."""
+    """Traces a function into the ops that Inductor's own graphs hold."""
     with fake_mode():
         return fwd_only(function, examples).graph
 

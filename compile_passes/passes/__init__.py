@@ -1,4 +1,4 @@
-"""A module for each rewrite."""
+"""Holds a module for each rewrite."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ from compile_passes.passes import (
     topk_logprobs,
 )
 
-# In the order they run: each takes what those before it have left.
+# They run in this order, and each takes what those before it have left.
 REWRITES: dict[str, Callable[[Graph], None]] = {
     module.NAME: module.apply
     for module in (eh_proj, topk_logprobs, sharded_argmax, lm_head_argmax, argmax, topk, linear)

@@ -4,9 +4,9 @@ import torch
 from torch.fx import Graph, Node
 
 from compile_passes import torch_compat as compat
+from compile_passes.patterns.argmax import ANY_WIDTH, TORCH_ARGMAXES, match_argmax
 from compile_passes.patterns.linear import check_supported
 from compile_passes.patterns.nodes import Builder, Miss, aten, strip_widening, value
-from compile_passes.patterns.pick import ANY_WIDTH, TORCH_PICKS, match_pick
 from compile_passes.reporting import findings
 
 NAME = "argmax"
@@ -15,14 +15,14 @@ MIN_WIDTH = 4096
 
 
 def apply(graph: Graph) -> None:
-    compat.for_each_call(graph, TORCH_PICKS, _rewrite)
+    compat.for_each_call(graph, TORCH_ARGMAXES, _rewrite)
 
 
 def _rewrite(node: Node) -> None:
-    pick = match_pick(node)
-    if pick is None or not pick.over_rows:
+    argmax = match_argmax(node)
+    if argmax is None or not argmax.over_rows:
         return
-    logits = strip_widening(pick.logits)
+    logits = strip_widening(argmax.logits)
     if compat.size_hint(value(logits).shape[-1]) < MIN_WIDTH and ANY_WIDTH not in node.meta:
         return
     try:
@@ -34,6 +34,6 @@ def _rewrite(node: Node) -> None:
     builder = Builder(node)
     tokens = builder.call(torch.ops.mtp.argmax.default, logits)
     tokens = builder.call(aten.unsqueeze.default, tokens, -1)
-    values = builder.call(aten.gather.default, logits, -1, tokens) if pick.value_nodes else None
-    builder.replace(pick.replacements(builder, tokens, values))
+    values = builder.call(aten.gather.default, logits, -1, tokens) if argmax.value_nodes else None
+    builder.replace(argmax.replacements(builder, tokens, values))
     findings.note_fusion(NAME)

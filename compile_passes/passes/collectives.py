@@ -1,4 +1,4 @@
-"""Collectives in a graph: which go through the host, and what that changes."""
+"""Finds which of a graph's collectives go through the host, and rewrites gloo's gathers."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from compile_passes import torch_compat as compat
 from compile_passes.patterns.nodes import Builder, argument, aten, value
 
 _NAMESPACE = "_c10d_functional::"
-# As Dynamo's graph names them, before AOTAutograd shows the collectives inside.
+# Dynamo's graph has these names, before AOTAutograd shows the collectives inside.
 _REDISTRIBUTIONS = ("redistribute", "full_tensor")
 
 
 def goes_through_host(node: Node, name: str) -> bool:
-    """For a call in Dynamo's graph or an ATen graph. Only NCCL's collectives can be captured."""
+    """Says whether a Dynamo or ATen call is a collective without NCCL, which cannot be captured."""
     return any(group is None or not compat.uses_nccl(group) for group in _groups(node, name))
 
 
@@ -23,7 +23,7 @@ def may_gather(name: str) -> bool:
 
 
 def _groups(node: Node, name: str) -> list[Any]:
-    """None stands for a group that is not known."""
+    """Returns the call's process groups. None stands for a group that is not known."""
     if name.endswith(_REDISTRIBUTIONS):
         examples: list[Any] = [source.meta.get("example_value") for source in node.all_input_nodes]
         meshes = [each.device_mesh for each in examples if compat.is_dtensor(each)]
@@ -42,7 +42,7 @@ def needs_other_gather(node: Node) -> bool:
 
 
 def replace_gloo_gathers(graph: Graph) -> None:
-    """By an all-to-all in which a rank sends the same to all."""
+    """Replaces each with an all-to-all in which a rank sends the same to all."""
     for node in list(graph.find_nodes(op="call_function", target=compat.ALL_GATHER)):
         if needs_other_gather(node) and value(node).dim():
             builder = Builder(node)

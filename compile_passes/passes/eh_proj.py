@@ -41,12 +41,12 @@ class _Half(NamedTuple):
 
 
 class _Operand(NamedTuple):
-    """The way from the concat to the matmul."""
+    """Records the way from the concat to the matmul."""
 
     concat: Node
     views: list[Node]
     cast: Node | None
-    cut: list[Node]  # the calls that take some of the columns
+    column_calls: list[Node]  # These take some of the concat's columns.
     first_column: int
 
 
@@ -73,15 +73,15 @@ def _trace_operand(node: Node) -> _Operand:
     if cast:
         source, earlier = row_views.trace(argument(cast, 0))
         views = earlier + views
-    cut, first_column = _match_columns(source)
-    if cut:
-        source, earlier = row_views.trace(argument(cut[0], 0))
+    column_calls, first_column = _match_columns(source)
+    if column_calls:
+        source, earlier = row_views.trace(argument(column_calls[0], 0))
         views = earlier + views
-    return _Operand(source, views, cast, cut, first_column)
+    return _Operand(source, views, cast, column_calls, first_column)
 
 
 def _match_columns(node: Node) -> tuple[list[Node], int]:
-    """The calls by which the node is a run of a tensor's columns, and the first of those."""
+    """Returns the calls that make the node a run of a tensor's columns, and its first column."""
     if is_call(node, aten.slice.Tensor) and argument(node, 4, "step", 1) == 1:
         start, width = argument(node, 2, "start") or 0, value(argument(node, 0)).shape[-1]
         if isinstance(start, int) and isinstance(width, int):
@@ -97,7 +97,7 @@ def _match_columns(node: Node) -> tuple[list[Node], int]:
 
 
 def _match_projection(matmul: Node, cast: Node | None) -> Linear:
-    """With its weight from before any cast that only makes the product an fp32 one."""
+    """Matches the layer, with its weight from before any cast that only widens the product."""
     if is_call(matmul, aten.mm.dtype):
         linear = Linear(argument(matmul, 0), argument(matmul, 1), None)
         check_supported(linear.input)
@@ -142,7 +142,7 @@ def _rewrite(matmul: Node, operand: _Operand) -> None:
         raise Miss(f"the concat has {len(parts)} parts, not two")
     if not is_last_dim(argument(concat, 1, "dim", 0), concat):
         raise Miss("the concat is not along the last dimension")
-    if any(map(is_shared, [concat, *views, *operand.cut, *filter(None, [operand.cast])])):
+    if any(map(is_shared, [concat, *views, *operand.column_calls, *filter(None, [operand.cast])])):
         raise Miss("the concat has other users")
     first, second = _match_half(parts[0], "first", dtype), _match_half(parts[1], "second", dtype)
 
@@ -174,7 +174,7 @@ def _rewrite(matmul: Node, operand: _Operand) -> None:
         "hnorm_style": hidden.norm.style,
         "hidden_first": hidden_first,
     }
-    if operand.cut or value(matmul).dtype != dtype:
+    if operand.column_calls or value(matmul).dtype != dtype:
         partial = torch.ops.mtp.eh_proj_partial.default
         sums = builder.call(partial, *tensors, ids, first_column=operand.first_column, **settings)
         if linear.bias is not None:

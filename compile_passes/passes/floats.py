@@ -13,7 +13,7 @@ def is_symbolic_float(node: Node) -> bool:
 
 
 def specialize_eps(graph: Graph) -> None:
-    """Restart tracing with each norm's eps fixed. A temperature and the like stay dynamic."""
+    """Restarts tracing with each norm's eps fixed. A temperature and the like stay dynamic."""
     compat.specialize_floats(
         node.meta["example_value"]
         for node in graph.find_nodes(op="call_method", target="item")

@@ -1,4 +1,4 @@
-"""The pass that Inductor runs on each graph, before its own post-grad patterns."""
+"""Defines the pass that Inductor runs on each graph, before its own post-grad patterns."""
 
 import dataclasses
 import functools
@@ -50,7 +50,7 @@ class FusionPass(compat.CustomGraphPass):
         hazards.note_capture_facts(graph)
 
     def uuid(self) -> Any:
-        """None, which bypasses the caches, if a user's pass has no identity."""
+        """Returns the cache key, or None to bypass the caches if a user's pass has no identity."""
         identities = [
             users_pass.uuid() if isinstance(users_pass, compat.CustomGraphPass) else None
             for users_pass in self._users_passes

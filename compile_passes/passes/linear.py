@@ -44,7 +44,7 @@ def apply(graph: Graph) -> None:
 
 
 def _streamed(matmul: Node) -> Linear | None:
-    """The layer, if its weight and bias are inputs of the graph and the stream would take them."""
+    """Returns the layer, if its weight and bias are graph inputs that the skinny GEMM takes."""
     try:
         linear = match_linear(matmul)
     except Miss:
@@ -65,7 +65,7 @@ def _streamed(matmul: Node) -> Linear | None:
 
 
 def _through_reshapes(node: Node) -> list[Node]:
-    """What reads the node's values, in the end."""
+    """Returns the nodes that read this one's values, looking through reshapes."""
     return [
         last
         for user in readers(node)
@@ -101,7 +101,7 @@ def _try_rewrite(anchor: Node) -> None:
 
 
 def _match_residual(matmul: Node) -> tuple[Node, Node, list[Node]] | None:
-    """The add that alone reads the product, its other operand, and the reshapes on the way."""
+    """Returns the add that alone reads the product, its other operand, and the reshapes between."""
     product, reshapes = matmul, []
     while len(readers(product)) == 1 and _is_reshape(readers(product)[0]):
         product = readers(product)[0]
@@ -118,7 +118,7 @@ def _match_residual(matmul: Node) -> tuple[Node, Node, list[Node]] | None:
 
 
 def _follows_attention(rows: Node) -> bool:
-    """If so, that kernel lies between the projection and whatever wrote its weight."""
+    """Says whether our attention kernel lies between the projection and any write to its weight."""
     while is_call(rows, *row_views.RESHAPES) or row_views.is_row_view(rows):
         rows = argument(rows, 0)
     return is_call(rows, torch.ops.mtp.cached_attention.default)

@@ -14,6 +14,13 @@ from torch.fx import Graph, Node
 
 from compile_passes import torch_compat as compat
 from compile_passes.patterns import row_views
+from compile_passes.patterns.argmax import (
+    ARGMAXES,
+    Argmax,
+    is_vocabulary_slice,
+    match_argmax,
+    path_to,
+)
 from compile_passes.patterns.linear import Linear, match_linear
 from compile_passes.patterns.nodes import (
     MATMULS,
@@ -31,14 +38,13 @@ from compile_passes.patterns.nodes import (
     value,
 )
 from compile_passes.patterns.norm import Norm, match_norm, resembles_norm
-from compile_passes.patterns.pick import PICKS, Pick, is_vocabulary_slice, match_pick, path_to
 from compile_passes.reporting import findings
 
 NAME = "lm_head_argmax"
 
 
 class _Logits(NamedTuple):
-    """The way from the matmul to the pick."""
+    """Records the way from the matmul to the argmax."""
 
     linear: Linear
     round_before_bias: bool
@@ -49,7 +55,7 @@ class _Logits(NamedTuple):
 
 
 class _Hidden(NamedTuple):
-    """The way to the matmul."""
+    """Records the way to the matmul."""
 
     source: Node
     views: list[Node]
@@ -58,25 +64,25 @@ class _Hidden(NamedTuple):
 
 
 def apply(graph: Graph) -> None:
-    compat.for_each_call(graph, PICKS, _try_rewrite)
+    compat.for_each_call(graph, ARGMAXES, _try_rewrite)
 
 
 def _try_rewrite(node: Node) -> None:
-    if (pick := match_pick(node)) is None:
+    if (argmax := match_argmax(node)) is None:
         return
     try:
-        logits = _match_logits(pick)
+        logits = _match_logits(argmax)
     except Miss as miss:
-        source = path_to(pick.logits)[0]
+        source = path_to(argmax.logits)[0]
         if nearby(source, lambda other: _could_give(other, source)):
             findings.note_miss(NAME, node, str(miss))
         return
-    _rewrite(node, pick, logits, _match_hidden(node, logits))
+    _rewrite(node, argmax, logits, _match_hidden(node, logits))
     findings.note_fusion(NAME)
 
 
 def _could_give(node: Node, logits: Node) -> bool:
-    """Whether the node is a matmul with the logits' width or size, unlike an MoE router's."""
+    """Says whether the node is a matmul with the logits' width or size, unlike an MoE router's."""
     return is_call(node, *MATMULS) and (
         compat.known_equal(value(node).shape[-1], value(logits).shape[-1])
         or compat.known_equal(value(node).numel(), value(logits).numel())
@@ -84,7 +90,7 @@ def _could_give(node: Node, logits: Node) -> bool:
 
 
 def _separate_bias(node: Node) -> tuple[Node, Node] | None:
-    """The product and the bias, if the node adds a vector to a matmul's result."""
+    """Returns the product and the bias, if the node adds a vector to a matmul's result."""
     for product, bias in operand_orders(node) if is_call(node, aten.add.Tensor) else []:
         if (
             is_tensor(product)
@@ -98,10 +104,10 @@ def _separate_bias(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _match_logits(pick: Pick) -> _Logits:
-    if not pick.over_rows:
+def _match_logits(argmax: Argmax) -> _Logits:
+    if not argmax.over_rows:
         raise Miss("the argmax is not over the last dimension alone")
-    path = path_to(pick.logits)
+    path = path_to(argmax.logits)
     if biased := _separate_bias(path[0]):
         matmul, views = row_views.trace(biased[0])
         linear = match_linear(matmul)._replace(bias=biased[1])
@@ -111,11 +117,11 @@ def _match_logits(pick: Pick) -> _Logits:
         raise Miss(f"{describe(path[0])} comes between the LM head and the argmax")
 
     shared = next(filter(is_shared, path), None)
-    cut = len(path) if shared is None else path.index(shared) + 1
-    early, late = path[1:cut], path[cut:]
+    boundary = len(path) if shared is None else path.index(shared) + 1
+    early, late = path[1:boundary], path[boundary:]
     if any(map(is_vocabulary_slice, late)):
         raise Miss("the logits have other users before the vocabulary is sliced")
-    graph = pick.logits.graph
+    graph = argmax.logits.graph
     if shared is not None and graph.find_nodes(op="call_function", target=aten.as_strided.default):
         raise Miss("the logits have other users, and as_strided may depend on their layout")
     return _Logits(
@@ -129,7 +135,7 @@ def _match_logits(pick: Pick) -> _Logits:
 
 
 def _match_hidden(anchor: Node, logits: _Logits) -> _Hidden:
-    """With the norm if it can be fused; the head is fused either way."""
+    """Matches the head's input, with its norm if that fuses. The head is fused either way."""
     linear = logits.linear
     output, views = row_views.trace(linear.input)
     try:
@@ -149,7 +155,7 @@ def _match_hidden(anchor: Node, logits: _Logits) -> _Hidden:
         return _Hidden(output, views)
 
 
-def _rewrite(anchor: Node, pick: Pick, logits: _Logits, hidden: _Hidden) -> None:
+def _rewrite(anchor: Node, argmax: Argmax, logits: _Logits, hidden: _Hidden) -> None:
     builder = Builder(anchor)
     weight, bias = logits.linear.weight(builder), logits.linear.bias
     for node in logits.vocabulary_slices:
@@ -167,7 +173,7 @@ def _rewrite(anchor: Node, pick: Pick, logits: _Logits, hidden: _Hidden) -> None
     if norm:
         settings |= {"eps": norm.eps, "norm_style": norm.style}
     wanted = {
-        "values": bool(pick.value_nodes),
+        "values": bool(argmax.value_nodes),
         "logits": logits.shared is not None,
         "normed": hidden.shared is not None,
     }
@@ -186,8 +192,8 @@ def _rewrite(anchor: Node, pick: Pick, logits: _Logits, hidden: _Hidden) -> None
         column = builder.call(aten.unsqueeze.default, results[name], -1)
         return row_views.replay(builder, result_views + logits.late_views, column)
 
-    values = as_column("values") if pick.value_nodes else None
-    replacements = pick.replacements(builder, as_column("tokens"), values)
+    values = as_column("values") if argmax.value_nodes else None
+    replacements = argmax.replacements(builder, as_column("tokens"), values)
     if logits.shared:
         full = row_views.replay(builder, result_views, results["logits"])
         replacements[logits.shared] = builder.cast_like(full, logits.shared)

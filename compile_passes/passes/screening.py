@@ -1,4 +1,4 @@
-"""The ``screen`` option: fused heads become ``mtp.screened_argmax``, with their weights watched."""
+"""Turns fused heads into ``mtp.screened_argmax`` for the ``screen`` option, and watches weights."""
 
 import math
 import operator
@@ -20,7 +20,7 @@ NAME = "screen"
 _PLAIN = torch.ops.mtp.lm_head_argmax.default
 _WITH_OUTPUTS = torch.ops.mtp.lm_head_outputs.default
 _SCREENED = torch.ops.mtp.screened_argmax.default
-# From lm_head_outputs' tokens, values and normed state to the screened op's.
+# This maps lm_head_outputs' tokens, values and normed state to the screened op's.
 _RESULT_INDICES = {0: 0, 1: 1, 3: 2}
 
 
@@ -36,7 +36,7 @@ def apply(graph: Graph, screen: str) -> None:
 
 
 def note_weights(graph: Graph) -> None:
-    """Of every screened head, also those that the model calls itself."""
+    """Records the weight of every screened head, also of those that the model calls itself."""
     for node in graph.find_nodes(op="call_function", target=_SCREENED):
         index = _input_index(node)
         if index is None:
@@ -64,7 +64,7 @@ def _weight(head: Node) -> torch.Tensor:
 
 
 def _input_index(head: Node) -> int | None:
-    """Of the piece's input in which the weight lies."""
+    """Returns the index of the piece's input in which the weight lies."""
     storage = compat.storage_id(_weight(head))
     for node in head.graph.find_nodes(op="placeholder"):
         if storage in hazards.storages_of(node):

@@ -34,7 +34,7 @@ def _is_difference(node: Any) -> bool:
 
 
 def _row_reduced(node: Any, reduction: Any) -> Node | None:
-    """What the node reduces, if it does so along the last dimension and keeps that."""
+    """Returns what the node reduces, if it does so along the last dimension and keeps that."""
     if not is_call(node, reduction) or not argument(node, 2, "keepdim", False):
         return None
     dims = argument(node, 1, "dim") or []
@@ -42,7 +42,7 @@ def _row_reduced(node: Any, reduction: Any) -> Node | None:
 
 
 def _match_log_softmax(node: Node) -> Node | None:
-    """x, if the node is ``x - log(sum(exp(x)))``, with or without a shift by the row's maximum."""
+    """Returns x if the node is ``x - log(sum(exp(x)))``, with or without a shift by the maximum."""
     while is_call(node, CONVERT) and value(node).dtype.is_floating_point:
         node = argument(node, 0)  # rounding keeps the order, and torch leaves ties open
     if not _is_difference(node) or not is_call(logarithm := argument(node, 1), aten.log.default):

@@ -1,1 +1,1 @@
-"""Matchers that the rewrites share. They read Inductor's functional, decomposed ATen graph."""
+"""Matches the parts of a graph that the rewrites share."""

@@ -1,4 +1,4 @@
-"""``silu(gate) * input``, in the forms that torch's versions decompose it to."""
+"""Matches ``silu(gate) * input``, in the forms that torch's versions decompose it to."""
 
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ def _is_like(node: Any, model: Node) -> bool:
 
 
 def _silu_input(node: Any) -> Any:
-    """x, if the node is ``x * sigmoid(x)`` or ``x / (1 + exp(-x))``."""
+    """Returns x, if the node is ``x * sigmoid(x)`` or ``x / (1 + exp(-x))``."""
     for rows, factor in operand_orders(node) if is_call(node, aten.mul.Tensor) else []:
         if is_call(factor, aten.sigmoid.default) and factor.args[0] is rows:
             return rows

@@ -1,4 +1,4 @@
-"""Every rank's columns, all-gathered and joined side by side in the order of the ranks.
+"""Matches every rank's columns, all-gathered and joined side by side in the order of the ranks.
 
 The gather stacks them along the first dimension, and programs rearrange that in many ways. So the
 match is by where each joined element lies in the gathered memory, and not by the ops on the way.
@@ -58,7 +58,7 @@ def is_gathered(node: Node) -> bool:
 
 
 def match_gather(joined: Node) -> Gather | None:
-    """None if the node is not made of one all-gather's result alone."""
+    """Returns None if the node is not made of one all-gather's result alone."""
     source, steps = joined, {joined}
     while is_call(source, *RESHAPES, *_COPIES):  # these keep the order of the elements
         source = argument(source, 0)
@@ -103,7 +103,7 @@ def _path_to(part: Node) -> list[Node]:
 
 
 def _replayed(path: list[Node]) -> Tensor:
-    """The views again, without the copies. A node's own example may lie in a dropped buffer."""
+    """Replays the views without the copies, as a node's example may lie in a dropped buffer."""
     tensor = value(path[0])
     with compat.fake_mode():
         for node in path[1:]:
@@ -115,7 +115,7 @@ def _replayed(path: list[Node]) -> Tensor:
 
 
 def _lies_at(view: Tensor, wait: Node, offset: Any, walk: Walk) -> bool:
-    """Whether the view's elements, in order, are those that ``walk`` meets from ``offset``."""
+    """Says whether the view's elements, in order, are those that ``walk`` meets from ``offset``."""
     if compat.size_hint(view.numel()) == 0:
         return any(compat.size_hint(size) == 0 for size, _ in walk)
     actual, wanted = _merged(zip(view.shape, view.stride(), strict=True)), _merged(walk)
@@ -128,7 +128,7 @@ def _lies_at(view: Tensor, wait: Node, offset: Any, walk: Walk) -> bool:
 
 
 def _merged(walk: Iterable[tuple[Any, Any]]) -> Walk:
-    """The same walk in the fewest dimensions."""
+    """Returns the same walk in the fewest dimensions."""
     merged: Walk = []
     for size, stride in walk:
         if compat.guarded_equal(size, 1):

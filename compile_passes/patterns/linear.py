@@ -1,4 +1,4 @@
-"""A linear layer, as ``mm``, ``addmm`` or a ``bmm`` with one weight for the whole batch."""
+"""Matches a linear layer, as ``mm``, ``addmm`` or a ``bmm`` with one weight for the whole batch."""
 
 from typing import NamedTuple
 
@@ -22,11 +22,11 @@ _BATCH_VIEWS = (aten.expand.default, aten.unsqueeze.default, *row_views.RESHAPES
 
 class Linear(NamedTuple):
     input: Node
-    transposed_weight: Node  # [depth, rows]
+    transposed_weight: Node  # [in_features, out_features]
     bias: Node | None
 
     def weight(self, builder: Builder) -> Node:
-        """``[rows, depth]``."""
+        """Returns the weight as ``[out_features, in_features]``."""
         transposed = self.transposed_weight
         if is_call(transposed, aten.permute.default) and argument(transposed, 1) == [1, 0]:
             return argument(transposed, 0)

@@ -1,4 +1,4 @@
-"""Reading and building nodes."""
+"""Reads and builds the nodes of an FX graph."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,7 +19,7 @@ _NEAR_MISS_DEPTH = 8
 
 
 class Miss(Exception):
-    """Why a pattern does not match, as a clause for the report."""
+    """Says why a pattern does not match, as a clause for the report."""
 
 
 def value(node: Node) -> torch.Tensor:
@@ -39,7 +39,7 @@ def argument(node: Node, position: int, name: str = "", default: Any = None) -> 
 
 
 def operand_orders(node: Node) -> list[tuple[Any, Any]]:
-    """Both orders of a commutative call's operands; none if it has an ``alpha``."""
+    """Returns both orders of a commutative call's operands; none if it has an ``alpha``."""
     if len(node.args) != 2 or node.kwargs.get("alpha", 1) != 1:
         return []
     first, second = node.args
@@ -52,7 +52,7 @@ def is_last_dim(dim: Any, tensor: Node) -> bool:
 
 
 def is_vector_for(vector: Any, rows: Node) -> bool:
-    """Whether ``vector`` is 1-D with an element for each column of ``rows``, on their device."""
+    """Says whether ``vector`` is 1-D, on ``rows``' device, with an element for each column."""
     return (
         is_tensor(vector)
         and value(vector).dim() == 1
@@ -62,7 +62,7 @@ def is_vector_for(vector: Any, rows: Node) -> bool:
 
 
 def is_widening(node: Any) -> bool:
-    """A cast that keeps every value, and so every order and tie."""
+    """Says whether the node is a cast that keeps every value, and so every order and tie."""
     if not is_call(node, CONVERT):
         return False
     source, target = value(node.args[0]).dtype, value(node).dtype
@@ -86,7 +86,7 @@ def describe(node: Node) -> str:
 
 
 def readers(node: Node) -> list[Node]:
-    """The users that read its values, and not just its size."""
+    """Returns the users that read the node's values, and not just its size."""
     return [user for user in node.users if not is_call(user, *_SIZE_READS)]
 
 
@@ -95,7 +95,7 @@ def is_shared(node: Node) -> bool:
 
 
 def nearby(node: Node, wanted: Callable[[Node], bool]) -> bool:
-    """Whether a wanted node is a few steps upstream, past no matmul or collective: a near miss."""
+    """Says whether a wanted node is a few steps upstream, past no matmul or collective."""
     frontier = {node}
     for _ in range(_NEAR_MISS_DEPTH):
         if any(map(wanted, frontier)):
@@ -124,7 +124,7 @@ def any_depends_on(nodes: Iterable[Node | None], source: Node) -> bool:
 
 
 def replace_argument(user: Node, old: Node, new: Any) -> None:
-    """As ``replace_input_with``, which takes only another node."""
+    """Does what ``replace_input_with`` does, but the new argument need not be a node."""
     user.args, user.kwargs = map_arg(
         (user.args, user.kwargs), lambda source: new if source is old else source
     )
@@ -156,14 +156,14 @@ class Builder:
         with self._graph.inserting_before(self._anchor):
             node = self._graph.call_function(target, args, kwargs)
         node.meta["val"] = result
-        # Not the whole meta: the anchor's stride records would be applied to the new inputs.
+        # The whole meta would apply the anchor's stride records to the new inputs.
         for key in ("stack_trace", "source_fn_stack", "custom"):
             if key in self._anchor.meta:
                 node.meta[key] = self._anchor.meta[key]
         return node
 
     def inline(self, function: Callable[..., torch.Tensor], *args: Node) -> Node:
-        """The calls that a pointwise function makes."""
+        """Adds the calls that a pointwise function makes."""
         graph = compat.traced(function, [value(node) for node in args])
         ours = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
         for node in graph.nodes:
@@ -194,7 +194,7 @@ class Builder:
         self.erase_unused(list(replacements))
 
     def erase_unused(self, candidates: list[Node]) -> None:
-        """At once, so that the next match counts only live users."""
+        """Erases dead nodes at once, so that the next match counts only live users."""
         erased = set()
         while candidates:
             node = candidates.pop()

@@ -1,4 +1,4 @@
-"""RMSNorm, in the spellings of Llama, Gemma and ``nn.RMSNorm``."""
+"""Matches RMSNorm, in the spellings of Llama, Gemma and ``nn.RMSNorm``."""
 
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ def _uncast(node: Any) -> Any:
 
 
 def _split_product(product: Node) -> tuple[Node, Any, tuple[Node, Node]]:
-    """The normalised factor, the other factor, and the first one's ``x`` and ``r``."""
+    """Returns the normalised factor, the other factor, and the first one's ``x`` and ``r``."""
     for scaled, scale in operand_orders(product):
         if (core := _unit_operands(_uncast(scaled))) is not None:
             return scaled, scale, core
@@ -78,7 +78,7 @@ def _split_product(product: Node) -> tuple[Node, Any, tuple[Node, Node]]:
 
 
 def _unit_operands(node: Any) -> tuple[Node, Node] | None:
-    """``x`` and ``r``, if the node is ``x * rsqrt(r)``."""
+    """Returns ``x`` and ``r``, if the node is ``x * rsqrt(r)``."""
     if is_call(node, aten.mul.Tensor):
         for rows, inverse in operand_orders(node):
             if is_tensor(rows) and _is_rsqrt(inverse):
@@ -87,7 +87,7 @@ def _unit_operands(node: Any) -> tuple[Node, Node] | None:
 
 
 def _match_unit(rows: Node, radicand: Node) -> tuple[Node, float]:
-    """The un-widened ``x`` and the eps of ``x * rsqrt(mean(x * x) + eps)``."""
+    """Returns the un-widened ``x`` and the eps of ``x * rsqrt(mean(x * x) + eps)``."""
     orders = operand_orders(radicand) if is_call(radicand, *ADDS) else []
     sums = [(mean, eps) for mean, eps in orders if is_call(mean, aten.mean.dim)]
     if not sums:
@@ -116,7 +116,7 @@ def _match_unit(rows: Node, radicand: Node) -> tuple[Node, float]:
 
 
 def _match_scale(scale: Node, dtype: torch.dtype, cast_first: bool) -> tuple[Node, bool]:
-    """The weight and whether 1 is added to it. What does not fit, Inductor computes."""
+    """Returns the weight and whether 1 is added to it. What does not fit, Inductor computes."""
     weight, unit_offset = scale, False
     for term, one in operand_orders(scale) if is_call(scale, *ADDS) else []:
         # The kernels add in the weight's dtype when they cast first, and otherwise in fp32.

@@ -1,4 +1,4 @@
-"""Views that pick or rearrange whole rows. They commute with anything that works row by row."""
+"""Matches views that select or rearrange whole rows, and so commute with row-wise ops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def _keeps_shape(view: Node) -> bool:
 
 
 def trace(node: Node) -> tuple[Node, list[Node]]:
-    """The tensor that ``node`` is a row view of, and the views from there on."""
+    """Returns the tensor that ``node`` is a row view of, and the views from there on."""
     views: list[Node] = []
     while is_row_view(node):
         views.insert(0, node)
@@ -47,7 +47,7 @@ def trace(node: Node) -> tuple[Node, list[Node]]:
 
 
 def replay(builder: Builder, views: Sequence[Node], tensor: Node) -> Node:
-    """Apply the views to a tensor that has the same rows as their source, of any width."""
+    """Applies the views to a tensor that has the same rows as their source, of any width."""
     changing = [
         view for view in views if is_call(view, aten.permute.default) or not _keeps_shape(view)
     ]

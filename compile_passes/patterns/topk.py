@@ -1,4 +1,4 @@
-"""The form of ``topk`` that our ops compute."""
+"""Checks for the form of ``topk`` that our ops compute."""
 
 from torch.fx import Node
 

@@ -28,7 +28,7 @@ class Boundary:
         in_inputs = {compat.storage_id(x) for x in inputs if compat.is_plain_tensor(x)}
         self._sizes = {i: x for i, x in enumerate(inputs) if isinstance(x, torch.SymInt)}
         self._tensors = [i for i, x in enumerate(inputs) if compat.is_plain_tensor(x)]
-        # Results in memory of their own; AOTAutograd rebuilds views of inputs exactly.
+        # Only results in their own memory count, since AOTAutograd rebuilds views of inputs.
         self._fresh: dict[int, Any] = {
             index: example
             for index, example in enumerate(results)

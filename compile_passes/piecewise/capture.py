@@ -30,7 +30,7 @@ MAX_IDLE_CALLS = 4096
 
 
 class Inputs(NamedTuple):
-    """A piece's argument positions, by how a capture treats them."""
+    """Sorts a piece's argument positions, by how a capture treats them."""
 
     device: int
     numbers: list[int]  # sizes, baked into the capture
@@ -42,11 +42,11 @@ class Inputs(NamedTuple):
 
 
 class NotCapturable(Exception):
-    """The reason, as a clause for the report."""
+    """Gives the reason, as a clause for the report."""
 
 
 class Signature:
-    """What a piece takes and returns, read before Inductor takes the graph over."""
+    """Records what a piece takes and returns, read before Inductor takes the graph over."""
 
     def __init__(self, module: GraphModule) -> None:
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -106,7 +106,7 @@ class Signature:
         return Inputs(device, numbers, scalars, written, pinned, others, found.screened_inputs)
 
     def _written(self, found: Findings, tensors: list[int]) -> tuple[list[int], list[int]]:
-        """The inputs known to be written, and those that may be."""
+        """Returns the inputs known to be written, and those that may be."""
         if not any(written for _, written in found.writes) and found.writes:
             return [], []
         if len(found.writes) == 1 and found.writes[0][0] == len(self._examples):
@@ -162,7 +162,7 @@ class CapturedPiece:
             compat.current_stream_id(inputs.device),
             *[compat.local_part(args[index]).data_ptr() for index in in_place],
             *[screen_store.watch(args[index]) for index in inputs.screened],
-            # As text, because NaN is unequal to itself and -0.0 is equal to 0.0.
+            # They are text, because NaN is unequal to itself and -0.0 is equal to 0.0.
             *[repr(args[index].item()) for index in inputs.host_scalars],
         )
         capture = self._captures.get(key) or self._capture_if_met(key, in_place, args)
@@ -194,14 +194,14 @@ class CapturedPiece:
         if (sizes or self._inputs.written) and sum(sizes.values()) <= MAX_RESULT_BYTES:
             if len(self._met) >= _MAX_REMEMBERED_CALLS:
                 self._met.clear()
-            # By thread, because cuBLAS cannot make a thread's handle during a capture.
+            # Each thread counts, because cuBLAS cannot make its handle during a capture.
             self._met[key, threading.get_ident()] = self._owners(args)
         return results
 
     def _owners(
         self, args: Sequence[Any], on_end: Callable[[object], None] | None = None
     ) -> list[weakref.ref[torch.UntypedStorage]]:
-        """The memory of the parameters and screened weights. A capture ends with any of it."""
+        """Refers to the parameters' and screened weights' memory. A capture ends with any of it."""
         return [
             weakref.ref(compat.local_part(args[index]).untyped_storage(), on_end)
             for index in self._inputs.pinned
@@ -239,7 +239,7 @@ class CapturedPiece:
 
     def _make_room(self) -> bool:
         if self.is_full:
-            # From a copy, since a capture may be forgotten at any moment.
+            # This reads a copy, since a capture may be forgotten at any moment.
             for key, capture in self._captures.copy().items():
                 if self._calls - capture.last_call > MAX_IDLE_CALLS:
                     self._captures.pop(key, None)

@@ -1,4 +1,4 @@
-"""One captured call, with the copies that let it behave like a function."""
+"""Holds one captured call, with the copies that let it behave like a function."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from mtp_ops.runtime import cuda_graphs
 
 
 def span_bytes(tensor: Tensor) -> int:
-    """From the first element to the last, gaps included."""
+    """Counts the bytes from the first element to the last, gaps included."""
     if tensor.numel() == 0:
         return 0
     last = sum(
@@ -26,7 +26,7 @@ def _whole_span(tensor: Tensor) -> Tensor:
 
 
 class _View(NamedTuple):
-    """A result that lies in an argument, or in memory that it shares with other results."""
+    """Describes a result that lies in an argument, or in memory shared with other results."""
 
     in_argument: bool
     base: int
@@ -76,7 +76,7 @@ class CudaGraph:
         self._plan_results(results if self._is_sequence else [results], own_args)
 
     def _plan_results(self, results: Sequence[Any], args: Sequence[Any]) -> None:
-        """Work out how to give each call its own results, with the aliasing that they have here."""
+        """Plans how to give each call its own results, with the aliasing that they have here."""
         argument_of = {
             compat.storage_id(argument): index
             for index, argument in enumerate(args)

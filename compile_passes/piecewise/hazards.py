@@ -1,4 +1,4 @@
-"""What a CUDA graph cannot hold.
+"""Finds what a CUDA graph cannot hold.
 
 Dynamo's graph shows where to split. A call there may hide more, so each piece's ATen graph is
 checked again; what both miss makes the capture fail, and the piece then runs uncaptured.
@@ -33,14 +33,14 @@ def input_tensors(node: Node, key: str = "example_value") -> list[torch.Tensor]:
 
 
 def call_name(node: Node) -> str:
-    """``namespace::name``; torch's functions and methods go by the ATen op of the same name."""
+    """Returns ``namespace::name``. torch's functions and methods go by their ATen op's name."""
     if overloads := compat.overloads(node.target):
         return compat.op_name(overloads[0])
     return f"aten::{getattr(node.target, '__name__', node.target)}"
 
 
 def why_split(node: Node, split_ops: tuple[str, ...], captured: bool) -> str | None:
-    """Why a call in Dynamo's graph must stay outside the captured pieces, if it must."""
+    """Says why a call in Dynamo's graph must stay outside the captured pieces, if it must."""
     name = call_name(node)
     if name in split_ops:
         return f"{name} is in split_ops"
@@ -88,17 +88,17 @@ def _mixes_in_host(inputs: list[torch.Tensor], results: list[torch.Tensor]) -> b
 
 
 def works_on_host(node: Node, key: str = "example_value") -> bool:
-    """Whether the node fills a CPU tensor, which a replay would not do again."""
+    """Says whether the node fills a CPU tensor, which a replay would not do again."""
     return any(not on_gpu(tensor) and tensor.dim() > 0 for tensor in tensors_of(node, key))
 
 
 def storages_of(node: Node) -> list[int]:
-    """Of the plain tensors that a node of an ATen graph gives."""
+    """Returns the storage ids of the plain tensors that a node of an ATen graph gives."""
     return list(map(compat.storage_id, filter(compat.is_plain_tensor, tensors_of(node, "val"))))
 
 
 def written_storages(graph: torch.fx.Graph) -> set[int]:
-    """Of an ATen graph."""
+    """Returns the ids of the storages that an ATen graph writes."""
     return {
         storage
         for node in graph.nodes
@@ -108,7 +108,7 @@ def written_storages(graph: torch.fx.Graph) -> set[int]:
 
 
 def note_capture_facts(graph: torch.fx.Graph) -> None:
-    """Record which inputs of an ATen graph are written, and anything that rules out a capture."""
+    """Records which inputs of an ATen graph are written, and anything that rules out a capture."""
     inputs = graph.find_nodes(op="placeholder")
     written = written_storages(graph)
     findings.note_writes(

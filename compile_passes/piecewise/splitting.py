@@ -23,7 +23,7 @@ _SETTING_CALLS = re.compile(r"_sdpa_kernel|_nesting$|deterministic")
 _IN_PLACE_VIEWS = re.compile(r"::(t|transpose|swapaxes|(un)?squeeze|resize(_as)?|as_strided|set)_$")
 _PRODUCTS = re.compile(r"^aten::(linear|matmul|mm|addmm|bmm)$")
 _ALLOCATIONS = re.compile(r"^aten::(new_)?(empty|zeros)(_like)?$")
-_PICKS = re.compile(r"::(argmax|max|topk|accept_drafts)$")
+_ARGMAXES = re.compile(r"::(argmax|max|topk|accept_drafts)$")
 
 
 class Segment(NamedTuple):
@@ -34,7 +34,7 @@ class Segment(NamedTuple):
 
 
 def split(module: GraphModule, options: Options) -> tuple[GraphModule, list[Segment]]:
-    """A module that calls a submodule for each segment, or ``module`` if there is only one."""
+    """Returns a module that calls a submodule for each segment, or ``module`` if there is one."""
     graph = module.graph
     if any(_reasons(graph, options).values()):
         _keep_tuples_local(graph)
@@ -94,7 +94,7 @@ def _unpacks(node: Node) -> bool:
 
 
 def _keep_tuples_local(graph: Graph) -> None:
-    """Unpack each tuple where it is made, since only its items can pass between pieces."""
+    """Unpacks each tuple where it is made, since only its items can pass between pieces."""
     for node in _calls(graph):
         example = node.meta.get("example_value")
         if isinstance(example, torch.Size):
@@ -119,7 +119,7 @@ def _item_of(node: Node, index: int) -> Node:
 
 
 def _keep_floats_local(graph: Graph) -> None:
-    """Compute each symbolic float again where it is used: a piece can take one only as a tensor."""
+    """Recomputes each symbolic float where it is used, as a piece takes one only as a tensor."""
     for node in reversed(_calls(graph)):
         if floats.is_symbolic_float(node):
             for user in list(node.users):
@@ -136,7 +136,7 @@ def _can_pass_between_pieces(node: Node) -> bool:
 
 
 def _uncuttable_runs(graph: Graph) -> list[list[Node]]:
-    """The calls in order, grouped so that the graph can be cut between any two groups."""
+    """Returns the calls in order, grouped so that the graph can be cut between any two groups."""
     calls = _calls(graph)
     position = {node: index for index, node in enumerate(calls)}
 
@@ -165,7 +165,7 @@ def _uncuttable_runs(graph: Graph) -> list[list[Node]]:
 
 
 def _sharded_heads(calls: list[Node]) -> list[tuple[int, int]]:
-    """From a product, over a gather, to a pick: what ``sharded_argmax`` must see in one piece.
+    """Finds each span from a product, over a gather, to an argmax, which must stay in one piece.
 
     Without a product it starts at the gather's buffers, which as inputs would have to be filled.
     """
@@ -176,14 +176,14 @@ def _sharded_heads(calls: list[Node]) -> list[tuple[int, int]]:
             opening, start = index, None
         elif collectives.may_gather(name) and start is None:
             opening = start = index if opening is None else opening
-        elif _PICKS.search(name) and start is not None:
+        elif _ARGMAXES.search(name) and start is not None:
             spans.append((start, index))
             opening = start = None
     return spans
 
 
 def _written_aliases(graph: Graph) -> list[list[Node]]:
-    """For each storage that may be written in place, the nodes whose tensors lie in it."""
+    """Returns, for each storage that may be written in place, the nodes whose tensors lie in it."""
     aliases = defaultdict(list)
     written = set()
     for node in graph.nodes:

@@ -1,4 +1,4 @@
-"""One call that says what the backend does with a model."""
+"""Says in one call what the backend does with a model."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ _SERIAL_NUMBERS = itertools.count()
 def explain(
     model: Callable[..., Any], *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Report:
-    """Compile ``model``, call it once with these arguments, and report on what ran.
+    """Compiles ``model``, calls it once with these arguments, and reports on what ran.
 
     The call is a real one, so in-place state changes. A model that is already compiled runs as it
     was compiled.

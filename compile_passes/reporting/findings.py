@@ -1,4 +1,4 @@
-"""What the pass learns about a graph, kept so that it survives a hit in Inductor's caches.
+"""Keeps what the pass learns about a graph, so that it survives a hit in Inductor's caches.
 
 On a hit no pass runs, but Inductor replays the counters of the first compilation. So each finding
 is a counter whose name holds its content.
@@ -90,13 +90,13 @@ def collect(module: GraphModule) -> Iterator[Findings]:
 
 
 def _traced_call(node: Node) -> str:
-    """The name of the call in Dynamo's graph that this node is, or came from."""
+    """Returns the name of the call in Dynamo's graph that this node is, or came from."""
     stack = node.meta.get("source_fn_stack")
     return stack[-1][0] if stack else ""
 
 
 def location(node: Node) -> str:
-    """The innermost line outside torch that made the node."""
+    """Returns the innermost line outside torch that made the node."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     torch_folder = Path(torch.__file__).parent
     outside = [frame for frame in frames if not Path(frame[0]).is_relative_to(torch_folder)]

@@ -1,4 +1,4 @@
-"""What the backend did with the graphs that ran."""
+"""Reports what the backend did with the graphs that ran."""
 
 import contextlib
 import dataclasses
@@ -45,17 +45,17 @@ class Report:
 
     @property
     def fusions(self) -> Counter[str]:
-        """How often each rewrite fired."""
+        """Counts how often each rewrite fired."""
         return sum((piece.fusions for piece in self._pieces()), Counter())
 
     @property
     def screens(self) -> Counter[str]:
-        """How many of the fused heads have each kind of screen."""
+        """Counts how many of the fused heads have each kind of screen."""
         return sum((piece.screens for piece in self._pieces()), Counter())
 
     @property
     def misses(self) -> list[str]:
-        """A sentence for each near match: where, and why it was not fused."""
+        """Gives a sentence for each near match: where, and why it was not fused."""
         of_graphs = [miss for graph in self._graphs for miss in graph.misses]
         misses = of_graphs + [miss for piece in self._pieces() for miss in piece.misses]
         explained = self.screens or any(miss.startswith(screening.NAME) for miss in misses)
@@ -65,12 +65,12 @@ class Report:
 
     @property
     def pieces(self) -> int:
-        """The number of compiled pieces. Split ops that run eagerly between them do not count."""
+        """Counts the compiled pieces, without the split ops that run eagerly between them."""
         return sum(piece.compiled for piece in self._pieces())
 
     @property
     def captures(self) -> int:
-        """The number of CUDA graphs that the pieces hold now."""
+        """Counts the CUDA graphs that the pieces hold now."""
         return sum(piece.captured.captures for piece in self._pieces() if piece.captured)
 
     def __repr__(self) -> str:
@@ -104,7 +104,7 @@ _RECORDING: list[Report] = []
 
 @contextlib.contextmanager
 def record() -> Iterator[Report]:
-    """Report on the ``mtp`` graphs that run inside the block, whenever they were compiled."""
+    """Reports on the ``mtp`` graphs that run inside the block, whenever they were compiled."""
     report = Report()
     _RECORDING.append(report)
     try:

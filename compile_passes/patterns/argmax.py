@@ -1,4 +1,4 @@
-"""The ways to pick a row's best column: ``argmax``, ``max(dim)``, ``topk(1)`` and our own op."""
+"""Matches an argmax, spelt as ``argmax``, ``max(dim)``, ``topk(1)`` or our own op."""
 
 import operator
 from typing import NamedTuple
@@ -18,26 +18,26 @@ from compile_passes.patterns.nodes import (
     value,
 )
 
-TORCH_PICKS = (aten.argmax.default, aten.max.dim, aten.topk.default)
-PICKS = (*TORCH_PICKS, torch.ops.mtp.argmax.default)
-# In a pick's meta: it must see rounded logits, which Inductor's own fusion would not give it.
+TORCH_ARGMAXES = (aten.argmax.default, aten.max.dim, aten.topk.default)
+ARGMAXES = (*TORCH_ARGMAXES, torch.ops.mtp.argmax.default)
+# This key in a node's meta asks for rounded logits, which Inductor's own fusion would not give.
 ANY_WIDTH = "mtp_any_width"
 
 
-class Pick(NamedTuple):
+class Argmax(NamedTuple):
     logits: Node
     index_nodes: list[Node]
     value_nodes: list[Node]
     over_rows: bool  # False if it reduces anything but the last dimension
 
     def replacements(self, builder: Builder, tokens: Node, values: Node | None) -> dict[Node, Node]:
-        """From results of shape ``[..., 1]``."""
+        """Maps the old nodes to ``tokens`` and ``values``, which have the shape ``[..., 1]``."""
 
         def fitted(new: Node, old: Node) -> Node:
             dropped = range(value(old).dim(), value(new).dim())
             if dropped:
                 new = builder.call(aten.squeeze.dims, new, list(dropped))
-            if not compat.is_contiguous(value(new)):  # some rows of the op's result
+            if not compat.is_contiguous(value(new)):  # It is only some rows of the op's result.
                 new = builder.call(aten.clone.default, new, memory_format=torch.contiguous_format)
             return builder.cast_like(new, old)
 
@@ -47,17 +47,17 @@ class Pick(NamedTuple):
         return replacements
 
 
-def match_pick(node: Node) -> Pick | None:
-    """None if the node does not ask for the index of one maximum."""
+def match_argmax(node: Node) -> Argmax | None:
+    """Returns None if the node does not ask for the index of one maximum."""
     logits = argument(node, 0)
     if value(logits).dim() == 0:
         return None
     if is_call(node, torch.ops.mtp.argmax.default):
-        return Pick(logits, [node], [], True)
+        return Argmax(logits, [node], [], True)
     if is_call(node, aten.argmax.default):
         dim = argument(node, 1, "dim")
         one_row = compat.known_equal(value(logits).numel(), value(logits).shape[-1])
-        return Pick(logits, [node], [], one_row if dim is None else is_last_dim(dim, logits))
+        return Argmax(logits, [node], [], one_row if dim is None else is_last_dim(dim, logits))
 
     if is_call(node, aten.max.dim):
         dim = argument(node, 1, "dim")
@@ -68,7 +68,7 @@ def match_pick(node: Node) -> Pick | None:
     if not all(is_call(user, operator.getitem) for user in node.users):
         return None
     values, indices = ([user for user in node.users if user.args[1] == i] for i in (0, 1))
-    return Pick(logits, indices, values, is_last_dim(dim, logits)) if indices else None
+    return Argmax(logits, indices, values, is_last_dim(dim, logits)) if indices else None
 
 
 def is_vocabulary_slice(node: Node) -> bool:
@@ -76,7 +76,7 @@ def is_vocabulary_slice(node: Node) -> bool:
 
 
 def path_to(logits: Node) -> list[Node]:
-    """The steps that a rewrite can absorb, after the first node that it cannot."""
+    """Returns the steps that a rewrite can absorb, after the first node that it cannot."""
     path = [logits]
     while row_views.is_row_view(path[0]) or is_widening(path[0]) or is_vocabulary_slice(path[0]):
         path.insert(0, argument(path[0], 0))
