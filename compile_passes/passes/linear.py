@@ -35,7 +35,7 @@ NAME = "linear"
 MIN_WEIGHT_BYTES = 1 << 19
 # A dynamic batch that is this small now is likely to be streamed in other calls. The op chooses
 # again each time, which keeps a guard out of the graph.
-MAX_DYNAMIC_TOKENS = 4 * planning.MAX_TOKENS
+MAX_DYNAMIC_TOKENS = 2 * planning.MAX_TOKENS
 _MATMULS = (aten.mm.default, aten.addmm.default)
 
 

@@ -29,14 +29,14 @@ struct ProjectionParams {
 };
 
 #if __CUDA_ARCH__ >= 900
-// Sums the same place in each block's shared memory.
+// Sums the same place in the shared memory of some neighbouring blocks.
 template <int kBlocks>
-__device__ Quad sum_across_cluster(const float* own) {
+__device__ Quad sum_across_cluster(const float* own, int first_rank) {
   Quad parts[kBlocks];
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
     parts[block] = *cooperative_groups::this_cluster().map_shared_rank(
-        reinterpret_cast<const Quad*>(own), block);
+        reinterpret_cast<const Quad*>(own), first_rank + block);
   }
   Quad sums = parts[0];
 #pragma unroll
@@ -154,9 +154,12 @@ class ProjectionEpilogue {
   // The sum is always in the order of the splits, so that it is deterministic.
   __device__ static Quad sum_splits(const float* own) {
 #if __CUDA_ARCH__ >= 900
-    if (gridDim.x == 2) return sum_across_cluster<2>(own);
-    if (gridDim.x == 4) return sum_across_cluster<4>(own);
-    if (gridDim.x == kMaxSplits) return sum_across_cluster<kMaxSplits>(own);
+    // With pairs, a cluster holds the splits of two tiles.
+    const int first =
+        kTokens == kWideTokens ? cooperative_groups::this_cluster().block_rank() - blockIdx.x : 0;
+    if (gridDim.x == 2) return sum_across_cluster<2>(own, first);
+    if (gridDim.x == 4) return sum_across_cluster<4>(own, first);
+    if (gridDim.x == kMaxSplits) return sum_across_cluster<kMaxSplits>(own, first);
 #endif
     return *reinterpret_cast<const Quad*>(own);
   }
@@ -168,13 +171,20 @@ class ProjectionEpilogue {
 
 }  // namespace
 
+// This epilogue has no state, so 96 registers do. They also leave room for a block of the norm,
+// without which the two launches could not overlap.
+template <typename T>
+constexpr int hopper::kMaxGroups<kWideTokens, ProjectionEpilogue<T, kWideTokens>> = 4;
+
 void linear(const CudaStream& stream, const Products& products, const StreamPlan& plan,
             const std::vector<Address>& outputs, Address residual, bool raw_sums) {
   require(!products.empty() && products.size() <= kMaxWeights && outputs.size() == products.size(),
           "linear takes one to three products, and an output for each");
-  require(plan.row_blocks == ceil_div(make_tiling(products, plan).rows, plan.tile_rows) &&
-              plan.splits <= kMaxSplits && cuda::std::has_single_bit<unsigned>(plan.splits),
-          "linear needs a block for each tile, and 1, 2, 4 or 8 splits");
+  const int pair = plan.paired ? 2 : 1;
+  require(
+      plan.row_blocks == ceil_div(make_tiling(products, plan).rows, pair * plan.tile_rows) * pair &&
+          plan.splits * pair <= kMaxSplits && cuda::std::has_single_bit<unsigned>(plan.splits),
+      "linear needs a block for each tile, and clusters of 1, 2, 4 or 8");
   dispatch_16_bits(products[0].dtype, [&](auto element) {
     using T = decltype(element);
     ProjectionParams<T> params{};
@@ -195,8 +205,9 @@ void linear(const CudaStream& stream, const Products& products, const StreamPlan
 }
 
 int resident_clusters(int device, int splits) {
-  const auto kernel = hopper::weight_stream_kernel<__half, 16, ProjectionEpilogue<__half, 16>>;
-  return resident_clusters_of(device, kernel, splits, hopper::kMaxThreads<16>);
+  using Epilogue = ProjectionEpilogue<__half, 16>;
+  const auto kernel = hopper::weight_stream_kernel<__half, 16, 1, Epilogue>;
+  return resident_clusters_of(device, kernel, splits, hopper::kMaxThreads<16, Epilogue>);
 }
 
 }  // namespace mtp

@@ -8,11 +8,12 @@
 
 namespace mtp::hopper {
 
-// With four groups a thread has 96 registers, too few for the sums of 128 tokens.
-template <int kTokens>
+// With four groups a thread has 96 registers, too few for the sums of 128 tokens and an epilogue's
+// state.
+template <int kTokens, typename Epilogue>
 constexpr int kMaxGroups = kTokens <= 64 ? 4 : 3;
-template <int kTokens>
-constexpr int kMaxThreads = kMaxGroups<kTokens> * kGroupThreads + kWarpSize;
+template <int kTokens, typename Epilogue>
+constexpr int kMaxThreads = kMaxGroups<kTokens, Epilogue> * kGroupThreads + kWarpSize;
 constexpr int kSwizzleAlignment = 8 * kKTileBytes;
 constexpr int kBarrierBytes = 8;
 
@@ -65,8 +66,18 @@ struct KRange {
 
 // Every block reads all activations from L2, whose speed is not far above memory's. Where they are
 // many beside the weight's bytes, two blocks form a pair that reads them once, and moves in step.
+// A screen's token tile decides that, and for 16-bit weights the plan does.
 template <typename T, int kTokens>
 constexpr int kPairSize = sizeof(T) == 1 && kTokens >= 32 ? 2 : 1;
+
+template <typename T>
+constexpr bool kMaySplit = sizeof(T) == 2;
+
+// A cluster is (splits, pair), and a pair's blocks have the same share of K.
+template <typename T>
+__device__ int rank_in_cluster(int place_in_pair) {
+  return kMaySplit<T> ? place_in_pair * gridDim.x + blockIdx.x : place_in_pair;
+}
 
 // The second block of a pair may end on a tile past the last row, which loads no weights.
 template <int kPair>
@@ -107,12 +118,13 @@ __device__ void load_tiles(const CUtensorMap& weights, const CUtensorMap& activa
   const auto load_activations = [&](int load, int stage) {
     if constexpr (kPair == 1)
       return load_k_tiles(activations, pipeline.weight_bytes, 0, load, stage, read_often);
-    const int column = load % range.steps * step_columns;
+    const int column = ((kMaySplit<T> ? range.first : 0) + load % range.steps) * step_columns;
+    const uint16_t pair = 1 << rank_in_cluster<T>(0) | 1 << rank_in_cluster<T>(1);
 #pragma unroll 1
     for (int k_tile = (blockIdx.y + load) % kPair; k_tile < pipeline.k_tiles_per_stage;
          k_tile += kPair) {
-      load_box_for_pair(base + pipeline.k_tile(stage, k_tile) + pipeline.weight_bytes, activations,
-                        0, column + k_tile * kKTileColumns, base + pipeline.filled(stage));
+      multicast_box(base + pipeline.k_tile(stage, k_tile) + pipeline.weight_bytes, activations, 0,
+                    column + k_tile * kKTileColumns, base + pipeline.filled(stage), pair);
     }
   };
 
@@ -170,12 +182,11 @@ __device__ void multiply_packed_k_tile(TileSums<kTokens, int32_t>& sums, uint32_
   await_products();
 }
 
-template <typename T, int kTokens, typename Epilogue>
+template <typename T, int kTokens, int kPair, typename Epilogue>
 __device__ void multiply_tiles(const Tiling& tiling, const Pipeline& pipeline, uint32_t base,
                                Epilogue& epilogue) {
   const KRange range(tiling.k, pipeline.k_tiles_per_stage * kKTileBytes / sizeof(T));
   const int group_offset = first_thread_of_warp() / kGroupThreads * kGroupRows * kKTileBytes;
-  constexpr int kPair = kPairSize<T, kTokens>;
   const int waves = waves_of_pair<kPair>(tiling);
   PipelineState position;
   for (int wave = 0; wave < waves; ++wave) {
@@ -198,21 +209,20 @@ __device__ void multiply_tiles(const Tiling& tiling, const Pipeline& pipeline, u
       pin(sums);
       if (const int lane = threadIdx.x % kWarpSize; lane < kPair) {
         const uint32_t drained = base + pipeline.drained(position.stage);
-        kPair == 1 ? arrive(drained) : arrive_in_block(drained, lane);
+        kPair == 1 ? arrive(drained) : arrive_in_block(drained, rank_in_cluster<T>(lane));
       }
     }
     epilogue.consume(sums, wave);
   }
 }
 
-template <typename T, int kTokens, typename Epilogue>
-__global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
+template <typename T, int kTokens, int kPair, typename Epilogue>
+__global__ void __launch_bounds__((kMaxThreads<kTokens, Epilogue>), 1)
     weight_stream_kernel(const __grid_constant__ WeightMaps weight_maps,
                          const __grid_constant__ CUtensorMap activations, const Tiling tiling,
                          const Pipeline pipeline,
                          const __grid_constant__ typename Epilogue::Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kPair = kPairSize<T, kTokens>;
   extern __shared__ uint8_t unaligned[];
   uint8_t* shared = unaligned + -shared_address(unaligned) % kSwizzleAlignment;
   const uint32_t base = shared_address(shared);
@@ -238,17 +248,19 @@ __global__ void __launch_bounds__(kMaxThreads<kTokens>, 1)
   Epilogue epilogue(params, tiling, shared);
   if (first_thread_of_warp() < loading_thread) {
     wait_for_previous_launch();
-    multiply_tiles<T, kTokens>(tiling, pipeline, base, epilogue);
+    multiply_tiles<T, kTokens, kPair>(tiling, pipeline, base, epilogue);
   } else {
     if (threadIdx.x == loading_thread)
       load_tiles<T, kPair>(weights, activations, tiling, pipeline, base);
     __syncwarp();
     wait_for_previous_launch();
   }
-  // A block must not end while its partner can still signal it.
-  if constexpr (kPair > 1) __cluster_barrier_arrive();
+  // A block must not end while its partner can still signal it. An epilogue that sums splits has
+  // cluster barriers of its own, which see to that and must not lie inside another.
+  const bool awaits_partner = kPair > 1 && !(kMaySplit<T> && gridDim.x > 1);
+  if (awaits_partner) __cluster_barrier_arrive();
   epilogue.finish();
-  if constexpr (kPair > 1) __cluster_barrier_wait();
+  if (awaits_partner) __cluster_barrier_wait();
 #else
   __trap();
 #endif

@@ -66,13 +66,13 @@ __device__ inline void load_box(uint32_t destination, const CUtensorMap& map, in
       : "memory");
 }
 
-// Copies a box to the same places in both blocks of a cluster of two.
-__device__ inline void load_box_for_pair(uint32_t destination, const CUtensorMap& map, int row,
-                                         int column, uint32_t barrier) {
+// Copies a box to the same places in several blocks of a cluster, with a bit of `ranks` for each.
+__device__ inline void multicast_box(uint32_t destination, const CUtensorMap& map, int row,
+                                     int column, uint32_t barrier, uint16_t ranks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(uint16_t{0b11})
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(ranks)
       : "memory");
 }
 

@@ -24,6 +24,8 @@ constexpr int kGroupRows = 64;
 constexpr int kGroupThreads = 128;
 
 constexpr int kMaxWeights = 3;
+// With this token tile, the activations take as much of L2 and of the pipeline as a 16-bit weight.
+constexpr int kWideTokens = 128;
 
 // Several weights are tiled as one tall one, in which each starts on a new tile. A block then has
 // only one tile.

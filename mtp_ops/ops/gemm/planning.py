@@ -1,9 +1,10 @@
 """Chooses, from shapes, between the weight stream and torch's matmul, and the stream's tiles.
 
-benchmarks/paths.py times the paths against each other.
+benchmarks/paths.py times the paths against each other, and benchmarks/linear.py the plans.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ _VECTOR_BYTES = 16
 _K_TILE_BYTES = 128
 _GROUP_ROWS = 64
 _TALLEST_TILE = {16: 256, 32: 256, 64: 256, 128: 192}  # by token tile
+_TALLEST_PROJECTION_TILE = 256
+_SWIZZLE_ROWS = 8
+_MAX_CLUSTER = 8
 
 # This leaves room for the pipeline's barriers and alignment, and for a block of the norm beside it.
 _SPARE_SHARED_BYTES = 5120
@@ -25,10 +29,11 @@ _MIN_TILE_ROWS = 8
 _PROJECTION_ROW_MULTIPLE = 8  # so that a tile's results are stored in aligned vectors
 _MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of at most 65535
 _MIN_SPLIT_K = 512
-# Past this many tokens cuBLAS multiplies faster. That outweighs writing the logits, except in a
-# head with a small K, whose logits are large beside its weight.
-MAX_TOKENS = 64
-_SMALL_K = 2048
+# Past this many tokens the tensor cores, not memory, set the pace, and cuBLAS multiplies faster.
+MAX_TOKENS = 128
+# Past this many, a plan is wide: its activations take as much of L2 and the pipeline as its weight.
+MAX_NARROW_TOKENS = 64
+_LOWEST_WIDE_TILE = 96  # below this, the activations cost more than another split's summing
 # This is about what memory delivers in the gap between two kernels.
 _PREFETCH_BYTES = 8 << 20
 # A screen's token tile has two planes for each token, and with 4 bits for each nibble.
@@ -52,6 +57,8 @@ class Plan(NamedTuple):
     stages: int
     k_tiles_per_stage: int
     early_stages: int
+    paired: bool = False
+    fetches_ahead: bool = False
 
 
 class Prefetch(NamedTuple):
@@ -68,11 +75,11 @@ NO_PREFETCH = Prefetch(0, 0, 0, 0)
 
 def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     """Returns None if torch's matmul should run instead."""
-    rows, k = weight.shape
-    if not can_stream(weight):
+    if not can_stream(weight) or not _fits_hopper(device, tokens, weight):
         return None
-    limit = max(_TALLEST_TILE) if k <= _SMALL_K else MAX_TOKENS
-    return _head_plan(device, tokens, rows) if _fits_hopper(device, tokens, limit, weight) else None
+    if tokens > MAX_NARROW_TOKENS:
+        return _wide_head_plan(device, weight.shape[0])
+    return _head_plan(device, tokens, weight.shape[0])
 
 
 def max_screened_tokens(bits: int, on_gpu: bool, weight_bytes: int) -> int:
@@ -117,8 +124,24 @@ def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Pl
     weight = weights[0]
     if not all(map(can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
         return None
-    fits = _fits_hopper(device, tokens, MAX_TOKENS, weight)
-    return _projection_plan(device, tokens, heights, weight.shape[1]) if fits else None
+    if not _fits_hopper(device, tokens, weight):
+        return None
+    if tokens > MAX_NARROW_TOKENS:
+        return _wide_projection_plan(device, heights, weight.shape[1])
+    return _projection_plan(device, tokens, heights, weight.shape[1])
+
+
+def wide_projection_plans(device: Device, heights: tuple[int, ...]) -> list[Plan]:
+    """Returns a wide plan for each shape of cluster that the device runs, by rising splits."""
+    plans = []
+    for splits, pair in itertools.product((1, 2, 4, 8), (1, 2)):
+        if clusters := _resident_clusters(device, splits * pair):
+            tile_rows = _lowest_tile_rows(heights, clusters * pair)
+            blocks = ceil_div(_tiles(heights, tile_rows), pair) * pair
+            plans.append(
+                _wide_plan(device, tile_rows, blocks, splits, pair, _EARLY_PROJECTION_STAGES)
+            )
+    return plans
 
 
 def streams_projections(weight: Tensor) -> bool:
@@ -151,8 +174,17 @@ def _has_vector_strides(weight: Tensor) -> bool:
     return column_stride == 1 and row_stride >= k > 0 and k % vector == row_stride % vector == 0
 
 
-def _fits_hopper(device: Device, tokens: int, limit: int, weight: Tensor) -> bool:
-    return device.hopper and weight.element_size() == 2 and tokens <= limit
+def _fits_hopper(device: Device, tokens: int, weight: Tensor) -> bool:
+    return device.hopper and weight.element_size() == 2 and tokens <= MAX_TOKENS
+
+
+def _resident_clusters(device: Device, blocks: int) -> int:
+    if blocks == 1:
+        return device.multiprocessors
+    if blocks > _MAX_CLUSTER:
+        return 0
+    clusters: int = bindings.extension.resident_clusters(device.ordinal, blocks)
+    return clusters
 
 
 def _even_tile_rows(rows: int, blocks: int, tallest: int, multiple: int = 1) -> int:
@@ -171,6 +203,35 @@ def _pipeline(device: Device, token_tile: int, tile_rows: int) -> tuple[int, int
     k_tiles = (device.shared_bytes - _SPARE_SHARED_BYTES) // (k_tile_rows * _K_TILE_BYTES)
     k_tiles_per_stage = 4 if k_tiles >= 3 * 4 else 2
     return k_tiles // k_tiles_per_stage, k_tiles_per_stage
+
+
+def _wide_plan(
+    device: Device, tile_rows: int, blocks: int, splits: int, pair: int, early_stages: int
+) -> Plan:
+    """Multiplying a stage takes nearly as long as loading it, so two others must be in flight."""
+    k_tile_rows = ceil_div(tile_rows, _SWIZZLE_ROWS) * _SWIZZLE_ROWS + MAX_TOKENS
+    k_tiles = (device.shared_bytes - _SPARE_SHARED_BYTES) // (k_tile_rows * _K_TILE_BYTES)
+    k_tiles_per_stage = 2 if k_tiles >= 3 * 2 else 1
+    return Plan(
+        MAX_TOKENS,
+        tile_rows,
+        blocks,
+        splits,
+        k_tiles // k_tiles_per_stage,
+        k_tiles_per_stage,
+        early_stages,
+        paired=pair == 2,
+        fetches_ahead=k_tiles_per_stage == 1,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _wide_head_plan(device: Device, rows: int) -> Plan:
+    pair = 2 if _resident_clusters(device, 2) else 1
+    clusters = _resident_clusters(device, pair)
+    tile_rows = _even_tile_rows(rows, clusters * pair, _TALLEST_TILE[MAX_TOKENS])
+    blocks = min(clusters, ceil_div(rows, pair * tile_rows)) * pair
+    return _wide_plan(device, tile_rows, blocks, 1, pair, _EARLY_HEAD_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -202,26 +263,48 @@ def _projection_plan(device: Device, tokens: int, heights: tuple[int, ...], k: i
     lowest_tile = _GROUP_ROWS * 3 // 4 if token_tile == min(_TALLEST_TILE) else _GROUP_ROWS
     splits, clusters = 1, device.multiprocessors
     for more in (2, 4, 8) if rows < 2 * clusters * _GROUP_ROWS else ():
-        if not (resident := bindings.extension.resident_clusters(device.ordinal, more)):
+        if not (resident := _resident_clusters(device, more)):
             break
         splits, clusters = more, resident
         if rows >= clusters * lowest_tile or k <= splits * _MIN_SPLIT_K:
             break
-    return _split_projection(device, token_tile, heights, splits, clusters)
-
-
-def _split_projection(
-    device: Device, token_tile: int, heights: tuple[int, ...], splits: int, clusters: int
-) -> Plan:
-    """Chooses the lowest tiles that need no more waves than the tallest."""
-
-    def tiles(tile_rows: int) -> int:
-        return sum(ceil_div(height, tile_rows) for height in heights)
-
-    tallest = _TALLEST_TILE[token_tile]
-    most_tiles = ceil_div(tiles(tallest), clusters) * clusters
-    candidates = range(_GROUP_ROWS, tallest + 1, _PROJECTION_ROW_MULTIPLE)
-    tile_rows = next(n for n in candidates if tiles(n) <= most_tiles)
+    tile_rows = _lowest_tile_rows(heights, clusters)
     pipeline = _pipeline(device, token_tile, tile_rows)
     early = _EARLY_PROJECTION_STAGES
-    return Plan(token_tile, tile_rows, tiles(tile_rows), splits, *pipeline, early)
+    return Plan(token_tile, tile_rows, _tiles(heights, tile_rows), splits, *pipeline, early)
+
+
+@functools.lru_cache(maxsize=1024)
+def _wide_projection_plan(device: Device, heights: tuple[int, ...], k: int) -> Plan:
+    """Splits K until the tiles are tall, and pairs the blocks unless that adds a group to each."""
+    plans = wide_projection_plans(device, heights)
+    splits = next(
+        (
+            plan.splits
+            for plan in plans
+            if plan.tile_rows >= _LOWEST_WIDE_TILE or k <= plan.splits * _MIN_SPLIT_K
+        ),
+        plans[-1].splits,
+    )
+    return min(
+        (plan for plan in plans if plan.splits == splits),
+        key=lambda plan: (_groups_in_turn(device, plan), not plan.paired),
+    )
+
+
+def _groups_in_turn(device: Device, plan: Plan) -> int:
+    """Counts the groups of rows that the busiest multiprocessor multiplies."""
+    pair = 2 if plan.paired else 1
+    waves = ceil_div(plan.row_blocks, _resident_clusters(device, plan.splits * pair) * pair)
+    return waves * ceil_div(plan.tile_rows, _GROUP_ROWS)
+
+
+def _tiles(heights: tuple[int, ...], tile_rows: int) -> int:
+    return sum(ceil_div(height, tile_rows) for height in heights)
+
+
+def _lowest_tile_rows(heights: tuple[int, ...], tiles_per_wave: int) -> int:
+    """Chooses a projection's lowest tiles that need no more waves than the tallest."""
+    waves = ceil_div(_tiles(heights, _TALLEST_PROJECTION_TILE), tiles_per_wave)
+    candidates = range(_GROUP_ROWS, _TALLEST_PROJECTION_TILE + 1, _PROJECTION_ROW_MULTIPLE)
+    return next(n for n in candidates if _tiles(heights, n) <= waves * tiles_per_wave)

@@ -78,6 +78,17 @@ def test_against_float64(
     assert_within(sums, expected, 0 if exact else bound)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [65, 96, 127, 128])
+def test_many_tokens(count):
+    random = Random(0, torch.bfloat16, "cuda")
+    halves = [random.signs(count, 1536) for _ in range(2)]
+    scale, weight = random.integers(1, 1, 1536), random.integers(-1, 1, 1536, 3072)
+    joined = torch.cat([oracle.norm64(half, scale, 0.0, "cast_then_scale") for half in halves], -1)
+    ours = mtp_ops.eh_proj(*halves, scale, scale, weight, eps=0.0)
+    assert_same(ours, (joined @ weight.double().T).bfloat16())
+
+
 def stem_arguments(device, count=3, width=8, dtype=torch.float32):
     random = Random(0, dtype, device)
     return {

@@ -18,6 +18,8 @@ from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels_and_cublas
 
+WIDE_TOKENS = [65, 96, 127, 128]
+
 
 @given(
     seed=oracle.seeds, dtype=oracle.dtypes, leading=oracle.leading_shapes, layout=oracle.layouts,
@@ -84,6 +86,65 @@ def test_a_bias_and_a_residual_at_any_alignment(device, height, width, offsets):
     [result] = torch.ops.mtp.linear(rows, [weight], [bias], None, None, residual)
     product = F.linear(rows.float(), weight.float(), bias.float()).bfloat16()
     oracle.assert_same(result, product + residual)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tokens", WIDE_TOKENS)
+@pytest.mark.parametrize(
+    ("heights", "width"),
+    [
+        ((4096, 1024, 1024), 4096),
+        ((11008, 11008), 1032),
+        ((4096,), 11008),
+        ((1536, 256, 256), 1536),
+        ((1536,), 8960),
+        ((70001,), 72),
+        ((131,), 2120),
+    ],
+)
+def test_every_wide_plan_is_exact(monkeypatch, heights, width, tokens):
+    random = oracle.Random(0, torch.float16 if tokens == 96 else torch.bfloat16, "cuda")
+    rows = random.integers(-1, 1, tokens, width)
+    weights = [random.integers(-1, 1, height, width) for height in heights]
+    biases = [random.integers(-9, 9, height) for height in heights]
+    residual = random.integers(-9, 9, tokens, heights[0]) if len(heights) == 1 else None
+    expected = [
+        F.linear(rows.float(), weight.float(), bias.float()).to(rows.dtype)
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+    if residual is not None:
+        expected[0] += residual
+    gpu = bindings.device_of(rows)
+    if not gpu.hopper:
+        pytest.skip("needs the Hopper kernels")
+    for plan in planning.wide_projection_plans(gpu, heights):
+        monkeypatch.setattr(planning, "for_projection", lambda *_, plan=plan: plan)
+        for settled in (False, True):
+            ours = torch.ops.mtp.linear(
+                rows, weights, biases, None, None, residual, settled=settled
+            )
+            assert all(map(torch.equal, ours, expected)), plan
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tokens", WIDE_TOKENS)
+@pytest.mark.parametrize("before", ["norm", "gate"])
+def test_many_tokens_after_a_norm_or_a_gate(before, tokens):
+    random = oracle.Random(0, torch.bfloat16, "cuda")
+    rows, gate, scale = (
+        random.normal(tokens, 4096),
+        random.normal(tokens, 4096),
+        random.normal(4096),
+    )
+    weight = random.normal(4096, 4096, scale=1 / 64)
+    if before == "norm":
+        [result] = torch.ops.mtp.linear(rows, [weight], [], scale)
+        inputs = oracle.norm64(rows, scale, 1e-6, "cast_then_scale")
+    else:
+        [result] = torch.ops.mtp.linear(rows, [weight], [], None, gate)
+        inputs = F.silu(gate.double()) * rows.double()
+    error = oracle.norm_bound(inputs, rows.dtype)
+    oracle.assert_within(result, *oracle.linear64(inputs, weight, None, error))
 
 
 def test_opcheck(device):
@@ -165,13 +226,14 @@ def test_what_others_read_is_still_computed(monkeypatch, device):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype"), [(4, torch.bfloat16), (65, torch.bfloat16), (4, torch.float32)]
+    ("tokens", "dtype"),
+    [(4, torch.bfloat16), (128, torch.bfloat16), (129, torch.bfloat16), (4, torch.float32)],
 )
 def test_it_compiles_in_only_where_it_streams(device, tokens, dtype):
     layer = torch.nn.Linear(1024, 1024, device=device, dtype=dtype)
     report = compile_passes.explain(layer, torch.randn(tokens, 1024, device=device, dtype=dtype))
     hopper = device == "cuda" and bindings.device_of(layer.weight).hopper
     assert report.fusions == (
-        {"linear": 1} if hopper and (tokens, dtype) == (4, torch.bfloat16) else {}
+        {"linear": 1} if hopper and tokens <= 128 and dtype == torch.bfloat16 else {}
     )
     assert not report.misses

@@ -81,7 +81,7 @@ def test_exact_sums_give_eagers_token(
     assert ours.logits is ours.normed is None
 
 
-@pytest.mark.parametrize("count", [1, 20, 64, 128])
+@pytest.mark.parametrize("count", [1, 20, 64, 65, 96, 127, 128])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_equal_rows_tie_across_blocks_and_waves(op_device, dtype, count):
     random = Random(1, dtype, op_device)
@@ -89,6 +89,17 @@ def test_equal_rows_tie_across_blocks_and_waves(op_device, dtype, count):
     weight = random.integers(-2, 2, 40009, 136).repeat(2, 1)
     expected = (hidden.double() @ weight.double().T).to(dtype).argmax(-1)
     assert_same(mtp_ops.lm_head_argmax(hidden, weight), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [65, 96, 127, 128])
+@pytest.mark.parametrize("vocabulary", [1057, 25100, 50001])
+def test_many_tokens_refill_the_pipeline(vocabulary, count):
+    random = Random(1, torch.bfloat16, "cuda")
+    hidden, weight = random.integers(-1, 1, count, 584), random.integers(-1, 1, vocabulary, 584)
+    logits = (hidden.float() @ weight.float().T).bfloat16()
+    ours = mtp_ops.lm_head_outputs(hidden, weight, logits=True)
+    assert_same((ours.logits, ours.tokens), (logits, logits.argmax(-1)))
 
 
 @pytest.mark.parametrize("width", [2, 8])

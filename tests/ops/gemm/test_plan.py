@@ -22,6 +22,8 @@ def _cluster_counts(monkeypatch):
     monkeypatch.setattr(bindings, "extension", extension)
     yield
     planning._projection_plan.cache_clear()
+    planning._wide_projection_plan.cache_clear()
+    planning._wide_head_plan.cache_clear()
 
 
 def weight(rows, k, dtype=torch.bfloat16):
@@ -46,6 +48,39 @@ def test_plans_cover_the_weight_and_fit_the_device(tokens, rows, vectors):
         assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
 
 
+@given(rows=st.integers(1, 10**6), others=st.lists(st.integers(1, 10**4), max_size=2))
+def test_wide_plans_cover_the_weights_and_fit_the_device(rows, others):
+    heights = (rows, *others)
+    head = planning.for_head(H100, 128, weight(rows, 64))
+    projections = planning.wide_projection_plans(H100, heights)
+    assert head.tile_rows <= 192
+    assert head.row_blocks <= min(ceil_div(rows, head.tile_rows) + 1, H100.multiprocessors)
+    for plan in projections:
+        tiles = sum(ceil_div(height, plan.tile_rows) for height in heights)
+        assert plan.row_blocks == tiles + (plan.paired and tiles % 2)
+        assert plan.tile_rows <= 256
+    for plan in (head, *projections):
+        pair = 2 if plan.paired else 1
+        assert plan.row_blocks % pair == 0
+        assert plan.splits * pair <= 8
+        assert plan.stages >= 3
+        k_tile_rows = ceil_div(plan.tile_rows, 8) * 8 + 128
+        pipeline_bytes = plan.stages * plan.k_tiles_per_stage * k_tile_rows * 128
+        sums_bytes = 128 * (ceil_div(plan.tile_rows, 64) * 64 + 4) * 4
+        assert sums_bytes <= pipeline_bytes <= H100.shared_bytes - 2048
+
+
+@pytest.mark.parametrize("tokens", [65, 128])
+@pytest.mark.parametrize(
+    ("heights", "k"), [((4096, 1024, 1024), 4096), ((11008, 11008), 4096), ((4096,), 11008)]
+)
+def test_a_large_layer_fills_the_device_with_pairs_of_tall_tiles(heights, k, tokens):
+    plan = planning.for_projection(H100, tokens, [weight(height, k) for height in heights])
+    assert plan.paired
+    assert plan.tile_rows >= 96
+    assert 120 <= plan.row_blocks * plan.splits <= H100.multiprocessors
+
+
 @given(data=st.data(), bits=st.sampled_from([8, 4]), rows=st.integers(1, 10**6))
 def test_a_screens_plan_fits_its_kernels(data, bits, rows):
     tokens = data.draw(st.integers(1, planning.max_screened_tokens(bits, True, 2**31)))
@@ -64,8 +99,7 @@ def test_a_screens_plan_fits_its_kernels(data, bits, rows):
     ("device", "tokens", "matrix", "streams"),
     [
         (H100, 64, weight(129280, 7168), True),
-        (H100, 65, weight(129280, 7168), False),
-        (H100, 128, weight(248320, 1024), True),
+        (H100, 128, weight(129280, 7168), True),
         (H100, 129, weight(248320, 1024), False),
         (H100, 1, weight(1024, 1020), False),
         (H100, 1, weight(1024, 1024).T, False),
@@ -77,14 +111,17 @@ def test_when_the_head_streams(device, tokens, matrix, streams):
     assert (planning.for_head(device, tokens, matrix) is not None) == streams
 
 
+@pytest.mark.parametrize("tokens", [1, 128])
 @pytest.mark.parametrize("largest", [1, 2, 4, 8])
-def test_a_projection_takes_no_cluster_that_the_device_refuses(monkeypatch, largest):
+def test_a_plan_takes_no_cluster_that_the_device_refuses(monkeypatch, largest, tokens):
     monkeypatch.setattr(
         bindings.extension,
         "resident_clusters",
         lambda _, splits: 128 // splits * (splits <= largest),
     )
-    assert planning.for_projection(H100, 1, [weight(512, 16384)]).splits == largest
+    projection = planning.for_projection(H100, tokens, [weight(512, 16384)])
+    assert (projection.splits, projection.paired) == (largest, False)
+    assert largest > 1 or not planning.for_head(H100, tokens, weight(512, 16384)).paired
 
 
 def test_an_unknown_path_is_refused(monkeypatch):
