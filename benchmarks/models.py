@@ -22,6 +22,18 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "rope_theta": 640000,
         "rms_norm_eps": 1e-5,
     },
+    # MiMo's layout, with the sizes of Qwen2.5-1.5B.
+    "dense-1.5b": {
+        "model_type": "mimo",
+        "vocab_size": 151680,
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "rope_theta": 640000,
+        "rms_norm_eps": 1e-5,
+    },
     "glm-4.7-flash": {"model_type": "glm4_moe_lite", "rope_theta": 1000000},
     "llama-3-8b": {
         "model_type": "llama",

@@ -37,7 +37,7 @@ def time_calls(decoder: SpeculativeDecoder, prompts: list[list[int]]) -> float:
 
 def measure(size: Size, layers: int, config: SpeculativeConfig) -> dict[str, float]:
     model, module = models.load("llama-3-8b", num_hidden_layers=layers, vocab_size=size.vocabulary)
-    decoder = SpeculativeDecoder(model, config, mtp_modules=[module])
+    decoder = SpeculativeDecoder(model, config, mtp_modules=[module], enable_prefix_caching=False)
     prompts = torch.randint(size.vocabulary, (size.batch, size.prompt)).tolist()
     generate.check(decoder, prompts[-1], decoder.generate(prompts, NEW_TOKENS, []).tokens[-1])
     torch.cuda.empty_cache()

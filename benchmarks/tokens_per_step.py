@@ -36,12 +36,8 @@ def generate(checkpoint: str, config: SpeculativeConfig, count: int, length: int
     decoder = SpeculativeDecoder.from_pretrained(checkpoint, config, torch.float32, compile=False)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
     prompts = [PROMPTS["encode"](tokenizer, text) for text in PROMPTS["HELD_OUT"][:count]]
-    generation = decoder.stream(prompts, length)
-    next(generation)  # the prompts' own tokens
-    steps = [0] * len(prompts)
-    for new_tokens in generation:
-        steps = [taken + bool(new) for taken, new in zip(steps, new_tokens, strict=True)]
-    return Replies(generation.result.tokens, steps, generation.result.stats)
+    result = decoder.generate(prompts, length, record_trees=True)
+    return Replies(result.tokens, [len(steps) for steps in result.trees], result.stats)
 
 
 def main() -> None:

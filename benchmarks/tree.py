@@ -21,9 +21,9 @@ from torch import Tensor
 
 import mtp_ops
 from mtp_ops import SpeculativeConfig
-from mtp_ops.decoding.tree_shapes import DynamicShape
 from mtp_ops.hf import weights
 from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
+from mtp_ops.spec_decode.proposers.tree_shapes import DynamicShape
 
 PARTS = ("bookkeeping", "logits", "step", "acceptance")
 DEPTH, K = 5, 8
@@ -172,8 +172,8 @@ def random_eagle3(model: Any) -> EagleModule:
     target = model.config
     layers, config = target.num_hidden_layers, copy.deepcopy(target)
     config.num_hidden_layers = 1
-    taps = (2, layers // 2, layers - 3)
-    layout = EagleLayout(config, target.hidden_size, taps, DRAFT_VOCABULARY, has_d2t=True)
+    aux_layers = (2, layers // 2, layers - 3)
+    layout = EagleLayout(config, target.hidden_size, aux_layers, DRAFT_VOCABULARY, has_d2t=True)
     with torch.device("meta"):
         module = EagleModule(layout)
     weights.materialise_drafter(module, weights.Random(), model)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtp_ops import parallel
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.decoding.results import GenerationResult, Statistics, StepTree
+from mtp_ops.engine.outputs import GenerationResult, Statistics, StepTree
 from mtp_ops.ops.attention.cache_compact import cache_compact
 from mtp_ops.ops.attention.cached_attention import cached_attention
 from mtp_ops.ops.drafting.draft_inputs import draft_inputs

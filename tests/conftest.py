@@ -80,8 +80,9 @@ def op_device(request, monkeypatch):
 
 @pytest.fixture
 def capturing(monkeypatch, device):
-    """Loads a decoder whose passes are captured but not compiled; on the CPU, in imitation."""
+    """Loads a decoder whose steps are captured but not compiled; on the CPU, in imitation."""
     import checkpoints
+    import engines
     import simulated_graphs
 
     if device == "cpu":
@@ -90,9 +91,8 @@ def capturing(monkeypatch, device):
         )
 
     def load(folder, drafts=3, **settings):
-        decoder = checkpoints.load(folder, device, drafts, chunk=2048, **settings)
-        decoder._engine().captures = True
-        return decoder
+        settings = {"chunk": 2048} | settings
+        return engines.set_capture(checkpoints.load(folder, device, drafts, **settings))
 
     return load
 

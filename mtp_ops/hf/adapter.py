@@ -1,4 +1,4 @@
-"""Presents a transformers model to the decoding loop, and leaves the model itself as it is."""
+"""Presents a transformers model to the engine, and leaves the model itself as it is."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding.model import DraftModule, Target
 from mtp_ops.hf.alterations import first_alteration, has_alterations
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
-from mtp_ops.hf.sharding import Mode, Sharding, picks_from_keys
+from mtp_ops.hf.sharding import Sharding, picks_from_keys
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
+from mtp_ops.spec_decode.models import DraftModule, Target
 
 DrafterModule = MtpModule | EagleModule
 
@@ -26,10 +26,15 @@ _GROUPED_MM_GENERATIONS = (9, 10)
 _OLDEST_TRITON_GENERATION, _OLDEST_BF16_GENERATION = 7, 8
 
 
+def alteration_in(model: PreTrainedModel, modules: Sequence[DrafterModule]) -> str | None:
+    """Names the first hook or replaced forward in the model or the drafter."""
+    parts = [*model.named_modules(), *nn.ModuleList(modules).named_modules(prefix="mtp_modules")]
+    return first_alteration(parts)
+
+
 def why_not_compiled(model: PreTrainedModel, modules: Sequence[DrafterModule]) -> str | None:
     """The cause, and any remedy, if steps must run as plain Python."""
-    parts = [*model.named_modules(), *nn.ModuleList(modules).named_modules(prefix="mtp_modules")]
-    if altered := first_alteration(parts):
+    if altered := alteration_in(model, modules):
         return f"{altered}, whose Python must run at every step"
     if model.device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(model.device)
@@ -51,7 +56,7 @@ def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
     expert_bytes = 3 * config.moe_intermediate_size * config.hidden_size * model.dtype.itemsize
     if expert_bytes <= _MAX_COPIED_EXPERT_BYTES:
         token_bytes = expert_bytes * config.num_experts_per_tok
-        return "batched_mm", {"longest_pack": max(_MAX_COPIED_PACK_BYTES // token_bytes, 1)}
+        return "batched_mm", {"max_prefill_tokens": max(_MAX_COPIED_PACK_BYTES // token_bytes, 1)}
     reason = "experts wait for the device, except in bfloat16 on Hopper or Blackwell"
     return "grouped_mm", {"why_not_captured": reason}
 
@@ -61,7 +66,7 @@ def _matrices(head: nn.Module) -> list[Tensor]:
 
 
 def _adapt_head(head: nn.Module) -> nn.Module:
-    """The loop uses a head's ``argmax`` if it has one, so one that must not be used is hidden."""
+    """The engine uses a head's ``argmax`` if it has one, so one that must not be used is hidden."""
     return nn.Sequential(head) if hasattr(head, "argmax") and not picks_from_keys(head) else head
 
 
@@ -83,8 +88,8 @@ def _adapt_drafter(module: DrafterModule, target: Target, config: Any) -> DraftM
         _adapt_head(module.lm_head) if module.lm_head else target.head,
         _matrices(module.lm_head) if module.lm_head else target.head_weights,
         feeds_normed=layout.norm_output,
-        taps=layout.taps,
-        merge=module.merge if layout.taps else None,
+        aux_layers=layout.aux_layers,
+        merge=module.merge if layout.aux_layers else None,
         d2t=module.d2t,
     )
 
@@ -94,23 +99,20 @@ def adapt(
 ) -> tuple[Target, list[DraftModule]]:
     config = with_our_attention(model.config)
     config._experts_implementation, limits = _choose_experts(model)
-    trunk, sharding = model.get_decoder(), Sharding.of(model)
+    parts, sharding = family_of(config).parts(model), Sharding.of(model)
     if sharding.group is not None and not uses_nccl(sharding.group):
         limits["why_not_captured"] = "only NCCL's collectives can be captured"
-    embedding = trunk.embed_tokens
     target = Target(
-        embedding if has_alterations(embedding) else view(embedding, config),
-        trunk.rotary_emb,
-        [adapt_layer(layer, config) for layer in trunk.layers[: config.num_hidden_layers]],
-        trunk.norm,
-        _adapt_head(model.lm_head),
-        _matrices(model.lm_head),
-        vocabulary=embedding.weight.shape[0],
-        width=config.hidden_size,
+        parts.embed if has_alterations(parts.embed) else view(parts.embed, config),
+        parts.rotary,
+        [adapt_layer(layer, config) for layer in parts.layers],
+        parts.norm,
+        _adapt_head(parts.head),
+        _matrices(parts.head),
+        hidden_size=config.hidden_size,
         dtype=model.dtype,
         device=model.device,
         cpu_group=cpu_group_of(sharding.group),
-        own_requests=sharding.mode is not Mode.TENSOR_PARALLEL,
         **limits,
     )
     return target, [_adapt_drafter(module, target, config) for module in modules]

@@ -9,7 +9,8 @@ import torch
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.decoding.job import Job
+from mtp_ops.engine.request import Request
+from mtp_ops.engine.settings import EngineSettings
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.families import attention_windows
@@ -35,7 +36,8 @@ def check_loading(name_or_folder: object, options: Mapping[str, Any]) -> None:
     if not isinstance(name_or_folder, str | os.PathLike):
         kind = type(name_or_folder).__name__
         raise TypeError(f"name_or_folder must be a folder or a hub name, got {kind}; {_OWN_WAY}")
-    if unknown := sorted(options.keys() - {"compile_options", "prefill_chunk_size"}):
+    known = {"compile_options", *(field.name for field in dataclasses.fields(EngineSettings))}
+    if unknown := sorted(options.keys() - known):
         remedies = dict.fromkeys(_REMEDIES.get(name, _OWN_WAY) for name in unknown)
         raise TypeError(
             f"from_pretrained does not take {', '.join(unknown)}; {'; '.join(remedies)}"
@@ -94,7 +96,7 @@ def check_drafter(
         if isinstance(module, EagleModule):
             module.layout.check_fits(model.config, "the drafter")
             vocabulary = module.layout.head_rows or vocabulary
-            outputs = tuple(tap - 1 for tap in module.layout.taps)
+            outputs = tuple(index - 1 for index in module.layout.aux_layers)
             if config.eagle3_layers_to_capture not in (None, outputs):
                 raise ValueError(
                     f"eagle3_layers_to_capture is {config.eagle3_layers_to_capture}, but the "
@@ -109,16 +111,18 @@ def check_drafter(
         )
 
 
-def check_windows(job: Job, model: PreTrainedModel) -> None:
+def check_requests(
+    requests: Sequence[Request], model: PreTrainedModel, config: SpeculativeConfig
+) -> None:
+    longest = max((request.max_length for request in requests), default=0)
     for name, window in attention_windows(model.config).items():
-        if job.longest_total - 1 > window:
+        if longest - 1 > window:
             raise ValueError(
-                f"a prompt and its max_new_tokens come to {job.longest_total} tokens, but the "
-                f"decoder does not go past the model's {name} of {window}"
+                f"a prompt and its max_new_tokens come to {longest} tokens, but the decoder does "
+                f"not go past the model's {name} of {window}"
             )
-
-
-def check_unused(**settings: tuple[object, float]) -> None:
-    for name, (value, neutral) in settings.items():
-        if not isinstance(value, int | float) or value != neutral:
-            raise ValueError(f"{name}={value!r} has no effect without do_sample=True")
+    if config.use_relaxed_acceptance_for_thinking and any(r.sampling for r in requests):
+        raise ValueError(
+            "do_sample=True cannot be combined with use_relaxed_acceptance_for_thinking, "
+            "which is a form of greedy decoding"
+        )

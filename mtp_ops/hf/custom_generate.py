@@ -9,7 +9,8 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from mtp_ops.decoding.loop import Generation
+from mtp_ops.engine.arguments import SamplingArguments
+from mtp_ops.engine.generation import Generation
 from mtp_ops.parallel.cpu_group import CpuGroup
 
 # In the order in which the op applies them.
@@ -178,7 +179,7 @@ def _columns(generation: Generation, stop_ids: list[int], padding: int) -> Itera
     """A token of every row at a time, as soon as the slowest row has it."""
     rows, column = generation.result.tokens, 0
     for _ in generation:
-        going = [len(row) for row in rows if row[-1] not in stop_ids]
+        going = [len(row) for row in rows if not row or row[-1] not in stop_ids]
         while column < (min(going) if going else max(map(len, rows))):
             yield [row[column] if column < len(row) else padding for row in rows]
             column += 1
@@ -215,8 +216,7 @@ def run(
                 min([c.max_length for c in limits] or [config.max_length]) - length, 1
             ),
             eos_token_id=stop_ids,
-            seed=seed,
-            **sampling,
+            sampling=SamplingArguments(seed=seed, **sampling),
         )
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         columns = _columns(generation, stop_ids, padding)

@@ -1,21 +1,26 @@
 """The public decoder."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+import sys
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.decoding.engine import Engine
-from mtp_ops.decoding.job import Job, Sampling
-from mtp_ops.decoding.loop import Generation
-from mtp_ops.decoding.results import GenerationResult, Statistics
+from mtp_ops.engine.arguments import SamplingArguments, make_requests, match_requests
+from mtp_ops.engine.engine import Engine
+from mtp_ops.engine.generation import Generation
+from mtp_ops.engine.outputs import GenerationResult, Statistics
+from mtp_ops.engine.settings import EngineSettings
 from mtp_ops.hf import (
     adapter,
     arguments,
@@ -37,7 +42,7 @@ from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
 from mtp_ops.runtime import caller, checks
 
-DEFAULT_PREFILL_CHUNK = 2048
+_PROGRESS_DELAY_SECONDS = 2
 # Rows of ids without padding, or a tokenizer's output.
 Prompts = Sequence[Sequence[int]] | Mapping[str, Any]
 
@@ -48,6 +53,9 @@ class SpeculativeDecoder:
     Without ``mtp_modules``, they are read from ``config.speculative_model`` or else from the
     model's own checkpoint. ``compile_options`` go to the ``mtp`` backend. With ``compile=False``
     nothing is compiled or captured. The model, which may lie in a peft wrapper, is not changed.
+
+    All calls and streams, from any threads, share one running batch of up to ``max_batch_size``
+    requests, and one cache of up to ``max_cache_tokens``.
     """
 
     last_stats: Statistics | None  # of the latest generation, however it was called
@@ -60,7 +68,10 @@ class SpeculativeDecoder:
         mtp_modules: Sequence[DrafterModule] | None = None,
         compile: bool = True,
         compile_options: Mapping[str, Any] | None = None,
-        prefill_chunk_size: int = DEFAULT_PREFILL_CHUNK,
+        prefill_chunk_size: int | None = None,
+        max_batch_size: int | None = None,
+        max_cache_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
     ) -> None:
         self._wrapper, model = model, peft_models.unwrap(model)
         self._sharding = Sharding.of(model)
@@ -73,19 +84,24 @@ class SpeculativeDecoder:
             folder = functools.partial(loading.folder_of, model)
             config = with_think_ids(config, model.config.vocab_size, folder)
             self._options = arguments.check_options(compile, compile_options)
-            self._prefill_chunk = checks.integer("prefill_chunk_size", prefill_chunk_size, least=1)
+            self._settings = EngineSettings.checked(
+                prefill_chunk_size, max_batch_size, max_cache_tokens, enable_prefix_caching
+            )
             if mtp_modules is None:
                 mtp_modules = loading.load_drafter(model, config)
             arguments.check_drafter(mtp_modules, model, config)
         if self._cpu_group.size > 1:
-            own = {"compile": compile, "prefill_chunk_size": self._prefill_chunk}
+            own = {"compile": compile, **dataclasses.asdict(self._settings)}
             own |= {f"the compile option {k}": v for k, v in (self._options or {}).items()}
             own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
             self._cpu_group.agree("making a decoder", own)
         self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
         self.last_stats = None
         self._lock = threading.RLock()
+        # Ranks must send their messages in one order, so there the calls take turns.
+        self._call_lock = self._lock if self._cpu_group.size > 1 else contextlib.nullcontext()
         self._built: tuple[Fingerprint, Engine] | None = None
+        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # Streams keep earlier ones.
         self._closed = False
 
     @classmethod
@@ -151,16 +167,26 @@ class SpeculativeDecoder:
         top_p: float | Sequence[float] = 1.0,
         seed: int | Sequence[int | None] | None = None,
         record_trees: bool = False,
+        progress: bool | None = None,
     ) -> GenerationResult:
-        """Runs :meth:`stream` to its end. Calls from several threads take turns."""
-        with self._lock:
+        """Runs :meth:`stream` to its end.
+
+        ``progress`` shows a bar of the finished prompts. By default a batch gets one on a terminal,
+        once it has taken a few seconds.
+        """
+        with self._call_lock:
+            with self._cpu_group.sharing_errors():
+                is_asked = progress is not None and checks.flag("progress", progress)
             generation = self.stream(
                 prompts, max_new_tokens, eos_token_id, do_sample, temperature=temperature,
                 top_k=top_k, top_p=top_p, seed=seed, record_trees=record_trees,
             )  # fmt: skip
-            for _ in generation:
-                pass
-        return generation.result
+            total = generation.unfinished
+            if not is_asked and not (progress is None and total > 1 and _has_terminal()):
+                return generation.finish()
+            delay = 0 if is_asked else _PROGRESS_DELAY_SECONDS
+            with tqdm(total=total, desc="Generating", unit="prompt", delay=delay) as bar:
+                return generation.finish(bar.update)
 
     def stream(
         self,
@@ -179,27 +205,20 @@ class SpeculativeDecoder:
 
         Prompts are lists of ids without padding, or a tokenizer's output with its mask.
         ``eos_token_id`` defaults to the model's, and ``[]`` means none. Other settings take one
-        value, or one for each prompt; a single ``seed`` gives each prompt a stream of its own. A
-        later generation ends an unfinished stream. With ``record_trees``, the result keeps what
-        each step checked and accepted.
+        value, or one for each prompt; a single ``seed`` gives each prompt a stream of its own.
+        With ``record_trees``, the result keeps what each step checked and accepted.
         """
         with self._cpu_group.sharing_errors():
             custom_generate.refuse_unapplied(self._wrapper.generation_config)
-        return self._stream(
-            prompts, max_new_tokens, eos_token_id, do_sample, temperature, top_k, top_p, seed,
-            record_trees,
-        )  # fmt: skip
+        sampling = SamplingArguments(do_sample, temperature, top_k, top_p, seed)
+        return self._stream(prompts, max_new_tokens, eos_token_id, sampling, record_trees)
 
     def _stream(
         self,
         prompts: Prompts,
         max_new_tokens: object,
         eos_token_id: object,
-        do_sample: object = False,
-        temperature: object = 1.0,
-        top_k: object = 0,
-        top_p: object = 1.0,
-        seed: object = None,
+        sampling: SamplingArguments,
         record_trees: object = False,
     ) -> Generation:
         """Both entry points come here, once they have dealt with the model's other settings."""
@@ -209,22 +228,19 @@ class SpeculativeDecoder:
         with self._lock:
             engine = self._engine()
             with self._cpu_group.sharing_errors():
-                vocabulary = engine.passes.target.vocabulary
-                job = Job.checked(padding.unpadded(prompts), max_new_tokens, stop_ids, vocabulary)
+                vocabulary = len(self._model.get_input_embeddings().weight)
+                rows = padding.unpadded(prompts)
+                requests = make_requests(rows, max_new_tokens, stop_ids, sampling, vocabulary)
                 if not padding.has_mask(prompts):
-                    padding.refuse_padding(job, self._model)
-                arguments.check_windows(job, self._model)
-                if checks.flag("do_sample", do_sample):
-                    sampling = Sampling.checked(len(job.prompts), temperature, top_k, top_p, seed)
-                    job = dataclasses.replace(job, sampling=sampling)
-                else:
-                    arguments.check_unused(
-                        temperature=(temperature, 1), top_k=(top_k, 0), top_p=(top_p, 1)
-                    )
+                    padding.refuse_padding(requests, self._model)
+                arguments.check_requests(requests, self._model, self._config)
+                engine.check_fits(requests)
                 record = checks.flag("record_trees", record_trees)
             if self._sharding.mode is Mode.TENSOR_PARALLEL:
-                job = job.matched(self._cpu_group, seed)
-            generation = Generation(engine, job, self._prefill_chunk, record)
+                match_requests(requests, sampling.seed, self._cpu_group)
+            else:
+                self._cpu_group.exchange("starting a generation", None)  # Another may have failed.
+            generation = Generation(engine, requests, record, self._call_lock)
         self.last_stats = generation.result.stats
         return generation
 
@@ -241,7 +257,7 @@ class SpeculativeDecoder:
         """What ``model.generate(..., custom_generate=decoder)`` calls."""
         if model is not self._model:
             raise ValueError("this decoder belongs to another model; call decoder.model.generate")
-        with self._lock:
+        with self._call_lock:
             return custom_generate.run(
                 self._stream, input_ids, logits_processor, stopping_criteria, generation_config,
                 seed, model_kwargs, self._cpu_group,
@@ -255,8 +271,8 @@ class SpeculativeDecoder:
     def close(self) -> None:
         """Frees the caches and CUDA graphs for good. ``model`` can still be used."""
         with self._lock:
-            if self._built is not None:
-                self._built[1].close()
+            for engine in list(self._engines):
+                engine.close()
             self._built, self._closed = None, True
 
     def _engine(self) -> Engine:
@@ -278,10 +294,12 @@ class SpeculativeDecoder:
             stage, self._built is None or not self._built[0].still_holds()
         )
         if changed or self._built is None:
-            self._built = None  # so that two engines' caches never coexist
+            self._built = None  # Its caches are freed first, unless a stream still needs them.
             options = self._usable_options(stage)
+            altered_by = adapter.alteration_in(model, self._mtp_modules)
+            is_altered = any(self._cpu_group.exchange(stage, altered_by))
             with self._cpu_group.sharing_errors():
-                self._built = self._build(options)
+                self._built = self._build(options, is_altered)
         return self._built[1]
 
     def _usable_options(self, stage: str) -> dict[str, Any] | None:
@@ -294,14 +312,26 @@ class SpeculativeDecoder:
             return None
         return self._options
 
-    def _build(self, options: dict[str, Any] | None) -> tuple[Fingerprint, Engine]:
+    def _build(
+        self, options: dict[str, Any] | None, is_altered: bool
+    ) -> tuple[Fingerprint, Engine]:
         model = self._model
         model_checks.check_model(model)
         if Sharding.of(model) != self._sharding:
             raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
         self._mtp_modules = tuple(weights.converted(each, model) for each in self._mtp_modules)
-        engine = Engine(*adapter.adapt(model, self._mtp_modules), self._config, options, self._lock)
-        return Fingerprint(model, self._mtp_modules), engine
+        modules, settings = self._mtp_modules, self._settings
+        if is_altered:  # A hook can depend on anything, so no checksum shows what is stale.
+            settings = dataclasses.replace(settings, enable_prefix_caching=False)
+        target, drafter = adapter.adapt(model, modules)
+        fingerprint = Fingerprint(model, modules)
+        engine = Engine(target, drafter, fingerprint.tensors, self._config, settings, options)
+        self._engines.add(engine)
+        return fingerprint, engine
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _shared_settings(config: SpeculativeConfig) -> dict[str, Any]:

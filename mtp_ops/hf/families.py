@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import transformers
+from torch import nn
 from transformers import PreTrainedConfig
 
+from mtp_ops.cache.paged_kv import KVSpec
+from mtp_ops.cache.state_cache import StateSpec
 from mtp_ops.hf import models
 
 
@@ -38,9 +41,19 @@ MIMO = Layout(
 )
 
 
+class ModelParts(NamedTuple):
+    """The engine calls these in turn, and never the model's own ``forward``."""
+
+    embed: nn.Module
+    rotary: nn.Module
+    layers: list[nn.Module]
+    norm: nn.Module
+    head: nn.Module
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """An embedding, a stack of attention layers, a norm and a head, with nothing in between."""
+    """The methods suit models shaped like Llama. Other families override them in a subclass."""
 
     transformers_type: str  # the model_type of the transformers classes that run it
     layouts: tuple[Layout, ...] = (DEEPSEEK, MIMO)  # a new module gets the first
@@ -60,6 +73,31 @@ class Family:
     @property
     def trunk_class(self) -> Any:
         return transformers.MODEL_MAPPING[self.config_class]
+
+    def parts(self, model: Any) -> ModelParts:
+        """Whatever the model does between its parts, such as a scale or a cap, belongs in them."""
+        trunk = model.get_decoder()
+        layers = list(trunk.layers[: model.config.num_hidden_layers])
+        return ModelParts(trunk.embed_tokens, trunk.rotary_emb, layers, trunk.norm, model.lm_head)
+
+    def state_spec(self, layer: nn.Module, config: PreTrainedConfig) -> StateSpec:
+        """Says what a decoder layer keeps of the tokens that it has seen."""
+        attention = attention_of(layer)
+        if self.latent_attention:
+            return KVSpec((1, attention.kv_lora_rank), (1, attention.qk_rope_head_dim))
+        # The config's number may be too large, since a rank holds only some of the heads.
+        size = getattr(attention.k_proj, "out_features", None)
+        heads = size // attention.head_dim if size else config.num_key_value_heads
+        return KVSpec((heads, attention.head_dim), (heads, attention.head_dim))
+
+    def sharding_plan(self, config: PreTrainedConfig) -> Mapping[str, str]:
+        """Says how tensor parallelism cuts each linear layer, in transformers' terms."""
+        return config.base_model_tp_plan or {}
+
+
+def attention_of(layer: nn.Module) -> Any:
+    """The layer may lie inside a wrapper."""
+    return next(part for name, part in layer.named_modules() if name.endswith("self_attn"))
 
 
 @functools.cache

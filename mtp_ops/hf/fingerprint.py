@@ -26,7 +26,7 @@ class Fingerprint:
                 self._views += [value for value in values if isinstance(value, list)]
         # Held, so that a new object cannot take the identity of an old one.
         self._objects = list(itertools.chain(*self._views))
-        self._tensors = [each for each in self._objects if isinstance(each, Tensor)]
+        self.tensors = list({id(t): t for t in self._objects if isinstance(t, Tensor)}.values())
         self._places = self._current_places()
 
     def still_holds(self) -> bool:
@@ -39,7 +39,7 @@ class Fingerprint:
         )
 
     def _current_places(self) -> list[object]:
-        return [(tensor.data_ptr(), tensor.dtype) for tensor in self._tensors]
+        return [(tensor.data_ptr(), tensor.dtype) for tensor in self.tensors]
 
 
 def _settings_of(model: nn.Module) -> str:

@@ -1,4 +1,4 @@
-"""Runs a transformers decoder layer over the loop's cache."""
+"""Runs a transformers decoder layer over the engine's cache."""
 
 import copy
 import inspect
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from mtp_ops.decoding.kv_cache import LayerCache
 from mtp_ops.hf.alterations import has_alterations
-from mtp_ops.hf.families import family_of
+from mtp_ops.hf.families import attention_of, family_of
+from mtp_ops.layers.attention import AttentionState
 from mtp_ops.runtime import torch_compat
 
 ATTENTION_NAME = "mtp_ops"
@@ -55,18 +55,11 @@ def adapt_layer(layer: nn.Module, config: Any) -> Any:
 class _Layer(nn.Module):
     def __init__(self, layer: nn.Module, config: Any) -> None:
         super().__init__()
-        self.layer, self.latent = layer, family_of(config).latent_attention
-        attention = _attention_of(layer)
-        if self.latent:
-            self.entry_shapes = (1, attention.kv_lora_rank), (1, attention.qk_rope_head_dim)
-        else:
-            # Not the config's number, since a rank may hold only some of the heads.
-            width = getattr(attention.k_proj, "out_features", None)
-            heads = width // attention.head_dim if width else config.num_key_value_heads
-            shape = (heads, attention.head_dim)
-            self.entry_shapes = shape, shape
+        family = family_of(config)
+        self.layer, self.latent = layer, family.latent_attention
+        self.state_spec = family.state_spec(layer, config)
         # Renamed after 5.17, where the new name would vanish into **kwargs.
-        parameters = inspect.signature(type(attention).forward).parameters
+        parameters = inspect.signature(type(attention_of(layer)).forward).parameters
         self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
 
     def run(self, hidden: Tensor, rotary: Any, mask: object, cache: object) -> Tensor:
@@ -75,23 +68,18 @@ class _Layer(nn.Module):
         )
 
 
-def _attention_of(layer: nn.Module) -> Any:
-    """The layer may lie inside a wrapper."""
-    return next(part for name, part in layer.named_modules() if name.endswith("self_attn"))
-
-
 class _FusedLayer(_Layer):
     """A view of the layer, whose attention is ours and reads the cache in place."""
 
-    def forward(self, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
+    def forward(self, hidden: Tensor, rotary: Any, cache: AttentionState) -> Tensor:
         bridge = _Bridge(cache, self.latent)
         return self.run(hidden, rotary, bridge, bridge)
 
 
 class _Bridge:
-    """A layer gets this as its cache and as its mask, so both calls reach the loop's cache."""
+    """A layer gets this as its cache and as its mask, so both calls reach the engine's cache."""
 
-    def __init__(self, cache: LayerCache, latent: bool) -> None:
+    def __init__(self, cache: AttentionState, latent: bool) -> None:
         self.cache, self.latent = cache, latent
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -117,7 +105,7 @@ class _OriginalLayer(_Layer):
 
     def __init__(self, layer: nn.Module, config: Any) -> None:
         super().__init__(layer, config)
-        implementation = _attention_of(layer).config._attn_implementation
+        implementation = attention_of(layer).config._attn_implementation
         if implementation not in ("sdpa", "eager", None):
             raise ValueError(
                 f"a layer with a hook or a replaced forward cannot run on {implementation}; call "
@@ -129,8 +117,8 @@ class _OriginalLayer(_Layer):
                 "checkpointing; call model.eval()"
             )
 
-    def forward(self, hidden: Tensor, rotary: Any, cache: LayerCache) -> Tensor:
-        entries, visible = cache.placement.visible_entries(len(cache.keys))
+    def forward(self, hidden: Tensor, rotary: Any, cache: AttentionState) -> Tensor:
+        entries, visible = cache.visible_entries()
         mask = hidden.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(hidden.dtype).min)
         return self.run(hidden, rotary, mask[:, None], _GatheringCache(cache, entries))
 
@@ -138,7 +126,7 @@ class _OriginalLayer(_Layer):
 class _GatheringCache:
     """Returns copies of the entries that a pass can see, as transformers' own caches do."""
 
-    def __init__(self, cache: LayerCache, entries: Tensor) -> None:
+    def __init__(self, cache: AttentionState, entries: Tensor) -> None:
         self.cache, self.entries = cache, entries
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:

@@ -1,12 +1,13 @@
 """Takes the padding out of a tokenizer's output, and refuses padding that comes with no mask."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from mtp_ops.decoding.job import Job, listed
+from mtp_ops.engine.arguments import listed
+from mtp_ops.engine.request import Request
 
 _KINDS = ("pad", "eos", "bos")
 _REMEDY = (
@@ -41,7 +42,7 @@ def unpadded(prompts: object) -> object:
     return [_text(f"prompts[{i}]", row, masks[i]) for i, row in enumerate(rows)]
 
 
-def refuse_padding(job: Job, model: PreTrainedModel) -> None:
+def refuse_padding(requests: Sequence[Request], model: PreTrainedModel) -> None:
     """Raises ValueError for what is plainly padding: a run of a filler at either end of a prompt.
 
     How long the run must be depends on what else that id can mean.
@@ -49,8 +50,8 @@ def refuse_padding(job: Job, model: PreTrainedModel) -> None:
     pads, stops, beginnings = (_ids_named(f"{kind}_token_id", model) for kind in _KINDS)
     never_text = pads - stops - beginnings if beginnings else set()
     # Tokenizers are often told to pad with these, which the model's config does not show.
-    borrowed = {0, *beginnings, *job.stop_ids}
-    prompts = job.prompts
+    borrowed = {0, *beginnings, *(stop for request in requests for stop in request.stop_ids)}
+    prompts = [request.tokens for request in requests]
     same_length = len({len(prompt) for prompt in prompts}) == 1
     for filler, from_end in itertools.product(pads | stops | borrowed, (False, True)):
         runs = [_leading(reversed(prompt) if from_end else prompt, filler) for prompt in prompts]

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
@@ -17,6 +16,7 @@ from mtp_ops.hf import plain_generate
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import families, family_of
+from mtp_ops.layers.quantization.registry import shard_linear
 from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import check_own_gpus
@@ -47,30 +47,16 @@ class _SharedHead(DataParallelHead):
         return cpu_group_of(self.group).most("running the LM head", rows)[0]
 
 
-class _ColumnShardedLinear(nn.Module):
-    """transformers' "colwise". Not an ``nn.Linear``, which peft would take for a whole layer."""
-
-    def __init__(self, linear: nn.Linear, rows: slice) -> None:
-        super().__init__()
-        self.weight: Any = copy_of(linear.weight, rows)
-        self.bias = copy_of(linear.bias, rows)
-        self.out_features = len(range(linear.out_features)[rows])
-        self.in_features = linear.in_features
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight, self.bias)
-
-
 class _RowShardedLinear(nn.Module):
-    """transformers' "rowwise": the input is already this rank's columns."""
+    """This is transformers' "rowwise": the input is already this rank's features."""
 
-    def __init__(self, linear: nn.Linear, columns: slice, group: ProcessGroup) -> None:
+    def __init__(self, linear: Any, inputs: slice, group: ProcessGroup) -> None:
         super().__init__()
-        self.weight: Any = copy_of(linear.weight, slice(None), columns)
-        self.bias, self.group = copy_of(linear.bias), group
+        self.bias, linear.bias = copy_of(linear.bias), None  # It is added once, after the sum.
+        self.shard, self.group = shard_linear(linear, slice(None), inputs), group
 
     def forward(self, input: Tensor) -> Tensor:
-        total = all_reduce(F.linear(input, self.weight), self.group)
+        total = all_reduce(self.shard(input), self.group)
         return total if self.bias is None else total + self.bias
 
 
@@ -188,7 +174,7 @@ class Sharding:
             if style == "rowwise":
                 layer.set_submodule(name, _RowShardedLinear(linear, own, self.group))
             else:
-                layer.set_submodule(name, _ColumnShardedLinear(linear, own))
+                layer.set_submodule(name, shard_linear(linear, own, slice(None)))
 
     def _part(self, size: int, unit: int) -> slice:
         """As even as whole units allow."""
@@ -215,7 +201,7 @@ def _layer_plan(config: Any) -> dict[str, str]:
     """transformers' plan, for one layer. Its own DTensor layers refuse sizes that do not divide."""
     plan = {
         name.removeprefix(_OF_LAYERS): style
-        for name, style in (config.base_model_tp_plan or {}).items()
+        for name, style in family_of(config).sharding_plan(config).items()
         if name.startswith(_OF_LAYERS) and not style.startswith("replicated")
     }
     if not plan or set(plan.values()) - {"colwise", "rowwise"}:
@@ -237,7 +223,7 @@ def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, 
         **settings,
         "the checksum of the model's weights": getattr(model, _UNCUT, None),
         "the drafter's modules": [type(module).__name__ for module in modules],
-        "the drafter's taps, head and d2t": [
+        "the drafter's aux layers, head and d2t": [
             _eagle_identity(module) for module in modules if isinstance(module, EagleModule)
         ],
         "the checksum of the drafter's weights": [getattr(each, _UNCUT, None) for each in modules],
@@ -248,7 +234,7 @@ def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, 
 def _eagle_identity(module: EagleModule) -> tuple[Any, ...]:
     """Ranks that mapped a draft to different ids would run the model on different tokens."""
     d2t = None if module.d2t is None else checksum([module.d2t])
-    return module.layout.taps, module.layout.head_rows, d2t
+    return module.layout.aux_layers, module.layout.head_rows, d2t
 
 
 def replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:
@@ -257,11 +243,16 @@ def replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str
     """
     if Sharding.of(model).mode is not Mode.TENSOR_PARALLEL:
         return {}  # each rank's own layers serve only its own requests
+    layers = [*model.get_decoder().layers, *(m.layer for m in modules if isinstance(m, MtpModule))]
+    plan = _layer_plan(model.config)
+    cut = {
+        part for layer in layers for name in plan for part in layer.get_submodule(name).modules()
+    }
     whole = [
         weight
         for owner in (model, *modules)
         for part in owner.modules()
-        if not isinstance(part, _ColumnShardedLinear | _RowShardedLinear | OutputShardedLinear)
+        if part not in cut and not isinstance(part, OutputShardedLinear)
         for weight in part.parameters(recurse=False)
     ]
     return {"the checksum of the weights that are not sharded": checksum(whole)}

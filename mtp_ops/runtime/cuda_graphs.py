@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import gc
 import threading
 import warnings
@@ -26,11 +27,33 @@ class Pool:
 class Graph(NamedTuple):
     """Keeps its pool alive, and through that its stream's workspace."""
 
-    captured: torch.cuda.CUDAGraph
+    pieces: list[Callable[[], None]]  # The replays of CUDA graphs, and any calls between them.
     pool: Pool
 
     def replay(self) -> None:
-        self.captured.replay()
+        for piece in self.pieces:
+            piece()
+
+
+class _Capturing(threading.local):
+    # While this thread captures: ends the current piece, and begins another after the given call.
+    split: Callable[[Callable[[], None]], None] | None = None
+
+
+_CAPTURING = _Capturing()
+
+
+def is_capturing() -> bool:
+    """Whether this thread is inside :meth:`StreamGraphs.capture`."""
+    return _CAPTURING.split is not None
+
+
+def run_between_pieces(function: Callable[..., None], *args: Any) -> None:
+    """Splits the graph that is being captured. Each replay calls the function at this point."""
+    assert _CAPTURING.split is not None
+    # Tensors that owned their memory would keep it from every later piece and graph in the pool.
+    aliases = [torch_compat.unowned_alias(a) if isinstance(a, torch.Tensor) else a for a in args]
+    _CAPTURING.split(functools.partial(function, *aliases))
 
 
 class _Workspace:
@@ -87,8 +110,8 @@ class StreamGraphs:
     ) -> tuple[Graph, Any]:
         self._use_cublas()  # a thread's first use cannot be captured
         _with_workspaces = self._capture(self._use_cublas, (), self._workspace.pool)
-        graph, results = self._capture(run, args, pool)
-        return Graph(graph, pool), results
+        pieces, results = self._capture(run, args, pool)
+        return Graph(pieces, pool), results
 
     def _use_cublas(self) -> None:
         square = torch.zeros(16, 16, dtype=torch.float16, device=f"cuda:{self.device}")
@@ -96,20 +119,41 @@ class StreamGraphs:
 
     def _capture(
         self, run: Callable[..., Any], args: Sequence[Any], pool: Pool
-    ) -> tuple[torch.cuda.CUDAGraph, Any]:
-        graph = torch.cuda.CUDAGraph()
+    ) -> tuple[list[Callable[[], None]], Any]:
+        pieces: list[Callable[[], None]] = []
+        begun: list[torch.cuda.CUDAGraph] = []  # It holds the piece that is being captured.
+
+        def begin() -> None:
+            graph = torch.cuda.CUDAGraph()
+            _begin(graph, pool)
+            begun.append(graph)
+
+        def end() -> None:
+            while begun:
+                graph = begun.pop()
+                self._end(graph, pool)
+                pieces.append(graph.replay)
+
+        def split(call: Callable[[], None]) -> None:
+            end()
+            pieces.append(call)
+            begin()
+
         with self._on_capture_stream():
             if pool.handle is None:
                 self._start(pool)
-            _begin(graph, pool)
+            begin()
             try:
+                _CAPTURING.split = split
                 results = run(*args)
             except BaseException:
                 with contextlib.suppress(RuntimeError):  # the first error names the cause
-                    self._end(graph, pool)
+                    end()
                 raise
-            self._end(graph, pool)
-        return graph, results
+            finally:
+                _CAPTURING.split = None
+            end()
+        return pieces, results
 
     @contextlib.contextmanager
     def _on_capture_stream(self) -> Iterator[None]:

@@ -64,11 +64,57 @@ def version_proxy(tensor: Tensor) -> Tensor:
     return proxy
 
 
-def mark_first_dimensions_dynamic(arguments: Any) -> None:
-    """Of the tensors in nested tuples and lists. Dynamo still specialises a size of 1."""
-    for leaf in tree_leaves(arguments):
-        if isinstance(leaf, Tensor):
-            torch._dynamo.maybe_mark_dynamic(leaf, 0)
+def tensors_in(containers: Any) -> list[Tensor]:
+    """Returns the tensors in nested tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(containers) if isinstance(leaf, Tensor)]
+
+
+def mark_dynamic(tensor: Tensor, dimension: int) -> None:
+    """Dynamo still specialises a size of 1."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+def unowned_alias(tensor: Tensor) -> Tensor:
+    """Returns a tensor on the same memory, which does not keep that memory from being reused."""
+    storage = tensor.untyped_storage()
+    unowned = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), tensor.device, storage.nbytes()
+    )
+    return tensor.new_empty(0).set_(unowned, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def flash_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bounds: Tensor | None,
+    longest: tuple[int, int],
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """On ``[tokens, heads, D]``, returns the result and its log-sum-exps ``[tokens, heads]``.
+
+    ``bounds`` ``[2, sequences + 1]`` and ``longest`` are of the queries and of the keys. With no
+    bounds there is one sequence. The public ``varlen_attn`` does not share heads in torch 2.11.
+    """
+    forward = torch.ops.aten._flash_attention_forward.default
+    if bounds is None:
+        batch = query[None], keys[None], values[None]
+        result, lse, *_ = forward(*batch, None, None, *longest, 0.0, causal, False, scale=scale)
+        return result[0], lse[0].T
+    arguments = query, keys, values, bounds[0], bounds[1], *longest
+    result, lse, *_ = forward(*arguments, 0.0, causal, False, scale=scale)
+    return result, lse.T
+
+
+def cudnn_attention(
+    query: Tensor, keys: Tensor, values: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """As :func:`flash_attention`, for one sequence. The public function gives no log-sum-exps."""
+    batch = (each.transpose(0, 1)[None] for each in (query, keys, values))
+    forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+    result, lse, *_ = forward(*batch, None, True, 0.0, causal, False, scale=scale)
+    return result[0].transpose(0, 1), lse.view(query.shape[1], -1).T
 
 
 def compile_lock() -> contextlib.AbstractContextManager[Any]:
@@ -105,13 +151,6 @@ def sharing_compilations() -> contextlib.AbstractContextManager[Any]:
     config: Any = torch._dynamo.config
     by_thread = isinstance(config._config["recompile_limit"].user_override, contextvars.ContextVar)
     return config.patch(_SHARING_SETTINGS) if by_thread else _SHARED_PATCH
-
-
-def record_stream(owners: Any, stream: torch.cuda.Stream) -> None:
-    """For each tensor in nested containers: its memory is not reused while the stream needs it."""
-    for leaf in tree_leaves(owners):
-        if isinstance(leaf, Tensor) and leaf.is_cuda:
-            leaf.record_stream(stream)
 
 
 def local_part(tensor: Tensor) -> Tensor:

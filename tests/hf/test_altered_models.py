@@ -6,7 +6,8 @@ import types
 
 import pytest
 import torch
-from checkpoints import PROMPTS, Script, checkpoint, edited, greedy, load, plain
+from checkpoints import PROMPTS, checkpoint, edited, greedy, load, plain
+from engines import Script, graphs_of
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaForCausalLM
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
@@ -248,7 +249,7 @@ def test_bf16_generates_on_a_card_without_it(monkeypatch):
     monkeypatch.setattr(adapter, "_OLDEST_BF16_GENERATION", 99)
     with pytest.warns(RuntimeWarning, match='dtype="fp16"'):
         assert decoder.generate(PROMPTS, COUNT) == expected
-    assert not decoder._engine().graphs
+    assert not graphs_of(decoder)
 
 
 def test_a_closed_decoder_raises_and_leaves_its_model():

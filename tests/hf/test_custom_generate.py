@@ -3,7 +3,8 @@
 import pytest
 import torch
 import transformers
-from checkpoints import PROMPTS, Script, checkpoint, greedy, load
+from checkpoints import PROMPTS, checkpoint, greedy, load
+from engines import Script
 
 
 class Recorder:

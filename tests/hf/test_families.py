@@ -10,7 +10,8 @@ import pytest
 import releases
 import shared_files
 import torch
-from checkpoints import PROMPTS, Script, load, plain
+from checkpoints import PROMPTS, load, plain
+from engines import Script, set_capture
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 import compile_passes
@@ -38,7 +39,7 @@ def check_text_and_drafts(folder, config, tensors, device, compile):
 
     # Drafts that mostly pass, so that steps commit every number of tokens.
     decoder = load(folder, device, DRAFTS, compile=compile, dtype="fp32")
-    decoder._engine().captures = False  # or the device would be a step ahead of the stream
+    set_capture(decoder, False)  # or the device would be a step ahead of the stream
     script = Script(decoder).follow(PROMPTS, expected, wrong=0.25)
     stream, checked = decoder.stream(PROMPTS, COUNT, []), 0
     for _ in itertools.islice(stream, 1, None):

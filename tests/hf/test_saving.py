@@ -89,5 +89,5 @@ def test_an_eagle_drafter_is_saved_with_its_model(tmp_path):
         PROMPTS, 4, record_trees=True
     )
     random = SpeculativeDecoder.from_pretrained(tmp_path, compile=False, load_format="dummy")
-    assert random.mtp_modules[0].layout.taps == first.layout.taps
+    assert random.mtp_modules[0].layout.aux_layers == first.layout.aux_layers
     assert len(random.generate(PROMPTS, 4).tokens[0]) == 4

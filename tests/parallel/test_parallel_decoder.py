@@ -8,13 +8,14 @@ import ranks
 import simulated_graphs
 import torch
 import transformers
-from checkpoints import PROMPTS, Script, checkpoint, load, plain
+from checkpoints import PROMPTS, checkpoint, edited, load, plain
 from eagles import eagle
+from engines import Script, graphs_of, set_capture
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.decoding import engine, loop
+from mtp_ops.engine import scheduler
 from mtp_ops.runtime import cuda_graphs
 
 COUNT = 14
@@ -101,7 +102,7 @@ def test_sampling_agrees_without_a_seed():
 
 def _data_parallel(mesh, cases):
     rank, device = mesh.get_local_rank(), mesh.device_type
-    engine.MIN_REACH, loop._FIRST_ROOM = 16, 4  # so that the cache grows
+    scheduler._FIRST_NEW_TOKENS = 0  # so that the cache grows
     for folder, settings in cases:
         ours, alone = (
             sharded(mesh, folder, **SHARED_HEAD, **settings),
@@ -137,13 +138,15 @@ def _running_ahead(mesh, folder):
         (SHARED_HEAD, REQUESTS[2 * mesh.get_local_rank()]),
     ]:
         ours, alone = sharded(mesh, folder, **settings), load(folder)
-        ours._prefill_chunk, ours._engine().captures = 2048, True
+        set_capture(ours)
         for _ in range(2):
             assert ours.generate(*own).tokens == alone.generate(*own).tokens
         everyones = [None] * mesh.size()
-        torch.distributed.all_gather_object(everyones, list(ours._engine().graphs))
+        # Beside a shared head, a prefill has no collective.
+        shared = [key for key in graphs_of(ours) if not settings or key[0] != "prefill"]
+        torch.distributed.all_gather_object(everyones, shared)
         assert everyones[0] == everyones[1]
-        assert any(key[0] == "prefill" for key in everyones[0]) == (not settings)
+        assert ("prefill", 64) in graphs_of(ours)
 
 
 def test_ranks_capture_the_same_graphs():
@@ -165,12 +168,13 @@ def _compiled(mesh, folder, settings, captured=False):
     assert {"eh_proj", "lm_head_argmax"} <= report.fusions.keys()
     assert bool(report.screens) == ("draft_screen" in settings)
     assert not report.misses, report.misses
-    assert bool(decoder._engine().graphs) == captured
+    assert bool(graphs_of(decoder)) == captured
     if device == "cpu":
         stream = decoder.stream(prompts, COUNT)
         next(stream)
-        before, *sent, after = ranks.traffic(next, stream)[1]
-        assert before == after == ("all_gather", 128)  # the hosts' messages
+        messages = ranks.traffic(next, stream)[1]
+        sent = messages[2:-2]
+        assert messages[:2] == messages[-2:] == [("all_gather", 128)] * 2  # between the hosts
         if "enable_attention_dp" in settings:
             hidden, keys = 3 * 64 * 4, mesh.size() * 3 * 8
             assert sent[2:] == [("all_gather", hidden), ("all_to_all", keys)] * 3
@@ -357,3 +361,30 @@ def _nothing_shared(mesh, folder):
 @pytest.mark.parametrize("count", [1, 2])
 def test_without_a_shared_head_ranks_are_independent(count):
     ranks.run(count, _nothing_shared, checkpoint("llama"))
+
+
+def _mapped_drafts(mesh, target, drafter):
+    expected = load(target, drafts=2, speculative_model=drafter).generate(
+        PROMPTS, 6, record_trees=True
+    )
+    assert {token for own in expected.trees for tree in own for token in tree.tokens[1:]} == {5, 9}
+    for settings in ({}, SHARED_HEAD):
+        config = SpeculativeConfig(max_draft_len=2, speculative_model=drafter, **settings)
+        decoder = SpeculativeDecoder.from_pretrained(
+            target, config, compile=False, device_mesh=mesh
+        )
+        head = decoder.mtp_modules[0].lm_head
+        assert len(head.weight) < 3
+        type(head).forward = lambda *_: pytest.fail("the logits were gathered")
+        assert decoder.generate(PROMPTS, 6, record_trees=True) == expected
+
+
+def test_a_sharded_reduced_head_maps_its_drafts_without_logits(tmp_path):
+    def keep_three_rows(tensors):
+        """One of the last two always wins, and they lie on different ranks."""
+        tensors["lm_head.weight"] = tensors["lm_head.weight"][0] * torch.tensor([[0], [1], [-1]])
+        tensors["d2t"] = torch.tensor([0, 4, 7])
+        del tensors["t2d"]
+
+    drafter = edited(eagle(3), tmp_path, keep_three_rows)
+    ranks.run(2, _mapped_drafts, checkpoint("llama"), str(drafter))

@@ -8,6 +8,7 @@ import pytest
 import simulated_graphs
 import torch
 from checkpoints import PROMPTS, checkpoint
+from engines import runner_of
 from heads import Head, compiled, inputs
 
 import compile_passes
@@ -22,11 +23,12 @@ def test_a_closed_engine_holds_nothing_and_ends_its_stream(capturing):
     decoder.generate(PROMPTS, 9)
     engine, stream = decoder._engine(), decoder.stream(PROMPTS, 9)
     next(stream)
-    caches = engine.passes.cache, engine.passes.drafter.cache
-    references = [weakref.ref(part) for part in (*caches, engine._pool, engine.passes.drafter)]
+    model, graphs = engine.runner.model, engine.runner.graph_cache
+    parts = model.cache, model.proposer.cache, model.proposer, graphs._pool
+    references = [weakref.ref(part) for part in parts]
     weight = weakref.ref(decoder.model.lm_head.weight)
-    del caches
-    assert engine.graphs
+    assert graphs.graphs
+    del model, graphs, parts
     for _ in range(2):
         engine.close()
     assert [reference() for reference in references] == [None] * 4
@@ -132,7 +134,7 @@ def test_a_decoder_on_many_streams_keeps_one_stream_graphs_and_closing_frees_it(
             decoder.generate(PROMPTS, 5)
         assert len(cuda_graphs._BY_STREAM) <= streams + 1
     assert len(pools() - before) == 1
-    pool = tuple(decoder._engine()._pool.handle)
+    pool = tuple(runner_of(decoder).graph_cache._pool.handle)
     decoder._engine().close()
     assert pool not in [tuple(each["segment_pool_id"]) for each in torch.cuda.memory_snapshot()]
     assert len(cuda_graphs._BY_STREAM) <= streams

@@ -1,4 +1,4 @@
-"""Tiny checkpoints with MTP layers, written by transformers alone, and ways to steer a decoder."""
+"""Tiny checkpoints with MTP layers, written by transformers alone, and their plain text."""
 
 import functools
 import json
@@ -38,6 +38,7 @@ _OWN = {
     "glm4_moe": _EXPERTS | {"head_dim": 16},
     "qwen3": {"head_dim": 16},
 }
+_LIMITS = ("max_batch_size", "max_cache_tokens", "enable_prefix_caching")
 _ROOT = tempfile.TemporaryDirectory()
 
 
@@ -83,9 +84,11 @@ def edited(source, folder, edit=lambda tensors: None, **settings):
 
 
 def load(folder, device="cpu", drafts=3, *, compile=False, dtype=None, chunk=16, **settings):
+    """`settings` are the config's, or the decoder's limits."""
+    limits = {name: settings.pop(name) for name in _LIMITS if name in settings}
     config = mtp_ops.SpeculativeConfig(max_draft_len=drafts, **settings)
     return mtp_ops.SpeculativeDecoder.from_pretrained(
-        folder, config, dtype, device, compile, prefill_chunk_size=chunk
+        folder, config, dtype, device, compile, prefill_chunk_size=chunk, **limits
     )
 
 
@@ -101,33 +104,3 @@ def plain(model, prompt, count, **settings):
 def greedy(folder, device, count, prompts=None):
     model = AutoModelForCausalLM.from_pretrained(folder).to(device)
     return [plain(model, prompt, count) for prompt in prompts or PROMPTS]
-
-
-class Script:
-    """Replaces the drafts with given text. The real drafter still runs, and its drafts are kept."""
-
-    def __init__(self, decoder):
-        drafter = decoder._engine().passes.drafter
-        self.texts = torch.zeros(16, 2048, dtype=torch.int64, device=decoder.model.device)
-        self.real_drafts = None
-        prompts, step = drafter.after_prompts, drafter.after_step
-        drafter.after_prompts = lambda rows, verdict, batch, *rest: self._replace(
-            prompts(rows, verdict, batch, *rest), rows, rows.lengths + batch.seq_lens
-        )
-        drafter.after_step = lambda run, rows, verdict, grid: self._replace(
-            step(run, rows, verdict, grid), rows, rows.lengths + verdict.counts
-        )
-
-    def follow(self, prompts, continuations, wrong=0.0):
-        """`wrong` is the share of the tokens that are replaced by others."""
-        generator = torch.Generator().manual_seed(1)
-        for row, prompt, continuation in zip(self.texts, prompts, continuations, strict=False):
-            text = torch.tensor([*prompt, *continuation])
-            spoilt = torch.rand(len(text), generator=generator) < wrong
-            row[: len(text)] = (text + spoilt) % VOCABULARY
-        return self
-
-    def _replace(self, drafts, rows, newest):
-        self.real_drafts = torch.cat(drafts.tokens, 1)
-        ahead = torch.arange(self.real_drafts.shape[1], device=newest.device) + 1
-        return drafts._replace(tokens=[self.texts[rows.slots[:, None], newest[:, None] + ahead]])

@@ -14,7 +14,7 @@ from compile_passes.passes import fusion_pass
 from compile_passes.piecewise import hazards
 from mtp_ops.runtime import cuda_graphs as _capture_module
 
-# For a decoder's passes, which keep all their state in place: a replay calls what was captured.
+# For a decoder's steps, which keep all their state in place: a replay calls what was captured.
 CALLING = SimpleNamespace(
     lock=threading.RLock(), capture=lambda run, *_: (SimpleNamespace(replay=run), None)
 )

@@ -127,14 +127,14 @@ def settings_of(layout: EagleLayout) -> dict[str, Any]:
         "draft_vocab_size": layout.head_rows,
         "bias": layout.fc_bias,
         "eagle_config": {
-            "use_aux_hidden_state": bool(layout.taps),
+            "use_aux_hidden_state": bool(layout.aux_layers),
             "use_input_layernorm_in_first_layer": layout.is_third or layout.has_first_norm,
             "use_last_layernorm": layout.is_third or layout.has_last_norm,
         },
     }
     for name in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"):
         settings[name] = getattr(layout, name)
-    return settings | ({_AUX_LAYERS_KEY: list(layout.taps)} if layout.taps else {})
+    return settings | ({_AUX_LAYERS_KEY: list(layout.aux_layers)} if layout.aux_layers else {})
 
 
 def _whole_number(name: str, value: object, least: int = 0) -> int:
@@ -262,7 +262,7 @@ def _named_aux_layers(
         if not isinstance(ids, list | tuple | None):
             raise ValueError(f"{key} must be a list of layers, got {ids!r}")
         if ids:
-            return [_whole_number(f"each of the layer taps {list(ids)}", i) + shift for i in ids]
+            return [_whole_number(f"each of the aux layers {list(ids)}", i) + shift for i in ids]
     return []
 
 

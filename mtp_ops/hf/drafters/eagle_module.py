@@ -17,7 +17,7 @@ class EagleLayout:
 
     config: PreTrainedConfig  # This describes the drafter's own layers.
     target_hidden_size: int
-    taps: tuple[int, ...] = ()  # The inputs of these target layers are the aux hidden states.
+    aux_layers: tuple[int, ...] = ()  # The inputs of these target layers are the aux hidden states.
     head_rows: int | None = None  # With None, the drafter shares the target's head.
     has_embedding: bool = False
     has_d2t: bool = False
@@ -32,7 +32,7 @@ class EagleLayout:
 
     @property
     def is_third(self) -> bool:
-        return bool(self.taps) or self.without_fc
+        return bool(self.aux_layers) or self.without_fc
 
     def check_fits(self, target: PreTrainedConfig, name: str) -> None:
         def refuse(what: str, ours: object, theirs: object) -> None:
@@ -48,17 +48,17 @@ class EagleLayout:
                 target.hidden_size,
             )
         if hidden_size != target.hidden_size and not (
-            self.taps and self.has_embedding and self.head_rows
+            self.aux_layers and self.has_embedding and self.head_rows
         ):
             refuse("its width (hidden_size) is", hidden_size, target.hidden_size)
         if vocabulary != target.vocab_size:
             refuse("its vocabulary (vocab_size) is", vocabulary, target.vocab_size)
         if not self.has_d2t and self.head_rows not in (None, vocabulary):
             refuse("it has no d2t, and its lm_head's vocabulary is", self.head_rows, vocabulary)
-        aux_layers = list(self.taps)
+        aux_layers = list(self.aux_layers)
         if not all(0 <= layer <= target.num_hidden_layers for layer in aux_layers):
             raise ValueError(
-                f"{name} does not fit the model: its layer taps are {aux_layers} as inputs of "
+                f"{name} does not fit the model: its aux layers are {aux_layers} as inputs of "
                 f"layers, or {[layer - 1 for layer in aux_layers]} as eagle3_layers_to_capture "
                 f"counts them, but the model has {target.num_hidden_layers} layers"
             )
@@ -133,12 +133,12 @@ class EagleModule(nn.Module):
         )
         if layout.without_fc:
             return
-        aux_size = len(layout.taps) * layout.target_hidden_size
+        aux_size = len(layout.aux_layers) * layout.target_hidden_size
         self.fc = nn.Linear(aux_size, hidden_size, layout.fc_bias)
         self.input_norm = norm(aux_size) if layout.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(
             norm(layout.target_hidden_size) if layout.fc_norm else nn.Identity()
-            for _ in layout.taps
+            for _ in layout.aux_layers
         )
 
     def merge(self, aux_hidden_states: list[Tensor]) -> Tensor:

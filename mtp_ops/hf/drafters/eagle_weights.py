@@ -75,8 +75,8 @@ class EagleSource:
             [self._stored.get(name, name) for name in blanks],
             [name for name in checkpoint.weights if not any(part in name for part in _IGNORED)],
         )
-        if aux_layers := list(self._layout.taps):
-            reason = f"a model of width {target.hidden_size} with the layer taps {aux_layers}"
+        if aux_layers := list(self._layout.aux_layers):
+            reason = f"a model of width {target.hidden_size} with the aux layers {aux_layers}"
             self._check_shape("fc.weight", blanks["fc.weight"].shape, reason)
         if "t2d" in self._stored:
             self._check_shape("t2d", [target.vocab_size], "the model's vocabulary")

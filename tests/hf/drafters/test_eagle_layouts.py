@@ -195,7 +195,7 @@ def test_the_callers_taps_are_saved(tmp_path, model):
     folder = edited(eagle(3), tmp_path / "two", drop_first_tap)
     [module] = decoder_with(model, folder, eagle3_layers_to_capture=[0, 1]).mtp_modules
     save_eagle(module, tmp_path / "saved")
-    assert decoder_with(model, tmp_path / "saved").mtp_modules[0].layout.taps == (1, 2)
+    assert decoder_with(model, tmp_path / "saved").mtp_modules[0].layout.aux_layers == (1, 2)
 
 
 @pytest.mark.parametrize(

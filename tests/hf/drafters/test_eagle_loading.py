@@ -4,6 +4,7 @@ import pytest
 import torch
 from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, load
 from eagles import DRAFT_VOCABULARY, LAYERS, eagle
+from engines import runner_of
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -65,7 +66,7 @@ def test_each_engines_way_to_count_taps(tmp_path, settings, config, taps):
         AutoModelForCausalLM.from_config(target),
         SpeculativeConfig(speculative_model=drafter, **config),
     )
-    assert decoder._engine().passes.drafter.taps == taps
+    assert runner_of(decoder).model.proposer.aux_layers == taps
 
 
 @pytest.mark.compat
@@ -125,9 +126,9 @@ def nothing(tensors):
         (3, lambda t: t.update(d2t=t["d2t"].float()), {}, "d2t .* must hold integers"),
         (3, lambda t: t.update(d2t=t["d2t"][1:]), {}, r"d2t .* has shape \[39\]"),
         (3, lambda t: t.pop("lm_head.weight"), {}, "lm_head.weight is missing"),
-        (3, nothing, {TAPS_KEY: [0, 1, 3]}, r"layer taps are \[0, 1, 3\].* the model has 2 layers"),
-        (3, nothing, {TAPS_KEY: None}, r"layer taps are \[-1, 1, 2\]"),
-        (3, nothing, {TAPS_KEY: [0, 1]}, r"fc.weight .* with the layer taps \[0, 1\]"),
+        (3, nothing, {TAPS_KEY: [0, 1, 3]}, r"aux layers are \[0, 1, 3\].* the model has 2 layers"),
+        (3, nothing, {TAPS_KEY: None}, r"aux layers are \[-1, 1, 2\]"),
+        (3, nothing, {TAPS_KEY: [0, 1]}, r"fc.weight .* with the aux layers \[0, 1\]"),
         (3, nothing, {TAPS_KEY: "1,2,0"}, "must be a list of layers"),
         (3, lambda t: t.pop("midlayer.mlp.up_proj.weight"), {}, r"missing .*mlp\.up_proj"),
         (3, lambda t: t.pop("fc.weight"), {}, r"missing .*fc\.weight"),
@@ -145,7 +146,7 @@ def nothing(tensors):
         (1, nothing, {"intermediate_size": 7}, r"gate_proj.weight .* the drafter's config needs"),
         (3, nothing, {"eagle_config": [1]}, "eagle_config must be a mapping"),
         (3, nothing, {"target_hidden_size": "64"}, "target_hidden_size in .* integer, got '64'"),
-        (3, nothing, {TAPS_KEY: [0, "1"]}, "each of the layer taps .* integer"),
+        (3, nothing, {TAPS_KEY: [0, "1"]}, "each of the aux layers .* integer"),
         (1, nothing, {"hidden_act": "nope"}, "hidden_act in .* is unknown: 'nope'"),
         (1, nothing, {"model_type": "gpt2", "num_attention_heads": None}, "num_attention_heads"),
         (3, nothing, {"speculators_model_type": "peagle"}, "only its 'eagle3'"),

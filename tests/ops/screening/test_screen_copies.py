@@ -9,6 +9,7 @@ import ranks
 import simulated_graphs
 import torch
 from checkpoints import PROMPTS, checkpoint, load
+from engines import graphs_of, set_capture
 from hard_heads import copy_of
 from heads import compiled
 from oracle import assert_same
@@ -187,7 +188,9 @@ def test_a_refresh_finds_a_write_to_a_row_that_no_call_checks(device):
 
 def screening_decoder(capturing):
     """Its captured steps are not compiled, so the copy that they would read is made here."""
-    decoder = capturing(checkpoint("llama"), dtype=torch.bfloat16, verify_screen="int8")
+    decoder = capturing(
+        checkpoint("llama"), dtype=torch.bfloat16, verify_screen="int8", enable_prefix_caching=False
+    )
     ScreenedHead(decoder.model.lm_head.weight)
     decoder.generate(PROMPTS, 3)
     return decoder, decoder.model.lm_head.weight
@@ -195,7 +198,7 @@ def screening_decoder(capturing):
 
 def test_a_generation_finds_any_write_and_keeps_its_graphs(capturing, builds):
     decoder, weight = screening_decoder(capturing)
-    graphs = dict(decoder._engine().graphs)
+    graphs = dict(graphs_of(decoder))
     writes = [
         lambda data: data.view(torch.int16)[5, 9:10].bitwise_xor_(1),
         lambda data: data[3:5].copy_(data[3:5].flip(0)),
@@ -206,7 +209,7 @@ def test_a_generation_finds_any_write_and_keeps_its_graphs(capturing, builds):
         for _ in range(2):
             decoder.generate(PROMPTS, 3)
             assert len(builds) == count
-    assert graphs and decoder._engine().graphs == graphs
+    assert graphs and graphs_of(decoder) == graphs
 
 
 def return_to_the_same_address(weight):
@@ -217,11 +220,11 @@ def return_to_the_same_address(weight):
 def test_graphs_do_not_outlive_the_copy_that_they_read(capturing):
     decoder, weight = screening_decoder(capturing)
     engine = decoder._engine()
-    graphs = dict(engine.graphs)
+    graphs = dict(graphs_of(decoder))
     return_to_the_same_address(weight)
     decoder.generate(PROMPTS, 3)
-    assert decoder._engine() is engine and engine.graphs.keys() == graphs.keys()
-    assert graphs and not any(engine.graphs[key] is graph for key, graph in graphs.items())
+    assert decoder._engine() is engine and graphs_of(decoder).keys() == graphs.keys()
+    assert graphs and not any(graphs_of(decoder)[key] is graph for key, graph in graphs.items())
 
     stream = decoder.stream(PROMPTS, 9)
     next(stream)
@@ -234,16 +237,16 @@ def _one_rank_moves(mesh, folder):
     cuda_graphs.of_current_stream = lambda device: simulated_graphs.CALLING
     config = mtp_ops.SpeculativeConfig(max_draft_len=2, verify_screen="int8")
     decoder = mtp_ops.SpeculativeDecoder.from_pretrained(
-        folder, config, device="cpu", compile=False, device_mesh=mesh
+        folder, config, device="cpu", compile=False, device_mesh=mesh, enable_prefix_caching=False
     )
     engine = decoder._engine()
-    engine.captures = True
-    tokens, graphs = decoder.generate(PROMPTS, 3).tokens, dict(engine.graphs)
+    set_capture(decoder)
+    tokens, graphs = decoder.generate(PROMPTS, 3).tokens, dict(graphs_of(decoder))
     if mesh.get_local_rank() == 1:
-        return_to_the_same_address(engine._watched[0])
+        return_to_the_same_address(engine.runner._screened[0])
     assert decoder.generate(PROMPTS, 3).tokens == tokens
     assert decoder._engine() is engine
-    assert graphs and not any(engine.graphs[key] is graph for key, graph in graphs.items())
+    assert graphs and not any(graphs_of(decoder)[key] is graph for key, graph in graphs.items())
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from trees import mover, padded, paths_from_root
 
 import mtp_ops
 from mtp_ops import DraftTree
-from mtp_ops.decoding.tree_shapes import StaticShape
+from mtp_ops.spec_decode.proposers.tree_shapes import StaticShape
 
 
 @pytest.fixture

@@ -1,0 +1,206 @@
+"""mtp-ops beside vLLM on one GPU, with random weights of released shapes.
+
+    python benchmarks/versus.py results ours:mimo-7b:1x512,ragged vllm:mimo-7b:1x512,ragged
+
+A job is ENGINE:MODEL:ROW,ROW. A row is BATCHxPROMPT; "ragged", for 256 requests of mixed sizes; or
+"turn", for the first token of a chat's second turn. The jobs start side by side, each in its own
+process, and are then timed one at a time. So all of their models must fit the card at once.
+"""
+
+import argparse
+import fcntl
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import models
+import torch
+
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+
+DRAFTS, MAX_RUNNING = 3, 64
+SHORT, LONG, REPEATS = 16, 80, 2
+RAGGED_REQUESTS, TURN_HISTORY, TURN_TOKENS = 256, 8000, 32
+VLLM_CACHE_GIB = {"mimo-7b": 11, "dense-1.5b": 3, "glm-4.7-flash": 4}
+VLLM_SETTINGS = {
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+Prompts = list[list[int]]
+
+
+class Engine(NamedTuple):
+    version: str
+    generate: Callable[[Prompts, list[int]], Prompts]
+    accepted: Callable[[], float]  # Drafts a step. A row holds only if this is near 0.
+
+
+def sizes_of(row: str) -> list[tuple[int, int]]:
+    """Returns each request's prompt length and new tokens."""
+    if row == "turn":
+        return [(TURN_HISTORY + TURN_TOKENS, SHORT)]
+    if row != "ragged":
+        batch, length = map(int, row.split("x"))
+        return [(length, LONG)] * batch
+    draw = random.Random(0).lognormvariate
+    return [
+        (min(2000, 8 + int(draw(5.3, 1))), min(500, 4 + int(draw(4.3, 1))))
+        for _ in range(RAGGED_REQUESTS)
+    ]
+
+
+def random_prompts(lengths: list[int]) -> Prompts:
+    """They are new each time, so that no prefix is reused."""
+    return [torch.randint(1000, 100000, (length,)).tolist() for length in lengths]
+
+
+def start_ours(folder: Path, model: str, rows: list[str]) -> Engine:
+    (folder / "config.json").write_text(json.dumps(models.settings_of(model)))
+    config = SpeculativeConfig(max_draft_len=DRAFTS)
+    decoder = SpeculativeDecoder.from_pretrained(
+        folder, config, load_format="dummy", max_batch_size=MAX_RUNNING
+    )
+    warnings.filterwarnings("ignore", "Draft acceptance")
+
+    def accepted() -> float:
+        return decoder.last_stats.tokens_per_step - 1 if decoder.last_stats else 0
+
+    return Engine("", lambda *job: decoder.generate(*job, eos_token_id=[]).tokens, accepted)
+
+
+def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
+    os.environ.update(VLLM_SETTINGS)
+    import vllm
+
+    settings = models.settings_of(model) | {"max_position_embeddings": 40960}
+    if settings["model_type"] == "mimo":  # Its own type would need remote code.
+        settings |= {"model_type": "qwen2", "architectures": ["MiMoForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(settings))
+    sizes = [sizes_of(row) for row in rows]
+    running = min(max(map(len, sizes)), MAX_RUNNING)
+    captured = [n * (DRAFTS + 1) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64) if n <= running]
+    llm = vllm.LLM(
+        str(folder),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=max(length for row in sizes for length, _ in row) + 600,
+        max_num_seqs=running,
+        enable_prefix_caching="turn" in rows,
+        disable_log_stats=False,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=VLLM_CACHE_GIB[model] << 30,
+        compilation_config={"cudagraph_capture_sizes": sorted({1, 2, 8, *captured})},
+        speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS},
+    )
+
+    def generate(prompts: Prompts, limits: list[int]) -> Prompts:
+        greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        params = [vllm.SamplingParams(max_tokens=limit, **greedy) for limit in limits]
+        replies = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+        return [list(reply.outputs[0].token_ids) for reply in replies]
+
+    def accepted() -> float:
+        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+        steps = max(counts.get("vllm:spec_decode_num_drafts", 0), 1)
+        return counts.get("vllm:spec_decode_num_accepted_tokens", 0) / steps
+
+    return Engine(vllm.__version__, generate, accepted)
+
+
+ENGINES = {"ours": start_ours, "vllm": start_vllm}
+
+
+def milliseconds(engine: Engine, prompts: Prompts, limits: list[int]) -> float:
+    start = time.perf_counter()
+    replies = engine.generate(prompts, limits)
+    elapsed = time.perf_counter() - start
+    assert list(map(len, replies)) == limits
+    return elapsed * 1e3
+
+
+def measure(engine: Engine, row: str, repeats: int) -> dict[str, float]:
+    lengths, limits = map(list, zip(*sizes_of(row), strict=True))
+
+    def best(new_tokens: int) -> float:
+        limits = [new_tokens] * len(lengths)
+        return min(milliseconds(engine, random_prompts(lengths), limits) for _ in range(repeats))
+
+    def second_turn() -> float:
+        [history, question] = random_prompts([TURN_HISTORY - SHORT, TURN_TOKENS])
+        [reply] = engine.generate([history], [SHORT])
+        return milliseconds(engine, [history + reply + question], [1])
+
+    if row == "ragged":
+        return {
+            "tokens/s": sum(limits) / milliseconds(engine, random_prompts(lengths), limits) * 1e3
+        }
+    if row == "turn":
+        return {"uncached, ms": best(1), "cached, ms": min(second_turn() for _ in range(repeats))}
+    # Random weights accept no drafts, so each further token is one step.
+    return {"step, ms": (best(LONG) - best(SHORT)) / (LONG - SHORT), "prefill, ms": best(1)}
+
+
+def work(out: Path, job: str, jobs: int) -> None:
+    name, model, listed = job.split(":")
+    rows, start = listed.split(","), time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        engine = ENGINES[name](Path(folder), model, rows)
+        # The rows with the most tokens go first, so that the cache does not grow afterwards.
+        for row in sorted(rows, key=lambda row: -sum(map(sum, sizes_of(row)))):
+            measure(engine, row, repeats=1)
+        ready = time.perf_counter() - start
+        (out / f"{job}.ready").touch()
+        while len(list(out.glob("*.ready"))) < jobs:
+            time.sleep(0.5)
+        with (out / "lock").open("w") as lock, (out / "rows.jsonl").open("a") as saved:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for row in rows:
+                figures = measure(engine, row, REPEATS) | {"accepted": engine.accepted()}
+                record: dict[str, Any] = {"engine": f"{name} {engine.version}".strip()}
+                record |= {"model": model, "row": row, "ready, s": round(ready)}
+                record |= {key: round(value, 2) for key, value in figures.items()}
+                print(json.dumps(record), file=saved, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("out", type=Path, help="a new folder, for rows.jsonl and the jobs' logs")
+    parser.add_argument("jobs", nargs="+", metavar="ENGINE:MODEL:ROWS")
+    parser.add_argument("--work", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    out, jobs = arguments.out, arguments.jobs
+    if arguments.work:
+        return work(out, arguments.work, len(jobs))
+
+    out.mkdir(parents=True)
+    (out / "rows.jsonl").touch()
+    workers = {}
+    for job in jobs:
+        with (out / f"{job}.log").open("w") as log:
+            command = [sys.executable, __file__, str(out), *jobs, "--work", job]
+            workers[job] = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+    while None in [worker.poll() for worker in workers.values()]:
+        for job in (job for job, worker in workers.items() if worker.returncode):
+            (out / f"{job}.ready").touch()  # The others must not wait for it.
+        time.sleep(0.5)
+    print(torch.cuda.get_device_name(), f"torch {torch.__version__}", sep=", ")
+    print((out / "rows.jsonl").read_text(), end="")
+    if failed := [job for job, worker in workers.items() if worker.returncode]:
+        raise SystemExit(f"These jobs failed, and their logs in {out} say why: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The state that requests leave in the layers, and the blocks in which it lies."""

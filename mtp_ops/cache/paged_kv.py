@@ -1,0 +1,54 @@
+"""The KV cache of full and latent attention, with an entry for each token."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.layers.attention import AttentionState
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
+from mtp_ops.ops.attention.cache_compact import cache_compact
+
+
+class KVSpec(NamedTuple):
+    """The (heads, D) of a token's key and value, or of its latent and its rotated key."""
+
+    keys: tuple[int, int]
+    values: tuple[int, int]
+
+    @property
+    def kind(self) -> type["PagedKVCache"]:
+        return PagedKVCache
+
+    @property
+    def flags_shape(self) -> tuple[int, ...]:
+        return self.keys[0], max(self.keys[1], self.values[1])
+
+
+class PagedKVCache:
+    """Has two buffers ``[blocks * BLOCK_SIZE, heads, D]`` for each layer."""
+
+    def __init__(self, specs: Sequence[KVSpec], dtype: torch.dtype, device: torch.device) -> None:
+        # Padding rows read the null block, so it must be finite.
+        shapes = [shape for spec in specs for shape in spec]
+        self._buffers = [torch.zeros(BLOCK_SIZE, *s, dtype=dtype, device=device) for s in shapes]
+        self.block_bytes = BLOCK_SIZE * sum(map(math.prod, shapes)) * dtype.itemsize
+
+    def resize(self, blocks: int) -> None:
+        """Moves one buffer at a time, so that two whole caches never coexist."""
+        for index, old in enumerate(self._buffers):
+            # An entry is written before it is read, and a CPU maps no page until then.
+            new = old.new_empty(blocks * BLOCK_SIZE, *old.shape[1:])
+            new[: len(old)] = old[: len(new)]
+            self._buffers[index] = new
+
+    def layer(self, index: int, metadata: AttentionMetadata) -> AttentionState:
+        return AttentionState(self._buffers[2 * index], self._buffers[2 * index + 1], metadata)
+
+    def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
+        """A chain's accepted entries are in place, and the next step overwrites the rest."""
+        if nodes is not None and metadata.block_table is not None:
+            by_block = [buffer.unflatten(0, (-1, BLOCK_SIZE)) for buffer in self._buffers]
+            cache_compact(by_block, metadata.block_table, metadata.positions[:, 0], nodes)

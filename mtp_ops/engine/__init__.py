@@ -1,0 +1,1 @@
+"""The engine: it schedules requests, runs the model on them, and knows no model library."""

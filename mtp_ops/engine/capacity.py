@@ -1,0 +1,70 @@
+"""How large the cache may grow, and the errors for requests that it cannot hold."""
+
+from collections.abc import Iterable
+
+import torch
+
+from mtp_ops.engine.request import Request
+from mtp_ops.engine.scheduler import SchedulerConfig
+from mtp_ops.runtime.memory import available_bytes
+
+# The rest is for activations and graphs, and for the user's own code.
+_MEMORY_SHARE = 0.8
+# By default the cache grows by no more than this to keep the prefixes of finished requests.
+_KEPT_PREFIX_TOKENS = 16384
+
+
+class Capacity:
+    """Follows ``max_cache_tokens`` if it is given, and else the device's free memory."""
+
+    def __init__(
+        self,
+        max_tokens: int | None,
+        config: SchedulerConfig,
+        block_bytes: int,
+        device: torch.device,
+    ) -> None:
+        self._max_tokens, self._config = max_tokens, config
+        self._block_bytes, self._device = block_bytes, device
+        self.kept_blocks = config.blocks_for(max_tokens or _KEPT_PREFIX_TOKENS)
+
+    def limit(self, size: int) -> int:
+        """Returns the most blocks, for a pool that has ``size`` now."""
+        if self._max_tokens is not None:
+            return self._config.blocks_for(self._max_tokens)
+        possible = size + available_bytes(self._device) // self._block_bytes
+        return max(int(possible * _MEMORY_SHARE), size)
+
+    def check(self, requests: Iterable[Request], size: int) -> None:
+        """Raises ValueError for a request that can never fit."""
+        longest = max((r for r in requests if not r.finished), key=self._length, default=None)
+        if longest is None:
+            return
+        tokens = self._length(longest)
+        what = (
+            f"prompts[{longest.index}] has {longest.prompt_length} tokens and max_new_tokens is "
+            f"{longest.max_new_tokens}, but"
+        )
+        if self._max_tokens is not None:
+            if tokens > self._max_tokens:
+                raise ValueError(f"{what} max_cache_tokens is {self._max_tokens}")
+        elif (blocks := self._config.blocks_for(tokens)) > size and blocks > self.limit(size):
+            raise ValueError(f"{what} {self._room(self.limit(size))}")
+
+    def outgrown(self, request: Request, limit: int) -> str:
+        """Returns the message for a request that has filled the cache on its way."""
+        return (
+            f"prompts[{request.index}]{{where}} has come to {len(request.tokens)} tokens without a "
+            f"stop id, but {self._room(limit)}"
+        )
+
+    def _length(self, request: Request) -> int:
+        """Unless the user has set a limit, a request with a stop id may well end in time."""
+        may_stop = self._max_tokens is None and request.stop_ids
+        return request.prompt_length if may_stop else request.max_length
+
+    def _room(self, blocks: int) -> str:
+        return (
+            f"the free memory of {self._device} has room for a KV cache of only "
+            f"{blocks * self._config.block_size} tokens ({blocks * self._block_bytes / 1e9:.3g} GB)"
+        )

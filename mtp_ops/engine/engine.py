@@ -1,0 +1,265 @@
+"""Runs the requests of all calls in one batch.
+
+It has no thread of its own. Whichever caller needs tokens runs the next iteration, for everybody.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.engine.capacity import Capacity
+from mtp_ops.engine.model_runner import ModelRunner
+from mtp_ops.engine.outputs import StepTree
+from mtp_ops.engine.plan_output import PlanOutput
+from mtp_ops.engine.request import Request
+from mtp_ops.engine.scheduler import Scheduler, SchedulerConfig
+from mtp_ops.engine.settings import EngineSettings
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE
+from mtp_ops.runtime import cuda_graphs, interrupts
+from mtp_ops.runtime.checksum import checksum
+from mtp_ops.runtime.turns import Turns
+from mtp_ops.spec_decode.models import DraftModule, Target
+from mtp_ops.spec_decode.proposers.choice import choose_proposer
+
+
+class Update(NamedTuple):
+    """What one step gave one request."""
+
+    request: Request
+    tokens: list[int]
+    accepted_drafts: int | None  # None for the first token, which comes from the prompt.
+    finished: bool
+    tree: StepTree | None
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """Is shared by the engine and one caller, which may be in different threads."""
+
+    requests: list[Request]
+    record_trees: bool = False
+    updates: collections.deque[Update] = dataclasses.field(default_factory=collections.deque)
+    errors: list[Exception] = dataclasses.field(default_factory=list)
+    dropped: bool = False  # The caller wants no more of it.
+
+    def has_news(self) -> bool:
+        return bool(self.updates or self.errors)
+
+
+# A call's id, and why it has failed.
+_Fault = tuple[int, str]
+
+
+class Engine:
+    """``weights`` are all tensors on which the caches' contents depend."""
+
+    def __init__(
+        self,
+        target: Target,
+        modules: Sequence[DraftModule],
+        weights: Sequence[Tensor],
+        config: SpeculativeConfig,
+        settings: EngineSettings,
+        compile_options: Mapping[str, Any] | None,
+    ) -> None:
+        self.config, self.cpu_group, self._device = config, target.cpu_group, target.device
+        batch_size = settings.batch_size(target.device, config.num_nodes)
+        with torch.inference_mode(False):
+            proposer = choose_proposer(config, target, modules)
+            self.runner = ModelRunner(target, proposer, config, compile_options, batch_size)
+        prefill_tokens = settings.prefill_tokens(target.device, compile_options is not None)
+        step_tokens = config.max_draft_len + 1
+        self._scheduling = SchedulerConfig(
+            max_batch_size=batch_size,
+            max_prefill_tokens=min(prefill_tokens, target.max_prefill_tokens),
+            block_size=BLOCK_SIZE,
+            tokens_per_step=step_tokens,
+            lookahead_slots=max(config.num_nodes, step_tokens + proposer.lookahead_slots),
+            lookahead_tokens=proposer.lookahead_tokens,
+            prefix_caching=settings.enable_prefix_caching,
+        )
+        self._capacity = Capacity(
+            settings.max_cache_tokens, self._scheduling, self.runner.block_bytes, target.device
+        )
+        self.scheduler = Scheduler(self._scheduling, BlockPool(0, self._capacity.kept_blocks))
+        self._weights, self._checksum = list(weights), ""
+        self._addresses = [weight.data_ptr() for weight in weights]
+
+        self._turns, self._call_ids = Turns(), itertools.count()
+        self._arrivals: collections.deque[tuple[int, Call]] = collections.deque()
+        self._calls: dict[int, Call] = {}
+        self._in_flight: collections.deque[PlanOutput] = collections.deque()
+        self._suspects: set[int] = set()  # These calls fail if the work in hand does.
+        self._interrupted = self.closed = False
+
+    def check_fits(self, requests: Iterable[Request]) -> None:
+        """Raises ValueError for a request that even the whole cache could not hold."""
+        self._capacity.check(requests, self.scheduler.pool.size)
+
+    def submit(self, call: Call) -> None:
+        call_id = next(self._call_ids)
+        for request in call.requests:
+            request.call_id = call_id
+        self._arrivals.append((call_id, call))
+
+    def advance(self, call: Call) -> None:
+        """Runs one iteration, unless other threads' iterations bring the call news meanwhile."""
+        if self.cpu_group.size > 1:
+            return self._turns.run(self._iterate_safely)  # All ranks must run every iteration.
+        self._turns.run(self._iterate_safely, unless=call.has_news)
+
+    def check_usable(self) -> None:
+        """A stream calls this when it goes on, since its caller has had time to change things."""
+        self._check_open()
+        if self.runner.captures and [each.data_ptr() for each in self._weights] != self._addresses:
+            raise RuntimeError("this stream cannot go on, because the model has since been moved")
+
+    def note_weights(self) -> None:
+        """If they have changed, the next call reuses nothing, even should they change back."""
+        if self._scheduling.prefix_caching and checksum(self._weights) != self._checksum:
+            self._checksum = ""
+
+    def close(self) -> None:
+        """Frees the caches and graphs, and lets go of the model. Unfinished calls then raise."""
+
+        def free() -> None:
+            with interrupts.deferred():
+                self._weights, self._calls = [], {}
+                self._in_flight.clear()
+                vars(self).pop("runner", None)
+                if self._device.type == "cuda":
+                    cuda_graphs.release_memory(self._device.index)
+
+        self.closed = True
+        self._turns.run(free)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("this stream cannot go on, because its decoder has been closed")
+
+    def _iterate_safely(self) -> None:
+        """After Ctrl-C or an error, the calls that remain start again from their tokens so far."""
+        self._check_open()
+        with self.runner.working(), self.cpu_group.in_collectives():
+            if self._interrupted:
+                self._restart()
+            self._interrupted = True
+            try:
+                self._iterate()
+            except Exception as error:
+                if self.cpu_group.size > 1:
+                    raise
+                for call_id in self._suspects or list(self._calls):
+                    self._calls.pop(call_id).errors.append(error)
+                self._restart()
+            self._interrupted = False
+
+    def _iterate(self) -> None:
+        """Queues work until the device is a plan ahead of the host, and reads the oldest output."""
+        self._suspects = set()
+        # Ranks notice a dropped stream at different times, so they compare only when a call starts.
+        if self._arrivals or self.cpu_group.size == 1:
+            self._cancel_dropped_calls()
+        if self._arrivals:
+            self._admit_arrivals()
+        faults: list[_Fault] = []
+        while len(self._in_flight) < (2 if self.runner.captures else 1):
+            if not self._queue_plan(faults):
+                break
+        self._suspects = set()
+        self._read_output(faults)
+
+    def _cancel_dropped_calls(self) -> None:
+        wanted = [call_id for call_id, call in self._calls.items() if not call.dropped]
+        by_any_rank = set().union(*self.cpu_group.exchange("comparing streams", wanted))
+        for call_id in self._calls.keys() - by_any_rank:
+            self.scheduler.cancel(call_id)
+            del self._calls[call_id]
+
+    def _admit_arrivals(self) -> None:
+        with interrupts.deferred():
+            arrivals = dict(self._arrivals.popleft() for _ in range(len(self._arrivals)))
+            self._calls |= arrivals
+        self._suspects = set(arrivals)
+        self.runner.refresh_screens()
+        # A write through `.data` leaves no trace but in the values.
+        digest = checksum(self._weights) if self._scheduling.prefix_caching else ""
+        limit = self._capacity.limit(self.scheduler.pool.size)
+        changed, least = self.cpu_group.most("starting a call", digest != self._checksum, -limit)
+        if changed:
+            self.scheduler.forget_prefixes()
+        self._checksum, self.scheduler.pool.limit = digest, max(-least, self.scheduler.pool.size)
+        wanted = (call for call in arrivals.values() if self.cpu_group.size > 1 or not call.dropped)
+        self.scheduler.add(request for call in wanted for request in call.requests)
+
+    def _queue_plan(self, faults: list[_Fault]) -> bool:
+        """Returns whether any rank had work."""
+        plan = self.scheduler.plan()
+        limit = self.scheduler.pool.limit
+        faults += [(r.call_id, self._capacity.outgrown(r, limit)) for r in plan.too_long]
+        sequences = [chunk.sequence for chunk in plan.chunks] or plan.decodes
+        self._suspects = {sequence.request.call_id for sequence in sequences}
+        record_trees = any(call.record_trees for call in self._calls.values())
+        output = self.runner.execute(plan, self.scheduler.pool.size, record_trees)
+        if output is not None:
+            self._in_flight.append(output)
+        return output is not None
+
+    def _read_output(self, faults: list[_Fault]) -> None:
+        output, results = self._in_flight.popleft() if self._in_flight else None, []
+        if output is not None:
+            output.wait(self.cpu_group)
+            results = [
+                (r, r.sequence.request.wanted_of(r.tokens)) for r in output.sequence_outputs()
+            ]
+            overflowed = [chunk.sequence for chunk in output.overflowed_chunks()]
+            overflowed += [r.sequence for r, wanted in results if r.finite_tokens < len(wanted)]
+            running = filter(self.scheduler.is_running, overflowed)
+            faults += [_overflow(sequence.request) for sequence in running]
+        for rank, theirs in enumerate(self.cpu_group.exchange("reading a step", faults)):
+            where = f" on rank {rank}" if self.cpu_group.size > 1 else ""
+            for call_id, message in theirs:
+                self._fail(call_id, RuntimeError(message.format(where=where)))
+        if output is None:
+            return
+
+        results = [each for each in results if self.scheduler.is_running(each[0].sequence)]
+        # Other calls go on after Ctrl-C, so their requests and their updates must agree.
+        with interrupts.deferred():
+            self.scheduler.update(output.plan, {r.sequence: wanted for r, wanted in results})
+            for result, wanted in results:
+                request = result.sequence.request
+                call = self._calls[request.call_id]
+                drafts = len(result.tokens) - 1 if request.steps > 1 else None
+                tree = result.tree if call.record_trees else None
+                call.updates.append(Update(request, wanted, drafts, request.finished, tree))
+
+    def _fail(self, call_id: int, error: Exception) -> None:
+        if call := self._calls.pop(call_id, None):
+            call.errors.append(error)
+            self.scheduler.cancel(call_id)
+
+    def _restart(self) -> None:
+        """Trusts nothing but the requests, and gives the caches' memory back."""
+        self._in_flight.clear()
+        self.runner.resize(0)
+        self._checksum = ""
+        self.scheduler = Scheduler(self._scheduling, BlockPool(0, self._capacity.kept_blocks))
+        with interrupts.deferred():
+            self._arrivals.extendleft(reversed(self._calls.items()))
+            self._calls = {}
+
+
+def _overflow(request: Request) -> _Fault:
+    return request.call_id, (
+        f"the model's keys or values for prompts[{request.index}]{{where}} hold NaN or infinity, "
+        f"so its text would be wrong. Check the weights; a model that overflows in fp16 may run in "
+        f"bf16"
+    )

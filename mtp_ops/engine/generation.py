@@ -1,0 +1,129 @@
+"""One call's view of the engine: an iterator over its steps, and its result so far."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from mtp_ops.engine import outputs
+from mtp_ops.engine.engine import Call, Engine, Update
+from mtp_ops.engine.outputs import GenerationResult, Statistics
+from mtp_ops.engine.request import Request
+
+
+class Generation:
+    """Yields each prompt's new tokens, step by step. ``result`` has all of them so far.
+
+    Its requests join the batch at the first ``next``, and leave it if this object is dropped.
+    ``lock`` is held around each ``next``.
+    """
+
+    result: GenerationResult
+
+    def __init__(
+        self,
+        engine: Engine,
+        requests: list[Request],
+        record_trees: bool,
+        lock: contextlib.AbstractContextManager[Any],
+    ) -> None:
+        self._engine: Engine | None = engine  # It is None once this has ended.
+        self._call, self._lock = Call(requests, record_trees), lock
+        self._drop = weakref.finalize(self, setattr, self._call, "dropped", True)
+        self.unfinished = self._without_token = sum(not r.finished for r in requests)
+        self._wanted, self._submitted, self._has_stepped, self._failed = True, False, False, False
+        self._on_finished: Callable[[], object] = lambda: None
+        stats = Statistics([0] * engine.config.max_draft_len)
+        stats.prompt_tokens = sum(request.prompt_length for request in requests)
+        self.result = GenerationResult([[] for _ in requests], stats, [[] for _ in requests])
+
+    def __iter__(self) -> "Generation":
+        return self
+
+    def __next__(self) -> list[list[int]]:
+        news = self._next_news(pauses=True)
+        if news is None:
+            raise StopIteration
+        return [news.get(index, []) for index in range(len(self._call.requests))]
+
+    def finish(self, on_finished: Callable[[], object] = lambda: None) -> GenerationResult:
+        """Runs to the end, and calls ``on_finished`` each time that a request ends."""
+        self._on_finished = on_finished
+        while self._next_news(pauses=False) is not None:
+            pass
+        return self.result
+
+    def close(self) -> None:
+        """Ends the stream. If other ranks still need this one, it first steps until they end."""
+        self._wanted = False
+        if self._engine is not None and not self._engine.closed:
+            self.finish()
+        self._end()
+
+    def _next_news(self, pauses: bool) -> dict[int, list[int]] | None:
+        """Returns the new tokens by prompt, or None at the end."""
+        if self._failed:
+            raise RuntimeError("this stream cannot go on, because it has failed")
+        if (engine := self._engine) is None:
+            return None
+        try:
+            with self._lock:
+                news = self._run(engine, pauses)
+        except BaseException:
+            self._failed = True
+            self._end()
+            raise
+        if news is None:
+            self._end()
+        elif news and not self.unfinished:
+            outputs.warn_if_useless(self.result.stats)
+        return news
+
+    def _run(self, engine: Engine, pauses: bool) -> dict[int, list[int]] | None:
+        """Ranks run the same iterations, so all go on for as long as any of them needs to."""
+        cpu_group, resumes = engine.cpu_group, pauses and self._submitted
+        if pauses and self._wanted and self.unfinished:
+            with cpu_group.sharing_errors():
+                engine.check_usable()
+        if not any(cpu_group.exchange("taking a step", self._wanted and self.unfinished > 0)):
+            return None
+        if not self._submitted:
+            engine.submit(self._call)
+            self._submitted = True
+        news: dict[int, list[int]] = {}
+        while True:
+            engine.advance(self._call)
+            while self._call.updates:
+                self._take(self._call.updates.popleft(), news)
+            if self._call.errors:
+                raise self._call.errors.pop(0)
+            if not any(cpu_group.exchange("ending a step", self._needs_more(news))):
+                break
+        if resumes and news and not self.unfinished:
+            engine.note_weights()  # Its blocks are now cached, and the weights may have changed.
+        return news
+
+    def _needs_more(self, news: dict[int, list[int]]) -> bool:
+        """The first item waits for all prompts that start together."""
+        is_starting = self._without_token > 0 and not self._has_stepped
+        return self._wanted and self.unfinished > 0 and (is_starting or not news)
+
+    def _take(self, update: Update, news: dict[int, list[int]]) -> None:
+        request, result = update.request, self.result
+        news.setdefault(request.index, []).extend(update.tokens)
+        result.tokens[request.index] += update.tokens
+        if update.tree is not None:
+            result.trees[request.index].append(update.tree)
+        if update.accepted_drafts is None:
+            self._without_token -= 1
+            result.stats.cached_prompt_tokens += request.cached_prompt_tokens
+        else:
+            self._has_stepped = True
+            outputs.add_step(result.stats, update.accepted_drafts, len(update.tokens))
+        if update.finished:
+            self.unfinished -= 1
+            self._on_finished()
+
+    def _end(self) -> None:
+        self._drop()
+        self._engine = None

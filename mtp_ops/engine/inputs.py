@@ -1,0 +1,176 @@
+"""Turns the sequences of a plan into tensors on the device."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mtp_ops.engine.request import GREEDY
+from mtp_ops.engine.scheduler import Chunk, Sequence
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE, NULL_BLOCK
+from mtp_ops.layers.prefill_attention import PackedPrompts
+from mtp_ops.runtime import torch_compat
+from mtp_ops.spec_decode.samplers import Relaxed, Sampler, SamplingTensors
+
+_STEPS_PER_DRAW = 64
+
+
+class BatchInputs(NamedTuple):
+    """Has a row for each sequence of a step, and then padding rows."""
+
+    slots: Tensor  # [B]; -1 pads.
+    block_table: Tensor  # [B, W]
+    sampling: SamplingTensors | None
+    # The step writes [B, K + 3]: how many tokens were accepted, how many of those came from finite
+    # keys and values, and the tokens.
+    report: Tensor
+
+
+class StartInputs(NamedTuple):
+    """Describes the rows of a batch whose prefill has just ended."""
+
+    positions: Tensor  # [B, 1], of the last prefilled token
+    known_tokens: Tensor  # [B]: the next token of a request that resumes, or else -1
+    deltas: Tensor  # [B], for relaxed acceptance
+
+
+class PrefillInputs(NamedTuple):
+    """Has the tokens of all chunks one after another, and then padding, as ``[1, N]``."""
+
+    tokens: Tensor
+    next_tokens: Tensor
+    positions: Tensor
+    entries: list[Tensor]  # Number j has the entry j places before each token's own.
+    last_rows: Tensor  # The places of the tokens that end a prefill, padded with 0.
+    finite: Tensor  # The prefill writes [N]: whether each token's keys and values were finite.
+
+
+class InputBuilder:
+    """With ``persistent``, each shape has its own tensors for good, which graphs can then read."""
+
+    def __init__(self, device: torch.device, depth: int, nodes: int, *, persistent: bool) -> None:
+        self._device, self._persistent, self._depth, self._nodes = device, persistent, depth, nodes
+        self._buffers: dict[tuple[object, ...], Tensor] = {}
+        self._contents: dict[tuple[object, ...], np.ndarray] = {}
+        self._draws: dict[int, tuple[object, np.ndarray]] = {}  # by slot
+
+    def batch(self, sequences: list[Sequence], rows: int, width: int, samples: bool) -> BatchInputs:
+        table = np.full((rows, width), NULL_BLOCK, np.int32)
+        for row, sequence in zip(table, sequences, strict=False):
+            row[: len(sequence.blocks)] = sequence.blocks
+        block_table = self._upload("block_table", table)
+        torch_compat.mark_dynamic(block_table, 1)
+        return BatchInputs(
+            self._upload("slots", _padded([s.slot for s in sequences], rows, -1, np.int64)),
+            block_table,
+            self._sampling(sequences, rows) if samples else None,
+            self._buffer("report", (rows, self._depth + 3), torch.int64),
+        )
+
+    def start(self, sequences: list[Sequence], rows: int, sampler: Sampler) -> StartInputs:
+        positions = [s.prefill_length - 1 for s in sequences]
+        known = [s.request.tokens[-1] if s.resumes else -1 for s in sequences]
+        deltas = []
+        if isinstance(sampler, Relaxed):
+            deltas = [sampler.delta_after(s.request.tokens) for s in sequences]
+        return StartInputs(
+            self._upload("last_positions", _padded(positions, rows, -1, np.int64)[:, None]),
+            self._upload("known_tokens", _padded(known, rows, -1, np.int64)),
+            self._upload("deltas", _padded(deltas, rows, 0, np.float32)),
+        )
+
+    def prefill(
+        self, chunks: list[Chunk], size: int, shifts: int, max_rows: int
+    ) -> tuple[PrefillInputs, PackedPrompts]:
+        """``shifts`` is the number of ``entries`` wanted."""
+        columns = np.zeros((3 + shifts, 1, size), np.int64)
+        columns[3:] = NULL_BLOCK * BLOCK_SIZE
+        query_bounds = [0, *itertools.accumulate(end - start for _, start, end in chunks)]
+        key_bounds = [0, *itertools.accumulate(chunk.end for chunk in chunks)]
+        key_entries = []
+        for (sequence, start, end), first in zip(chunks, query_bounds, strict=False):
+            tokens, next_tokens, positions, *entries = columns[:, 0, first : first + end - start]
+            text = np.array(sequence.request.tokens[start : end + 1])
+            tokens[:], next_tokens[: len(text) - 1] = text[: end - start], text[1:]
+            positions[:] = np.arange(start, end)
+            blocks = np.array(sequence.blocks)[:, None]
+            key_entries.append(own := (blocks * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[:end])
+            for shift, column in enumerate(entries):
+                # Shared blocks hold their entries already, and other requests are reading them.
+                kept = positions - shift >= sequence.shared_tokens
+                column[kept] = own[positions[kept] - shift]
+
+        ends = [end - 1 for c, end in zip(chunks, query_bounds[1:], strict=True) if c.is_last]
+        uploaded = [self._upload(("prefill", i), column) for i, column in enumerate(columns)]
+        inputs = PrefillInputs(
+            uploaded[0],
+            uploaded[1],
+            uploaded[2],
+            uploaded[3:],
+            self._upload("last_rows", _padded(ends, min(size, max_rows), 0, np.int64)),
+            self._buffer("finite", (size,), torch.bool),
+        )
+        bounds, seen = (
+            self._pinned(each).to(self._device, non_blocking=True)
+            for each in (
+                np.array([query_bounds, key_bounds], np.int32),
+                np.concatenate(key_entries),
+            )
+        )
+        return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen)
+
+    def _sampling(self, sequences: list[Sequence], rows: int) -> SamplingTensors:
+        params = [s.request.sampling or GREEDY for s in sequences]
+        params += [GREEDY] * (rows - len(sequences))
+        uniforms = np.zeros((rows, self._nodes), np.float32)
+        for row, sequence in zip(uniforms, sequences, strict=False):
+            if sequence.request.sampling:
+                row[:] = self._uniforms(sequence, sequence.request.sampling.seed)
+        return SamplingTensors(
+            self._upload("temperatures", np.array([p.temperature for p in params], np.float32)),
+            self._upload("top_ks", np.array([p.top_k for p in params], np.int64)),
+            self._upload("top_ps", np.array([p.top_p for p in params], np.float32)),
+            self._upload("uniforms", uniforms),
+        )
+
+    def _uniforms(self, sequence: Sequence, seed: tuple[int, int]) -> np.ndarray:
+        """They follow from the seed and the step alone, so no batch or preemption changes them."""
+        draw, step = divmod(sequence.planned_steps - 1, _STEPS_PER_DRAW)
+        key, numbers = self._draws.get(sequence.slot, (None, None))
+        if numbers is None or key != (seed, draw):
+            entropy = np.random.SeedSequence(seed[0], spawn_key=(seed[1], draw))
+            shape = _STEPS_PER_DRAW, self._nodes
+            numbers = np.random.default_rng(entropy).random(shape, np.float32)
+            self._draws[sequence.slot] = (seed, draw), numbers
+        return numbers[step]
+
+    def _buffer(self, name: object, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        buffer = self._buffers.get((name, shape))
+        if buffer is None:
+            buffer = torch.zeros(shape, dtype=dtype, device=self._device)
+            if self._persistent:
+                self._buffers[name, shape] = buffer
+        return buffer
+
+    def _upload(self, name: object, values: np.ndarray) -> Tensor:
+        """Copies nothing if the tensor holds those values already, as it does in most steps."""
+        key = name, values.shape
+        if key in self._contents and np.array_equal(self._contents[key], values):
+            return self._buffers[key]
+        self._contents.pop(key, None)
+        source = self._pinned(values)
+        buffer = self._buffer(*key, source.dtype).copy_(source, non_blocking=True)
+        if self._persistent:
+            self._contents[key] = values
+        return buffer
+
+    def _pinned(self, values: np.ndarray) -> Tensor:
+        """A copy from memory that is not pinned would wait for the steps before it."""
+        tensor = torch.from_numpy(values)
+        return tensor.pin_memory() if self._device.type == "cuda" else tensor
+
+
+def _padded(values: list[Any], size: int, filler: int, dtype: type) -> np.ndarray:
+    return np.array(values + [filler] * (size - len(values)), dtype)

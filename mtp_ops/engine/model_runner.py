@@ -1,0 +1,209 @@
+"""Executes the scheduler's plans. It owns the buffers, the compiled parts and the CUDA graphs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.engine.graph_cache import GraphCache
+from mtp_ops.engine.inputs import BatchInputs, InputBuilder
+from mtp_ops.engine.plan_output import PlanOutput
+from mtp_ops.engine.scheduler import Chunk, Plan, Sequence
+from mtp_ops.engine.step import SpeculativeModel
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE
+from mtp_ops.ops.screening import screen_store
+from mtp_ops.runtime import caller, cuda_graphs
+from mtp_ops.runtime.compiling import EAGER, PrefillCompiler, StepCompiler
+from mtp_ops.runtime.sizes import bucket, next_power_of_two, round_up
+from mtp_ops.spec_decode.models import Target
+from mtp_ops.spec_decode.proposers.base import Proposer
+from mtp_ops.spec_decode.samplers import Sampler, choose_sampler
+
+MIN_TABLE_WIDTH = 16
+# A longer prefill hides its launches behind its work, and needs no graph.
+_MAX_CAPTURED_TOKENS, _MIN_TOKEN_GRANULE = 2048, 64
+
+
+class _BatchShape(NamedTuple):
+    rows: int
+    table_width: int
+    samples: bool
+    filters: bool
+
+
+class ModelRunner:
+    """``compile_options`` are the backend's. With None, nothing is compiled or captured."""
+
+    def __init__(
+        self,
+        target: Target,
+        proposer: Proposer,
+        config: SpeculativeConfig,
+        compile_options: Mapping[str, Any] | None,
+        max_batch_size: int,
+    ) -> None:
+        self._config, self._device, self._cpu_group = config, target.device, target.cpu_group
+        self._max_rows = bucket(max(max_batch_size, 2))
+        self.model = SpeculativeModel(target, proposer, config, self._max_rows)
+        self._caches = self.model.cache, proposer.cache
+        self.block_bytes = sum(cache.block_bytes for cache in self._caches)
+        self._blocks = 0
+
+        screens, on_gpu = (config.draft_screen, config.verify_screen), self._device.type == "cuda"
+        self._run_step = self._run_prefill = EAGER
+        if compile_options is not None:
+            self._run_step = StepCompiler(compile_options, on_gpu, *screens)
+            self._run_prefill = PrefillCompiler(compile_options)
+        self.captures = _captures(target, compile_options)
+        self.graph_cache = GraphCache(self._device, self._cpu_group.size == 1)
+        sizes = config.max_draft_len, config.num_nodes
+        self._graph_inputs = InputBuilder(self._device, *sizes, persistent=True)
+        self._plain_inputs = InputBuilder(self._device, *sizes, persistent=False)
+        self._stream = torch.cuda.current_stream(self._device) if on_gpu else None
+
+        heads = [target.head_weights, *(module.head_weights for module in proposer.modules)]
+        weights = {id(weight): weight for head in heads for weight in head}
+        self._screened = list(weights.values()) if any(screens) else []
+        self._screened_memories: list[int | None] = []  # as when the graphs were captured
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Sets the caller's modes aside, and keeps all work on the stream of the first call."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(self._device.type, enabled=False))
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.device(self._device))
+                if (callers := torch.cuda.current_stream()) != self._stream:
+                    self._stream.wait_stream(callers)
+                    stack.callback(callers.wait_stream, self._stream)
+                    stack.enter_context(torch.cuda.stream(self._stream))
+            yield
+
+    def refresh_screens(self) -> None:
+        """A screen is freed with its weight's memory, also if the weight returns to its address."""
+        if self._screened:
+            memories = [screen_store.verify(weight) for weight in self._screened]
+            moved = memories != self._screened_memories
+            if any(self._cpu_group.exchange("checking the screens", moved)):
+                self.graph_cache.clear()
+            self._screened_memories = memories
+
+    def resize(self, blocks: int) -> None:
+        """Gives the caches so many blocks besides the null block. That ends the graphs."""
+        self.graph_cache.clear()
+        try:
+            for cache in self._caches:
+                cache.resize(blocks + 1)
+        except RuntimeError as error:
+            error.add_note(
+                f"The KV cache needs {blocks * self.block_bytes / 1e9:.3g} GB, for "
+                f"{blocks * BLOCK_SIZE} tokens. Set a lower max_cache_tokens."
+            )
+            raise
+        self._blocks = blocks
+        if self._device.type == "cuda":
+            cuda_graphs.release_memory(self._device.index)
+
+    def execute(self, plan: Plan, blocks: int, record_trees: bool) -> PlanOutput | None:
+        """Queues the plan's work on caches of ``blocks``. Returns None if no rank has any."""
+        # Attention gives the longest chunks a kernel of their own.
+        chunks = sorted(plan.chunks, key=lambda chunk: chunk.start - chunk.end)
+        starts = [chunk.sequence for chunk in chunks if chunk.is_last]
+        (has_work, resizes), start_shape, step_shape = self._agree(
+            (plan.has_work, blocks != self._blocks), self._shape(starts), self._shape(plan.decodes)
+        )
+        if not has_work:
+            return None
+        if resizes:
+            self.resize(blocks)
+        output = PlanOutput(plan)
+        if chunks:
+            self._prefill(chunks, output)
+        if start_shape.rows:
+            self._start(starts, start_shape, output)
+        if step_shape.rows:
+            self._step(plan.decodes, step_shape, record_trees, output)
+        return output
+
+    def _shape(self, sequences: list[Sequence]) -> _BatchShape:
+        rows, width = len(sequences), max((len(s.blocks) for s in sequences), default=0)
+        # A size of 1 is compiled apart, which only a call with one prompt is worth.
+        if rows == 1 and sequences[0].request.call_size > 1 and self._run_step is not EAGER:
+            rows = 2
+        if self.captures:
+            rows, width = rows and bucket(rows), max(next_power_of_two(width), MIN_TABLE_WIDTH)
+        sampling = [s.request.sampling for s in sequences if s.request.sampling]
+        return _BatchShape(rows, max(width, 2), bool(sampling), any(s.filters for s in sampling))
+
+    def _agree(
+        self, flags: tuple[bool, bool], start: _BatchShape, step: _BatchShape
+    ) -> tuple[list[int], _BatchShape, _BatchShape]:
+        """Ranks with collectives between them must run the same work, so all take the largest."""
+        most = self._cpu_group.most("planning a step", *flags, *start, *step)
+        return most[:2], _BatchShape._make(most[2:6]), _BatchShape._make(most[6:])
+
+    def _prefill(self, chunks: list[Chunk], output: PlanOutput) -> None:
+        size = sum(chunk.end - chunk.start for chunk in chunks)
+        is_captured = self.captures and size <= _MAX_CAPTURED_TOKENS
+        if is_captured:
+            size = _padded_tokens(size)
+        elif self._run_prefill is not EAGER:
+            size = max(size, 2)  # A size of 1 would be compiled apart.
+        shifts = max(self.model.proposer.lookahead_tokens, 1)
+        inputs, prompts = self._inputs(is_captured).prefill(chunks, size, shifts, self._max_rows)
+        work = functools.partial(self.model.prefill, self._run_prefill, inputs)
+        with prompts.as_current():
+            self._run(("prefill", size), work) if is_captured else work()
+        output.add_prefill(chunks, inputs.finite)
+
+    def _start(self, sequences: list[Sequence], shape: _BatchShape, output: PlanOutput) -> None:
+        batch, sampler = self._batch(sequences, shape)
+        inputs = self._inputs(self.captures).start(sequences, shape.rows, sampler)
+        work = functools.partial(self.model.start, batch, inputs, sampler)
+        self._run(("first step", *batch.block_table.shape, sampler), work)
+        output.add_report(sequences, batch.report)
+
+    def _step(
+        self, sequences: list[Sequence], shape: _BatchShape, record_trees: bool, output: PlanOutput
+    ) -> None:
+        batch, sampler = self._batch(sequences, shape)
+        states, trees = self.model.states, None
+        if record_trees:
+            trees = torch.stack([states.tokens[batch.slots], states.parents[batch.slots]])
+        if self.captures and [*map(screen_store.watch, self._screened)] != self._screened_memories:
+            raise RuntimeError("this stream cannot go on, because the model has since been moved")
+        work = functools.partial(self.model.step, self._run_step, batch, sampler)
+        self._run(("step", *batch.block_table.shape, sampler), work)
+        output.add_report(sequences, batch.report, trees)
+
+    def _batch(self, sequences: list[Sequence], shape: _BatchShape) -> tuple[BatchInputs, Sampler]:
+        rows, width, samples, filters = shape
+        sampler = choose_sampler(self._config, bool(samples), bool(filters))
+        return self._inputs(self.captures).batch(sequences, rows, width, samples), sampler
+
+    def _inputs(self, for_graph: bool) -> InputBuilder:
+        return self._graph_inputs if for_graph else self._plain_inputs
+
+    def _run(self, key: tuple[Hashable, ...], work: Callable[[], None]) -> None:
+        self.graph_cache.run(key, work) if self.captures else work()
+
+
+def _captures(target: Target, compile_options: Mapping[str, Any] | None) -> bool:
+    """Whether to use CUDA graphs. Warns if they are wanted but cannot be had."""
+    if compile_options is None or target.device.type != "cuda":
+        return False
+    if not compile_options.get("cudagraphs", True):
+        return False
+    if target.why_not_captured:
+        caller.warn(f"Steps will run without CUDA graphs, because {target.why_not_captured}.")
+    return not target.why_not_captured
+
+
+def _padded_tokens(tokens: int) -> int:
+    """Rounds up to a multiple of 64 up to 512, of 128 up to 1024, and so on."""
+    return round_up(tokens, max(next_power_of_two(tokens) // 8, _MIN_TOKEN_GRANULE))

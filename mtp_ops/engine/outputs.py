@@ -1,0 +1,89 @@
+"""What a generation returns."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from mtp_ops.runtime import caller
+
+# A working head is not this unlucky over this many steps.
+_WARNING_STEPS = 16
+_WARNING_RATE = 0.05
+
+
+@dataclasses.dataclass
+class Statistics:
+    """Summed over the requests. A request's first token comes from its prompt and is left out."""
+
+    accepted_counts: list[int]  # steps in which each draft was accepted
+    steps: int = 0
+    tokens: int = 0  # Those past a stop token or the limit do not count.
+    # These two are left out of comparisons, since they depend on the calls before.
+    prompt_tokens: int = dataclasses.field(default=0, compare=False)
+    cached_prompt_tokens: int = dataclasses.field(default=0, compare=False)
+
+    @property
+    def tokens_per_step(self) -> float:
+        """From 1 to K + 1, and 1 if there was no step."""
+        return self.tokens / self.steps if self.steps else 1.0
+
+    @property
+    def acceptance_by_position(self) -> list[float]:
+        """The share of steps in which each draft was accepted, and so all drafts before it."""
+        return [count / max(self.steps, 1) for count in self.accepted_counts]
+
+
+@dataclasses.dataclass(frozen=True)
+class StepTree:
+    """What one step checked for one request. Node 0 is the newest token before that step."""
+
+    tokens: list[int]
+    parents: list[int]
+    accepted_nodes: list[int]  # from the root down
+
+    def format(self, decode: Callable[[int], object] = str) -> str:
+        """A line for each node, with ``decode`` of its token. A star marks the accepted path."""
+
+        def lines(node: int, stem: str, indent: str) -> Iterator[str]:
+            text = "".join(
+                c if c.isprintable() else repr(c)[1:-1] for c in str(decode(self.tokens[node]))
+            )
+            yield f"{'*' if node in self.accepted_nodes else ' '} {stem}{text}"
+            children = [child for child, parent in enumerate(self.parents) if parent == node]
+            for child in children:
+                branch, below = ("`-- ", "    ") if child == children[-1] else ("|-- ", "|   ")
+                yield from lines(child, indent + branch, indent + below)
+
+        return "\n".join(lines(0, "", ""))
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerationResult:
+    tokens: list[list[int]]  # the new ids of each prompt, with the stop token if there was one
+    stats: Statistics
+    trees: list[list[StepTree]]  # each prompt's steps, with record_trees=True
+
+
+def add_step(stats: Statistics, accepted_drafts: int, returned_tokens: int) -> None:
+    stats.steps += 1
+    stats.tokens += returned_tokens
+    for position in range(accepted_drafts):
+        stats.accepted_counts[position] += 1
+
+
+def warn_if_useless(stats: Statistics) -> None:
+    rates = stats.acceptance_by_position
+    if rates and stats.steps >= _WARNING_STEPS and rates[0] < _WARNING_RATE:
+        caller.warn(
+            f"Draft acceptance is near zero: {rates[0]:.1%} of first drafts in {stats.steps} "
+            f"steps. The text is right, but slower than with no drafts. Check that the drafter "
+            f"was trained for this model."
+        )
+
+
+def tree_along(tokens: list[int], parents: list[int], passed: list[int]) -> StepTree:
+    """``passed`` holds the tokens of the accepted drafts."""
+    paths = {0: [0]}
+    for node, parent in enumerate(parents):
+        if parent in paths and passed[len(paths[parent]) - 1 :][:1] == [tokens[node]]:
+            paths[node] = [*paths[parent], node]
+    return StepTree(tokens, parents, max(paths.values(), key=len))

@@ -1,0 +1,50 @@
+"""A request is one prompt to continue. A call of ``generate`` or ``stream`` has several."""
+
+import dataclasses
+from typing import NamedTuple
+
+
+class SamplingParams(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: tuple[int, int]  # The caller's number, and which of its independent streams.
+
+    @property
+    def filters(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+
+GREEDY = SamplingParams(0.0, 0, 1.0, (0, 0))
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    """Holds all that is needed to go on with the text, so it outlasts a preemption."""
+
+    tokens: list[int]  # The prompt, and then the new tokens.
+    max_new_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    sampling: SamplingParams | None = None
+    call_id: int = 0
+    index: int = 0  # Its place among the call's prompts.
+    call_size: int = 1
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + self.max_new_tokens
+        self.cached_prompt_tokens = 0
+        self.steps = 0  # Those that have given it tokens, with its prefill as the first.
+        self.finished = self.max_new_tokens == 0
+
+    def wanted_of(self, tokens: list[int]) -> list[int]:
+        """Cuts a step's tokens after the first stop id, and at the request's limit."""
+        tokens = tokens[: self.max_length - len(self.tokens)]
+        stops = (place for place, token in enumerate(tokens, 1) if token in self.stop_ids)
+        return tokens[: next(stops, None)]
+
+    def append(self, tokens: list[int]) -> None:
+        """Takes what :meth:`wanted_of` has returned."""
+        self.tokens += tokens
+        self.steps += 1
+        self.finished = len(self.tokens) == self.max_length or tokens[-1] in self.stop_ids

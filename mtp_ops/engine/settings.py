@@ -1,0 +1,52 @@
+"""The limits that a user can put on the engine, and their defaults."""
+
+import dataclasses
+
+import torch
+
+from mtp_ops.runtime import checks
+
+_MAX_BATCH_SIZE = 1 << 14
+_DEFAULT_BATCH_SIZES = range(8, 257)
+# By device type. Past so many tokens, a larger step or prefill is no faster for each of them.
+_STEP_TOKENS = {"cuda": 1024, "cpu": 256}
+_PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineSettings:
+    """None stands for the default."""
+
+    prefill_chunk_size: int | None = None
+    max_batch_size: int | None = None
+    max_cache_tokens: int | None = None
+    enable_prefix_caching: bool = True
+
+    @classmethod
+    def checked(
+        cls,
+        prefill_chunk_size: object,
+        max_batch_size: object,
+        max_cache_tokens: object,
+        flag: object,
+    ) -> "EngineSettings":
+        def limit(name: str, value: object, most: int = 2**63 - 1) -> int | None:
+            return None if value is None else checks.integer(name, value, 1, most)
+
+        return cls(
+            limit("prefill_chunk_size", prefill_chunk_size),
+            limit("max_batch_size", max_batch_size, _MAX_BATCH_SIZE),
+            limit("max_cache_tokens", max_cache_tokens),
+            checks.flag("enable_prefix_caching", flag),
+        )
+
+    def batch_size(self, device: torch.device, nodes: int) -> int:
+        """``nodes`` is the number of tokens that a step checks for each request."""
+        fitting = _STEP_TOKENS.get(device.type, _STEP_TOKENS["cpu"]) // nodes
+        sizes = _DEFAULT_BATCH_SIZES
+        return self.max_batch_size or min(max(fitting, sizes[0]), sizes[-1])
+
+    def prefill_tokens(self, device: torch.device, compiled: bool) -> int:
+        # Layers that are not compiled keep more of their activations at once.
+        kind = device.type if compiled and device.type in _PREFILL_TOKENS else "cpu"
+        return self.prefill_chunk_size or _PREFILL_TOKENS[kind]

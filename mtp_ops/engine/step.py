@@ -1,0 +1,173 @@
+"""What runs on the device: a prefill, the start of a sequence, and a step.
+
+Nothing here waits for the device, so all three can be captured.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.cache.state_cache import ModelCache
+from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.engine.inputs import BatchInputs, PrefillInputs, StartInputs
+from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.tree.tree_mask import tree_mask
+from mtp_ops.runtime.compiling import EAGER, CompileWrapper
+from mtp_ops.spec_decode.models import Scores, Target
+from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
+from mtp_ops.spec_decode.samplers import Sampler, SamplerInputs
+
+
+class SlotStates(NamedTuple):
+    """What a step leaves for the next, so that the host need not see it first.
+
+    Each has a row for each slot, and a last one that padding rows reach as slot -1.
+    """
+
+    tokens: Tensor  # [S + 1, N]: the newest token, then the drafts
+    parents: Tensor  # [S + 1, N]
+    lengths: Tensor  # So many tokens are in the cache. The newest is not.
+    deltas: Tensor  # for relaxed acceptance
+
+
+class SpeculativeModel:
+    """A target and a proposer, with their caches."""
+
+    def __init__(
+        self, target: Target, proposer: Proposer, config: SpeculativeConfig, slots: int
+    ) -> None:
+        self.target, self.proposer, self._has_trees = target, proposer, config.has_trees
+        device, specs = target.device, [layer.state_spec for layer in target.layers]
+        self.cache = ModelCache(specs, target.dtype, device)
+        chain = torch.arange(config.num_nodes, device=device).repeat(slots + 1, 1) - 1
+        self.states = SlotStates(
+            torch.zeros_like(chain),
+            chain,
+            chain.new_zeros(slots + 1),
+            chain.new_zeros(slots + 1, dtype=torch.float32),
+        )
+        # A prefill leaves the final and the aux states of each prompt's last token here.
+        shape = 1 + len(proposer.aux_layers), slots, 1, target.hidden_size
+        self._last_hidden = chain.new_zeros(shape, dtype=target.dtype)
+
+    def prefill(self, run: CompileWrapper, inputs: PrefillInputs) -> None:
+        """Fills both caches from chunks of prompts."""
+        target = self.target
+        embeds = target.embed(inputs.tokens)
+        finite = _all_finite(target, embeds)
+        metadata = AttentionMetadata(inputs.positions, inputs.entries[0], finite=finite)
+        last, aux = self._layers(run, embeds, target.rotary(embeds, inputs.positions), metadata)
+        inputs.finite.copy_(finite[0].flatten(1).all(1))
+        hidden = HiddenStates(target.norm(last), aux)
+        for kept, states in zip(self._last_hidden, (hidden.final, *aux), strict=True):
+            kept[: len(inputs.last_rows), 0] = states[0, inputs.last_rows]
+        self.proposer.prefill(run, inputs.next_tokens, hidden, metadata, inputs.entries)
+
+    def start(self, batch: BatchInputs, inputs: StartInputs, sampler: Sampler) -> None:
+        """Picks the first token and drafts of each sequence whose prefill has just ended."""
+        states, slots, known = self.states, batch.slots, inputs.known_tokens
+        final, *aux = self._last_hidden[:, : len(slots)]
+        states.deltas[slots] = inputs.deltas
+        tree = states.tokens[slots], states.parents[slots]
+        choices = SamplerInputs(*tree, slots, states.deltas, batch.sampling, known)
+        picked, counts, *_ = sampler(Scores(self.target.head, final), choices)
+        tokens = known.where(known >= 0, picked[:, 0])[:, None]
+
+        metadata = _metadata(batch, inputs.positions)
+        verified = Verified(HiddenStates(final, tuple(aux)), tokens, counts)
+        drafts = self.proposer.propose(EAGER, verified, metadata)
+        finite = torch.ones_like(tokens, dtype=torch.bool)  # The prefill has its own flags.
+        _commit(states, batch, inputs.positions, tokens, counts, finite, drafts)
+
+    def step(self, run: CompileWrapper, batch: BatchInputs, sampler: Sampler) -> None:
+        """Verifies each sequence's drafts, keeps those that are accepted, and drafts again."""
+        target, states = self.target, self.states
+        tokens, parents, embeds, rotary, positions, entries, mask, finite = run(
+            _embed, target, states, batch, self._has_trees
+        )
+        tree = None if mask is None else TreeMask(mask, positions[:, 0])
+        metadata = AttentionMetadata(
+            positions, entries, batch.block_table, batch.slots, tree, finite
+        )
+        last, aux = self._layers(run, embeds, rotary, metadata)
+
+        choices = SamplerInputs(tokens, parents, batch.slots, states.deltas, batch.sampling)
+        final, finite, *accepted = run.verifying(_verify, target, sampler, last, finite, choices)
+        verified = Verified(HiddenStates(final, aux), *accepted)
+        self.cache.commit(metadata, verified.counts, verified.nodes)
+        drafts = self.proposer.propose(run, verified, metadata)
+        run(_commit, states, batch, positions, verified.tokens, verified.counts, finite, drafts)
+
+    def _layers(
+        self, run: CompileWrapper, hidden: Tensor, rotary: Any, metadata: AttentionMetadata
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Returns the last layer's output, and the inputs of the proposer's aux layers."""
+        wanted = self.proposer.aux_layers
+        inputs = {0: hidden} if 0 in wanted else {}
+        for index, layer in enumerate(self.target.layers):
+            hidden = run.layer(layer, hidden, rotary, self.cache.layer(index, metadata))
+            if index + 1 in wanted:
+                inputs[index + 1] = hidden
+        return hidden, tuple(inputs[index] for index in wanted)
+
+
+def _all_finite(target: Target, hidden: Tensor) -> Tensor:
+    """Returns a flag for each value that a layer caches of each token, for the layers to clear."""
+    shape = target.layers[0].state_spec.flags_shape
+    return hidden.new_ones(*hidden.shape[:2], *shape, dtype=torch.bool)
+
+
+def _metadata(batch: BatchInputs, positions: Tensor) -> AttentionMetadata:
+    metadata = AttentionMetadata(positions, positions, batch.block_table, batch.slots)
+    return metadata._replace(entries=metadata.entries_at(positions))
+
+
+def _embed(target: Target, states: SlotStates, batch: BatchInputs, trees: bool) -> tuple[Any, ...]:
+    """Gathers the batch's tokens from their slots, and makes the first layer's inputs."""
+    tokens, lengths = states.tokens[batch.slots], states.lengths[batch.slots, None]
+    offsets = depths = torch.arange(tokens.shape[1], device=tokens.device)
+    parents = mask = None
+    if trees:
+        parents = states.parents[batch.slots]
+        depths, mask = tree_mask(parents)
+    embeds = target.embed(tokens)
+    rotary = target.rotary(embeds, lengths + depths)
+    positions = (lengths + offsets).where(batch.slots[:, None] >= 0, -1)
+    entries = _metadata(batch, positions).entries
+    return tokens, parents, embeds, rotary, positions, entries, mask, _all_finite(target, embeds)
+
+
+def _verify(
+    target: Target, sampler: Sampler, hidden: Tensor, finite: Tensor, choices: SamplerInputs
+) -> tuple[Tensor, ...]:
+    """Returns the final states, the flags along the accepted path, and the sampler's results."""
+    hidden = target.norm(hidden)
+    tokens, counts, *nodes = sampler(Scores(target.head, hidden), choices)
+    finite = finite.flatten(2).all(2)
+    if nodes:
+        finite = finite.gather(1, nodes[0].clamp(min=0).long())
+    return hidden, finite, tokens, counts, *nodes
+
+
+def _commit(
+    states: SlotStates,
+    batch: BatchInputs,
+    positions: Tensor,
+    tokens: Tensor,
+    counts: Tensor,
+    finite: Tensor,
+    drafts: Drafts,
+) -> None:
+    """Reports the accepted tokens, and leaves the newest and the drafts for the next step."""
+    slots, counts, width = batch.slots, counts[:, None].long(), tokens.shape[1]
+    places = torch.arange(width, device=tokens.device)
+    finite_counts = places.where(~finite, width).amin(1, keepdim=True)
+    batch.report[:, : 2 + width] = torch.cat([counts, finite_counts, tokens], 1)
+
+    newest = tokens.gather(1, (counts - 1).clamp(min=0)).clamp(min=0)
+    states.tokens[slots] = torch.cat([newest, *drafts.tokens], 1)
+    if drafts.parents is not None:
+        states.parents[slots] = drafts.parents.long()
+    states.lengths[slots] = (positions[:, :1] + counts)[:, 0]

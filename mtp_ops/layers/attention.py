@@ -1,0 +1,81 @@
+"""Attention over one layer's paged KV cache, for prefill, chains and trees."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.layers import prefill_attention
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
+from mtp_ops.ops.attention.cached_attention import cached_attention, visible_paged_entries
+
+
+class AttentionState(NamedTuple):
+    """One layer's cache in one forward pass. Queries, keys and values are ``[B, T, heads, D]``.
+
+    With latent attention, ``keys`` holds the latents and ``values`` the rotated keys.
+    """
+
+    keys: Tensor  # [entries, heads, D]
+    values: Tensor
+    metadata: AttentionMetadata
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        """NaN and infinity are stored as 0, and clear their place in the metadata's ``finite``.
+
+        Earlier tokens give a later one no weight, but 0 * NaN would still reach them, and that
+        token may be padding or a wrong draft. The flags are not reduced here, so that they cost no
+        kernel of their own.
+        """
+        entries, finite = self.metadata.entries, self.metadata.finite
+        for buffer, new in ((self.keys, keys), (self.values, values)):
+            buffer[entries] = cleaned = new.nan_to_num(0, 0, 0)
+            if finite is not None:
+                finite[..., : new.shape[-1]].logical_and_(cleaned == new)
+
+    def attend(self, query: Tensor, scale: float) -> Tensor:
+        table = self.metadata.block_table
+        if table is None:
+            return prefill_attention.attend(query, self.keys, self.values, None, scale)
+        tree_mask, tree_starts = self.metadata.tree or (None, None)
+        return cached_attention(
+            query,
+            self.keys,
+            self.values,
+            None,
+            self.metadata.positions,
+            max_length=table.shape[1] * BLOCK_SIZE,
+            scale=scale,
+            tree_mask=tree_mask,
+            tree_starts=tree_starts,
+            block_table=table,
+            block_size=BLOCK_SIZE,
+        )
+
+    def attend_latent(self, query: Tensor, up: Tensor, scale: float) -> Tensor:
+        """``up`` maps a latent to each head's plain key and value.
+
+        A query is its plain part and then its rotated part. A step applies ``up`` to its few
+        queries and results, and not to every cached latent.
+        """
+        latents, rotated = self.keys, self.values
+        if self.metadata.block_table is None:
+            return prefill_attention.attend(query, latents, rotated, up, scale)
+        plain_size = query.shape[-1] - rotated.shape[-1]
+        up = up.unflatten(0, (query.shape[2], -1))
+        index, visible = self.visible_entries()
+        seen = torch.cat([latents[index, 0], rotated[index, 0]], -1)
+        absorbed = torch.einsum("bthn,hnr->bthr", query[..., :plain_size], up[:, :plain_size])
+        absorbed = torch.cat([absorbed, query[..., plain_size:]], -1)
+        scores = torch.einsum("bthr,blr->bthl", absorbed, seen).float() * scale
+        scores = scores.masked_fill(~visible[:, :, None], torch.finfo(scores.dtype).min)
+        weights = scores.softmax(-1).to(seen.dtype)
+        mixed = torch.einsum("bthl,blr->bthr", weights, seen[..., : up.shape[-1]])
+        return torch.einsum("bthr,hvr->bthv", mixed, up[:, plain_size:])
+
+    def visible_entries(self) -> tuple[Tensor, Tensor]:
+        """Returns the entries ``[B, L]`` that each row reads, and the mask ``[B, T, L]``."""
+        positions, _, table, _, tree, _ = self.metadata
+        if table is None:
+            return prefill_attention.current_prompts().visible_entries(positions.shape[1])
+        return visible_paged_entries(table, BLOCK_SIZE, positions, len(self.keys), tree)

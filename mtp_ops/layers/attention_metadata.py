@@ -1,0 +1,36 @@
+"""Where the tokens of a forward pass lie in the paged KV cache, and which entries they see."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops.attention.cached_attention import TreeMask
+
+BLOCK_SIZE = 16
+# Block 0 belongs to no request. Masked tokens are written to it, and it pads the block tables.
+NULL_BLOCK = 0
+
+
+class AttentionMetadata(NamedTuple):
+    """Describes a step's ``[B, T]`` tokens, or the ``[1, N]`` tokens of packed prompts.
+
+    A prefill has no block table. The bounds of its prompts change at every replay of its graphs,
+    so attention takes them from the current ``PackedPrompts``.
+    """
+
+    positions: Tensor  # Each token's place among its request's entries; -1 masks the token.
+    entries: Tensor  # The cache entry to which each token is written.
+    block_table: Tensor | None = None  # [B, W]
+    slots: Tensor | None = None  # [B]: each request's place in per-request state; -1 pads.
+    tree: TreeMask | None = None  # With it, positions number the nodes and are not their depths.
+    finite: Tensor | None = None  # Flags that `AttentionState.store` clears.
+
+    def entries_at(self, positions: Tensor) -> Tensor:
+        """Looks ``[B, T]`` positions up in the block table. Those outside it get the null block."""
+        table = self.block_table
+        assert table is not None
+        inside = (positions >= 0) & (positions < table.shape[1] * BLOCK_SIZE)
+        positions = positions.where(inside, 0)
+        blocks = torch.where(inside, table.gather(1, positions // BLOCK_SIZE), NULL_BLOCK)
+        return blocks * BLOCK_SIZE + positions % BLOCK_SIZE

@@ -1,0 +1,96 @@
+"""Runs the parts of a step, as they are or through the backend.
+
+Each part is compiled alone, with its weights as arguments, so that all layers of one kind share a
+compilation. The engine then captures the parts together.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from mtp_ops.runtime import torch_compat
+
+Result = TypeVar("Result")
+
+
+class CompileWrapper:
+    """Calls a part with its arguments. This base class compiles nothing."""
+
+    def __call__(self, part: Callable[..., Result], *args: Any) -> Result:
+        return part(*args)
+
+    def drafting(self, part: Callable[..., Result], *args: Any) -> Result:
+        """Calls a part whose LM head picks a draft."""
+        return self(part, *args)
+
+    def verifying(self, part: Callable[..., Result], *args: Any) -> Result:
+        """Calls a part whose LM head decides the text."""
+        return self(part, *args)
+
+    def layer(self, layer: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Calls a decoder layer."""
+        return self(_call_layer, layer, *args)
+
+
+class StepCompiler(CompileWrapper):
+    """Compiles every part, for any size of its tensors' first dimensions."""
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        on_gpu: bool,
+        draft_screen: str | None = None,
+        verify_screen: str | None = None,
+    ) -> None:
+        self._draft_screen, self._verify_screen = draft_screen, verify_screen
+        # Combo kernels join a layer's rotations and cache writes into one launch.
+        self._options = {"combo_kernels": on_gpu, **options}
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    def __call__(self, part: Callable[..., Result], *args: Any) -> Result:
+        return self._run(part, args, None)
+
+    def drafting(self, part: Callable[..., Result], *args: Any) -> Result:
+        return self._run(part, args, self._draft_screen)
+
+    def verifying(self, part: Callable[..., Result], *args: Any) -> Result:
+        return self._run(part, args, self._verify_screen)
+
+    def _run(self, part: Callable[..., Result], args: Any, screen: str | None) -> Result:
+        if part not in self._compiled:
+            self._compiled[part] = _compile(part, {**self._options, "screen": screen})
+        for tensor in torch_compat.tensors_in(args):
+            torch_compat.mark_dynamic(tensor, 0)
+        with torch_compat.sharing_compilations():
+            return self._compiled[part](*args)
+
+
+class PrefillCompiler(CompileWrapper):
+    """Compiles the decoder layers, for any number of tokens N in tensors ``[1, N, ...]``.
+
+    The other parts run once for all layers, so compiling them would only delay the start.
+    """
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        # Our fusions serve a few tokens. They would guard on N, and so recompile.
+        self._compiled = _compile(_call_layer, {**options, "fusions": []})
+
+    def layer(self, layer: Callable[..., Tensor], *args: Any) -> Tensor:
+        for tensor in torch_compat.tensors_in(args):
+            torch_compat.mark_dynamic(tensor, int(len(tensor) == 1))
+        with torch_compat.sharing_compilations():
+            return self._compiled(layer, *args)
+
+
+def _compile(part: Callable[..., Result], options: Mapping[str, Any]) -> Callable[..., Result]:
+    options = {**options, "cudagraphs": False}
+    return torch.compile(part, backend="mtp", fullgraph=True, dynamic=False, options=options)
+
+
+def _call_layer(layer: Callable[..., Tensor], hidden: Tensor, rotary: Any, state: Any) -> Tensor:
+    return layer(hidden, rotary, state)
+
+
+EAGER = CompileWrapper()

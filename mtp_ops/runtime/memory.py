@@ -1,0 +1,14 @@
+"""How much memory a device has left."""
+
+import psutil
+import torch
+
+
+def available_bytes(device: torch.device) -> int:
+    """What new tensors could take, counting the memory that torch holds but does not use."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    ours = min(free + torch.cuda.memory_reserved(device), allowed)
+    return max(ours - torch.cuda.memory_allocated(device), 0)

@@ -1,0 +1,1 @@
+"""Speculative decoding itself: proposers make drafts, and samplers accept them."""

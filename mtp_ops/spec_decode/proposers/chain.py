@@ -1,0 +1,89 @@
+"""Drafts a chain by calling one MTP module or EAGLE drafter again and again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.runtime.compiling import CompileWrapper
+from mtp_ops.spec_decode.models import DraftModule, Target
+from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
+from mtp_ops.spec_decode.proposers.module_calls import last_rows, project, run_layers, take_rows
+
+
+class ChainProposer(Proposer):
+    """The module's entry at a position comes from the target's state there and the next token.
+
+    Entries that came from drafts are written again in the next step.
+    """
+
+    lookahead_tokens = 1
+
+    def __init__(self, target: Target, module: DraftModule, depth: int) -> None:
+        super().__init__(target, [module], depth)
+        self.module = module
+
+    def prefill(
+        self,
+        run: CompileWrapper,
+        next_tokens: Tensor,
+        hidden: HiddenStates,
+        metadata: AttentionMetadata,
+        earlier_entries: Sequence[Tensor],
+    ) -> None:
+        states = _read_states(self.module, hidden, None)
+        inputs = project(self.module, next_tokens, states, metadata.positions)
+        run_layers(run, self.module, self.cache, *inputs, metadata)
+
+    def propose(
+        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata
+    ) -> Drafts:
+        states = verified.hidden.final
+        if verified.hidden.aux or verified.nodes is not None:
+            states = run(_read_states, self.module, verified.hidden, verified.nodes)
+        positions = metadata.positions[:, : verified.tokens.shape[1]]
+        path = metadata._replace(positions=positions, tree=None)
+        hidden, path = self._forward(run, verified.tokens, states, path)
+        return self._draft(run, hidden, path._replace(finite=None))
+
+    def _draft(self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata) -> Drafts:
+        """Goes on from the module's output at each request's last position."""
+        drafts = []
+        while True:
+            token, state, positions = run.drafting(_pick, self.module, hidden, metadata.positions)
+            drafts.append(token)
+            if len(drafts) == self.depth:
+                return Drafts(drafts)
+            metadata = metadata._replace(positions=positions)
+            hidden, metadata = self._forward(run, token, state, metadata)
+
+    def _forward(
+        self, run: CompileWrapper, tokens: Tensor, states: Tensor, metadata: AttentionMetadata
+    ) -> tuple[Tensor, AttentionMetadata]:
+        """Returns the module's output, and the metadata, in which a token of -1 is masked."""
+        inputs, positions, entries = run(_prepare, self.module, tokens, states, metadata)
+        metadata = metadata._replace(positions=positions, entries=entries)
+        return run_layers(run, self.module, self.cache, *inputs, metadata), metadata
+
+
+def _read_states(module: DraftModule, hidden: HiddenStates, nodes: Tensor | None) -> Tensor:
+    """Returns what the module reads of the target, along a tree's accepted path."""
+    states = list(hidden.aux or [hidden.final])
+    if nodes is not None:
+        states = [take_rows(each, nodes.clamp(min=0)) for each in states]
+    return states[0] if module.merge is None else module.merge(states)
+
+
+def _prepare(
+    module: DraftModule, tokens: Tensor, states: Tensor, metadata: AttentionMetadata
+) -> tuple[tuple[Tensor, Any], Tensor, Tensor]:
+    positions = metadata.positions.where(tokens >= 0, -1)
+    return project(module, tokens, states, positions), positions, metadata.entries_at(positions)
+
+
+def _pick(module: DraftModule, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each request's draft, the state to draft on from, and that state's position."""
+    hidden, positions = last_rows(hidden, positions)
+    state, scores = module.read(hidden)
+    return module.in_target_vocabulary(scores.best()), state, positions + (positions >= 0)

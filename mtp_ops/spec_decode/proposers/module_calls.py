@@ -1,0 +1,53 @@
+"""The calls of a draft module that proposers share."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mtp_ops.cache.state_cache import ModelCache
+from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.runtime.compiling import CompileWrapper
+from mtp_ops.spec_decode.models import DraftModule, Layer
+
+
+def run_layers(
+    run: CompileWrapper,
+    module: DraftModule,
+    cache: ModelCache,
+    hidden: Tensor,
+    rotary: Any,
+    metadata: AttentionMetadata,
+    number: int = 0,
+) -> Tensor:
+    """``number`` is the module's place among those that the cache serves."""
+    for index, layer in enumerate(module.layers, number * len(module.layers)):
+        hidden = run.layer(layer, hidden, rotary, cache.layer(index, _flags_for(layer, metadata)))
+    return hidden
+
+
+def _flags_for(layer: Layer, metadata: AttentionMetadata) -> AttentionMetadata:
+    """Nothing reads the flags again, but with them a like layer shares the target's compilation."""
+    shape = (*metadata.positions.shape, *layer.state_spec.flags_shape)
+    fits = metadata.finite is None or metadata.finite.shape == shape
+    return metadata if fits else metadata._replace(finite=None)
+
+
+def project(
+    module: DraftModule, tokens: Tensor, hidden: Tensor, positions: Tensor
+) -> tuple[Tensor, Any]:
+    """Returns the input of the module's layers, and their rotary embedding."""
+    hidden = module.project(module.embed(tokens.clamp(min=0)), hidden)
+    return hidden, module.rotary(hidden, positions.clamp(min=0))
+
+
+def last_rows(hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns both at each request's highest position, as ``[B, 1, H]`` and ``[B, 1]``."""
+    if positions.shape[1] == 1:
+        return hidden, positions
+    positions, columns = positions.max(1, keepdim=True)
+    return take_rows(hidden, columns), positions
+
+
+def take_rows(states: Tensor, rows: Tensor) -> Tensor:
+    """Gathers ``[B, R, H]`` from ``[B, T, H]``, by ``[B, R]``."""
+    return states.gather(1, rows[:, :, None].expand(-1, -1, states.shape[2]))

@@ -1,0 +1,267 @@
+"""The scheduler and the block pool, with a few lines of Python in place of a model."""
+
+import collections
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.engine.request import Request
+from mtp_ops.engine.scheduler import Scheduler, SchedulerConfig
+
+BLOCK, DRAFTS, STOP, LONGEST = 4, 2, 0, 30
+
+
+def config_of(batch=4, chunk=64, lookahead=1, caching=True):
+    return SchedulerConfig(batch, chunk, BLOCK, DRAFTS + 1, 2 * DRAFTS + 1, lookahead, caching)
+
+
+def next_token(text, weights):
+    return hash((*text, weights)) % 11
+
+
+class Device:
+    """An entry holds all that it was computed from, so a stale or overwritten one shows."""
+
+    def __init__(self, lookahead):
+        self.entries, self.texts, self.lookahead, self.weights = {}, {}, lookahead, 0
+
+    def write(self, sequence, position, value):
+        if position // BLOCK < len(sequence.blocks):
+            self.entries[sequence.blocks[position // BLOCK], position % BLOCK] = value
+
+    def store(self, sequence, text, start, end):
+        """Like a drafter's, an entry is written again once the tokens after it are known."""
+        for position in range(max(start - self.lookahead, sequence.shared_tokens), end):
+            seen = tuple(text[: position + 1 + self.lookahead])
+            self.write(sequence, position, (seen, self.weights))
+
+    def check(self, sequence, text, end):
+        for position in range(end):
+            seen, weights = self.entries[sequence.blocks[position // BLOCK], position % BLOCK]
+            assert seen == tuple(text[: position + 1 + self.lookahead])
+            assert weights == self.weights
+
+    def run(self, plan):
+        outputs = {}
+        for chunk in plan.chunks:
+            sequence, start, end = chunk
+            text = list(sequence.request.tokens)
+            if chunk.is_last and not sequence.resumes:
+                text.append(next_token(text, self.weights))
+                outputs[sequence] = text[-1:]
+            self.texts[sequence.slot] = text
+            self.store(sequence, text, start, end)
+            self.check(sequence, text, end)
+        for sequence in plan.decodes:
+            text = self.texts[sequence.slot]
+            length = len(text) - 1
+            is_wanted = len(text) < sequence.request.max_length
+            if is_wanted:
+                self.check(sequence, text, length)
+                assert len(sequence.blocks) * BLOCK >= length + 2 * DRAFTS + 1
+            for position in range(length, length + 2 * DRAFTS + 1):
+                self.write(sequence, position, "a rejected draft")
+            for _ in range(1 + hash(tuple(text)) % (DRAFTS + 1)):
+                text.append(next_token(text, self.weights))
+            self.store(sequence, text, length, len(text) - 1)
+            outputs[sequence] = text[length + 1 :]
+        return outputs
+
+
+class Driver:
+    def __init__(self, config, limit, kept=0):
+        self.scheduler = Scheduler(config, BlockPool(limit, kept))
+        self.device, self.in_flight = Device(config.lookahead_tokens), collections.deque()
+        self.calls, self.plans = [], []
+
+    def add(self, *prompts, count=6, stops=()):
+        call = len(self.calls)
+        self.calls.append([Request(list(p), count, frozenset(stops), None, call) for p in prompts])
+        self.scheduler.add(self.calls[-1])
+        return self.calls[-1]
+
+    def queue(self):
+        plan = self.scheduler.plan()
+        self.plans.append(plan)
+        if plan.has_work:
+            self.in_flight.append((plan, self.device.run(plan)))
+        return plan
+
+    def read(self):
+        plan, outputs = self.in_flight.popleft()
+        running = filter(self.scheduler.is_running, outputs)
+        self.scheduler.update(plan, {s: s.request.wanted_of(outputs[s]) for s in running})
+
+    def drain(self):
+        while self.queue().has_work or self.in_flight:
+            self.read()
+            assert len(self.plans) < 5000
+
+
+PREFIXES = [(), (1,) * 9, (1,) * 8 + (2,) * 8]
+prompts = st.builds(
+    lambda prefix, rest: [*prefix, *rest],
+    st.sampled_from(PREFIXES),
+    st.lists(st.integers(1, 2), min_size=1, max_size=4),
+)
+
+
+class Schedules(RuleBasedStateMachine):
+    @initialize(
+        config=st.builds(
+            config_of, st.integers(1, 5), st.integers(1, 24), st.integers(0, 3), st.booleans()
+        ),
+        spare=st.sampled_from([0, 1, 4, 100]),
+        kept=st.sampled_from([0, 100]),
+    )
+    def start(self, config, spare, kept):
+        self.driver = Driver(config, config.blocks_for(LONGEST) + spare, kept)
+        self.scheduler, self.expected = self.driver.scheduler, {}
+
+    @rule(
+        batch=st.lists(prompts, min_size=1, max_size=4),
+        count=st.integers(0, 10),
+        stops=st.booleans(),
+    )
+    def arrive(self, batch, count, stops):
+        weights = self.driver.device.weights
+        for request in self.driver.add(*batch, count=count, stops=[STOP] * stops):
+            text = list(request.tokens)
+            for _ in range(count):
+                text.append(next_token(text, weights))
+                if stops and text[-1] == STOP:
+                    break
+            self.expected[request] = text
+
+    @precondition(
+        lambda self: any(len(r.tokens) <= LONGEST - 4 and r.finished for r in self.expected)
+    )
+    @rule(data=st.data())
+    def next_turn(self, data):
+        ended = [r for r in self.expected if r.finished and len(r.tokens) <= LONGEST - 4]
+        self.arrive([[*data.draw(st.sampled_from(ended)).tokens, 1]], 3, False)
+
+    @rule(iterations=st.integers(1, 6), ahead=st.booleans())
+    def run(self, iterations, ahead):
+        for _ in range(iterations):
+            while len(self.driver.in_flight) < 1 + ahead and self.driver.queue().has_work:
+                pass
+            if self.driver.in_flight:
+                self.driver.read()
+
+    @precondition(lambda self: self.driver.calls)
+    @rule(data=st.data())
+    def cancel(self, data):
+        """As for a dropped stream, and for a call that has failed."""
+        call = data.draw(st.integers(0, len(self.driver.calls) - 1))
+        self.scheduler.cancel(call)
+        for request in self.driver.calls[call]:
+            self.expected.pop(request, None)
+
+    @rule()
+    def change_the_weights(self):
+        self.finish()
+        self.driver.device.weights += 1
+        self.scheduler.forget_prefixes()
+
+    @invariant()
+    def each_block_has_one_place(self):
+        pool, running = self.scheduler.pool, self.scheduler.running.values()
+        held = collections.Counter(block for sequence in running for block in sequence.blocks)
+        assert held == pool._holders
+        assert sorted([*held, *pool._cached, *pool._free]) == list(range(1, pool.size + 1))
+        assert all(block in pool.index for block, holders in held.items() if holders > 1)
+        assert not any(block in pool.index for block in pool._free)
+        assert pool.size <= pool.limit
+
+    @invariant()
+    def plans_keep_their_limits(self):
+        config = self.scheduler.config
+        assert len(self.scheduler.running) <= config.max_batch_size
+        for plan in self.driver.plans:
+            assert sum(end - start for _, start, end in plan.chunks) <= config.max_prefill_tokens
+            assert not plan.too_long
+        self.driver.plans.clear()
+
+    def finish(self):
+        self.driver.drain()
+        assert {request: request.tokens for request in self.expected} == self.expected
+        assert not (self.scheduler.pool.held or self.scheduler.running or self.scheduler.waiting)
+
+    def teardown(self):
+        if hasattr(self, "driver"):
+            self.finish()
+
+
+def test_any_schedule_gives_each_request_its_own_text_and_leaks_no_block():
+    examples = 10 * settings.default.max_examples
+    run_state_machine_as_test(Schedules, settings=settings(max_examples=examples))
+
+
+def test_the_youngest_request_is_preempted_and_goes_on_with_its_text():
+    driver = Driver(config_of(caching=False), limit=10)
+    old, young = driver.add([1, 2, 3], [4, 5, 6], count=25)
+    driver.drain()
+    resumed = [c.sequence.request for p in driver.plans for c in p.chunks if c.sequence.resumes]
+    assert set(resumed) == {young}
+    for request in (old, young):
+        assert request.tokens[3:] == [next_token(request.tokens[:n], 0) for n in range(3, 28)]
+
+
+def test_a_request_that_outgrows_the_pool_is_named():
+    driver = Driver(config_of(), limit=5)
+    [request] = driver.add([1, 2, 3], count=100)
+    driver.drain()
+    assert driver.plans[-1].too_long == [request]
+    assert 12 < len(request.tokens) <= 20
+
+
+@pytest.mark.parametrize("lookahead", [0, 1, 3])
+def test_equal_prompts_are_prefilled_once(lookahead):
+    driver = Driver(config_of(lookahead=lookahead), limit=100)
+    requests = driver.add(*[list(range(1, 20))] * 4)
+    driver.drain()
+    assert [request.cached_prompt_tokens for request in requests] == [0, 16, 16, 16]
+    assert sum(end - start for plan in driver.plans for _, start, end in plan.chunks) == 19 + 3 * 3
+    assert driver.scheduler.pool.size == 4 + 4 * 3
+    assert len(next(plan.decodes for plan in driver.plans if plan.decodes)) == 4
+
+
+def test_a_long_prompt_goes_in_chunks_while_others_step():
+    driver = Driver(config_of(chunk=8), limit=100)
+    driver.add([1], count=30)
+    driver.queue()
+    driver.add([2] * 30)
+    plans = [driver.queue() for _ in range(4)]
+    assert [(p.chunks[0].end, len(p.decodes)) for p in plans] == [(8, 1), (16, 1), (24, 1), (30, 1)]
+
+
+def test_a_later_call_does_not_wait_for_a_large_one():
+    driver = Driver(config_of(batch=2), limit=100)
+    large = driver.add(*[[token] for token in range(50)])
+    driver.queue()
+    [late] = driver.add([7, 7])
+    while not late.finished:
+        driver.queue()
+        driver.read()
+    assert sum(request.finished for request in large) <= 4
+
+
+def test_the_prefix_that_was_used_last_is_kept():
+    driver = Driver(config_of(), limit=11, kept=100)
+    first, second, third = ([token] * 13 for token in (1, 2, 3))
+    for prompt in (first, second, first, third, [4] * 13):
+        driver.add(prompt, count=1)
+        driver.drain()
+    index, keys = driver.scheduler.pool.index, config_of().keys_of
+    assert [len(index.match(keys(prompt))) for prompt in (first, second, third)] == [3, 0, 3]

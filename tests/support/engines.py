@@ -1,0 +1,99 @@
+"""Ways to steer a decoder's engine, and to look inside it."""
+
+import torch
+from checkpoints import VOCABULARY
+
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE
+
+_MAX_PROMPTS = 16
+
+
+def runner_of(decoder):
+    return decoder._engine().runner
+
+
+def scheduler_of(decoder):
+    return decoder._engine().scheduler
+
+
+def graphs_of(decoder):
+    return runner_of(decoder).graph_cache.graphs
+
+
+def set_capture(decoder, captures=True):
+    """Also for a decoder that compiles nothing. With capture, the device is a step ahead."""
+    runner_of(decoder).captures = captures
+    return decoder
+
+
+def buffers_of(decoder):
+    """Every tensor of the target's and the proposer's caches."""
+    model = runner_of(decoder).model
+    kinds = [
+        kind for cache in (model.cache, model.proposer.cache) for kind in cache._caches.values()
+    ]
+    return [buffer for kind in kinds for buffer in kind._buffers]
+
+
+def sequence_of(decoder, prompt_index):
+    running = scheduler_of(decoder).running.values()
+    return next(sequence for sequence in running if sequence.request.index == prompt_index)
+
+
+def next_drafts(decoder, prompt_index):
+    """Those that a running prompt's next step will check."""
+    return (
+        runner_of(decoder).model.states.tokens[sequence_of(decoder, prompt_index).slot, 1:].tolist()
+    )
+
+
+def cached_entries(decoder, prompt_index, layer, length, of_proposer=False):
+    """A running prompt's first keys and values, as `[length, heads, D]`."""
+    model, blocks = runner_of(decoder).model, sequence_of(decoder, prompt_index).blocks
+    entries = [blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in range(length)]
+    state = (model.proposer if of_proposer else model).cache.layer(layer, None)
+    return state.keys[entries], state.values[entries]
+
+
+class Script:
+    """A proposer that drafts given text, and takes the place of the decoder's own.
+
+    That one still runs, and `real_drafts` has its newest drafts for each prompt.
+    """
+
+    def __init__(self, decoder):
+        runner, device = runner_of(decoder), decoder.model.device
+        self._real, runner.model.proposer = runner.model.proposer, self
+        # The last rows serve padding.
+        self.texts = torch.zeros(_MAX_PROMPTS + 1, 2048, dtype=torch.int64, device=device)
+        self.real_drafts = self.texts[:, : decoder.config.num_nodes - 1].clone()
+        self._prompts = torch.full_like(runner.model.states.lengths, _MAX_PROMPTS)  # by slot
+        execute = runner.execute
+
+        def note_slots(plan, *args):
+            for sequence, _, _ in plan.chunks:
+                self._prompts[sequence.slot] = sequence.request.index
+            return execute(plan, *args)
+
+        runner.execute = note_slots
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def follow(self, prompts, continuations, wrong=0.0):
+        """`wrong` is the share of the tokens that are replaced by others."""
+        generator = torch.Generator().manual_seed(1)
+        for row, prompt, continuation in zip(self.texts, prompts, continuations, strict=False):
+            text = torch.tensor([*prompt, *continuation])
+            spoilt = torch.rand(len(text), generator=generator) < wrong
+            row[: len(text)] = (text + spoilt) % VOCABULARY
+        return self
+
+    def propose(self, run, verified, metadata):
+        drafts, prompts = self._real.propose(run, verified, metadata), self._prompts[metadata.slots]
+        self.real_drafts[prompts] = torch.cat(drafts.tokens, 1)
+        return self._replace(drafts, prompts, metadata.positions[:, 0] + verified.counts)
+
+    def _replace(self, drafts, prompts, newest):
+        ahead = torch.arange(self.real_drafts.shape[1], device=newest.device) + 1
+        return drafts._replace(tokens=[self.texts[prompts[:, None], newest[:, None] + ahead]])
