@@ -76,7 +76,9 @@ def start_ours(folder: Path, model: str, rows: list[str]) -> Engine:
     def accepted() -> float:
         return decoder.last_stats.tokens_per_step - 1 if decoder.last_stats else 0
 
-    return Engine("", lambda *job: decoder.generate(*job, eos_token_id=[]).tokens, accepted)
+    return Engine(
+        "", lambda prompts, limits: decoder.generate(prompts, limits, []).tokens, accepted
+    )
 
 
 def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:

@@ -32,7 +32,7 @@ class Generation:
         self._drop = weakref.finalize(self, setattr, self._call, "dropped", True)
         self.unfinished = self._without_token = sum(not r.finished for r in requests)
         self._wanted, self._submitted, self._has_stepped, self._failed = True, False, False, False
-        self._on_finished: Callable[[], object] = lambda: None
+        self._on_finished: Callable[[], object] | None = None
         stats = Statistics([0] * engine.config.max_draft_len)
         stats.prompt_tokens = sum(request.prompt_length for request in requests)
         self.result = GenerationResult([[] for _ in requests], stats, [[] for _ in requests])
@@ -46,7 +46,7 @@ class Generation:
             raise StopIteration
         return [news.get(index, []) for index in range(len(self._call.requests))]
 
-    def finish(self, on_finished: Callable[[], object] = lambda: None) -> GenerationResult:
+    def finish(self, on_finished: Callable[[], object] | None = None) -> GenerationResult:
         """Runs to the end, and calls ``on_finished`` each time that a request ends."""
         self._on_finished = on_finished
         while self._next_news(pauses=False) is not None:
@@ -122,7 +122,8 @@ class Generation:
             outputs.add_step(result.stats, update.accepted_drafts, len(update.tokens))
         if update.finished:
             self.unfinished -= 1
-            self._on_finished()
+            if self._on_finished is not None:
+                self._on_finished()
 
     def _end(self) -> None:
         self._drop()
