@@ -69,8 +69,6 @@ def with_flash(
     size = values.shape[-1]
     if size < query.shape[-1]:
         values = F.pad(values, (0, query.shape[-1] - size))
-    if query.stride(-1) != 1:
-        query = query.contiguous()
     # Told of single queries, the kernel would take the call for a step with one row a sequence.
     limits = max(most_queries, 2), most_keys
     result, _ = torch_compat.flash_attention(query, keys, values, bounds, limits, True, scale)

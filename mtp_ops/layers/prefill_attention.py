@@ -63,7 +63,8 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scale
 
     ``up`` is given for latent attention. Rows past the last chunk are left uninitialised.
     """
-    return torch.ops.mtp_engine.prefill_attention(query, keys, values, up, scale)
+    # The kernels give their result the query's layout. Compiled, this copy costs nothing.
+    return torch.ops.mtp_engine.prefill_attention(query.contiguous(), keys, values, up, scale)
 
 
 def _empty_result(
@@ -134,7 +135,7 @@ _LIBRARY = torch.library.Library("mtp_engine", "DEF")
 _NAME = _LIBRARY.define(
     "prefill_attention(Tensor query, Tensor keys, Tensor values, Tensor? up, float scale)"
     " -> Tensor",
-    tags=(torch.Tag.flexible_layout,),
+    tags=(torch.Tag.needs_exact_strides,),
 )
 _LIBRARY.impl(_NAME, _run, "CompositeExplicitAutograd")
 torch.library.register_fake(f"mtp_engine::{_NAME}", _empty_result, lib=_LIBRARY)

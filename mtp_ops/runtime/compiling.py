@@ -75,7 +75,9 @@ class PrefillCompiler(CompileWrapper):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         # Our fusions serve a few tokens. They would guard on N, and so recompile.
-        self._compiled = _compile(_call_layer, {**options, "fusions": []})
+        # Tuning would fit the kernels to the first N, and compile each several times.
+        options = {"triton.autotune_pointwise": False, **options, "fusions": []}
+        self._compiled = _compile(_call_layer, options)
 
     def layer(self, layer: Callable[..., Tensor], *args: Any) -> Tensor:
         for tensor in torch_compat.tensors_in(args):

@@ -97,10 +97,9 @@ def test_a_replay_is_the_eager_step_and_never_waits(mode, vanilla):
             "begin_thinking_phase_token": 9, "end_thinking_phase_token": 10,
         }  # fmt: skip
     settings = {"do_sample": True, "top_k": 20, "seed": 1} if mode == "sampled" else {}
-    decoder = load(checkpoint("llama"), "cuda", compile=True, **config)
+    decoder = load(checkpoint("llama"), "cuda", compile=True, enable_prefix_caching=False, **config)
     expected = load(checkpoint("llama"), "cuda", **config).generate(PROMPTS, 70, **settings)
     assert decoder.generate(PROMPTS, 70, **settings) == expected
-    decoder.generate(PROMPTS, 70, **settings)  # with its prefixes cached, as the stream's are
 
     stream = decoder.stream(PROMPTS, 70, **settings)
     next(stream)

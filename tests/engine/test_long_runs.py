@@ -58,10 +58,10 @@ def test_ten_thousand_ragged_requests_run_in_flat_memory():
     decoder = load(
         folder, "cuda", compile=True, dtype=torch.bfloat16, chunk=None, max_batch_size=64
     )
-    systems = [draw.choices(range(VOCABULARY), k=length) for length in (0, 0, 40, 300)]
+    ids = range(1, VOCABULARY)  # 0 would pass for padding
+    systems = [draw.choices(ids, k=length) for length in (0, 0, 40, 300)]
     prompts = [
-        draw.choice(systems)
-        + draw.choices(range(VOCABULARY), k=int(draw.paretovariate(1) * 8) % 900 + 1)
+        draw.choice(systems) + draw.choices(ids, k=int(draw.paretovariate(1) * 8) % 900 + 1)
         for _ in range(10_000)
     ]
     limits = [draw.randint(1, 24) for _ in prompts]

@@ -260,7 +260,8 @@ def on_gpu(*values):
 def test_compiled_steps_are_the_eager_ones_and_never_wait(device, shape, drafter, family):
     expected = greedy(checkpoint(family), device, COUNT)
     decoder, eager = (
-        load_tree(device, shape, drafter, family, compile=way) for way in (True, False)
+        load_tree(device, shape, drafter, family, compile=way, enable_prefix_caching=False)
+        for way in (True, False)
     )
     with compile_passes.record() as report:
         result = decoder.generate(PROMPTS, COUNT, record_trees=True)

@@ -9,7 +9,13 @@ from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
 from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
-from mtp_ops.spec_decode.proposers.module_calls import last_rows, project, run_layers, take_rows
+from mtp_ops.spec_decode.proposers.module_calls import (
+    fill_cache,
+    last_rows,
+    project,
+    run_layers,
+    take_rows,
+)
 
 
 class ChainProposer(Proposer):
@@ -34,7 +40,7 @@ class ChainProposer(Proposer):
     ) -> None:
         states = _read_states(self.module, hidden, None)
         inputs = project(self.module, next_tokens, states, metadata.positions)
-        run_layers(run, self.module, self.cache, *inputs, metadata)
+        fill_cache(run, self.module, self.cache, *inputs, metadata)
 
     def propose(
         self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata

@@ -1,5 +1,6 @@
 """The calls of a draft module that proposers share."""
 
+import contextlib
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,40 @@ def run_layers(
     for index, layer in enumerate(module.layers, number * len(module.layers)):
         hidden = run.layer(layer, hidden, rotary, cache.layer(index, _flags_for(layer, metadata)))
     return hidden
+
+
+def fill_cache(
+    run: CompileWrapper,
+    module: DraftModule,
+    cache: ModelCache,
+    hidden: Tensor,
+    rotary: Any,
+    metadata: AttentionMetadata,
+    number: int = 0,
+) -> None:
+    """As :func:`run_layers` with no output, so the last layer stops once it has stored its part."""
+    *earlier, (last_index, last) = enumerate(module.layers, number * len(module.layers))
+    metadata = metadata._replace(finite=None)
+    for index, layer in earlier:
+        hidden = run.layer(layer, hidden, rotary, cache.layer(index, metadata))
+    with contextlib.suppress(_StoredError):
+        last(hidden, rotary, _StoreOnly(cache.layer(last_index, metadata)))
+
+
+class _StoredError(Exception):
+    """Leaves a model library's layer, which offers no other way out."""
+
+
+class _StoreOnly:
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+    def store(self, *new: Tensor) -> None:
+        self._state.store(*new)
+        raise _StoredError
 
 
 def _flags_for(layer: Layer, metadata: AttentionMetadata) -> AttentionMetadata:

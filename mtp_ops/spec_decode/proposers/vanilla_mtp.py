@@ -11,7 +11,7 @@ from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
 from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
-from mtp_ops.spec_decode.proposers.module_calls import last_rows, project, run_layers
+from mtp_ops.spec_decode.proposers.module_calls import fill_cache, last_rows, project, run_layers
 
 
 class VanillaMtpProposer(Proposer):
@@ -33,10 +33,10 @@ class VanillaMtpProposer(Proposer):
         metadata: AttentionMetadata,
         earlier_entries: Sequence[Tensor],
     ) -> None:
-        # A module has one layer, so its entries do not depend on its attention, which is dropped.
+        # A module has one layer, so no attention runs here, and the bounds need no shift.
         for j, (module, entries) in enumerate(zip(self.modules, earlier_entries, strict=True)):
             inputs = project(module, next_tokens, hidden.final, metadata.positions - j)
-            run_layers(run, module, self.cache, *inputs, metadata._replace(entries=entries), j)
+            fill_cache(run, module, self.cache, *inputs, metadata._replace(entries=entries), j)
 
     def propose(
         self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata
