@@ -90,17 +90,14 @@ def other_plans(chosen: Plan, clusters: list[Plan]) -> Iterator[Plan]:
     yield from (plan for plan in clusters if chosen.splits <= 2 * plan.splits <= 4 * chosen.splits)
     k_tiles = chosen.stages * chosen.k_tiles_per_stage
     for each in (1, 2):
-        for ahead in (False, True):
-            yield chosen._replace(
-                stages=k_tiles // each, k_tiles_per_stage=each, fetches_ahead=ahead
-            )
+        yield chosen._replace(stages=k_tiles // each, k_tiles_per_stage=each)
     yield chosen._replace(early_stages=3 - chosen.early_stages)
 
 
 def describe(plan: Plan) -> str:
     return (
         f"{plan.row_blocks}x{plan.tile_rows} rows{' paired' * plan.paired}, {plan.splits} splits, "
-        f"{plan.stages}x{plan.k_tiles_per_stage} K-tiles{' ahead' * plan.fetches_ahead}, "
+        f"{plan.stages}x{plan.k_tiles_per_stage} K-tiles, "
         f"{plan.early_stages} early"
     )
 

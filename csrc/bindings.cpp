@@ -23,7 +23,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .def(py::init<Matrix, Address, bool, Address, bool, float, bool, bool, Address>());
   py::class_<Prefetch>(module, "Prefetch").def(py::init<Address, int, int64_t, int>());
   py::class_<StreamPlan>(module, "StreamPlan")
-      .def(py::init<int, int, int, int, int, int, int, bool, bool>());
+      .def(py::init<int, int, int, int, int, int, int, bool>());
   py::class_<Product>(module, "Product").def(py::init<DType, Matrix, Matrix, Address, bool>());
   py::class_<HeadOutputs>(module, "HeadOutputs")
       .def(py::init<Address, Address, Address, Address>());

@@ -70,7 +70,6 @@ struct StreamPlan {
   int k_tiles_per_stage;  // a K-tile is 128 bytes of K
   int early_stages;       // stages whose weights are asked for before the norm has ended
   bool paired;            // two row blocks share their loads of 16-bit activations
-  bool fetches_ahead;     // L2 fetches a weight's K-tiles from memory two at a time
 };
 
 // A product is activations [tokens, K] times weight [rows, K] transposed, plus bias [rows]. Both

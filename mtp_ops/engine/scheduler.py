@@ -18,6 +18,8 @@ from mtp_ops.runtime.sizes import ceil_div
 
 # The pool starts with room for so many new tokens of each request, and grows when they are used.
 _FIRST_NEW_TOKENS = 256
+# A prefill reads all weights, so a call that is under way waits for this share of the slots.
+_REFILL_SHARE = 1 / 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,6 +204,9 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return []
         counts = collections.Counter(s.request.call_id for s in self.running.values())
+        is_nearly_full = len(self._free_slots) < self.config.max_batch_size * _REFILL_SHARE
+        if is_nearly_full and self.waiting.keys() <= counts.keys():
+            return []
         queues = (self.waiting[call] for call in sorted(self.waiting, key=counts.__getitem__))
         in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues)))
         return list(itertools.islice(in_turn, len(self._free_slots)))

@@ -246,6 +246,14 @@ def test_a_long_prompt_goes_in_chunks_while_others_step():
     assert [(p.chunks[0].end, len(p.decodes)) for p in plans] == [(8, 1), (16, 1), (24, 1), (30, 1)]
 
 
+def test_a_nearly_full_batch_is_refilled_several_requests_at_a_time():
+    driver = Driver(config_of(batch=32, caching=False), limit=1000)
+    requests = [Request([1], 2 + 3 * index) for index in range(40)]
+    driver.scheduler.add(requests)
+    driver.drain()
+    assert [len(plan.chunks) for plan in driver.plans if plan.chunks] == [32, 2, 2, 2, 2]
+
+
 def test_a_later_call_does_not_wait_for_a_large_one():
     driver = Driver(config_of(batch=2), limit=100)
     large = driver.add(*[[token] for token in range(50)])

@@ -47,13 +47,12 @@ void launch_main_loop(const CudaStream& stream, const Products& products, const 
   select_device(stream.device);
   hopper::WeightMaps weights{};
   for (size_t i = 0; i < products.size(); ++i)
-    weights.maps[i] = k_tile_map(products[i].weight, sizeof(T), plan.tile_rows, plan.fetches_ahead);
+    weights.maps[i] = k_tile_map(products[i].weight, sizeof(T), plan.tile_rows);
   launch(stream,
          {dim3(plan.splits, plan.row_blocks), tiling.groups * kGroupThreads + kWarpSize,
           pipeline.shared_bytes(), dim3(plan.splits, kPair)},
          hopper::weight_stream_kernel<T, kTokens, kPair, Epilogue>, weights,
-         k_tile_map(products[0].activations, sizeof(T), tiling.tokens, false), tiling, pipeline,
-         params);
+         k_tile_map(products[0].activations, sizeof(T), tiling.tokens), tiling, pipeline, params);
 }
 
 template <typename T, template <typename, int> class Epilogue, typename Params>

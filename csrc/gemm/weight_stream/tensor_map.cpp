@@ -20,7 +20,7 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows, bool fetches_ahead) {
+CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows) {
   static const auto encode = find_encoder();
   const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
   const cuuint64_t row_bytes[] = {cuuint64_t(matrix.row_stride * element_bytes)};
@@ -28,13 +28,11 @@ CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows, bo
   const cuuint32_t element_steps[] = {1, 1};
   const auto type =
       element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  const auto promotion =
-      fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, type, 2, reinterpret_cast<void*>(matrix.data), sizes, row_bytes, box,
-             element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("mtp-ops could not describe a matrix to the copy engine: CUresult " +
                              std::to_string(status));

@@ -15,10 +15,12 @@ from mtp_ops.runtime.sizes import ceil_div
 _HEAD_SIZES = (64, 128)
 _TILE_ROWS = 16
 _CHUNK_KEYS = 16
-_BLOCK_KEYS = 64
 _MAX_SPLITS = 32
 _RESIDENT_BLOCKS = 2
 _VECTOR_BYTES = 16
+# A block takes 64 keys at a time. But max_length is only a bound, and a block without keys would
+# keep the next kernel off its multiprocessor.
+_SPLIT_KEYS = 96
 
 _SHORTEST_GROUP = 128  # Below this length, another call costs the CPU more than the padding does.
 
@@ -109,7 +111,7 @@ def _has_vector_rows(tensor: Tensor) -> bool:
 def _splits(device: bindings.Device, tiles: int, max_length: int) -> int:
     """Returns as many splits of the cache as run at once, while each has keys for all its warps."""
     fitting = device.multiprocessors * _RESIDENT_BLOCKS // tiles
-    return max(min(fitting, ceil_div(max_length, _BLOCK_KEYS), _MAX_SPLITS), 1)
+    return max(min(fitting, ceil_div(max_length, _SPLIT_KEYS), _MAX_SPLITS), 1)
 
 
 def _heads(tensor: Tensor) -> Any:

@@ -43,8 +43,9 @@ _TALLEST_SCREEN_TILE = {8: 192, 4: 256}
 # A smaller head's screen gains nothing past this many tokens.
 _LARGE_HEAD_BYTES, _SMALL_HEAD_TOKENS = 768 << 20, 32
 _MAX_SCREENED_K = 1 << 16  # past this the integer sums could overflow
-_EARLY_HEAD_STAGES = 1
-_EARLY_PROJECTION_STAGES = 2  # its stages are smaller
+# So many stages load while the norm runs. More would hold up the norm's own loads.
+_EARLY_STAGES = 1
+_EARLY_PROJECTION_STAGES = 2  # A narrow projection's stages are smaller.
 
 
 class Plan(NamedTuple):
@@ -58,7 +59,6 @@ class Plan(NamedTuple):
     k_tiles_per_stage: int
     early_stages: int
     paired: bool = False
-    fetches_ahead: bool = False
 
 
 class Prefetch(NamedTuple):
@@ -138,9 +138,7 @@ def wide_projection_plans(device: Device, heights: tuple[int, ...]) -> list[Plan
         if clusters := _resident_clusters(device, splits * pair):
             tile_rows = _lowest_tile_rows(heights, clusters * pair)
             blocks = ceil_div(_tiles(heights, tile_rows), pair) * pair
-            plans.append(
-                _wide_plan(device, tile_rows, blocks, splits, pair, _EARLY_PROJECTION_STAGES)
-            )
+            plans.append(_wide_plan(device, tile_rows, blocks, splits, pair))
     return plans
 
 
@@ -197,17 +195,17 @@ def _token_tile(tokens: int) -> int:
     return next(tile for tile in _TALLEST_TILE if tokens <= tile)
 
 
-def _pipeline(device: Device, token_tile: int, tile_rows: int) -> tuple[int, int]:
+def _pipeline(
+    device: Device, token_tile: int, tile_rows: int, fewest_stages: int = 3
+) -> tuple[int, int]:
     """Returns the stages and the K-tiles in each. Memory serves longer runs of a row faster."""
     k_tile_rows = ceil_div(tile_rows, _GROUP_ROWS) * _GROUP_ROWS + token_tile
     k_tiles = (device.shared_bytes - _SPARE_SHARED_BYTES) // (k_tile_rows * _K_TILE_BYTES)
-    k_tiles_per_stage = 4 if k_tiles >= 3 * 4 else 2
+    k_tiles_per_stage = 4 if k_tiles >= fewest_stages * 4 else 2
     return k_tiles // k_tiles_per_stage, k_tiles_per_stage
 
 
-def _wide_plan(
-    device: Device, tile_rows: int, blocks: int, splits: int, pair: int, early_stages: int
-) -> Plan:
+def _wide_plan(device: Device, tile_rows: int, blocks: int, splits: int, pair: int) -> Plan:
     """Multiplying a stage takes nearly as long as loading it, so two others must be in flight."""
     k_tile_rows = ceil_div(tile_rows, _SWIZZLE_ROWS) * _SWIZZLE_ROWS + MAX_TOKENS
     k_tiles = (device.shared_bytes - _SPARE_SHARED_BYTES) // (k_tile_rows * _K_TILE_BYTES)
@@ -219,9 +217,8 @@ def _wide_plan(
         splits,
         k_tiles // k_tiles_per_stage,
         k_tiles_per_stage,
-        early_stages,
+        _EARLY_STAGES,
         paired=pair == 2,
-        fetches_ahead=k_tiles_per_stage == 1,
     )
 
 
@@ -231,7 +228,7 @@ def _wide_head_plan(device: Device, rows: int) -> Plan:
     clusters = _resident_clusters(device, pair)
     tile_rows = _even_tile_rows(rows, clusters * pair, _TALLEST_TILE[MAX_TOKENS])
     blocks = min(clusters, ceil_div(rows, pair * tile_rows)) * pair
-    return _wide_plan(device, tile_rows, blocks, 1, pair, _EARLY_HEAD_STAGES)
+    return _wide_plan(device, tile_rows, blocks, 1, pair)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -240,7 +237,7 @@ def _head_plan(device: Device, tokens: int, rows: int) -> Plan:
     tile_rows = _even_tile_rows(rows, device.multiprocessors, _TALLEST_TILE[token_tile])
     blocks = min(device.multiprocessors, ceil_div(rows, tile_rows))
     pipeline = _pipeline(device, token_tile, tile_rows)
-    return Plan(token_tile, tile_rows, blocks, 1, *pipeline, _EARLY_HEAD_STAGES)
+    return Plan(token_tile, tile_rows, blocks, 1, *pipeline, _EARLY_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -251,7 +248,7 @@ def _screen_plan(device: Device, plane_rows: int, rows: int, bits: int) -> Plan:
     # The loop may pair its blocks.
     pairs = min(device.multiprocessors // 2, ceil_div(rows, 2 * tile_rows))
     pipeline = _pipeline(device, token_tile, tile_rows)
-    return Plan(token_tile, tile_rows, 2 * pairs, 1, *pipeline, _EARLY_HEAD_STAGES)
+    return Plan(token_tile, tile_rows, 2 * pairs, 1, *pipeline, _EARLY_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -269,9 +266,11 @@ def _projection_plan(device: Device, tokens: int, heights: tuple[int, ...], k: i
         if rows >= clusters * lowest_tile or k <= splits * _MIN_SPLIT_K:
             break
     tile_rows = _lowest_tile_rows(heights, clusters)
-    pipeline = _pipeline(device, token_tile, tile_rows)
-    early = _EARLY_PROJECTION_STAGES
-    return Plan(token_tile, tile_rows, _tiles(heights, tile_rows), splits, *pipeline, early)
+    # The fewest tokens multiply so quickly that two long stages keep memory busy.
+    fewest_stages = 2 if token_tile == min(_TALLEST_TILE) else 3
+    stages, k_tiles = _pipeline(device, token_tile, tile_rows, fewest_stages)
+    early = min(_EARLY_PROJECTION_STAGES, stages - 1)
+    return Plan(token_tile, tile_rows, _tiles(heights, tile_rows), splits, stages, k_tiles, early)
 
 
 @functools.lru_cache(maxsize=1024)

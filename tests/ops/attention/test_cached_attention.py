@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mtp_ops
-from mtp_ops.ops.attention.cached_attention import _BLOCK_KEYS
+from mtp_ops.ops.attention.cached_attention import _SPLIT_KEYS
 
 pytestmark = pytest.mark.kernels
 
@@ -105,7 +105,7 @@ def test_warps_that_take_several_chunks(device, lengths):
 @pytest.mark.parametrize("splits", [2, 4, 5, 8, 9, 16, 17])  # around each size of a merging group
 @pytest.mark.parametrize("size", [64, 128])
 def test_splits_are_merged(device, size, splits):
-    length = splits * _BLOCK_KEYS - 3
+    length = splits * _SPLIT_KEYS - 3
     check(device, oracle.Random(0, torch.bfloat16, "cpu"), [length, 20], 3, 1, 3, size)
 
 
