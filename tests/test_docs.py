@@ -116,11 +116,32 @@ def test_the_three_ways_to_screen(code):
     assert (config.draft_screen, config.verify_screen) == ("int4", "int8")
 
 
-@runs("decoder.stream(")
+@runs("in decoder.stream(")
 def test_generating_and_streaming_give_transformers_tokens(code, folder):
     decoder, steps, expected = load(folder), [], greedy(folder, "cpu", 64)
     assert run(code, decoder=decoder, prompts=PROMPTS, print=steps.append).result.tokens == expected
     assert [[t for new in each for t in new] for each in zip(*steps, strict=True)] == expected
+
+
+@runs("progress=True")
+def test_a_large_job_gives_transformers_tokens(code, folder, eager):
+    result = run(code, checkpoint=folder, prompts=PROMPTS).result
+    assert result.tokens == greedy(folder, "cpu", 32)
+
+
+@runs("cached_prompt_tokens")
+def test_a_second_turn_reuses_the_first(code):
+    names = run(code, decoder=load(checkpoint("llama")), prompts=PROMPTS)
+    assert names.result.stats.cached_prompt_tokens == 64
+
+
+@runs("first.close()")
+def test_two_streams_take_turns(code):
+    shown, expected = [], greedy(checkpoint("llama"), "cpu", 8)
+    run(code, decoder=load(checkpoint("llama")), prompts=PROMPTS, print=lambda *a: shown.extend(a))
+    [[first], second, [rest]] = shown
+    assert second == [text[:1] for text in expected[1:]]
+    assert first + rest == expected[0][: 1 + len(rest)]
 
 
 @runs("custom_generate=decoder")

@@ -140,11 +140,11 @@ class InputBuilder:
         draw, step = divmod(sequence.planned_steps - 1, _STEPS_PER_DRAW)
         key, numbers = self._draws.get(sequence.slot, (None, None))
         if numbers is None or key != (seed, draw):
-            entropy = np.random.SeedSequence(seed[0], spawn_key=(seed[1], draw))
-            shape = _STEPS_PER_DRAW, self._nodes
-            numbers = np.random.default_rng(entropy).random(shape, np.float32)
+            bits = np.random.PCG64(np.random.SeedSequence(seed[0], spawn_key=(seed[1],)))
+            bits.advance(draw * _STEPS_PER_DRAW * self._nodes // 2)  # A float takes half a word.
+            numbers = np.random.Generator(bits).random((_STEPS_PER_DRAW, self._nodes), np.float32)
             self._draws[sequence.slot] = (seed, draw), numbers
-        return numbers[step]
+        return numbers[-1 - step]
 
     def _buffer(self, name: object, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         buffer = self._buffers.get((name, shape))

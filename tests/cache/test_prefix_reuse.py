@@ -4,20 +4,12 @@ import peft
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, load, plain
-from eagles import eagle
-from engines import Script
+from engines import PROPOSERS, Script
 
 from mtp_ops import SpeculativeDecoder
 
 COUNT = 12
 LONG = PROMPTS[2] + PROMPTS[2][::-1]
-CONFIGS = {
-    "none": lambda: {"drafts": 0},
-    "chain": dict,
-    "vanilla": lambda: {"use_mtp_vanilla": True},
-    "eagle, two layers": lambda: {"speculative_model": eagle(1, layers=2)},
-    "eagle tree": lambda: {"speculative_model": eagle(3), "use_dynamic_tree": True},
-}
 
 
 def cached_tokens(decoder, fresh, prompts, count=COUNT):
@@ -30,10 +22,10 @@ def cached_tokens(decoder, fresh, prompts, count=COUNT):
 
 
 @pytest.mark.parametrize(
-    ("family", "proposer"), [*(("llama", name) for name in CONFIGS), ("deepseek_v3", "chain")]
+    ("family", "proposer"), [*(("llama", name) for name in PROPOSERS), ("deepseek_v3", "chain")]
 )
 def test_turns_system_prompts_and_samples(capturing, device, family, proposer):
-    config = CONFIGS[proposer]()
+    config = PROPOSERS[proposer]()
     decoder = capturing(checkpoint(family), **config)
     fresh = load(checkpoint(family), device, enable_prefix_caching=False, **config)
     cached, [reply] = cached_tokens(decoder, fresh, [LONG], 24)
@@ -46,7 +38,7 @@ def test_turns_system_prompts_and_samples(capturing, device, family, proposer):
 
 @pytest.mark.parametrize(("proposer", "lookahead"), [("none", 0), ("chain", 1), ("vanilla", 3)])
 def test_a_drafters_block_also_depends_on_the_tokens_after_it(proposer, lookahead):
-    config = CONFIGS[proposer]()
+    config = PROPOSERS[proposer]()
     decoder = load(checkpoint("llama"), **config)
     fresh = load(checkpoint("llama"), enable_prefix_caching=False, **config)
     decoder.generate([LONG], 1)

@@ -9,8 +9,7 @@ import threading
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, greedy, load
-from eagles import eagle
-from engines import buffers_of, runner_of, scheduler_of, set_capture
+from engines import PROPOSERS, buffers_of, runner_of, scheduler_of, set_capture
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -29,12 +28,6 @@ RELAXED = {
     "use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 40, "relaxed_delta": 0.5,
     "begin_thinking_phase_token": 9, "end_thinking_phase_token": 10,
 }  # fmt: skip
-PROPOSERS = {
-    "none": lambda: {"drafts": 0},
-    "chain": dict,
-    "vanilla": lambda: {"use_mtp_vanilla": True},
-    "eagle tree": lambda: {"speculative_model": eagle(3, 2), "use_dynamic_tree": True},
-}
 
 
 def record_plans(decoder):

@@ -2,10 +2,19 @@
 
 import torch
 from checkpoints import VOCABULARY
+from eagles import eagle
 
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 
 _MAX_PROMPTS = 16
+# What `checkpoints.load` takes for each way to draft. Preemption and prefix reuse test them all.
+PROPOSERS = {
+    "none": lambda: {"drafts": 0},
+    "chain": dict,
+    "vanilla": lambda: {"use_mtp_vanilla": True},
+    "eagle, two layers": lambda: {"speculative_model": eagle(1, layers=2)},
+    "eagle tree": lambda: {"speculative_model": eagle(3), "use_dynamic_tree": True},
+}
 
 
 def runner_of(decoder):
