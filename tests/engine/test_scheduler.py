@@ -42,19 +42,21 @@ class Device:
     def store(self, sequence, text, start, end):
         """Like a drafter's, an entry is written again once the tokens after it are known."""
         for position in range(max(start - self.lookahead, sequence.shared_tokens), end):
-            seen = tuple(text[: position + 1 + self.lookahead])
+            seen = tuple(text[: min(position + self.lookahead, end) + 1])
             self.write(sequence, position, (seen, self.weights))
 
     def check(self, sequence, text, end):
         for position in range(end):
             seen, weights = self.entries[sequence.blocks[position // BLOCK], position % BLOCK]
-            assert seen == tuple(text[: position + 1 + self.lookahead])
+            needed = min(position + self.lookahead, end) + 1
+            assert seen == tuple(text[: max(needed, len(seen))])
             assert weights == self.weights
 
     def run(self, plan):
         outputs = {}
         for chunk in plan.chunks:
             sequence, start, end = chunk
+            assert start < end
             text = list(sequence.request.tokens)
             if chunk.is_last and not sequence.resumes:
                 text.append(next_token(text, self.weights))
