@@ -239,6 +239,16 @@ def test_equal_prompts_are_prefilled_once(lookahead):
     assert len(next(plan.decodes for plan in driver.plans if plan.decodes)) == 4
 
 
+def test_a_block_is_not_shared_before_the_drafter_has_finished_it():
+    driver = Driver(config_of(chunk=8, lookahead=3), limit=100)
+    [request] = driver.add([1] * 30)
+    driver.queue()
+    driver.read()
+    assert (
+        len(driver.scheduler.pool.index.match(config_of(lookahead=3).keys_of(request.tokens))) == 1
+    )
+
+
 def test_a_long_prompt_goes_in_chunks_while_others_step():
     driver = Driver(config_of(chunk=8), limit=100)
     driver.add([1], count=30)
