@@ -4,54 +4,29 @@ It has no thread of its own. Whichever caller needs tokens runs the next iterati
 """
 
 import collections
-import dataclasses
 import itertools
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mtp_ops.cache.block_pool import BlockPool
 from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.engine.call import Call, Update
 from mtp_ops.engine.capacity import Capacity
 from mtp_ops.engine.model_runner import ModelRunner
-from mtp_ops.engine.outputs import StepTree
 from mtp_ops.engine.plan_output import PlanOutput
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.scheduler import Scheduler, SchedulerConfig
-from mtp_ops.engine.settings import EngineSettings
+from mtp_ops.engine.settings import EngineSettings, padded_entries
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.runtime import cuda_graphs, interrupts
 from mtp_ops.runtime.checksum import checksum
 from mtp_ops.runtime.turns import Turns
 from mtp_ops.spec_decode.models import DraftModule, Target
 from mtp_ops.spec_decode.proposers.choice import choose_proposer
-
-
-class Update(NamedTuple):
-    """What one step gave one request."""
-
-    request: Request
-    tokens: list[int]
-    accepted_drafts: int | None  # None for the first token, which comes from the prompt.
-    finished: bool
-    tree: StepTree | None
-
-
-@dataclasses.dataclass(eq=False)
-class Call:
-    """Is shared by the engine and one caller, which may be in different threads."""
-
-    requests: list[Request]
-    record_trees: bool = False
-    updates: collections.deque[Update] = dataclasses.field(default_factory=collections.deque)
-    errors: list[Exception] = dataclasses.field(default_factory=list)
-    dropped: bool = False  # The caller wants no more of it.
-
-    def has_news(self) -> bool:
-        return bool(self.updates or self.errors)
-
 
 # A call's id, and why it has failed.
 _Fault = tuple[int, str]
@@ -81,23 +56,25 @@ class Engine:
             max_prefill_tokens=min(prefill_tokens, target.max_prefill_tokens),
             block_size=BLOCK_SIZE,
             tokens_per_step=step_tokens,
-            lookahead_slots=max(config.num_nodes, step_tokens + proposer.lookahead_slots),
+            entries_per_step=max(config.num_nodes, step_tokens + proposer.lookahead_entries),
             lookahead_tokens=proposer.lookahead_tokens,
             prefix_caching=settings.enable_prefix_caching,
+            max_padded_entries=padded_entries(target.device) if target.pads_contexts else None,
         )
         self._capacity = Capacity(
             settings.max_cache_tokens, self._scheduling, self.runner.block_bytes, target.device
         )
         self.scheduler = Scheduler(self._scheduling, BlockPool(0, self._capacity.kept_blocks))
         self._weights, self._checksum = list(weights), ""
+        self._weights_checked = True  # No caller's code has run since the checksum was taken.
         self._addresses = [weight.data_ptr() for weight in weights]
 
         self._turns, self._call_ids = Turns(), itertools.count()
         self._arrivals: collections.deque[tuple[int, Call]] = collections.deque()
         self._calls: dict[int, Call] = {}
         self._in_flight: collections.deque[PlanOutput] = collections.deque()
-        self._suspects: set[int] = set()  # These calls fail if the work in hand does.
-        self._interrupted = self.closed = False
+        self._suspects: set[int] = set()  # These calls have a part in the work in hand.
+        self._has_ended_calls = self._interrupted = self.closed = False
 
     def check_fits(self, requests: Iterable[Request]) -> None:
         """Raises ValueError for a request that even the whole cache could not hold."""
@@ -121,10 +98,13 @@ class Engine:
         if self.runner.captures and [each.data_ptr() for each in self._weights] != self._addresses:
             raise RuntimeError("this stream cannot go on, because the model has since been moved")
 
-    def note_weights(self) -> None:
-        """If they have changed, the next call reuses nothing, even should they change back."""
-        if self._scheduling.prefix_caching and checksum(self._weights) != self._checksum:
-            self._checksum = ""
+    def note_pause(self) -> None:
+        """Tells that a stream's caller has had control, and so may have written the weights."""
+        self._weights_checked = not self._scheduling.prefix_caching
+
+    def note_end(self) -> None:
+        """Tells that all ranks have ended a call."""
+        self._has_ended_calls = True
 
     def close(self) -> None:
         """Frees the caches and graphs, and lets go of the model. Unfinished calls then raise."""
@@ -154,18 +134,21 @@ class Engine:
             try:
                 self._iterate()
             except Exception as error:
-                if self.cpu_group.size > 1:
+                unfinished = {key for key, call in self._calls.items() if not call.is_finished()}
+                if self.cpu_group.size > 1 or not unfinished:
                     raise
-                for call_id in self._suspects or list(self._calls):
-                    self._calls.pop(call_id).errors.append(error)
+                if isinstance(error, torch.OutOfMemoryError):
+                    traceback.clear_frames(error.__traceback__)  # They hold the activations.
+                # The youngest fails. If it was not the cause, the error comes again for the next.
+                self._calls.pop(max(self._suspects & unfinished or unfinished)).errors.append(error)
                 self._restart()
             self._interrupted = False
 
     def _iterate(self) -> None:
         """Queues work until the device is a plan ahead of the host, and reads the oldest output."""
         self._suspects = set()
-        # Ranks notice a dropped stream at different times, so they compare only when a call starts.
-        if self._arrivals or self.cpu_group.size == 1:
+        # Ranks notice a dropped stream at different times, so they compare only now and then.
+        if self._arrivals or self._has_ended_calls or self.cpu_group.size == 1:
             self._cancel_dropped_calls()
         if self._arrivals:
             self._admit_arrivals()
@@ -177,6 +160,7 @@ class Engine:
         self._read_output(faults)
 
     def _cancel_dropped_calls(self) -> None:
+        self._has_ended_calls = False
         wanted = [call_id for call_id, call in self._calls.items() if not call.dropped]
         by_any_rank = set().union(*self.cpu_group.exchange("comparing streams", wanted))
         for call_id in self._calls.keys() - by_any_rank:
@@ -189,19 +173,30 @@ class Engine:
             self._calls |= arrivals
         self._suspects = set(arrivals)
         self.runner.refresh_screens()
-        # A write through `.data` leaves no trace but in the values.
-        digest = checksum(self._weights) if self._scheduling.prefix_caching else ""
-        limit = self._capacity.limit(self.scheduler.pool.size)
-        changed, least = self.cpu_group.most("starting a call", digest != self._checksum, -limit)
-        if changed:
-            self.scheduler.forget_prefixes()
-        self._checksum, self.scheduler.pool.limit = digest, max(-least, self.scheduler.pool.size)
+        self._check_weights()
+        size = self.scheduler.pool.size
+        limits = self.cpu_group.exchange("starting a call", self._capacity.limit(size))
+        self.scheduler.pool.limit = max(min(limits), size)
         wanted = (call for call in arrivals.values() if self.cpu_group.size > 1 or not call.dropped)
         self.scheduler.add(request for call in wanted for request in call.requests)
 
+    def _check_weights(self) -> None:
+        """Takes a checksum, since a write through ``.data`` leaves no trace but in the values."""
+        if self._scheduling.prefix_caching:
+            self._weights_checked = True  # Another thread may undo this at any time from here on.
+            digest = checksum(self._weights)
+            if any(self.cpu_group.exchange("checking the weights", digest != self._checksum)):
+                self.scheduler.forget_prefixes()
+            self._checksum = digest
+
     def _queue_plan(self, faults: list[_Fault]) -> bool:
         """Returns whether any rank had work."""
-        plan = self.scheduler.plan()
+        # A checksum costs as much as a step, so a stream takes one only before a prefill.
+        if not self._weights_checked and any(
+            self.cpu_group.exchange("resuming a stream", self.scheduler.can_prefill())
+        ):
+            self._check_weights()
+        plan = self.scheduler.plan(self._weights_checked)
         limit = self.scheduler.pool.limit
         faults += [(r.call_id, self._capacity.outgrown(r, limit)) for r in plan.too_long]
         sequences = [chunk.sequence for chunk in plan.chunks] or plan.decodes
@@ -237,7 +232,7 @@ class Engine:
             for result, wanted in results:
                 request = result.sequence.request
                 call = self._calls[request.call_id]
-                drafts = len(result.tokens) - 1 if request.steps > 1 else None
+                drafts = len(result.tokens) - 1 if request.has_stepped else None
                 tree = result.tree if call.record_trees else None
                 call.updates.append(Update(request, wanted, drafts, request.finished, tree))
 

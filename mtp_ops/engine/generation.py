@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mtp_ops.engine import outputs
-from mtp_ops.engine.engine import Call, Engine, Update
+from mtp_ops.engine.call import Call, Update
+from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.outputs import GenerationResult, Statistics
 from mtp_ops.engine.request import Request
 
@@ -32,6 +33,7 @@ class Generation:
         self._drop = weakref.finalize(self, setattr, self._call, "dropped", True)
         self.unfinished = self._without_token = sum(not r.finished for r in requests)
         self._wanted, self._submitted, self._has_stepped, self._failed = True, False, False, False
+        self._paused = False  # The caller has had control since the last iteration.
         self._on_finished: Callable[[], object] | None = None
         stats = Statistics([0] * engine.config.max_draft_len)
         stats.prompt_tokens = sum(request.prompt_length for request in requests)
@@ -49,8 +51,11 @@ class Generation:
     def finish(self, on_finished: Callable[[], object] | None = None) -> GenerationResult:
         """Runs to the end, and calls ``on_finished`` each time that a request ends."""
         self._on_finished = on_finished
-        while self._next_news(pauses=False) is not None:
-            pass
+        try:
+            while self._next_news(pauses=False) is not None:
+                pass
+        finally:
+            self._end()
         return self.result
 
     def close(self) -> None:
@@ -81,12 +86,17 @@ class Generation:
 
     def _run(self, engine: Engine, pauses: bool) -> dict[int, list[int]] | None:
         """Ranks run the same iterations, so all go on for as long as any of them needs to."""
-        cpu_group, resumes = engine.cpu_group, pauses and self._submitted
-        if pauses and self._wanted and self.unfinished:
+        cpu_group, resumes = engine.cpu_group, self._paused
+        goes_on, self._paused = self._wanted and self.unfinished > 0, pauses
+        if goes_on and (pauses or resumes):
             with cpu_group.sharing_errors():
                 engine.check_usable()
-        if not any(cpu_group.exchange("taking a step", self._wanted and self.unfinished > 0)):
+        any_goes_on, any_resumes = cpu_group.most("taking a step", goes_on, resumes)
+        if not any_goes_on:
+            engine.note_end()
             return None
+        if any_resumes:
+            engine.note_pause()
         if not self._submitted:
             engine.submit(self._call)
             self._submitted = True
@@ -99,8 +109,6 @@ class Generation:
                 raise self._call.errors.pop(0)
             if not any(cpu_group.exchange("ending a step", self._needs_more(news))):
                 break
-        if resumes and news and not self.unfinished:
-            engine.note_weights()  # Its blocks are now cached, and the weights may have changed.
         return news
 
     def _needs_more(self, news: dict[int, list[int]]) -> bool:

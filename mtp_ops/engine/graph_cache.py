@@ -14,11 +14,13 @@ class GraphCache:
     def __init__(self, device: torch.device, alone: bool) -> None:
         self._device, self._alone = device, alone
         self.graphs: dict[tuple[Hashable, ...], cuda_graphs.Graph] = {}
-        self._uncapturable: set[Hashable] = set()
+        self._failed_kinds: set[Hashable] = set()
+        self._too_large: set[Hashable] = set()  # These keys ran out of memory.
         self._pool = cuda_graphs.Pool()
 
     def clear(self) -> None:
         self.graphs.clear()
+        self._too_large.clear()
         self._pool = cuda_graphs.Pool()
 
     def run(self, key: tuple[Hashable, ...], work: Callable[[], None]) -> None:
@@ -30,7 +32,7 @@ class GraphCache:
         if key in self.graphs:
             with stream_graphs.lock:
                 return self.graphs[key].replay()
-        if self._uncapturable & {key, kind}:
+        if kind in self._failed_kinds or key in self._too_large:
             return work()
         # New kernels are tuned in this run, whose waits would spoil another thread's capture. Ranks
         # go without the lock, under which they could wait for each other for ever.
@@ -42,9 +44,11 @@ class GraphCache:
             if not self._alone:
                 raise  # Ranks must capture alike.
             if not self.graphs:
-                self.clear()  # This frees what the attempt took.
-            # Any other fault would recur at each shape.
-            self._uncapturable.add(key if isinstance(error, torch.OutOfMemoryError) else kind)
+                self._pool = cuda_graphs.Pool()  # This frees what the attempt took.
+            if isinstance(error, torch.OutOfMemoryError):
+                self._too_large.add(key)
+            else:
+                self._failed_kinds.add(kind)  # Any other fault would recur at each shape.
             cause = cuda_graphs.cause_of(error)
             caller.warn(
                 f"A {kind} will run without CUDA graphs, because its capture failed: {cause}"

@@ -37,6 +37,11 @@ class Request:
         self.steps = 0  # Those that have given it tokens, with its prefill as the first.
         self.finished = self.max_new_tokens == 0
 
+    @property
+    def has_stepped(self) -> bool:
+        """Whether it has any token beyond the one that its prefill gave."""
+        return self.steps > 1
+
     def wanted_of(self, tokens: list[int]) -> list[int]:
         """Cuts a step's tokens after the first stop id, and at the request's limit."""
         tokens = tokens[: self.max_length - len(self.tokens)]

@@ -20,6 +20,8 @@ from mtp_ops.runtime.sizes import ceil_div
 _FIRST_NEW_TOKENS = 256
 # A prefill reads all weights, so a call that is under way waits for this share of the slots.
 _REFILL_SHARE = 1 / 16
+# Past `max_padded_entries`, a step may gather so many times the entries that are held.
+_PADDING_FACTOR = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +30,14 @@ class SchedulerConfig:
     max_prefill_tokens: int  # in one plan
     block_size: int
     tokens_per_step: int  # A step adds at most so many tokens to a request.
-    lookahead_slots: int  # A step writes at most so many entries, from the newest token's on.
+    entries_per_step: int  # A step writes at most so many entries, from the newest token's on.
     lookahead_tokens: int  # A cache entry depends on so many later tokens.
     prefix_caching: bool
+    max_padded_entries: int | None = None  # Set if a step pads each context to the longest.
 
     def blocks_for(self, length: int) -> int:
         """Returns the blocks that a step needs after so many cached tokens."""
-        return ceil_div(length + self.lookahead_slots, self.block_size)
+        return ceil_div(length + self.entries_per_step, self.block_size)
 
     def keys_of(self, tokens: list[int]) -> list[bytes]:
         if not self.prefix_caching:
@@ -51,12 +54,12 @@ class Sequence:
         self.resumes = request.steps > 0
         self.prefill_length = len(request.tokens) - self.resumes
         self.prefilled = 0  # This counts the tokens in plans, whether or not they have run.
-        self.planned_steps = request.steps
+        self.planned_steps = request.steps  # As there, the prefill counts as the first.
         self.slot = -1
         self.blocks: list[int] = []
         self.shared_tokens = 0  # They lie in blocks that it found in the cache.
         self.published = 0  # So many of its blocks have been offered to the prefix index.
-        self.may_publish = True
+        self.may_publish = self.may_publish_reply = True
 
     @functools.cached_property
     def keys(self) -> list[bytes]:
@@ -75,6 +78,7 @@ class Sequence:
         request, config = self.request, self._config
         unread = (self.planned_steps - request.steps) * config.tokens_per_step
         length = max(len(request.tokens) - 1 + unread, self.prefill_length) + later_tokens
+        # Its last step reads the last token but one, after all tokens before that.
         return config.blocks_for(min(length, request.max_length - 2))
 
 
@@ -134,17 +138,27 @@ class Scheduler:
     def is_running(self, sequence: Sequence) -> bool:
         return self.running.get(sequence.slot) is sequence
 
-    def plan(self) -> Plan:
+    def can_prefill(self) -> bool:
+        """Whether the next plan would go on with a prompt, or admit or refuse one."""
+        return bool(self._prefilling()) or any(
+            not self.running or self._fits(first, self._match(first))
+            for first in self._next_in_line()[:1]
+        )
+
+    def plan(self, weights_checked: bool = True) -> Plan:
+        """Unless the weights are known to be the cache's, nothing is reused or left for reuse."""
         plan = Plan()
         if not self._make_room_for_steps(plan):
             return plan
         ready = [sequence for sequence in self.running.values() if sequence.can_step]
-        prefilling_calls = self._plan_prefill(plan)
+        prefilling_calls = self._plan_prefill(plan) if weights_checked else set()
         # A call's first requests wait for the rest of its prompts, and then all step together.
-        held = prefilling_calls - {s.request.call_id for s in ready if s.planned_steps > 1}
-        plan.decodes = [sequence for sequence in ready if sequence.request.call_id not in held]
+        stepping_calls = {s.request.call_id for s in ready if s.planned_steps > 1}
+        starting_calls = prefilling_calls - stepping_calls
+        plan.decodes = [s for s in ready if s.request.call_id not in starting_calls]
         for sequence in plan.decodes:
             sequence.planned_steps += 1
+            sequence.may_publish_reply &= weights_checked
         self._unread_plans += plan.has_work
         return plan
 
@@ -181,8 +195,7 @@ class Scheduler:
     def _plan_prefill(self, plan: Plan) -> set[int]:
         """Goes on with running prompts, and then admits others. Returns the calls concerned."""
         room, calls = self.config.max_prefill_tokens, set()
-        prefilling = [s for s in self.running.values() if s.prefilled < s.prefill_length]
-        for sequence in [*prefilling, *self._next_in_line()]:
+        for sequence in [*self._prefilling(), *self._next_in_line()]:
             if not room:
                 break
             if not self.is_running(sequence):
@@ -190,14 +203,20 @@ class Scheduler:
                 if self._awaits_another(sequence, len(shared)):
                     calls.add(sequence.request.call_id)
                     continue
-                if not self._admit(sequence, shared, plan):
+                if not self._fits(sequence, shared):
+                    if not self.running:
+                        plan.too_long.append(sequence.request)
                     break
+                self._admit(sequence, shared)
             end = min(sequence.prefilled + room, sequence.prefill_length)
             plan.chunks.append(chunk := Chunk(sequence, sequence.prefilled, end))
             sequence.prefilled, room = end, room - (end - chunk.start)
             sequence.planned_steps += chunk.is_last and not sequence.resumes
             calls.add(sequence.request.call_id)
         return calls
+
+    def _prefilling(self) -> list[Sequence]:
+        return [s for s in self.running.values() if s.prefilled < s.prefill_length]
 
     def _next_in_line(self) -> list[Sequence]:
         """Returns one for each free slot. Calls take turns, so a large one starves no other."""
@@ -227,13 +246,20 @@ class Scheduler:
             for other in self.running.values()
         )  # fmt: skip
 
-    def _admit(self, sequence: Sequence, shared: list[int], plan: Plan) -> bool:
-        request, missing = sequence.request, sequence.blocks_needed() - len(shared)
+    def _fits(self, sequence: Sequence, shared: list[int]) -> bool:
+        config, blocks = self.config, sequence.blocks_needed()
+        missing = blocks - len(shared)
+        if config.max_padded_entries and self.running:
+            longest = max(blocks, *(len(other.blocks) for other in self.running.values()))
+            allowed = _PADDING_FACTOR * (self.pool.held + missing) * config.block_size
+            padded = (len(self.running) + 1) * longest * config.block_size
+            if padded > max(allowed, config.max_padded_entries):
+                return False
         # With no block to spare for each running request, a preemption would follow at once.
-        if not self.pool.has_room(missing + len(self.running), shared):
-            if not self.running:
-                plan.too_long.append(request)
-            return False
+        return self.pool.has_room(missing + len(self.running), shared)
+
+    def _admit(self, sequence: Sequence, shared: list[int]) -> None:
+        request, missing = sequence.request, sequence.blocks_needed() - len(shared)
         queue = self.waiting[request.call_id]
         queue.remove(sequence)
         if not queue:
@@ -245,7 +271,6 @@ class Scheduler:
         self.running[sequence.slot] = sequence
         if not sequence.resumes:
             request.cached_prompt_tokens = sequence.shared_tokens
-        return True
 
     def _reserve_for(self, sequences: list[Sequence]) -> None:
         """Grows the pool once for a whole batch, in which equal blocks count once."""
@@ -265,7 +290,7 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence) -> None:
         """Leaves the sequence's whole text in the prefix index, for when it goes on."""
-        if sequence.prefilled == sequence.prefill_length:
+        if sequence.may_publish_reply and sequence.prefilled == sequence.prefill_length:
             self._publish(sequence, self.config.keys_of(sequence.request.tokens[:-1]))
         self._remove(sequence)
 

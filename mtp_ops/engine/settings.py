@@ -11,6 +11,12 @@ _DEFAULT_BATCH_SIZES = range(8, 257)
 # By device type. Past so many tokens, a larger step or prefill is no faster for each of them.
 _STEP_TOKENS = {"cuda": 1024, "cpu": 256}
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}
+_PADDED_ENTRIES = {"cuda": 1 << 18, "cpu": 1 << 16}
+
+
+def padded_entries(device: torch.device) -> int:
+    """Returns how many cache entries a layer may always gather for a step."""
+    return _PADDED_ENTRIES.get(device.type, _PADDED_ENTRIES["cpu"])
 
 
 @dataclasses.dataclass(frozen=True)

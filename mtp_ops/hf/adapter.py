@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from mtp_ops.hf.alterations import first_alteration, has_alterations
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.families import family_of
+from mtp_ops.hf.families import attention_of, family_of
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
 from mtp_ops.hf.sharding import Sharding, picks_from_keys
+from mtp_ops.ops.attention.cached_attention import has_kernel
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
 from mtp_ops.spec_decode.models import DraftModule, Target
@@ -59,6 +60,15 @@ def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
         return "batched_mm", {"max_prefill_tokens": max(_MAX_COPIED_PACK_BYTES // token_bytes, 1)}
     reason = "experts wait for the device, except in bfloat16 on Hopper or Blackwell"
     return "grouped_mm", {"why_not_captured": reason}
+
+
+def _pads_contexts(model: PreTrainedModel, layers: Sequence[nn.Module]) -> bool:
+    if family_of(model.config).latent_attention or any(map(has_alterations, layers)):
+        return True
+    # On the CPU, the attention op groups the requests by length.
+    return model.device.type != "cpu" and not has_kernel(
+        model.dtype, attention_of(layers[0]).head_dim
+    )
 
 
 def _matrices(head: nn.Module) -> list[Tensor]:
@@ -112,6 +122,7 @@ def adapt(
         hidden_size=config.hidden_size,
         dtype=model.dtype,
         device=model.device,
+        pads_contexts=_pads_contexts(model, parts.layers),
         cpu_group=cpu_group_of(sharding.group),
         **limits,
     )

@@ -1,7 +1,8 @@
 """``model.generate(..., custom_generate=decoder)``: transformers' settings in, its results out."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -175,10 +176,12 @@ def _dropped_arguments() -> dict[str, Any]:
     return {name: variables.get(name) for name in ("streamer", "assistant_model")}
 
 
-def _columns(generation: Generation, stop_ids: list[int], padding: int) -> Iterator[list[int]]:
-    """A token of every row at a time, as soon as the slowest row has it."""
-    rows, column = generation.result.tokens, 0
-    for _ in generation:
+def _columns(
+    steps: Iterable[object], rows: list[list[int]], stop_ids: list[int], padding: int
+) -> Iterator[list[int]]:
+    """Yields a token of every row at a time, as soon as the steps have given it to the slowest."""
+    column = 0
+    for _ in steps:
         going = [len(row) for row in rows if not row or row[-1] not in stop_ids]
         while column < (min(going) if going else max(map(len, rows))):
             yield [row[column] if column < len(row) else padding for row in rows]
@@ -219,15 +222,16 @@ def run(
             sampling=SamplingArguments(seed=seed, **sampling),
         )
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
-        columns = _columns(generation, stop_ids, padding)
-        if others:
-            columns = _until_stopped(columns, input_ids, others, stop_ids, padding)
-        kept = []
-        for column in columns:
-            kept.append(column)
-            if streamer is not None:
-                streamer.put(torch.tensor(column, device="cpu"))
-        generation.close()
+        with contextlib.closing(generation):
+            steps = generation if others or streamer is not None else [generation.finish()]
+            columns = _columns(steps, generation.result.tokens, stop_ids, padding)
+            if others:
+                columns = _until_stopped(columns, input_ids, others, stop_ids, padding)
+            kept = []
+            for column in columns:
+                kept.append(column)
+                if streamer is not None:
+                    streamer.put(torch.tensor(column, device="cpu"))
     finally:
         if streamer is not None:
             streamer.end()  # after an error too, or a reader in another thread would wait for ever

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Fingerprint:
-    """Of the config, the parts, their hooks and settings, and of where weights lie.
+    """Covers the config, the parts with their classes, hooks and settings, and where weights lie.
 
     Left out are the weights' values, which copies and graphs read in place, and the model's own
     attributes: ``generate`` sets some, and only the model's parts are called.
@@ -18,25 +18,31 @@ class Fingerprint:
         self._model, self._settings = model, _settings_of(model)
         # Live views, so that a check, which every call makes, need not walk the modules.
         self._views: list[Iterable[object]] = [model._modules.values()]
+        self._modules: list[nn.Module] = []
         for root in (*model.children(), *others):
             for module in root.modules():
+                self._modules.append(module)
                 values = vars(module).values()
                 self._views.append(values)
                 self._views += [value.values() for value in values if isinstance(value, dict)]
                 self._views += [value for value in values if isinstance(value, list)]
         # Held, so that a new object cannot take the identity of an old one.
-        self._objects = list(itertools.chain(*self._views))
+        self._objects = self._current_objects()
         self.tensors = list({id(t): t for t in self._objects if isinstance(t, Tensor)}.values())
         self._places = self._current_places()
 
     def still_holds(self) -> bool:
-        objects = list(itertools.chain(*self._views))
+        objects = self._current_objects()
         return (
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
             and self._current_places() == self._places
             and _settings_of(self._model) == self._settings
         )
+
+    def _current_objects(self) -> list[object]:
+        classes = [type(module) for module in self._modules]
+        return [*itertools.chain(*self._views), *classes, *(each.forward for each in classes)]
 
     def _current_places(self) -> list[object]:
         return [(tensor.data_ptr(), tensor.dtype) for tensor in self.tensors]

@@ -3,6 +3,7 @@
 In each sequence the queries are the last of the keys' tokens.
 """
 
+import contextlib
 import threading
 
 import torch
@@ -33,7 +34,10 @@ def with_sdpa(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tens
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
     mask, shares_heads = causal_lower_right(len(query), len(keys)), keys.shape[1] < query.shape[1]
     query, keys, values = _as_batch(query, keys, values)
-    with _CHOOSING_KERNELS, sdpa_kernel(_SDPA_KERNELS):
+    with contextlib.ExitStack() as stack:
+        if query.is_cuda:
+            stack.enter_context(_CHOOSING_KERNELS)
+            stack.enter_context(sdpa_kernel(_SDPA_KERNELS))
         result = F.scaled_dot_product_attention(
             query, keys, values, mask, scale=scale, enable_gqa=shares_heads
         )

@@ -4,6 +4,7 @@ It is an opaque op, so that a layer compiles once for all lengths. It runs betwe
 captured prefill, since its launches depend on the lengths.
 """
 
+import bisect
 import contextlib
 import contextvars
 import dataclasses
@@ -16,6 +17,9 @@ from torch import Tensor
 
 from mtp_ops.layers import causal_attention
 from mtp_ops.runtime import cuda_graphs
+
+# Prompts that share a prefix each gather their own copy of it, so they go in groups of this size.
+_GROUP_BYTES = 1 << 27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,23 @@ class PackedPrompts:
             map(slice, bounds, bounds[1:]) for bounds in (self.query_bounds, self.key_bounds)
         )
         return list(zip(queries, keys, strict=True))
+
+    def groups(self, max_keys: int) -> Iterator[tuple[slice, "PackedPrompts"]]:
+        """Yields the rows and the bounds of runs of chunks. Only a lone chunk has more keys."""
+        first, queries, keys = 0, self.query_bounds, self.key_bounds
+        while first < len(keys) - 1:
+            end = max(bisect.bisect_right(keys, keys[first] + max_keys) - 1, first + 1)
+            own = slice(first, end + 1)
+            yield (
+                slice(queries[first], queries[end]),
+                PackedPrompts(
+                    [bound - queries[first] for bound in queries[own]],
+                    [bound - keys[first] for bound in keys[own]],
+                    self.device_bounds[:, own] - self.device_bounds[:, first, None],
+                    self.key_entries[keys[first] : keys[end]],
+                ),
+            )
+            first = end
 
     def visible_entries(self, tokens: int) -> tuple[Tensor, Tensor]:
         """Returns all keys' entries ``[1, L]``, and the mask ``[1, tokens, L]``."""
@@ -91,7 +112,25 @@ def _attend_into(
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scale: float) -> Tensor:
-    prompts, query = current_prompts(), query[0]
+    prompts = current_prompts()
+    key_values = (keys.numel() + values.numel()) // len(keys) if up is None else 2 * len(up)
+    max_keys = _GROUP_BYTES // (key_values * query.element_size())
+    if prompts.key_bounds[-1] <= max_keys or len(prompts.key_bounds) == 2:
+        return _attend_group(query[0], keys, values, up, scale, prompts).contiguous()[None]
+    result = _empty_result(query, keys, values, up, scale)
+    for rows, group in prompts.groups(max_keys):
+        result[0, rows] = _attend_group(query[0, rows], keys, values, up, scale, group)
+    return result
+
+
+def _attend_group(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    up: Tensor | None,
+    scale: float,
+    prompts: PackedPrompts,
+) -> Tensor:
     # torch's kernels take no block table of our block size, so the entries are gathered.
     keys, values = (cache.index_select(0, prompts.key_entries) for cache in (keys, values))
     if up is not None:
@@ -113,12 +152,12 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scal
         bounds = prompts.device_bounds[:, len(alone) :]
         result = causal_attention.with_flash(query, keys, values, bounds, *longest, scale=scale)
     elif spans[0][0] == slice(0, len(query)):
-        return one(query, keys, values, scale).contiguous()[None]
+        return one(query, keys, values, scale)
     else:
         result = query.new_empty(*query.shape[:2], values.shape[-1])
     for queries, seen in alone:
         result[queries] = one(query[queries], keys[seen], values[seen], scale)
-    return result.contiguous()[None]
+    return result
 
 
 def _expand_latents(

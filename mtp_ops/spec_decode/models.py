@@ -50,6 +50,7 @@ class Target:
     device: torch.device
     why_not_captured: str | None = None
     max_prefill_tokens: int = sys.maxsize  # It has no memory for more in one forward pass.
+    pads_contexts: bool = False  # A step copies each request's cache, padded to the longest.
     cpu_group: CpuGroup = ALONE  # These ranks have collectives with each other.
 
 

@@ -110,21 +110,43 @@ def test_nothing_outlives_a_change_of_adapter():
         assert [cached_tokens(decoder, fresh, [LONG])[0] for _ in range(2)] == [0, 32]
 
 
-@pytest.mark.parametrize("ending", ["finishes", "is closed", "goes on"])
-def test_a_stream_leaves_nothing_that_it_computed_under_other_weights(ending):
-    decoder = load(checkpoint("llama"))
-    fresh, stream = twin_without_reuse(decoder), decoder.stream([LONG], 40)
+@pytest.mark.parametrize("items", [6, 25, 100])
+def test_a_stream_leaves_nothing_that_it_computed_under_other_weights(capturing, items):
+    """The weights are back before it ends. Its second prompt starts in between."""
+    decoder = capturing(checkpoint("llama"), max_batch_size=2)
+    prompts = [LONG, [1], LONG[::-1][1:]]
+    fresh, stream = twin_without_reuse(decoder), decoder.stream(prompts, [40, 3, 40])
     next(stream)
     WRITES["through .data"](decoder)
-    for _ in range(40 if ending == "finishes" else 25):
+    for item in range(items):
         next(stream, None)
-    if ending == "goes on":
-        decoder.generate([[1]], 1)
-        stream.finish()
-    else:
-        stream.close()
-        WRITES["through .data"](decoder)
-    assert cached_tokens(decoder, fresh, [LONG + stream.result.tokens[0]])[0] <= 32
+        if item == min(items - 1, 30):
+            WRITES["through .data"](decoder)
+    stream.close()
+    for prompt, reply in zip(prompts, stream.result.tokens, strict=True):
+        cached_tokens(decoder, fresh, [prompt + reply + [5]])
+
+
+def test_a_prompt_that_waits_in_a_stream_reuses_nothing_from_before_a_write():
+    decoder = load(checkpoint("llama"), max_batch_size=1)
+    decoder.generate([LONG], 1)
+    stream = decoder.stream([[1], LONG], [3, COUNT])
+    next(stream)
+    WRITES["through .data"](decoder)
+    assert stream.finish().tokens[1] == plain(decoder.model, LONG, COUNT)
+
+
+def test_a_streams_prompts_are_reused(capturing):
+    decoder, prompts = capturing(checkpoint("llama"), max_batch_size=1), [LONG, LONG[3:]]
+    list(decoder.stream(prompts, 5))
+    assert cached_tokens(decoder, twin_without_reuse(decoder), prompts)[0] == 64
+
+
+def test_nothing_outlives_a_forward_that_is_replaced_on_its_class(monkeypatch):
+    decoder = load(checkpoint("llama"))
+    decoder.generate([LONG], 1)
+    monkeypatch.setattr(type(decoder.model.model.layers[0].mlp), "forward", lambda _, x: -x)
+    assert decoder.generate([LONG], COUNT).tokens == [plain(decoder.model, LONG, COUNT)]
 
 
 def test_a_model_with_a_hook_reuses_nothing():

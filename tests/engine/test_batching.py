@@ -5,10 +5,11 @@ import functools
 import gc
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
-from checkpoints import PROMPTS, checkpoint, greedy, load
+from checkpoints import PROMPTS, checkpoint, greedy, load, plain
 from engines import PROPOSERS, buffers_of, runner_of, scheduler_of, set_capture
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -21,6 +22,7 @@ from hypothesis.stateful import (
 )
 
 from mtp_ops.engine import capacity
+from mtp_ops.engine import settings as engine_settings
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 
 COUNT = 14
@@ -166,6 +168,43 @@ def test_one_calls_overflow_spares_the_others():
     assert stream.finish().tokens == expected[:1]
 
 
+def test_only_the_youngest_call_fails_when_a_step_runs_out_of_memory():
+    decoder, expected = load(checkpoint("llama")), greedy(checkpoint("llama"), "cpu", COUNT)
+    model = runner_of(decoder).model
+    step = model.step
+
+    def scarce_step(run, batch, sampler):
+        if len(batch.slots) > 2:
+            raise torch.OutOfMemoryError("simulated")
+        step(run, batch, sampler)
+
+    model.step, stream = scarce_step, decoder.stream(PROMPTS[:1], COUNT)
+    next(stream)
+    with pytest.raises(torch.OutOfMemoryError):
+        decoder.generate(PROMPTS, COUNT)
+    assert stream.finish().tokens == expected[:1]
+
+
+def test_a_streamers_error_ends_its_requests():
+    decoder = load(checkpoint("llama"), max_batch_size=1)
+    streamer = mock.Mock(**{"put.side_effect": [None, None, KeyboardInterrupt]})
+    with pytest.raises(KeyboardInterrupt) as _holds_the_frames:
+        plain(decoder.model, PROMPTS[0], 500, custom_generate=decoder, streamer=streamer)
+    plans = record_plans(decoder)
+    decoder.generate(PROMPTS[:1], 2)
+    assert len(plans) < 5
+
+
+def test_latent_attention_does_not_pad_many_short_requests_to_a_long_one(monkeypatch):
+    monkeypatch.setitem(engine_settings._PADDED_ENTRIES, "cpu", 1024)
+    decoder = load(checkpoint("deepseek_v3"), chunk=2048)
+    plans, prompts = record_plans(decoder), [[5] * 300, *([token] for token in range(1, 41))]
+    tokens = decoder.generate(prompts, 3).tokens
+    assert tokens[::20] == [plain(decoder.model, prompt, 3) for prompt in prompts[::20]]
+    batches = [[sequence.request.index for sequence in plan.decodes] for plan in plans]
+    assert max(len(batch) for batch in batches if 0 in batch) <= 5 < max(map(len, batches))
+
+
 def test_a_stream_raises_once_its_model_has_moved(capturing):
     decoder = capturing(checkpoint("llama"))
     stream = decoder.stream(PROMPTS, COUNT)
@@ -191,8 +230,9 @@ def test_transformers_gets_whole_columns_from_a_batch_that_waits():
     decoder = load(checkpoint("llama"), max_batch_size=1)
     ids = torch.tensor([PROMPTS[2][:5], PROMPTS[0], PROMPTS[2][5:10]])
     inputs = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 6}
-    ours = decoder.model.generate(ids, **inputs, custom_generate=decoder)
-    assert torch.equal(ours, decoder.model.generate(ids, **inputs))
+    for streamer in (None, mock.Mock()):
+        ours = decoder.model.generate(ids, **inputs, custom_generate=decoder, streamer=streamer)
+        assert torch.equal(ours, decoder.model.generate(ids, **inputs))
 
 
 @pytest.mark.parametrize(

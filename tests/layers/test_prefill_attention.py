@@ -56,6 +56,24 @@ def test_unequal_chunks(device, chunks, padding, dtype):
     run(chunks, device, dtype, padding)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_chunks_gather_a_bounded_number_of_keys_at_a_time(monkeypatch, device, dtype):
+    key_bytes, sizes, attend = (
+        2 * KV_HEADS * SIZE * dtype.itemsize,
+        [],
+        prefill_attention._attend_group,
+    )
+
+    def note_size(*args):
+        sizes.append(len(args[-1].key_entries))
+        return attend(*args)
+
+    monkeypatch.setattr(prefill_attention, "_GROUP_BYTES", 100 * key_bytes)
+    monkeypatch.setattr(prefill_attention, "_attend_group", note_size)
+    run([(9, 150), (3, 50), (1, 50), (2, 60), (5, 30), (1, 11)], device, dtype, padding=3)
+    assert sizes == [150, 100, 90, 11]
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     "chunks", [[(4096, 4096)], [(2100, 2100 + 7200)], [(4500, 4600), (300, 300), (1, 90)]]

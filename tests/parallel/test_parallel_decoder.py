@@ -10,7 +10,7 @@ import torch
 import transformers
 from checkpoints import PROMPTS, checkpoint, edited, load, plain
 from eagles import eagle
-from engines import Script, graphs_of, set_capture
+from engines import Script, graphs_of, scheduler_of, set_capture
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import compile_passes
@@ -173,8 +173,8 @@ def _compiled(mesh, folder, settings, captured=False):
         stream = decoder.stream(prompts, COUNT)
         next(stream)
         messages = ranks.traffic(next, stream)[1]
-        sent = messages[2:-2]
-        assert messages[:2] == messages[-2:] == [("all_gather", 128)] * 2  # between the hosts
+        before, sent, after = messages[:3], messages[3:-2], messages[-2:]
+        assert before + after == [("all_gather", 128)] * 5  # between the hosts
         if "enable_attention_dp" in settings:
             hidden, keys = 3 * 64 * 4, mesh.size() * 3 * 8
             assert sent[2:] == [("all_gather", hidden), ("all_to_all", keys)] * 3
@@ -226,6 +226,24 @@ def _through_transformers(mesh, folder):
 
 def test_a_rank_that_stops_early_still_serves_the_others():
     ranks.run(2, _through_transformers, checkpoint("llama"))
+
+
+def _two_streams(mesh, folder):
+    for settings, prompts in [({}, PROMPTS), (SHARED_HEAD, PROMPTS[mesh.get_local_rank() :])]:
+        config = SpeculativeConfig(**settings)
+        decoder = SpeculativeDecoder.from_pretrained(
+            folder, config, compile=False, device_mesh=mesh, max_cache_tokens=200
+        )
+        closed, kept = decoder.stream(prompts[:1], 170), decoder.stream(prompts, 70)
+        next(closed), next(kept), next(closed)
+        closed.close()
+        list(kept)
+        assert kept.result.tokens == load(folder).generate(prompts, 70).tokens
+        assert not scheduler_of(decoder).pool.held
+
+
+def test_streams_share_a_small_cache_and_a_closed_one_leaves_it():
+    ranks.run(2, _two_streams, checkpoint("llama"))
 
 
 def _changed_head(mesh, folder):

@@ -108,6 +108,11 @@ def _has_vector_rows(tensor: Tensor) -> bool:
     return inner == 1 and all(offset % _VECTOR_BYTES == 0 for offset in offsets)
 
 
+def has_kernel(dtype: torch.dtype, head_size: int) -> bool:
+    """Without one, a GPU gathers the visible entries and runs the reference."""
+    return dtype.itemsize == 2 and head_size in _HEAD_SIZES
+
+
 def _splits(device: bindings.Device, tiles: int, max_length: int) -> int:
     """Returns as many splits of the cache as run at once, while each has keys for all its warps."""
     fitting = device.multiprocessors * _RESIDENT_BLOCKS // tiles
@@ -218,8 +223,7 @@ class _CachedAttention(registry.Op):
         query, block_size = self.query, self.block_size
         is_whole_chunks = block_size >= _CHUNK_KEYS and block_size.bit_count() == 1
         return (
-            query.element_size() == 2
-            and query.shape[3] in _HEAD_SIZES
+            has_kernel(query.dtype, query.shape[3])
             and (self.block_table is None or is_whole_chunks)
             and len(self.keys) <= checks.MAX_SIZE
             and _has_vector_rows(self.keys)

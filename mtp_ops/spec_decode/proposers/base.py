@@ -44,7 +44,7 @@ class Proposer:
         self.cache = ModelCache(specs, target.dtype, target.device)
         self.aux_layers = modules[0].aux_layers if modules else ()
         # Drafting writes at most so many entries, from that of the newest token on.
-        self.lookahead_slots = depth
+        self.lookahead_entries = depth
 
     def prefill(
         self,

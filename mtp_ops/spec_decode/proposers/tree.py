@@ -18,7 +18,7 @@ from mtp_ops.spec_decode.proposers.tree_shapes import Frontier, TreeShape
 class TreeProposer(ChainProposer):
     def __init__(self, target: Target, module: DraftModule, depth: int, shape: TreeShape) -> None:
         super().__init__(target, module, depth)
-        self.shape, self.lookahead_slots = shape, shape.cached_nodes
+        self.shape, self.lookahead_entries = shape, shape.cached_nodes
 
     def _draft(self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata) -> Drafts:
         module, roots = self.module, metadata.positions

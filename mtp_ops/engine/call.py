@@ -1,0 +1,35 @@
+"""What passes between the engine and one call of ``generate`` or ``stream``."""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+from mtp_ops.engine.outputs import StepTree
+from mtp_ops.engine.request import Request
+
+
+class Update(NamedTuple):
+    """What one step gave one request."""
+
+    request: Request
+    tokens: list[int]
+    accepted_drafts: int | None  # None for the first token, which comes from the prompt.
+    finished: bool
+    tree: StepTree | None
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """Is shared by the engine and one caller, which may be in different threads."""
+
+    requests: list[Request]
+    record_trees: bool = False
+    updates: collections.deque[Update] = dataclasses.field(default_factory=collections.deque)
+    errors: list[Exception] = dataclasses.field(default_factory=list)
+    dropped: bool = False  # The caller wants no more of it.
+
+    def has_news(self) -> bool:
+        return bool(self.updates or self.errors)
+
+    def is_finished(self) -> bool:
+        return all(request.finished for request in self.requests)
