@@ -34,7 +34,9 @@ def run_snippet(model, inputs):
     names = {"torch": torch, "model": model, "inputs": inputs}
     with compile_passes.record() as report:
         exec(compile(SNIPPET, "README.md", "exec"), names)
-    assert report.pieces == 2, report
+    # On a GPU each layer's cache starts with a copy from the host, which splits the prompt's graph.
+    splits = model.config.num_hidden_layers if model.device.type == "cuda" else 0
+    assert report.pieces == 2 + splits, report
     assert (report.captures > 0) == (model.device.type == "cuda"), report
     return names["sequences"], report
 

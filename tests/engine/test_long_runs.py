@@ -14,6 +14,7 @@ from engines import buffers_of, runner_of, scheduler_of
 from mtp_ops.runtime import cuda_graphs
 
 STEPS = 20_000
+IDS = range(1, VOCABULARY)  # A run of 0 would be refused as padding.
 WIDE = {"hidden_size": 256, "intermediate_size": 1024}  # heads of 64, for the attention kernel
 
 
@@ -24,9 +25,7 @@ def host_bytes():
 def take_steps(decoder, steps, draw):
     while steps > 0:
         batch, longest = draw.choice([1, 1, *range(1, 17)]), draw.randint(1, 700)
-        prompts = [
-            draw.choices(range(VOCABULARY), k=draw.randint(1, longest)) for _ in range(batch)
-        ]
+        prompts = [draw.choices(IDS, k=draw.randint(1, longest)) for _ in range(batch)]
         budgets = [draw.randint(1, 40) for _ in prompts]
         steps -= sum(1 for _ in decoder.stream(prompts, budgets, do_sample=draw.random() < 0.3)) - 1
 
@@ -58,10 +57,9 @@ def test_ten_thousand_ragged_requests_run_in_flat_memory():
     decoder = load(
         folder, "cuda", compile=True, dtype=torch.bfloat16, chunk=None, max_batch_size=64
     )
-    ids = range(1, VOCABULARY)  # 0 would pass for padding
-    systems = [draw.choices(ids, k=length) for length in (0, 0, 40, 300)]
+    systems = [draw.choices(IDS, k=length) for length in (0, 0, 40, 300)]
     prompts = [
-        draw.choice(systems) + draw.choices(ids, k=int(draw.paretovariate(1) * 8) % 900 + 1)
+        draw.choice(systems) + draw.choices(IDS, k=int(draw.paretovariate(1) * 8) % 900 + 1)
         for _ in range(10_000)
     ]
     limits = [draw.randint(1, 24) for _ in prompts]
