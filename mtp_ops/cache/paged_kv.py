@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mtp_ops.cache.state_cache import CacheSize, StateCache, resize_rows
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
 from mtp_ops.ops.attention.cache_compact import cache_compact
@@ -27,22 +28,19 @@ class KVSpec(NamedTuple):
         return self.keys[0], max(self.keys[1], self.values[1])
 
 
-class PagedKVCache:
+class PagedKVCache(StateCache):
     """Has two buffers ``[blocks * BLOCK_SIZE, heads, D]`` for each layer."""
 
-    def __init__(self, specs: Sequence[KVSpec], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, specs: Sequence[KVSpec], step_tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
         # Padding rows read the null block, so it must be finite.
         shapes = [shape for spec in specs for shape in spec]
         self._buffers = [torch.zeros(BLOCK_SIZE, *s, dtype=dtype, device=device) for s in shapes]
         self.block_bytes = BLOCK_SIZE * sum(map(math.prod, shapes)) * dtype.itemsize
 
-    def resize(self, blocks: int) -> None:
-        """Moves one buffer at a time, so that two whole caches never coexist."""
-        for index, old in enumerate(self._buffers):
-            # An entry is written before it is read, and a CPU maps no page until then.
-            new = old.new_empty(blocks * BLOCK_SIZE, *old.shape[1:])
-            new[: len(old)] = old[: len(new)]
-            self._buffers[index] = new
+    def resize(self, size: CacheSize) -> None:
+        resize_rows(self._buffers, (size.blocks + 1) * BLOCK_SIZE)
 
     def layer(self, index: int, metadata: AttentionMetadata) -> AttentionState:
         return AttentionState(self._buffers[2 * index], self._buffers[2 * index + 1], metadata)

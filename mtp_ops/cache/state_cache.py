@@ -1,7 +1,8 @@
 """The interface of a kind of layer state, and the cache of a whole model."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,24 +10,43 @@ from torch import Tensor
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 
 
-class StateCache(Protocol):
-    """Holds the state of all layers of one kind, in blocks.
+class CacheSize(NamedTuple):
+    blocks: int = 0  # without the null block
+    slots: int = 0
 
-    The ``BlockPool`` says whose a block is, so it allocates, frees and shares for every kind.
+
+class StateCache(abc.ABC):
+    """Holds the state of all layers of one kind: in blocks of tokens, or for each slot.
+
+    The scheduler says whose a block, a slot or a snapshot is. A prefix is shared by its blocks, and
+    by a snapshot of what a slot held at its end.
     """
 
-    block_bytes: int  # over all of its layers
+    block_bytes = slot_bytes = 0  # over all of its layers
 
-    def __init__(self, specs: Sequence[Any], dtype: torch.dtype, device: torch.device) -> None: ...
+    @abc.abstractmethod
+    def __init__(
+        self, specs: Sequence[Any], step_tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """``step_tokens`` is the number of tokens that a step checks for each request."""
 
-    def resize(self, blocks: int) -> None:
-        """Keeps what the blocks that remain hold."""
+    @abc.abstractmethod
+    def resize(self, size: CacheSize) -> None:
+        """Keeps what the blocks and slots that remain hold."""
 
+    @abc.abstractmethod
     def layer(self, index: int, metadata: AttentionMetadata) -> Any:
         """Returns what that layer reads and writes in a forward pass."""
 
+    @abc.abstractmethod
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         """Of a step's tokens, keeps each request's first ``counts``, or a tree's ``nodes``."""
+
+    def restore(self, snapshots: Mapping[int, int]) -> None:  # noqa: B027
+        """Gives each slot its snapshot's state. Snapshot 0 is the state before any token."""
+
+    def save(self, snapshots: Mapping[int, int]) -> None:  # noqa: B027
+        """Copies each slot's state to its snapshot."""
 
 
 class StateSpec(Protocol):
@@ -40,11 +60,11 @@ class StateSpec(Protocol):
         """The shape of one token's part of the metadata's ``finite``."""
 
 
-class ModelCache:
-    """Has a ``StateCache`` for each kind of state among some layers."""
+class ModelCache(StateCache):
+    """Has a cache for each kind of state among some layers."""
 
     def __init__(
-        self, specs: Sequence[StateSpec], dtype: torch.dtype, device: torch.device
+        self, specs: Sequence[StateSpec], step_tokens: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         by_kind: dict[type[StateCache], list[StateSpec]] = {}
         self._places = []
@@ -52,12 +72,15 @@ class ModelCache:
             alike = by_kind.setdefault(spec.kind, [])
             self._places.append((spec.kind, len(alike)))
             alike.append(spec)
-        self._caches = {kind: kind(alike, dtype, device) for kind, alike in by_kind.items()}
+        self._caches = {
+            kind: kind(alike, step_tokens, dtype, device) for kind, alike in by_kind.items()
+        }
         self.block_bytes = sum(cache.block_bytes for cache in self._caches.values())
+        self.slot_bytes = sum(cache.slot_bytes for cache in self._caches.values())
 
-    def resize(self, blocks: int) -> None:
+    def resize(self, size: CacheSize) -> None:
         for cache in self._caches.values():
-            cache.resize(blocks)
+            cache.resize(size)
 
     def layer(self, index: int, metadata: AttentionMetadata) -> Any:
         kind, place = self._places[index]
@@ -66,3 +89,21 @@ class ModelCache:
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         for cache in self._caches.values():
             cache.commit(metadata, counts, nodes)
+
+    def restore(self, snapshots: Mapping[int, int]) -> None:
+        for cache in self._caches.values():
+            cache.restore(snapshots)
+
+    def save(self, snapshots: Mapping[int, int]) -> None:
+        for cache in self._caches.values():
+            cache.save(snapshots)
+
+
+def resize_rows(buffers: list[Tensor], rows: int) -> None:
+    """Replaces one buffer at a time, so that two whole caches never coexist."""
+    for index, old in enumerate(buffers):
+        if len(old) != rows:
+            # A row is written before it is read, and a CPU maps no page until then.
+            new = old.new_empty(rows, *old.shape[1:])
+            new[: len(old)] = old[:rows]
+            buffers[index] = new

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.request import Request
-from mtp_ops.engine.scheduler import SchedulerConfig
 from mtp_ops.runtime.memory import available_bytes
 
 # The rest is for activations and graphs, and for the user's own code.
@@ -28,11 +28,15 @@ class Capacity:
         self._block_bytes, self._device = block_bytes, device
         self.kept_blocks = config.blocks_for(max_tokens or _KEPT_PREFIX_TOKENS)
 
-    def limit(self, size: int) -> int:
-        """Returns the most blocks, for a pool that has ``size`` now."""
+    def limit(self, size: int, unclaimed_bytes: int = 0) -> int:
+        """Returns the most blocks, for a pool that has ``size`` now.
+
+        Up to half of the free memory is left for the ``unclaimed_bytes`` of other caches.
+        """
         if self._max_tokens is not None:
             return self._config.blocks_for(self._max_tokens)
-        possible = size + available_bytes(self._device) // self._block_bytes
+        free = available_bytes(self._device)
+        possible = size + (free - min(unclaimed_bytes, free // 2)) // self._block_bytes
         return max(int(possible * _MEMORY_SHARE), size)
 
     def check(self, requests: Iterable[Request], size: int) -> None:

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.cache.state_cache import CacheSize, ModelCache
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.call import Call, Update
 from mtp_ops.engine.capacity import Capacity
 from mtp_ops.engine.model_runner import ModelRunner
+from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.plan_output import PlanOutput
 from mtp_ops.engine.request import Request
-from mtp_ops.engine.scheduler import Scheduler, SchedulerConfig
-from mtp_ops.engine.settings import EngineSettings, padded_entries
+from mtp_ops.engine.scheduler import Scheduler
+from mtp_ops.engine.settings import EngineSettings, max_snapshots, padded_entries
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.runtime import cuda_graphs, interrupts
 from mtp_ops.runtime.checksum import checksum
@@ -45,10 +47,12 @@ class Engine:
         compile_options: Mapping[str, Any] | None,
     ) -> None:
         self.config, self.cpu_group, self._device = config, target.cpu_group, target.device
-        batch_size = settings.batch_size(target.device, config.num_nodes)
         with torch.inference_mode(False):
+            specs = [layer.state_spec for layer in target.layers]
+            cache = ModelCache(specs, config.num_nodes, target.dtype, target.device)
+            batch_size = settings.batch_size(target.device, config.num_nodes, cache.slot_bytes)
             proposer = choose_proposer(config, target, modules)
-            self.runner = ModelRunner(target, proposer, config, compile_options, batch_size)
+            self.runner = ModelRunner(target, cache, proposer, config, compile_options, batch_size)
         prefill_tokens = settings.prefill_tokens(target.device, compile_options is not None)
         step_tokens = config.max_draft_len + 1
         self._scheduling = SchedulerConfig(
@@ -60,6 +64,7 @@ class Engine:
             lookahead_tokens=proposer.lookahead_tokens,
             prefix_caching=settings.enable_prefix_caching,
             max_padded_entries=padded_entries(target.device) if target.pads_contexts else None,
+            max_snapshots=max_snapshots(cache.slot_bytes),
         )
         self._capacity = Capacity(
             settings.max_cache_tokens, self._scheduling, self.runner.block_bytes, target.device
@@ -175,7 +180,9 @@ class Engine:
         self.runner.refresh_screens()
         self._check_weights()
         size = self.scheduler.pool.size
-        limits = self.cpu_group.exchange("starting a call", self._capacity.limit(size))
+        limits = self.cpu_group.exchange(
+            "starting a call", self._capacity.limit(size, self.runner.unclaimed_bytes())
+        )
         self.scheduler.pool.limit = max(min(limits), size)
         wanted = (call for call in arrivals.values() if self.cpu_group.size > 1 or not call.dropped)
         self.scheduler.add(request for call in wanted for request in call.requests)
@@ -244,7 +251,7 @@ class Engine:
     def _restart(self) -> None:
         """Trusts nothing but the requests, and gives the caches' memory back."""
         self._in_flight.clear()
-        self.runner.resize(0)
+        self.runner.resize(CacheSize())
         self._checksum = ""
         self.scheduler = Scheduler(self._scheduling, BlockPool(0, self._capacity.kept_blocks))
         with interrupts.deferred():

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtp_ops.engine.plan import Chunk, Sequence
 from mtp_ops.engine.request import GREEDY
-from mtp_ops.engine.scheduler import Chunk, Sequence
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, NULL_BLOCK
-from mtp_ops.layers.prefill_attention import PackedPrompts
+from mtp_ops.layers.packed_prompts import PackedPrompts
 from mtp_ops.runtime import torch_compat
 from mtp_ops.spec_decode.samplers import Relaxed, Sampler, SamplingTensors
 
@@ -87,10 +87,10 @@ class InputBuilder:
         """``shifts`` is the number of ``entries`` wanted."""
         columns = np.zeros((3 + shifts, 1, size), np.int64)
         columns[3:] = NULL_BLOCK * BLOCK_SIZE
-        query_bounds = [0, *itertools.accumulate(end - start for _, start, end in chunks)]
+        query_bounds = [0, *itertools.accumulate(end - start for _, start, end, _ in chunks)]
         key_bounds = [0, *itertools.accumulate(chunk.end for chunk in chunks)]
         key_entries = []
-        for (sequence, start, end), first in zip(chunks, query_bounds, strict=False):
+        for (sequence, start, end, _), first in zip(chunks, query_bounds, strict=False):
             tokens, next_tokens, positions, *entries = columns[:, 0, first : first + end - start]
             text = np.array(sequence.request.tokens[start : end + 1])
             tokens[:], next_tokens[: len(text) - 1] = text[: end - start], text[1:]
@@ -119,7 +119,8 @@ class InputBuilder:
                 np.concatenate(key_entries),
             )
         )
-        return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen)
+        slots = [chunk.sequence.slot for chunk in chunks]
+        return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen, slots)
 
     def _sampling(self, sequences: list[Sequence], rows: int) -> SamplingTensors:
         params = [s.request.sampling or GREEDY for s in sequences]

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mtp_ops.cache.state_cache import CacheSize, ModelCache
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.graph_cache import GraphCache
 from mtp_ops.engine.inputs import BatchInputs, InputBuilder
+from mtp_ops.engine.plan import Chunk, Plan, Sequence
 from mtp_ops.engine.plan_output import PlanOutput
-from mtp_ops.engine.scheduler import Chunk, Plan, Sequence
 from mtp_ops.engine.step import SpeculativeModel
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.ops.screening import screen_store
@@ -40,6 +41,7 @@ class ModelRunner:
     def __init__(
         self,
         target: Target,
+        cache: ModelCache,
         proposer: Proposer,
         config: SpeculativeConfig,
         compile_options: Mapping[str, Any] | None,
@@ -47,10 +49,10 @@ class ModelRunner:
     ) -> None:
         self._config, self._device, self._cpu_group = config, target.device, target.cpu_group
         self._max_rows = bucket(max(max_batch_size, 2))
-        self.model = SpeculativeModel(target, proposer, config, self._max_rows)
+        self.model = SpeculativeModel(target, cache, proposer, config, self._max_rows)
         self._caches = self.model.cache, proposer.cache
         self.block_bytes = sum(cache.block_bytes for cache in self._caches)
-        self._blocks = 0
+        self._size = CacheSize()
 
         screens, on_gpu = (config.draft_screen, config.verify_screen), self._device.type == "cuda"
         self._run_step = self._run_prefill = EAGER
@@ -93,19 +95,23 @@ class ModelRunner:
                 self.graph_cache.clear()
             self._screened_memories = memories
 
-    def resize(self, blocks: int) -> None:
-        """Gives the caches so many blocks besides the null block. That ends the graphs."""
+    def unclaimed_bytes(self) -> int:
+        """Returns what the recurrent states would still take, were the batch to fill."""
+        return (self._max_rows - self._size.slots) * self.model.cache.slot_bytes
+
+    def resize(self, size: CacheSize) -> None:
+        """This ends the graphs."""
         self.graph_cache.clear()
         try:
             for cache in self._caches:
-                cache.resize(blocks + 1)
+                cache.resize(size)
         except RuntimeError as error:
             error.add_note(
-                f"The KV cache needs {blocks * self.block_bytes / 1e9:.3g} GB, for "
-                f"{blocks * BLOCK_SIZE} tokens. Set a lower max_cache_tokens."
+                f"The KV cache needs {size.blocks * self.block_bytes / 1e9:.3g} GB, for "
+                f"{size.blocks * BLOCK_SIZE} tokens. Lower max_cache_tokens or max_batch_size."
             )
             raise
-        self._blocks = blocks
+        self._size = size
         if self._device.type == "cuda":
             cuda_graphs.release_memory(self._device.index)
 
@@ -114,13 +120,14 @@ class ModelRunner:
         # Attention gives the longest chunks a kernel of their own.
         chunks = sorted(plan.chunks, key=lambda chunk: chunk.start - chunk.end)
         starts = [chunk.sequence for chunk in chunks if chunk.is_last]
+        size = CacheSize(blocks, self._slots_for(chunks))
         (has_work, resizes), start_shape, step_shape = self._agree(
-            (plan.has_work, blocks != self._blocks), self._shape(starts), self._shape(plan.decodes)
+            (plan.has_work, size != self._size), self._shape(starts), self._shape(plan.decodes)
         )
         if not has_work:
             return None
         if resizes:
-            self.resize(blocks)
+            self.resize(size)
         output = PlanOutput(plan)
         if chunks:
             self._prefill(chunks, output)
@@ -129,6 +136,11 @@ class ModelRunner:
         if step_shape.rows:
             self._step(plan.decodes, step_shape, record_trees, output)
         return output
+
+    def _slots_for(self, chunks: list[Chunk]) -> int:
+        """The scheduler fills the lowest slots first, so recurrent state follows the batch."""
+        used = [chunk.sequence.slot + 1 for chunk in chunks if self.model.cache.slot_bytes]
+        return max([self._size.slots, *map(bucket, used)])
 
     def _shape(self, sequences: list[Sequence]) -> _BatchShape:
         rows, width = len(sequences), max((len(s.blocks) for s in sequences), default=0)
@@ -157,8 +169,11 @@ class ModelRunner:
         shifts = max(self.model.proposer.lookahead_tokens, 1)
         inputs, prompts = self._inputs(is_captured).prefill(chunks, size, shifts, self._max_rows)
         work = functools.partial(self.model.prefill, self._run_prefill, inputs)
+        cache = self.model.cache
+        cache.restore({c.sequence.slot: c.sequence.first_snapshot for c in chunks if c.is_first})
         with prompts.as_current():
             self._run(("prefill", size), work) if is_captured else work()
+        cache.save({chunk.sequence.slot: chunk.snapshot for chunk in chunks if chunk.snapshot})
         output.add_prefill(chunks, inputs.finite)
 
     def _start(self, sequences: list[Sequence], shape: _BatchShape, output: PlanOutput) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mtp_ops.engine import outputs
 from mtp_ops.engine.outputs import StepTree
-from mtp_ops.engine.scheduler import Chunk, Plan, Sequence
+from mtp_ops.engine.plan import Chunk, Plan, Sequence
 from mtp_ops.parallel.cpu_group import CpuGroup
 
 

@@ -11,12 +11,24 @@ _DEFAULT_BATCH_SIZES = range(8, 257)
 # By device type. Past so many tokens, a larger step or prefill is no faster for each of them.
 _STEP_TOKENS = {"cuda": 1024, "cpu": 256}
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}
+# Recurrent states take up to so much by default, and so do their snapshots.
+_STATE_BYTES, _SNAPSHOT_BYTES = 1 << 32, 1 << 30
+_SNAPSHOT_COUNTS = range(4, 257)
 _PADDED_ENTRIES = {"cuda": 1 << 18, "cpu": 1 << 16}
 
 
 def padded_entries(device: torch.device) -> int:
     """Returns how many cache entries a layer may always gather for a step."""
     return _PADDED_ENTRIES.get(device.type, _PADDED_ENTRIES["cpu"])
+
+
+def max_snapshots(slot_bytes: int) -> int | None:
+    """Returns None for a model with no recurrent state."""
+    return _within(_SNAPSHOT_COUNTS, _SNAPSHOT_BYTES // slot_bytes) if slot_bytes else None
+
+
+def _within(values: range, value: int) -> int:
+    return min(max(value, values[0]), values[-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +58,11 @@ class EngineSettings:
             checks.flag("enable_prefix_caching", flag),
         )
 
-    def batch_size(self, device: torch.device, nodes: int) -> int:
+    def batch_size(self, device: torch.device, nodes: int, slot_bytes: int) -> int:
         """``nodes`` is the number of tokens that a step checks for each request."""
         fitting = _STEP_TOKENS.get(device.type, _STEP_TOKENS["cpu"]) // nodes
-        sizes = _DEFAULT_BATCH_SIZES
-        return self.max_batch_size or min(max(fitting, sizes[0]), sizes[-1])
+        fitting = min(fitting, _STATE_BYTES // max(slot_bytes, 1))
+        return self.max_batch_size or _within(_DEFAULT_BATCH_SIZES, fitting)
 
     def prefill_tokens(self, device: torch.device, compiled: bool) -> int:
         # Layers that are not compiled keep more of their activations at once.

@@ -36,11 +36,15 @@ class SpeculativeModel:
     """A target and a proposer, with their caches."""
 
     def __init__(
-        self, target: Target, proposer: Proposer, config: SpeculativeConfig, slots: int
+        self,
+        target: Target,
+        cache: ModelCache,
+        proposer: Proposer,
+        config: SpeculativeConfig,
+        slots: int,
     ) -> None:
         self.target, self.proposer, self._has_trees = target, proposer, config.has_trees
-        device, specs = target.device, [layer.state_spec for layer in target.layers]
-        self.cache = ModelCache(specs, target.dtype, device)
+        self.cache, device = cache, target.device
         chain = torch.arange(config.num_nodes, device=device).repeat(slots + 1, 1) - 1
         self.states = SlotStates(
             torch.zeros_like(chain),
@@ -89,7 +93,7 @@ class SpeculativeModel:
         )
         tree = None if mask is None else TreeMask(mask, positions[:, 0])
         metadata = AttentionMetadata(
-            positions, entries, batch.block_table, batch.slots, tree, finite
+            positions, entries, batch.block_table, batch.slots, tree, finite, parents
         )
         last, aux = self._layers(run, embeds, rotary, metadata)
 
@@ -115,7 +119,7 @@ class SpeculativeModel:
 
 def _all_finite(target: Target, hidden: Tensor) -> Tensor:
     """Returns a flag for each value that a layer caches of each token, for the layers to clear."""
-    shape = target.layers[0].state_spec.flags_shape
+    shape = max((layer.state_spec.flags_shape for layer in target.layers), key=len)
     return hidden.new_ones(*hidden.shape[:2], *shape, dtype=torch.bool)
 
 

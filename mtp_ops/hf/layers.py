@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from mtp_ops.hf import gated_delta
 from mtp_ops.hf.alterations import has_alterations
 from mtp_ops.hf.families import attention_of, family_of
 from mtp_ops.layers.attention import AttentionState
+from mtp_ops.layers.gated_delta import RecurrentState
 from mtp_ops.runtime import torch_compat
 
 ATTENTION_NAME = "mtp_ops"
@@ -47,9 +49,29 @@ def view(module: nn.Module, config: Any) -> Any:
 
 def adapt_layer(layer: nn.Module, config: Any) -> Any:
     """``config`` comes from :func:`with_our_attention`."""
+    if hasattr(layer, "linear_attn"):
+        return _RecurrentLayer(layer, config)
     if has_alterations(layer):
         return _OriginalLayer(layer, config)
     return _FusedLayer(view(layer, config), config)
+
+
+class _RecurrentLayer(nn.Module):
+    """A copy of the layer around our own Gated DeltaNet. Parts with hooks stay the originals."""
+
+    def __init__(self, layer: nn.Module, config: Any) -> None:
+        super().__init__()
+        gated_delta.check_layer(layer)
+        self.layer, self.state_spec = (
+            view(layer, config),
+            family_of(config).state_spec(layer, config),
+        )
+        if has_alterations(layer):
+            self.layer._modules = dict(layer._modules)
+        self.layer.linear_attn = gated_delta.GatedDelta(self.layer.linear_attn)
+
+    def forward(self, hidden: Tensor, rotary: Any, state: RecurrentState) -> Tensor:
+        return self.layer(hidden, attention_mask=state, position_embeddings=rotary)
 
 
 class _Layer(nn.Module):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mtp_ops.layers import prefill_attention
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
+from mtp_ops.layers.packed_prompts import current_prompts
 from mtp_ops.ops.attention.cached_attention import cached_attention, visible_paged_entries
 
 
@@ -75,7 +76,11 @@ class AttentionState(NamedTuple):
 
     def visible_entries(self) -> tuple[Tensor, Tensor]:
         """Returns the entries ``[B, L]`` that each row reads, and the mask ``[B, T, L]``."""
-        positions, _, table, _, tree, _ = self.metadata
+        positions, table, tree = (
+            self.metadata.positions,
+            self.metadata.block_table,
+            self.metadata.tree,
+        )
         if table is None:
-            return prefill_attention.current_prompts().visible_entries(positions.shape[1])
+            return current_prompts().visible_entries(positions.shape[1])
         return visible_paged_entries(table, BLOCK_SIZE, positions, len(self.keys), tree)

@@ -25,6 +25,7 @@ class AttentionMetadata(NamedTuple):
     slots: Tensor | None = None  # [B]: each request's place in per-request state; -1 pads.
     tree: TreeMask | None = None  # With it, positions number the nodes and are not their depths.
     finite: Tensor | None = None  # Flags that `AttentionState.store` clears.
+    parents: Tensor | None = None  # [B, T], in a step that checks trees.
 
     def entries_at(self, positions: Tensor) -> Tensor:
         """Looks ``[B, T]`` positions up in the block table. Those outside it get the null block."""

@@ -15,14 +15,16 @@ from hypothesis.stateful import (
 )
 
 from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.request import Request
-from mtp_ops.engine.scheduler import Scheduler, SchedulerConfig
+from mtp_ops.engine.scheduler import Scheduler
 
 BLOCK, DRAFTS, STOP, LONGEST = 4, 2, 0, 30
 
 
-def config_of(batch=4, chunk=64, lookahead=1, caching=True):
-    return SchedulerConfig(batch, chunk, BLOCK, DRAFTS + 1, 2 * DRAFTS + 1, lookahead, caching)
+def config_of(batch=4, chunk=64, lookahead=1, caching=True, snapshots=None):
+    sizes = BLOCK, DRAFTS + 1, 2 * DRAFTS + 1
+    return SchedulerConfig(batch, chunk, *sizes, lookahead, caching, max_snapshots=snapshots)
 
 
 def next_token(text, weights):
@@ -32,8 +34,24 @@ def next_token(text, weights):
 class Device:
     """An entry holds all that it was computed from, so a stale or overwritten one shows."""
 
-    def __init__(self, lookahead):
-        self.entries, self.texts, self.lookahead, self.weights = {}, {}, lookahead, 0
+    def __init__(self, config):
+        self.entries, self.texts, self.lookahead, self.weights = {}, {}, config.lookahead_tokens, 0
+        self.is_recurrent, self.states, self.snapshots = (
+            config.max_snapshots is not None,
+            {},
+            {0: []},
+        )
+
+    def run_recurrent_layers(self, chunks):
+        for chunk in chunks:
+            if chunk.is_first:
+                self.states[chunk.sequence.slot] = self.snapshots[chunk.sequence.first_snapshot]
+        for sequence, start, end, snapshot in chunks:
+            tokens = [(token, self.weights) for token in sequence.request.tokens[:end]]
+            assert self.states[sequence.slot] == tokens[:start]
+            self.states[sequence.slot] = tokens
+            if snapshot:
+                self.snapshots[snapshot] = tokens
 
     def write(self, sequence, position, value):
         if position // BLOCK < len(sequence.blocks):
@@ -54,8 +72,10 @@ class Device:
 
     def run(self, plan):
         outputs = {}
+        if self.is_recurrent:
+            self.run_recurrent_layers(plan.chunks)
         for chunk in plan.chunks:
-            sequence, start, end = chunk
+            sequence, start, end, _ = chunk
             assert start < end
             text = list(sequence.request.tokens)
             if chunk.is_last and not sequence.resumes:
@@ -83,7 +103,7 @@ class Device:
 class Driver:
     def __init__(self, config, limit, kept=0):
         self.scheduler = Scheduler(config, BlockPool(limit, kept))
-        self.device, self.in_flight = Device(config.lookahead_tokens), collections.deque()
+        self.device, self.in_flight = Device(config), collections.deque()
         self.calls, self.plans = [], []
 
     def add(self, *prompts, count=6, stops=()):
@@ -121,7 +141,12 @@ prompts = st.builds(
 class Schedules(RuleBasedStateMachine):
     @initialize(
         config=st.builds(
-            config_of, st.integers(1, 5), st.integers(1, 24), st.integers(0, 3), st.booleans()
+            config_of,
+            st.integers(1, 5),
+            st.integers(1, 24),
+            st.integers(0, 3),
+            st.booleans(),
+            st.sampled_from([None, None, 1, 9]),
         ),
         spare=st.sampled_from([0, 1, 4, 100]),
         kept=st.sampled_from([0, 100]),
@@ -191,13 +216,14 @@ class Schedules(RuleBasedStateMachine):
         config = self.scheduler.config
         assert len(self.scheduler.running) <= config.max_batch_size
         for plan in self.driver.plans:
-            assert sum(end - start for _, start, end in plan.chunks) <= config.max_prefill_tokens
+            assert sum(end - start for _, start, end, _ in plan.chunks) <= config.max_prefill_tokens
             assert not plan.too_long
         self.driver.plans.clear()
 
     def finish(self):
         self.driver.drain()
         assert {request: request.tokens for request in self.expected} == self.expected
+        assert not self.scheduler.prefixes.snapshots.held
         assert not (self.scheduler.pool.held or self.scheduler.running or self.scheduler.waiting)
 
     def teardown(self):
@@ -234,9 +260,21 @@ def test_equal_prompts_are_prefilled_once(lookahead):
     requests = driver.add(*[list(range(1, 20))] * 4)
     driver.drain()
     assert [request.cached_prompt_tokens for request in requests] == [0, 16, 16, 16]
-    assert sum(end - start for plan in driver.plans for _, start, end in plan.chunks) == 19 + 3 * 3
+    assert (
+        sum(end - start for plan in driver.plans for _, start, end, _ in plan.chunks) == 19 + 3 * 3
+    )
     assert driver.scheduler.pool.size == 4 + 4 * 3
     assert len(next(plan.decodes for plan in driver.plans if plan.decodes)) == 4
+
+
+def test_with_recurrent_state_a_shared_prefix_is_computed_twice_and_a_turn_once():
+    driver, system = Driver(config_of(snapshots=8), limit=100), list(range(1, 14))
+    requests = driver.add(*([*system, token, 1, 1, 1, 1] for token in range(4)))
+    driver.drain()
+    assert [request.cached_prompt_tokens for request in requests] == [0, 0, 12, 12]
+    [turn] = driver.add([*requests[3].tokens, 5])
+    driver.drain()
+    assert turn.cached_prompt_tokens == 16
 
 
 def test_a_block_is_not_shared_before_the_drafter_has_finished_it():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mtp_ops.layers import causal_attention, prefill_attention
-from mtp_ops.layers.prefill_attention import PackedPrompts
+from mtp_ops.layers.packed_prompts import PackedPrompts
 from mtp_ops.runtime import cuda_graphs
 
 HEADS, KV_HEADS, SIZE, SCALE = 4, 2, 64, 0.2
@@ -17,7 +17,10 @@ def packed(chunks, entries, device):
     bounds = [[0, *itertools.accumulate(sizes)] for sizes in zip(*chunks, strict=True)]
     on_device = torch.tensor(bounds, dtype=torch.int32, device=device)
     return PackedPrompts(
-        *bounds, on_device, torch.randperm(entries, device=device)[: bounds[1][-1]]
+        *bounds,
+        on_device,
+        torch.randperm(entries, device=device)[: bounds[1][-1]],
+        list(range(len(chunks))),
     )
 
 

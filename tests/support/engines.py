@@ -80,7 +80,7 @@ class Script:
         execute = runner.execute
 
         def note_slots(plan, *args):
-            for sequence, _, _ in plan.chunks:
+            for sequence, *_ in plan.chunks:
                 self._prompts[sequence.slot] = sequence.request.index
             return execute(plan, *args)
 

@@ -41,7 +41,7 @@ class Proposer:
     def __init__(self, target: Target, modules: Sequence[DraftModule] = (), depth: int = 0) -> None:
         self.target, self.modules, self.depth = target, modules, depth
         specs = [layer.state_spec for module in modules for layer in module.layers]
-        self.cache = ModelCache(specs, target.dtype, target.device)
+        self.cache = ModelCache(specs, depth + 1, target.dtype, target.device)
         self.aux_layers = modules[0].aux_layers if modules else ()
         # Drafting writes at most so many entries, from that of the newest token on.
         self.lookahead_entries = depth

@@ -1,0 +1,105 @@
+"""The scheduler's records: its limits, its state for each request, and a plan of work."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from mtp_ops.cache.prefix_index import block_keys
+from mtp_ops.engine.request import Request
+from mtp_ops.runtime.sizes import ceil_div
+
+
+@dataclasses.dataclass(frozen=True)
+class SchedulerConfig:
+    max_batch_size: int
+    max_prefill_tokens: int  # in one plan
+    block_size: int
+    tokens_per_step: int  # A step adds at most so many tokens to a request.
+    entries_per_step: int  # A step writes at most so many entries, from the newest token's on.
+    lookahead_tokens: int  # A cache entry depends on so many later tokens.
+    prefix_caching: bool
+    max_padded_entries: int | None = None  # Set if a step pads each context to the longest.
+    max_snapshots: int | None = None  # Set if a prefix also needs a snapshot of recurrent state.
+
+    def blocks_for(self, length: int) -> int:
+        """Returns the blocks that a step needs after so many cached tokens."""
+        return ceil_div(length + self.entries_per_step, self.block_size)
+
+    def keys_of(self, tokens: list[int]) -> list[bytes]:
+        if not self.prefix_caching:
+            return []
+        return block_keys(tokens, self.block_size, self.lookahead_tokens)
+
+
+class Sequence:
+    """A request, from when it starts to wait until it ends or is preempted."""
+
+    def __init__(self, request: Request, config: SchedulerConfig) -> None:
+        self.request, self._config = request, config
+        # A request that resumes has its newest token already, and a step will read that one.
+        self.resumes = request.steps > 0
+        self.prefill_length = len(request.tokens) - self.resumes
+        self.prefilled = 0  # This counts the tokens in plans, whether or not they have run.
+        self.planned_steps = request.steps  # As there, the prefill counts as the first.
+        self.slot = -1
+        self.blocks: list[int] = []
+        self.shared_tokens = 0  # They lie in blocks that it found in the cache.
+        self.published = 0  # So many of its blocks have been offered to the prefix index.
+        self.first_snapshot = 0  # Its recurrent state starts from this one, or from none.
+        self.snapshot_ends: list[int] = []  # After so many tokens, a snapshot is still to come.
+        self.may_publish = self.may_publish_reply = True
+
+    @functools.cached_property
+    def keys(self) -> list[bytes]:
+        return self._config.keys_of(self.request.tokens[: self.prefill_length])
+
+    @functools.cached_property
+    def usable_keys(self) -> list[bytes]:
+        """The last token must always be computed, because its hidden state is not cached."""
+        return self.keys[: (self.prefill_length - 1) // self._config.block_size]
+
+    @property
+    def can_step(self) -> bool:
+        """False also if the steps that are on their way are sure to end it."""
+        request = self.request
+        unread = self.planned_steps - request.steps
+        is_prefilled = self.prefilled == self.prefill_length
+        return is_prefilled and len(request.tokens) + unread < request.max_length
+
+    def blocks_needed(self, later_tokens: int = 0) -> int:
+        """For its next step, or for the step after ``later_tokens`` more."""
+        request, config = self.request, self._config
+        unread = (self.planned_steps - request.steps) * config.tokens_per_step
+        length = max(len(request.tokens) - 1 + unread, self.prefill_length) + later_tokens
+        # Its last step reads the last token but one, after all tokens before that.
+        return config.blocks_for(min(length, request.max_length - 2))
+
+
+class Chunk(NamedTuple):
+    """The tokens of a sequence from ``start`` to ``end``."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    snapshot: int = 0  # If not 0, the state after the chunk is saved to it.
+
+    @property
+    def is_first(self) -> bool:
+        return self.start == self.sequence.shared_tokens
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == self.sequence.prefill_length
+
+
+@dataclasses.dataclass
+class Plan:
+    """A prefill of the chunks, whose last ones give their first tokens, and a step of the rest."""
+
+    chunks: list[Chunk] = dataclasses.field(default_factory=list)
+    decodes: list[Sequence] = dataclasses.field(default_factory=list)
+    too_long: list[Request] = dataclasses.field(default_factory=list)  # even with the whole pool
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.chunks or self.decodes)
