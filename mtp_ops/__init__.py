@@ -13,6 +13,8 @@ from mtp_ops.ops.drafting.update_history import update_history
 from mtp_ops.ops.gemm import linear as _linear  # noqa: F401  (only the backend calls it)
 from mtp_ops.ops.gemm.eh_proj import eh_proj
 from mtp_ops.ops.gemm.lm_head_argmax import lm_head_argmax, lm_head_outputs
+from mtp_ops.ops.recurrent.gated_delta import gated_delta
+from mtp_ops.ops.recurrent.gated_delta_commit import gated_delta_commit
 from mtp_ops.ops.sampling.accept_drafts import accept_drafts, accept_tokens
 from mtp_ops.ops.sampling.accept_drafts_relaxed import accept_drafts_relaxed
 from mtp_ops.ops.sampling.accept_drafts_sampled import accept_drafts_sampled
@@ -49,6 +51,8 @@ __all__ = [
     "cached_attention",
     "draft_inputs",
     "eh_proj",
+    "gated_delta",
+    "gated_delta_commit",
     "indexer_topk",
     "lm_head_argmax",
     "lm_head_outputs",

@@ -1,0 +1,1 @@
+"""These ops take a speculative step through a recurrent layer, and commit what is accepted."""
