@@ -3,14 +3,13 @@
 import pytest
 import torch
 import trees
-from checkpoints import FAMILIES, PROMPTS, VOCABULARY, checkpoint, greedy, load, plain
+from checkpoints import FAMILIES, PROMPTS, checkpoint, greedy, load, plain
 from eagles import NaiveDrafter, eagle
-from engines import Script, cached_entries, runner_of, set_capture
+from engines import Detour, cached_entries, runner_of, set_capture
 from frequencies import assert_follows
 from hypothesis import given, settings
 
 import compile_passes
-import mtp_ops
 from mtp_ops import DraftTree
 from mtp_ops.engine import model_runner, scheduler
 from mtp_ops.engine.outputs import tree_along
@@ -35,28 +34,6 @@ DRAFTERS = {
 def load_tree(device, shape="dynamic", drafter="mtp", family="llama", drafts=3, **config):
     config = SHAPES[shape] | {"speculative_model": DRAFTERS[drafter]()} | config
     return set_capture(load(checkpoint(family), device, drafts, **config), device == "cuda")
-
-
-class Detour(Script):
-    """The text lies on the path to one node, counted from the last. Every other draft is wrong."""
-
-    def __init__(self, decoder, wander=True):
-        super().__init__(decoder)
-        self.goal, self.wander = self.texts.new_zeros(()), wander
-        self.real_parents = self.texts[:, : decoder.config.num_nodes].clone()
-
-    def _replace(self, drafts, prompts, newest):
-        size = self.real_drafts.shape[1] + 1
-        nodes = torch.arange(size, device=newest.device)
-        parents = (nodes - 1).expand(len(newest), -1) if drafts.parents is None else drafts.parents
-        depths, mask = mtp_ops.tree_mask(parents)
-        goals = size - 1 - (self.goal + newest * self.wander) % size
-        seen = mtp_ops.additive_tree_mask(mask)[:, 0] == 0
-        on_path = seen.gather(1, goals[:, None, None].expand(-1, 1, size))[:, 0]
-        right = self.texts[prompts[:, None], newest[:, None] + depths]
-        tokens = right.where(on_path, (right + 1 + nodes % (VOCABULARY - 1)) % VOCABULARY)
-        self.real_parents[prompts] = parents.long()
-        return drafts._replace(tokens=[tokens[:, 1:]])
 
 
 def assert_cache_is_a_fresh_prefill(decoder, texts):

@@ -4,6 +4,7 @@ import torch
 from checkpoints import VOCABULARY
 from eagles import eagle
 
+import mtp_ops
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 
 _MAX_PROMPTS = 16
@@ -106,3 +107,25 @@ class Script:
     def _replace(self, drafts, prompts, newest):
         ahead = torch.arange(self.real_drafts.shape[1], device=newest.device) + 1
         return drafts._replace(tokens=[self.texts[prompts[:, None], newest[:, None] + ahead]])
+
+
+class Detour(Script):
+    """The text lies on the path to one node, counted from the last. Every other draft is wrong."""
+
+    def __init__(self, decoder, wander=True):
+        super().__init__(decoder)
+        self.goal, self.wander = self.texts.new_zeros(()), wander
+        self.real_parents = self.texts[:, : decoder.config.num_nodes].clone()
+
+    def _replace(self, drafts, prompts, newest):
+        size = self.real_drafts.shape[1] + 1
+        nodes = torch.arange(size, device=newest.device)
+        parents = (nodes - 1).expand(len(newest), -1) if drafts.parents is None else drafts.parents
+        depths, mask = mtp_ops.tree_mask(parents)
+        goals = size - 1 - (self.goal + newest * self.wander) % size
+        seen = mtp_ops.additive_tree_mask(mask)[:, 0] == 0
+        on_path = seen.gather(1, goals[:, None, None].expand(-1, 1, size))[:, 0]
+        right = self.texts[prompts[:, None], newest[:, None] + depths]
+        tokens = right.where(on_path, (right + 1 + nodes % (VOCABULARY - 1)) % VOCABULARY)
+        self.real_parents[prompts] = parents.long()
+        return drafts._replace(tokens=[tokens[:, 1:]])
