@@ -21,6 +21,8 @@ constexpr int kResidentBlocks = 2;
 constexpr int kRowLanes = 4;          // lanes that share a row of a tile
 constexpr int kRun = 8;               // 16-bit values in one load
 constexpr int kThreadParts = kWarps;  // partial results that one thread merges
+// A warp has registers for this much of a head. A pair of warps shares a wider one.
+constexpr int kMaxWarpDim = 128;
 
 // The block table is read as 32-bit words, and the host works out all that it can beforehand.
 // Starts are a table of one column, whose cells count entries and whose blocks never end.
@@ -289,6 +291,31 @@ struct WarpAttention {
   }
 };
 
+// Each warp of a pair has scored its half of the head, and both get the same sums. The buffers
+// alternate, so a warp that is a chunk ahead does not overwrite what its partner has yet to read.
+__device__ void add_partner_scores(float (&scores)[2][4], int buffer) {
+  __shared__ float4 exchanged[2][kWarps][2][kWarpSize];
+  const int warp = threadIdx.x / kWarpSize;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float* own = scores[half];
+    exchanged[buffer][warp][half][lane()] = {own[0], own[1], own[2], own[3]};
+  }
+  // The two pairs may have different numbers of chunks, so each has its own barrier.
+  static_assert(kWarps == 4);
+  if (warp < 2) {
+    asm volatile("bar.sync 1, 64;" ::: "memory");
+  } else {
+    asm volatile("bar.sync 2, 64;" ::: "memory");
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float4 other = exchanged[buffer][warp ^ 1][half][lane()];
+    float* own = scores[half];
+    own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+  }
+}
+
 // Merges a row's partial results, of which each of kLanes adjacent lanes holds kThreadParts.
 template <int kLanes>
 struct Merge {
@@ -333,24 +360,27 @@ struct Merge {
   }
 };
 
-// There is a block for each tile (x) and split (y). The warps of all splits take the chunks in
-// turn, so the work follows the lengths that are in use.
+// There is a block for each tile (x) and split (y). The teams of all splits take the chunks in
+// turn, so the work follows the lengths that are in use. A team is the warps that share a head.
 template <typename T, int kDim, bool kTree>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_kernel(const __grid_constant__ AttentionParams p) {
-  using Warp = WarpAttention<T, kDim>;
-  __shared__ __align__(16) float warp_sums[kWarps][kTileRows][kDim + kQuad];
+  constexpr int kWarpDim = kDim < kMaxWarpDim ? kDim : kMaxWarpDim;
+  constexpr int kTeamWarps = kDim / kWarpDim, kTeams = kWarps / kTeamWarps;
+  using Warp = WarpAttention<T, kWarpDim>;
+  __shared__ __align__(16) float warp_sums[kWarps][kTileRows][kWarpDim + kQuad];
   __shared__ float2 warp_stats[kWarps][kTileRows];
   const Attention& a = p.attention;
   const Tile tile(p);
   const int warp = threadIdx.x / kWarpSize;
+  const int first_dim = warp % kTeamWarps * kWarpDim;
   wait_for_previous_launch();
   release_next_launch();
 
   // Load the queries, and find how many keys each may see. A row past the last token repeats that
   // one, so that no branch keeps these loads from being in flight together.
   Warp state;
-  int first = (blockIdx.y * kWarps + warp) * kChunkKeys;
+  int first = (blockIdx.y * kTeams + warp / kTeamWarps) * kChunkKeys;
   Cell cell(p.table, tile.request, first);
   int tokens[2];
   int64_t positions[2];
@@ -359,7 +389,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     tokens[half] = min(tile.token(p, Warp::row(half)), static_cast<int>(a.positions.columns) - 1);
     Warp::load_runs(pointer<T>(a.query.data) + tile.request * a.request_stride +
                         tokens[half] * a.query.token_stride +
-                        tile.head(p, Warp::row(half)) * a.query.head_stride,
+                        tile.head(p, Warp::row(half)) * a.query.head_stride + first_dim,
                     state.queries[half]);
     positions[half] = read(a.positions, tile.request, tokens[half]);
   }
@@ -375,9 +405,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   // Each chunk's loads are issued as soon as their registers are free. Its mask and the next
   // chunk's cell come with its values, so that neither adds a wait.
-  const T* keys = pointer<T>(a.keys.data) + tile.kv_head * a.keys.head_stride;
-  const T* values = pointer<T>(a.values.data) + tile.kv_head * a.values.head_stride;
-  const int step = p.splits * kWarps * kChunkKeys;
+  const T* keys = pointer<T>(a.keys.data) + tile.kv_head * a.keys.head_stride + first_dim;
+  const T* values = pointer<T>(a.values.data) + tile.kv_head * a.values.head_stride + first_dim;
+  const int step = p.splits * kTeams * kChunkKeys;
   Chunk chunk;
   const auto load_keys = [&](int position) {
     chunk = cell.chunk(p, position, last);
@@ -395,19 +425,20 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     load_keys(first);
     load_the_rest(first);
   }
-  for (; first <= last; first += step) {
+  for (int buffer = 0; first <= last; first += step, buffer ^= 1) {
     float scores[2][4] = {};
     uint32_t weights[4];
     const uint32_t shown[2] = {kTree ? tree[0].shown_from(first, p.tree.words) : ~0u,
                                kTree ? tree[1].shown_from(first, p.tree.words) : ~0u};
     state.score(scores);
     if (first + step <= last) load_keys(first + step);
+    if constexpr (kTeamWarps > 1) add_partner_scores(scores, buffer);
     state.weigh(scores, first, shown, a.scale * kLog2E, weights);
     state.accumulate(weights);
     if (first + step <= last) load_the_rest(first + step);
   }
 
-  // Merge the warps, with some adjacent threads for each row.
+  // Merge the teams, with some adjacent threads for each row. Parts beyond them weigh nothing.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     state.store_row(half, warp_sums[warp][Warp::row(half)]);
@@ -422,15 +453,20 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int64_t partial = query_row * p.splits + blockIdx.y;
   float2 stats[kWarps];
 #pragma unroll
-  for (int w = 0; w < kWarps; ++w) stats[w] = warp_stats[w][row];
+  for (int w = 0; w < kTeams; ++w) stats[w] = warp_stats[w * kTeamWarps][row];
+#pragma unroll
+  for (int w = kTeams; w < kWarps; ++w) stats[w] = {-INFINITY, 0.0f};
   const Merge<1> merge(stats);
 #pragma unroll
   for (int pass = 0; pass < kDim; pass += kRowThreads * kQuad) {
     const int dim = pass + threadIdx.x % kRowThreads * kQuad;
-    Quad parts[kWarps];
+    const int member = kTeamWarps > 1 ? pass / kWarpDim : 0;
+    Quad parts[kWarps] = {};
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w)
-      parts[w] = *reinterpret_cast<const Quad*>(&warp_sums[w][row][dim]);
+    for (int w = 0; w < kTeams; ++w) {
+      parts[w] = *reinterpret_cast<const Quad*>(
+          &warp_sums[w * kTeamWarps + member][row][dim - member * kWarpDim]);
+    }
     const Quad sums = merge.sum(parts);
     if (p.splits == 1) {
       merge.store_result(sums, pointer<T>(a.output) + query_row * kDim + dim);
@@ -484,6 +520,7 @@ void launch_merge(const CudaStream& stream, const AttentionParams& p) {
 
 template <typename T, bool kTree>
 auto kernel_for(int dim) {
+  if (dim == 256) return attention_kernel<T, 256, kTree>;
   return dim == 64 ? attention_kernel<T, 64, kTree> : attention_kernel<T, 128, kTree>;
 }
 
@@ -491,8 +528,9 @@ auto kernel_for(int dim) {
 
 void cached_attention(const CudaStream& stream, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch) {
-  require((attention.dim == 64 || attention.dim == 128) && splits <= kMaxSplits,
-          "cached_attention takes heads of 64 or 128 values, and at most 32 splits");
+  const int dim = attention.dim;
+  require((dim == 64 || dim == 128 || dim == 256) && splits <= kMaxSplits,
+          "cached_attention takes heads of 64, 128 or 256 values, and at most 32 splits");
   const uint32_t block_size = attention.block_size;
   require(!block_size || (cuda::std::has_single_bit(block_size) && block_size >= kChunkKeys),
           "cached_attention takes blocks whose size is a power of two, from 16");

@@ -12,7 +12,8 @@ from mtp_ops.runtime.signature import Bits, Ids, Integer, SameDtype, Values
 from mtp_ops.runtime.sizes import ceil_div
 
 # These mirror csrc/attention/cached_attention.cu.
-_HEAD_SIZES = (64, 128)
+_HEAD_SIZES = (64, 128, 256)
+_WARP_HEAD_SIZE = 128
 _TILE_ROWS = 16
 _CHUNK_KEYS = 16
 _MAX_SPLITS = 32
@@ -113,10 +114,10 @@ def has_kernel(dtype: torch.dtype, head_size: int) -> bool:
     return dtype.itemsize == 2 and head_size in _HEAD_SIZES
 
 
-def _splits(device: bindings.Device, tiles: int, max_length: int) -> int:
+def _splits(device: bindings.Device, tiles: int, keys: int) -> int:
     """Returns as many splits of the cache as run at once, while each has keys for all its warps."""
     fitting = device.multiprocessors * _RESIDENT_BLOCKS // tiles
-    return max(min(fitting, ceil_div(max_length, _SPLIT_KEYS), _MAX_SPLITS), 1)
+    return max(min(fitting, ceil_div(keys, _SPLIT_KEYS), _MAX_SPLITS), 1)
 
 
 def _heads(tensor: Tensor) -> Any:
@@ -244,7 +245,8 @@ class _CachedAttention(registry.Op):
             tree = tree._replace(bits=tree.bits.contiguous())
 
         tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
-        splits = _splits(bindings.device_of(query), tiles, limit)
+        # Warps that share a head take the same keys, so a block takes fewer at a time.
+        splits = _splits(bindings.device_of(query), tiles, limit * ceil_div(size, _WARP_HEAD_SIZE))
         output = self.fake()
         partial_rows = requests * tokens * heads * splits if splits > 1 else 0
         scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)

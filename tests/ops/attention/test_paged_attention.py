@@ -77,7 +77,7 @@ def scattered(random, lengths, tokens, block_size, kv_heads=2, group=4, size=64)
     dtype=st.sampled_from(oracle.DTYPES[1:]),
     lengths=st.lists(st.sampled_from([0, 1, 14, 15, 16, 63, 127, 130, 700]), max_size=4),
     tokens=st.sampled_from([4, 1, 19]),
-    heads=st.tuples(st.integers(1, 3), st.sampled_from([4, 1, 3]), st.sampled_from([64, 128])),
+    heads=st.tuples(st.integers(1, 3), st.sampled_from([4, 1, 3]), st.sampled_from([64, 128, 256])),
     id_dtype=id_dtypes,
     layout=oracle.layouts,
     words=st.integers(0, 2),
@@ -172,10 +172,10 @@ def test_visible_entries_trace_with_any_sizes():
     assert visible.sum(2).tolist() == [[2, 3], [1, 0]]
 
 
-def small_call(device):
+def small_call(device, size=64):
     random = oracle.Random(0, torch.float16, device)
     table, positions = torch.tensor([[1, 0], [2, -1]]), torch.tensor([[20], [5]])
-    query, keys, values = random.normal(2, 1, 4, 64), *random.normal(2, 48, 2, 64)
+    query, keys, values = random.normal(2, 1, 4, size), *random.normal(2, 48, 2, size)
     return query, keys, values, None, positions.to(device), None, None, table.to(device)
 
 
@@ -184,11 +184,12 @@ def test_opcheck(device):
 
 
 @pytest.mark.cuda
-def test_the_kernel_takes_a_block_table(monkeypatch):
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_kernel_takes_a_block_table(monkeypatch, size):
     monkeypatch.setattr(
         module._CachedAttention, "reference", lambda call: pytest.fail("the reference ran")
     )
-    torch.ops.mtp.cached_attention(*small_call("cuda"), max_length=32)
+    torch.ops.mtp.cached_attention(*small_call("cuda", size), max_length=32)
 
 
 IDS = torch.zeros(1, 2, dtype=torch.int64)
