@@ -54,6 +54,8 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   gemm/rms_norm.cu
   gemm/weight_stream/tensor_map.cpp
   probe/probe.cu
+  recurrent/gated_delta.cu
+  recurrent/gated_delta_commit.cu
   sampling/accept_drafts_relaxed.cu
   sampling/accept_drafts_sampled.cu
   sampling/accept_tokens.cu

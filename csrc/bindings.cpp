@@ -3,6 +3,7 @@
 
 #include "common/device.h"
 #include "kernels.h"
+#include "recurrent/recurrent.h"
 #include "topk/topk.h"
 #include "tree/tree.h"
 
@@ -46,6 +47,12 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .def(py::init<Heads, int64_t, Heads, Heads, int, int, int, int, Ids, int, Ids, int, float,
                     Address>());
   py::class_<TreeMask>(module, "TreeMask").def(py::init<Address, int64_t, int64_t, int, Ids>());
+  py::class_<Stack>(module, "Stack").def(py::init<Address, int64_t, int64_t>());
+  py::class_<DeltaPools>(module, "DeltaPools").def(py::init<Stack, Stack, Stack, Stack>());
+  py::class_<DeltaSizes>(module, "DeltaSizes").def(py::init<int64_t, int64_t, int, int>());
+  py::class_<DeltaWeights>(module, "DeltaWeights").def(py::init<Values, Values, Values>());
+  py::class_<DeltaStep>(module, "DeltaStep")
+      .def(py::init<int, Stack, Stack, Stack, Ids, Ids, Address, Address, Address>());
   py::class_<Typical>(module, "Typical").def(py::init<Address, float, Address, float>());
   py::class_<Paths>(module, "Paths").def(py::init<Ids, Ids, Ids>());
   py::class_<Pool>(module, "Pool").def(py::init<Ids, Ids, Values>());
@@ -82,6 +89,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("update_history", &update_history);
   module.def("prepare_drafter_inputs", &prepare_drafter_inputs);
   module.def("cached_attention", &cached_attention);
+  module.def("gated_delta", &gated_delta);
+  module.def("gated_delta_commit", &gated_delta_commit);
   module.def("topk_logprobs", &topk_logprobs);
   module.def("sample_targets", &sample_targets);
   module.def("tree_mask", &tree_mask);

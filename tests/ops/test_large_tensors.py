@@ -132,6 +132,24 @@ def test_a_kv_cache(random):
     assert_same(cache[-300:-297], entries[[0, 7, 9]])
 
 
+def test_recurrent_pools(random):
+    channels, slots = 3 * 128, torch.tensor([2], device=DEVICE)
+    inputs = [random.normal(1, 4, width) for width in (channels, 1, 1)]
+    weights = random.normal(channels, 4), *random.normal(2, 1)
+    state, updates = random.normal(3, 1, 128, 128).float(), random.normal(3, 4, 1, 257).float()
+    pools = [state, random.normal(3, 3, channels), updates, random.normal(3, 4, channels)]
+
+    def step(pools):
+        output = mtp_ops.gated_delta(*inputs, *weights, *pools, slots)
+        mtp_ops.gated_delta_commit(*([pool] for pool in pools), slots, slots)
+        return [output, *(pool.clone() for pool in pools)]
+
+    expected = step([pool.clone() for pool in pools])
+    for far in pools:
+        moved = step([far_apart(pool) if pool is far else pool.clone() for pool in pools])
+        assert_tails(moved, expected)
+
+
 def test_history_pools(random):
     hidden, ids = random.normal(2, 4096), torch.tensor([3, 4], device=DEVICE)
     pool = after_zeros(hidden.new_zeros(1, 2, 4096))

@@ -9,7 +9,7 @@ from torch.nn import functional
 from mtp_ops.ops.recurrent import pools
 from mtp_ops.ops.recurrent.pools import Float32
 from mtp_ops.ops.tree import tree_arguments
-from mtp_ops.runtime import checks, registry
+from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Ids, SameDtype, Values
 
 _NORM_EPS = 1e-6
@@ -48,6 +48,12 @@ def gated_delta(
         qkv, a, b, conv_weight, a_log, dt_bias, state, conv_state, updates, conv_inputs, slots,
         parents,
     )  # fmt: skip
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    if pools.has_aligned_rows(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _unit(rows: Tensor) -> Tensor:
@@ -124,7 +130,7 @@ class _GatedDelta(registry.Op):
                 f"state, where Hk divides {heads}, got {channels}"
             )
         self.key_heads = key_channels // (2 * key_size)
-        checks.within_limit(heads_of_all_requests=requests * heads)
+        checks.within_limit(output_rows=requests * tokens * heads)
 
     def fake(self) -> Tensor:
         return self.qkv.new_empty(*self.a.shape, self.state.shape[3])
@@ -181,4 +187,22 @@ class _GatedDelta(registry.Op):
         return q * key_size**-0.5, k, v.unflatten(2, (heads, value_size)).transpose(1, 2)
 
     def kernel(self) -> Tensor:
-        return self.reference()
+        tokens = self.qkv.shape[1]
+        if self._is_empty() or tokens > pools.MAX_TOKENS or not self.pools.fit_the_kernels():
+            return self.reference()
+        qkv = _aligned(self.qkv)
+        a, b = (x if pools.has_dense_rows(x) else x.contiguous() for x in (self.a, self.b))
+        conv_weight = _aligned(self.conv_weight.contiguous())
+        parameters = (conv_weight, self.a_log.contiguous(), self.dt_bias.contiguous())
+        output = self.fake()
+        mixed = qkv.new_empty(qkv.shape, dtype=torch.float32)
+        gates = mixed.new_empty(*a.shape, 2)
+        step = bindings.extension.DeltaStep(
+            tokens, *map(pools.stack, (qkv, a, b)), bindings.ids(self.slots),
+            bindings.ids(self.parents), mixed.data_ptr(), gates.data_ptr(), output.data_ptr(),
+        )  # fmt: skip
+        weights = bindings.extension.DeltaWeights(*map(bindings.values, parameters))
+        layer = (self.pools.native(), self.pools.native_sizes())
+        with bindings.launching(qkv) as stream:
+            bindings.extension.gated_delta(stream, bindings.dtype(qkv), step, weights, *layer)
+        return output

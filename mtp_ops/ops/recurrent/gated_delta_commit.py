@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mtp_ops.ops.recurrent import pools
 from mtp_ops.ops.recurrent.pools import Float32
-from mtp_ops.runtime import checks, registry
+from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Ids, Values
 
 
@@ -58,7 +58,7 @@ class _GatedDeltaCommit(registry.Op):
         for name in ("conv_states", "conv_inputs"):
             for index, each in enumerate(getattr(self, name)):
                 checks.dtype_in(f"{name}[{index}]", each, (self.conv_states[0].dtype,))
-        checks.within_limit(heads_of_all_requests=self.slots.shape[0] * self.states[0].shape[1])
+        checks.within_limit(requests=self.slots.shape[0])
 
     def fake(self) -> None:
         return None
@@ -95,4 +95,11 @@ class _GatedDeltaCommit(registry.Op):
                 conv_state[slots] = inputs[requests, kept]
 
     def kernel(self) -> None:
-        self.reference()
+        if self._is_empty() or not all(layer.fit_the_kernels() for layer in self.layers):
+            self.reference()
+            return
+        dtype, sizes = bindings.dtype(self.conv_states[0]), self.layers[0].native_sizes()
+        layers = [layer.native() for layer in self.layers]
+        paths = map(bindings.ids, (self.slots, self.counts, self.nodes))
+        with bindings.launching(self.slots) as stream:
+            bindings.extension.gated_delta_commit(stream, dtype, layers, sizes, *paths)

@@ -1,12 +1,18 @@
 """Holds what the Gated DeltaNet ops share: the pools that have a row for each state slot."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mtp_ops.runtime import checks
+from mtp_ops.runtime import bindings, checks
 from mtp_ops.runtime.signature import Layout
+
+# These mirror csrc/recurrent/recurrent.h.
+HEAD_SIZE = 128
+TAPS = 4
+MAX_TOKENS = 256
+_LANE_CHANNELS = 4
 
 
 class Float32(Layout):
@@ -27,6 +33,41 @@ class Pools(NamedTuple):
     def check_record_size(self, name: str) -> None:
         shape = (*self.updates.shape[:3], sum(self.state.shape[2:]) + 1)
         checks.shape(name, self.updates, shape, "to hold a key, a value and a decay")
+
+    def fit_the_kernels(self) -> bool:
+        _, past, channels = self.conv_state.shape
+        return (
+            self.state.shape[2:] == (HEAD_SIZE, HEAD_SIZE)
+            and past == TAPS - 1
+            and channels > 0
+            and channels % HEAD_SIZE == 0
+            and has_dense_rows(self.state)
+            and has_dense_rows(self.updates)
+            and has_aligned_rows(self.conv_state)
+            and has_aligned_rows(self.conv_inputs)
+        )
+
+    def native(self) -> Any:
+        return bindings.extension.DeltaPools(*map(stack, self))
+
+    def native_sizes(self) -> Any:
+        return bindings.extension.DeltaSizes(*self.updates.shape[:3], self.conv_inputs.shape[2])
+
+
+def has_dense_rows(tensor: Tensor) -> bool:
+    """Tells whether the tensor is contiguous after its first two dimensions."""
+    return tensor[:1, :1].is_contiguous()
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Tells whether a lane can take its adjacent channels of any row with one load."""
+    *outer, inner = tensor.stride()
+    offsets = (tensor.data_ptr() // tensor.element_size(), *outer)
+    return inner == 1 and all(offset % _LANE_CHANNELS == 0 for offset in offsets)
+
+
+def stack(tensor: Tensor) -> Any:
+    return bindings.extension.Stack(tensor.data_ptr(), *tensor.stride()[:2])
 
 
 def writers(is_live: Tensor) -> Tensor:
