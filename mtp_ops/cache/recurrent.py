@@ -42,7 +42,7 @@ class RecurrentCache(StateCache):
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        def each_layer(shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[Tensor]:
+        def each_layer(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[Tensor]:
             return [torch.zeros(_MIN_SLOTS, *shape, dtype=dtype, device=device) for shape in shapes]
 
         records = [(step_tokens, s.value_heads, s.key_size + s.value_size + 1) for s in specs]

@@ -1,5 +1,6 @@
 """Turns the sequences of a plan into tensors on the device."""
 
+import bisect
 import itertools
 from typing import Any, NamedTuple
 
@@ -34,6 +35,13 @@ class StartInputs(NamedTuple):
     positions: Tensor  # [B, 1], of the last prefilled token
     known_tokens: Tensor  # [B]: the next token of a request that resumes, or else -1
     deltas: Tensor  # [B], for relaxed acceptance
+    rotary_offsets: Tensor  # [B]
+
+
+class ImageInputs(NamedTuple):
+    rows: Tensor  # These tokens of a prefill take the embeddings below.
+    embeds: Tensor
+    rotary_positions: Tensor  # [axes, 1, N]
 
 
 class PrefillInputs(NamedTuple):
@@ -45,6 +53,7 @@ class PrefillInputs(NamedTuple):
     entries: list[Tensor]  # Number j has the entry j places before each token's own.
     last_rows: Tensor  # The places of the tokens that end a prefill, padded with 0.
     finite: Tensor  # The prefill writes [N]: whether each token's keys and values were finite.
+    images: ImageInputs | None
 
 
 class InputBuilder:
@@ -75,10 +84,12 @@ class InputBuilder:
         deltas = []
         if isinstance(sampler, Relaxed):
             deltas = [sampler.delta_after(s.request.tokens) for s in sequences]
+        offsets = [s.request.images.offset if s.request.images else 0 for s in sequences]
         return StartInputs(
             self._upload("last_positions", _padded(positions, rows, -1, np.int64)[:, None]),
             self._upload("known_tokens", _padded(known, rows, -1, np.int64)),
             self._upload("deltas", _padded(deltas, rows, 0, np.float32)),
+            self._upload("rotary_offsets", _padded(offsets, rows, 0, np.int64)),
         )
 
     def prefill(
@@ -111,6 +122,7 @@ class InputBuilder:
             uploaded[3:],
             self._upload("last_rows", _padded(ends, min(size, max_rows), 0, np.int64)),
             self._buffer("finite", (size,), torch.bool),
+            self._images(chunks, query_bounds, columns[2]),
         )
         bounds, seen = (
             self._pinned(each).to(self._device, non_blocking=True)
@@ -121,6 +133,28 @@ class InputBuilder:
         )
         slots = [chunk.sequence.slot for chunk in chunks]
         return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen, slots)
+
+    def _images(
+        self, chunks: list[Chunk], firsts: list[int], places: np.ndarray
+    ) -> ImageInputs | None:
+        """``firsts`` are the chunks' rows, and ``places`` ``[1, N]`` the places in their texts."""
+        rows, embeds, positions = [], [], None
+        for (sequence, start, end, _), first in zip(chunks, firsts, strict=False):
+            if (images := sequence.request.images) is None:
+                continue
+            if positions is None:
+                positions = np.repeat(places[None], len(images.positions[0]), 0)
+            own = positions[:, 0, first : first + end - start].T
+            own += images.offset  # This is right for the new tokens of a request that resumes.
+            if in_prompt := images.positions[start:end]:
+                own[: len(in_prompt)] = in_prompt
+            part = slice(*(bisect.bisect_left(images.places, place) for place in (start, end)))
+            rows += [first + place - start for place in images.places[part]]
+            embeds.append(images.embeds[part])
+        if positions is None:
+            return None
+        uploaded_rows = self._upload("image_rows", np.array(rows, np.int64))
+        return ImageInputs(uploaded_rows, torch.cat(embeds), self._upload("rotary", positions))
 
     def _sampling(self, sequences: list[Sequence], rows: int) -> SamplingTensors:
         params = [s.request.sampling or GREEDY for s in sequences]

@@ -161,7 +161,8 @@ class ModelRunner:
 
     def _prefill(self, chunks: list[Chunk], output: PlanOutput) -> None:
         size = sum(chunk.end - chunk.start for chunk in chunks)
-        is_captured = self.captures and size <= _MAX_CAPTURED_TOKENS
+        has_images = any(chunk.sequence.request.images for chunk in chunks)
+        is_captured = self.captures and not has_images and size <= _MAX_CAPTURED_TOKENS
         if is_captured:
             size = _padded_tokens(size)
         elif self._run_prefill is not EAGER:

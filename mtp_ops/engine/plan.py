@@ -51,7 +51,7 @@ class Sequence:
 
     @functools.cached_property
     def keys(self) -> list[bytes]:
-        return self._config.keys_of(self.request.tokens[: self.prefill_length])
+        return self._config.keys_of(self.request.key_ids(self.prefill_length))
 
     @functools.cached_property
     def usable_keys(self) -> list[bytes]:

@@ -87,7 +87,8 @@ class PrefixReuse:
         """A reply has no snapshot, so with recurrent layers its blocks would serve nobody."""
         is_prefilled = sequence.prefilled == sequence.prefill_length
         if is_prefilled and sequence.may_publish_reply and not self._needs_snapshots:
-            self._publish(sequence, self._config.keys_of(sequence.request.tokens[:-1]))
+            request = sequence.request
+            self._publish(sequence, self._config.keys_of(request.key_ids(len(request.tokens) - 1)))
 
     def _publish(self, sequence: Sequence, keys: list[bytes]) -> None:
         if sequence.may_publish:

@@ -1,7 +1,7 @@
 """A request is one prompt to continue. A call of ``generate`` or ``stream`` has several."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class SamplingParams(NamedTuple):
@@ -18,6 +18,20 @@ class SamplingParams(NamedTuple):
 GREEDY = SamplingParams(0.0, 0, 1.0, (0, 0))
 
 
+class PromptImages(NamedTuple):
+    """Images change some tokens' embeddings, and all rotary positions from there on."""
+
+    places: list[int]  # of those tokens, in rising order
+    embeds: Any  # a tensor [places, H]
+    positions: list[tuple[int, ...]]  # Each prompt token has one for each axis.
+    key_ids: list[int]  # In the prefix index, these stand for the prompt's tokens.
+
+    @property
+    def offset(self) -> int:
+        """What a new token's place in the text lacks to its rotary position."""
+        return self.positions[-1][0] + 1 - len(self.positions)
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     """Holds all that is needed to go on with the text, so it outlasts a preemption."""
@@ -29,6 +43,7 @@ class Request:
     call_id: int = 0
     index: int = 0  # Its place among the call's prompts.
     call_size: int = 1
+    images: PromptImages | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -41,6 +56,11 @@ class Request:
     def has_stepped(self) -> bool:
         """Whether it has any token beyond the one that its prefill gave."""
         return self.steps > 1
+
+    def key_ids(self, count: int) -> list[int]:
+        """Returns ids that tell its first tokens from those of any other text or image."""
+        known = [] if self.images is None else self.images.key_ids
+        return known[:count] + self.tokens[len(known) : count]
 
     def wanted_of(self, tokens: list[int]) -> list[int]:
         """Cuts a step's tokens after the first stop id, and at the request's limit."""

@@ -30,6 +30,7 @@ class SlotStates(NamedTuple):
     parents: Tensor  # [S + 1, N]
     lengths: Tensor  # So many tokens are in the cache. The newest is not.
     deltas: Tensor  # for relaxed acceptance
+    rotary_offsets: Tensor  # An image takes up fewer rotary positions than tokens.
 
 
 class SpeculativeModel:
@@ -51,6 +52,7 @@ class SpeculativeModel:
             chain,
             chain.new_zeros(slots + 1),
             chain.new_zeros(slots + 1, dtype=torch.float32),
+            chain.new_zeros(slots + 1),
         )
         # A prefill leaves the final and the aux states of each prompt's last token here.
         shape = 1 + len(proposer.aux_layers), slots, 1, target.hidden_size
@@ -59,10 +61,13 @@ class SpeculativeModel:
     def prefill(self, run: CompileWrapper, inputs: PrefillInputs) -> None:
         """Fills both caches from chunks of prompts."""
         target = self.target
-        embeds = target.embed(inputs.tokens)
+        embeds, positions = target.embed(inputs.tokens), inputs.positions
+        if inputs.images is not None:
+            embeds = embeds.index_copy(1, inputs.images.rows, inputs.images.embeds[None].to(embeds))
+            positions = inputs.images.rotary_positions
         finite = _all_finite(target, embeds)
         metadata = AttentionMetadata(inputs.positions, inputs.entries[0], finite=finite)
-        last, aux = self._layers(run, embeds, target.rotary(embeds, inputs.positions), metadata)
+        last, aux = self._layers(run, embeds, target.rotary(embeds, positions), metadata)
         inputs.finite.copy_(finite[0].flatten(1).all(1))
         hidden = HiddenStates(target.norm(last), aux)
         for kept, states in zip(self._last_hidden, (hidden.final, *aux), strict=True):
@@ -73,7 +78,7 @@ class SpeculativeModel:
         """Picks the first token and drafts of each sequence whose prefill has just ended."""
         states, slots, known = self.states, batch.slots, inputs.known_tokens
         final, *aux = self._last_hidden[:, : len(slots)]
-        states.deltas[slots] = inputs.deltas
+        states.deltas[slots], states.rotary_offsets[slots] = inputs.deltas, inputs.rotary_offsets
         tree = states.tokens[slots], states.parents[slots]
         choices = SamplerInputs(*tree, slots, states.deltas, batch.sampling, known)
         picked, counts, *_ = sampler(Scores(self.target.head, final), choices)
@@ -137,7 +142,7 @@ def _embed(target: Target, states: SlotStates, batch: BatchInputs, trees: bool) 
         parents = states.parents[batch.slots]
         depths, mask = tree_mask(parents)
     embeds = target.embed(tokens)
-    rotary = target.rotary(embeds, lengths + depths)
+    rotary = target.rotary(embeds, lengths + states.rotary_offsets[batch.slots, None] + depths)
     positions = (lengths + offsets).where(batch.slots[:, None] >= 0, -1)
     entries = _metadata(batch, positions).entries
     return tokens, parents, embeds, rotary, positions, entries, mask, _all_finite(target, embeds)
