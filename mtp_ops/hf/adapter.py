@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from mtp_ops.hf.alterations import first_alteration, has_alterations
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.families import attention_of, family_of
+from mtp_ops.hf.families import attention_of, family_of, text_config
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
 from mtp_ops.hf.sharding import Sharding, picks_from_keys
 from mtp_ops.ops.attention.cached_attention import has_kernel
@@ -48,7 +48,7 @@ def why_not_compiled(model: PreTrainedModel, modules: Sequence[DrafterModule]) -
 
 def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
     """transformers' implementation of the experts, and the limits that it puts on the target."""
-    config = model.config
+    config = text_config(model)
     if model.device.type != "cuda" or not family_of(config).has_experts:
         return "grouped_mm", {}
     major, _ = torch.cuda.get_device_capability(model.device)
@@ -63,12 +63,12 @@ def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
 
 
 def _pads_contexts(model: PreTrainedModel, layers: Sequence[nn.Module]) -> bool:
-    if family_of(model.config).latent_attention or any(map(has_alterations, layers)):
+    family = family_of(model.config)
+    if family.latent_attention or any(map(has_alterations, layers)):
         return True
+    sizes = {attention_of(layer).head_dim for layer in layers if not family.is_recurrent(layer)}
     # On the CPU, the attention op groups the requests by length.
-    return model.device.type != "cpu" and not has_kernel(
-        model.dtype, attention_of(layers[0]).head_dim
-    )
+    return model.device.type != "cpu" and not all(has_kernel(model.dtype, size) for size in sizes)
 
 
 def _matrices(head: nn.Module) -> list[Tensor]:
@@ -107,7 +107,7 @@ def _adapt_drafter(module: DrafterModule, target: Target, config: Any) -> DraftM
 def adapt(
     model: PreTrainedModel, modules: Sequence[DrafterModule]
 ) -> tuple[Target, list[DraftModule]]:
-    config = with_our_attention(model.config)
+    config = with_our_attention(text_config(model))
     config._experts_implementation, limits = _choose_experts(model)
     parts, sharding = family_of(config).parts(model), Sharding.of(model)
     if sharding.group is not None and not uses_nccl(sharding.group):

@@ -13,7 +13,7 @@ from mtp_ops.engine.request import Request
 from mtp_ops.engine.settings import EngineSettings
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.drafters.eagle_module import EagleModule
-from mtp_ops.hf.families import attention_windows
+from mtp_ops.hf.families import attention_windows, text_config
 from mtp_ops.hf.loading import LOAD_FORMATS
 from mtp_ops.runtime import checks
 
@@ -91,10 +91,10 @@ def check_drafter(
 ) -> None:
     if config.max_draft_len and not modules:
         raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
-    vocabulary = model.config.vocab_size
+    vocabulary = text_config(model).vocab_size
     for module in modules:
         if isinstance(module, EagleModule):
-            module.layout.check_fits(model.config, "the drafter")
+            module.layout.check_fits(text_config(model), "the drafter")
             vocabulary = module.layout.head_rows or vocabulary
             outputs = tuple(index - 1 for index in module.layout.aux_layers)
             if config.eagle3_layers_to_capture not in (None, outputs):
@@ -115,7 +115,7 @@ def check_requests(
     requests: Sequence[Request], model: PreTrainedModel, config: SpeculativeConfig
 ) -> None:
     longest = max((request.max_length for request in requests), default=0)
-    for name, window in attention_windows(model.config).items():
+    for name, window in attention_windows(text_config(model)).items():
         if longest - 1 > window:
             raise ValueError(
                 f"a prompt and its max_new_tokens come to {longest} tokens, but the decoder does "

@@ -17,6 +17,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _LFS_POINTER_START = b"version https://git-lfs"
 _DOWNLOADS_AT_ONCE = 8
+_TRUNK_PREFIXES = ("model.", "", "model.model.", "model.language_model.")
 
 
 class Checkpoint:
@@ -70,6 +71,23 @@ class Checkpoint:
                 f"{self.source} has {kind} weights that the config has no place for: "
                 f"{first_few(extra)}"
             )
+
+    def spelling_of(self, name: str) -> str:
+        """Returns the name that a causal LM's tensor has here, or would have.
+
+        A model that was saved without its head lacks ``model.``, and one in a wrapper has more.
+        """
+        if not name.startswith("model."):
+            return next((each for each in (name, f"model.{name}") if each in self.weights), name)
+        spellings = [prefix + name.removeprefix("model.") for prefix in _TRUNK_PREFIXES]
+        found = [each for each in spellings if each in self.weights]
+        # Experts may be stored one by one, under no such name, and then lie beside the final norm.
+        beside_norm = (
+            each
+            for each, prefix in zip(spellings, _TRUNK_PREFIXES, strict=True)
+            if f"{prefix}norm.weight" in self.weights
+        )
+        return found[0] if found else next(beside_norm, name)
 
     def shape(self, name: str) -> list[int]:
         with self._file_of(name) as file:

@@ -69,7 +69,18 @@ _IS_NEUTRAL: dict[str, Callable[[Any], bool]] = {
 }
 _MIN_LENGTH_PROCESSORS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
 _CACHE_KEYWORDS = ("cache", "past_key_values")
-_KNOWN_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *_CACHE_KEYWORDS)
+# After 5.17, generate swaps the inputs below for this dict of their encodings, which may be empty.
+_ENCODED = "mm_encoder_outputs"
+_ENCODER_INPUTS = {"image": "pixel_values", "video": "pixel_values_videos"}
+_KNOWN_INPUTS = (
+    "attention_mask",
+    "position_ids",
+    "use_cache",
+    "logits_to_keep",
+    "mm_token_type_ids",  # A processor adds these to text too, and only images make them matter.
+    _ENCODED,
+    *_CACHE_KEYWORDS,
+)
 
 
 def _refuse(what: str, remedy: str = "") -> ValueError:
@@ -143,7 +154,9 @@ def _is_plain(warper: Any) -> bool:
 
 def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> dict[str, list[list[int]]]:
     """Without padding. The mask says that a pad id which is left belongs to the text."""
-    for name, value in inputs.items():
+    encoded = inputs.get(_ENCODED) or {}
+    given = {_ENCODER_INPUTS.get(kind, kind): value for kind, value in encoded.items()} | inputs
+    for name, value in given.items():
         if name not in _KNOWN_INPUTS and value is not None and value is not False:
             raise _refuse(f"the model input {name}")
         if name in _CACHE_KEYWORDS and value is not None and value.get_seq_length() > 0:

@@ -34,6 +34,7 @@ from mtp_ops.hf import (
     weights,
 )
 from mtp_ops.hf.adapter import DrafterModule
+from mtp_ops.hf.families import text_config
 from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.sharding import Mode, Sharding
@@ -82,7 +83,7 @@ class SpeculativeDecoder:
             model_checks.check_model(model)
             self._sharding.check_config(config)
             folder = functools.partial(loading.folder_of, model)
-            config = with_think_ids(config, model.config.vocab_size, folder)
+            config = with_think_ids(config, text_config(model).vocab_size, folder)
             self._options = arguments.check_options(compile, compile_options)
             self._settings = EngineSettings.checked(
                 prefill_chunk_size, max_batch_size, max_cache_tokens, enable_prefix_caching

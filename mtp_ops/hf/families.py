@@ -13,11 +13,11 @@ from transformers import PreTrainedConfig
 
 from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.cache.state_cache import StateSpec
-from mtp_ops.hf import models
+from mtp_ops.hf import gated_delta, models
 
 
 class Layout(NamedTuple):
-    """The names of an MTP module's tensors. Its decoder layer lies directly under the prefix."""
+    """The names of an MTP module's tensors, under its prefix."""
 
     prefix: str  # {index} counts MTP modules; {layer} goes on from the target's last layer
     enorm: str
@@ -25,9 +25,17 @@ class Layout(NamedTuple):
     eh_proj: str
     norm: str
     hidden_first: bool = False
+    layer_prefix: str = ""  # of the decoder layer's tensors
+
+    @property
+    def is_numbered(self) -> bool:
+        return "{" in self.prefix
 
     def module_prefix(self, config: PreTrainedConfig, index: int) -> str:
-        return self.prefix.format(index=index, layer=config.num_hidden_layers + index)
+        if index and not self.is_numbered:
+            raise ValueError(f"only one MTP module is supported under the prefix {self.prefix!r}")
+        layer = config.get_text_config().num_hidden_layers + index
+        return self.prefix.format(index=index, layer=layer)
 
 
 DEEPSEEK = Layout("model.layers.{layer}.", "enorm", "hnorm", "eh_proj", "shared_head.norm")
@@ -39,6 +47,16 @@ MIMO = Layout(
     "final_layernorm",
     hidden_first=True,
 )
+QWEN = Layout(
+    "mtp.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", layer_prefix="layers.0."
+)
+
+
+class Multimodal(NamedTuple):
+    """A model that holds a family's text model beside encoders, which the decoder never runs."""
+
+    model_type: str
+    encoders: tuple[str, ...]  # the prefixes of their tensors
 
 
 class ModelParts(NamedTuple):
@@ -59,6 +77,11 @@ class Family:
     layouts: tuple[Layout, ...] = (DEEPSEEK, MIMO)  # a new module gets the first
     latent_attention: bool = False
     has_experts: bool = False
+    has_recurrence: bool = False  # whether its linear_attention layers follow the gated delta rule
+    multimodal: Multimodal | None = None
+    # The config's keys for the number of MTP modules. The first that is set counts, since a
+    # trained head's folder may keep its base model's second one.
+    mtp_count_settings: tuple[str, ...] = ("num_mtp_layers", "num_nextn_predict_layers")
     # Changes to the model's config, after which its layer 0 is of the MTP layer's kind.
     mtp_layer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -67,21 +90,40 @@ class Family:
         return transformers.CONFIG_MAPPING[self.transformers_type]
 
     @property
-    def model_class(self) -> Any:
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.config_class]
+    def can_be_sharded(self) -> bool:
+        """Tensor parallelism cuts neither experts nor recurrent layers."""
+        return not (self.has_experts or self.has_recurrence)
 
-    @property
-    def trunk_class(self) -> Any:
-        return transformers.MODEL_MAPPING[self.config_class]
+    def is_multimodal(self, model_type: object) -> bool:
+        return self.multimodal is not None and model_type == self.multimodal.model_type
+
+    def plain_classes(self, config: PreTrainedConfig) -> dict[str, Any]:
+        """transformers' classes for the model and each module down to its trunk, by their paths."""
+        trunk = transformers.MODEL_MAPPING[self.config_class]
+        if not self.is_multimodal(config.model_type):
+            return {"": transformers.MODEL_FOR_CAUSAL_LM_MAPPING[self.config_class], "model": trunk}
+        outer = transformers.CONFIG_MAPPING[config.model_type]
+        return {
+            "": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[outer],
+            "model": transformers.MODEL_MAPPING[outer],
+            "model.language_model": trunk,
+        }
 
     def parts(self, model: Any) -> ModelParts:
         """Whatever the model does between its parts, such as a scale or a cap, belongs in them."""
         trunk = model.get_decoder()
-        layers = list(trunk.layers[: model.config.num_hidden_layers])
+        layers = list(trunk.layers[: text_config(model).num_hidden_layers])
         return ModelParts(trunk.embed_tokens, trunk.rotary_emb, layers, trunk.norm, model.lm_head)
+
+    def is_recurrent(self, layer: nn.Module) -> bool:
+        """The layer may lie inside a wrapper."""
+        names = (name for name, _ in layer.named_modules())
+        return self.has_recurrence and any(name.endswith("linear_attn") for name in names)
 
     def state_spec(self, layer: nn.Module, config: PreTrainedConfig) -> StateSpec:
         """Says what a decoder layer keeps of the tokens that it has seen."""
+        if self.is_recurrent(layer):
+            return gated_delta.state_spec(layer)
         attention = attention_of(layer)
         if self.latent_attention:
             return KVSpec((1, attention.kv_lora_rank), (1, attention.qk_rope_head_dim))
@@ -95,6 +137,11 @@ class Family:
         return config.base_model_tp_plan or {}
 
 
+def text_config(model: Any) -> Any:
+    """A multimodal model keeps the settings of its text model apart from its own."""
+    return model.config.get_text_config()
+
+
 def attention_of(layer: nn.Module) -> Any:
     """The layer may lie inside a wrapper."""
     return next(part for name, part in layer.named_modules() if name.endswith("self_attn"))
@@ -102,9 +149,10 @@ def attention_of(layer: nn.Module) -> Any:
 
 @functools.cache
 def families() -> dict[str, Family]:
-    """By ``model_type``, which is the name of the family's file."""
+    """By ``model_type``, which is the name of the family's file, or that of its text model."""
     names = sorted(module.name for module in pkgutil.iter_modules(models.__path__))
-    return {name: importlib.import_module(f"{models.__name__}.{name}").FAMILY for name in names}
+    found = {name: importlib.import_module(f"{models.__name__}.{name}").FAMILY for name in names}
+    return found | {each.transformers_type: each for each in found.values() if each.multimodal}
 
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -131,8 +179,10 @@ def family_named(model_type: object, settings: Mapping[str, Any]) -> Family:
 def family_of(config: PreTrainedConfig) -> Family:
     """Raises ValueError, with the cause, for a model that the decoder cannot run."""
     family = families().get(config.model_type) or family_named(config.model_type, config.to_dict())
+    config = config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - _ATTENTION_LAYERS:
+    known = _ATTENTION_LAYERS | ({"linear_attention"} if family.has_recurrence else set())
+    if others := kinds - known:
         raise ValueError(f"the state of {', '.join(sorted(others))} layers cannot be rewound")
     if len(kinds) > 1 and not _reads_layer_types(config):
         raise ValueError(f"{config.model_type} with mixed layer_types is not supported")

@@ -5,21 +5,26 @@ import operator
 from collections.abc import Iterable
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from mtp_ops.hf.families import text_config
 
 
 class Fingerprint:
     """Covers the config, the parts with their classes, hooks and settings, and where weights lie.
 
-    Left out are the weights' values, which copies and graphs read in place, and the model's own
-    attributes: ``generate`` sets some, and only the model's parts are called.
+    Left out are the weights' values, which copies and graphs read in place, and whatever lies
+    outside the trunk and the head: ``generate`` sets attributes there, and none of it is called.
     """
 
-    def __init__(self, model: nn.Module, others: Iterable[nn.Module]) -> None:
+    def __init__(self, model: PreTrainedModel, others: Iterable[nn.Module]) -> None:
         self._model, self._settings = model, _settings_of(model)
         # Live views, so that a check, which every call makes, need not walk the modules.
-        self._views: list[Iterable[object]] = [model._modules.values()]
+        self._views: list[Iterable[object]] = [
+            holder._modules.values() for holder in (model, model.base_model)
+        ]
         self._modules: list[nn.Module] = []
-        for root in (*model.children(), *others):
+        for root in (model.get_decoder(), model.lm_head, *others):
             for module in root.modules():
                 self._modules.append(module)
                 values = vars(module).values()
@@ -48,6 +53,6 @@ class Fingerprint:
         return [(tensor.data_ptr(), tensor.dtype) for tensor in self.tensors]
 
 
-def _settings_of(model: nn.Module) -> str:
+def _settings_of(model: PreTrainedModel) -> str:
     """As text, so that an edit inside a list or a dict shows too."""
-    return repr(vars(model.config))
+    return repr(vars(text_config(model)))

@@ -39,6 +39,12 @@ class Folder:
             )
         return settings
 
+    @property
+    def text_settings(self) -> Mapping[str, Any]:
+        """These are the settings of the text model, which a multimodal config keeps apart."""
+        text = self.settings.get("text_config")
+        return text if isinstance(text, dict) else self.settings
+
     @functools.cached_property
     def family(self) -> Family:
         """Raises, with the cause, if the folder holds no model of a family that we know."""
@@ -48,14 +54,27 @@ class Folder:
 
     @functools.cached_property
     def config(self) -> PreTrainedConfig:
-        """This config names no remote code, and no quantisation, which our loader handles."""
+        """The text model's config, with no remote code, nor quantisation, which we handle."""
+        is_multimodal = self.family.is_multimodal(self.settings.get("model_type"))
+        given = self._inner_settings() if is_multimodal else self.settings
         dropped = ("auto_map", "model_type", "quantization_config", WEIGHTS_SETTING)
-        settings = {name: value for name, value in self.settings.items() if name not in dropped}
+        settings = {name: value for name, value in given.items() if name not in dropped}
         config_class = self.family.config_class
         try:
             return config_class(**settings)
         except Exception as error:  # transformers has error classes of its own.
             raise ValueError(f"{CONFIG_FILE} in {self.source} is not valid: {error}") from error
+
+    def _inner_settings(self) -> dict[str, Any]:
+        """Releases give the dtype and the tie at either level of a multimodal config."""
+        if not isinstance(text := self.settings.get("text_config"), dict):
+            raise ValueError(
+                f"text_config in the {CONFIG_FILE} of {self.source} must be a mapping, got {text!r}"
+            )
+        shared = ("dtype", "torch_dtype", "tie_word_embeddings")
+        return text | {
+            n: self.settings[n] for n in shared if self.settings.get(n) and not text.get(n)
+        }
 
     def has_file(self, file: str) -> bool:
         return self.find(file) is not None

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mtp_ops.hf.alterations import alteration
-from mtp_ops.hf.families import family_of
+from mtp_ops.hf.families import family_of, text_config
 from mtp_ops.layers.quantization.registry import check_declared, refuse_quantised
 from mtp_ops.runtime import torch_compat
 
@@ -32,7 +32,7 @@ def check_model(model: PreTrainedModel) -> None:
 
 def _check_attention(model: PreTrainedModel) -> None:
     """Our attention replaces the model's, which must therefore be plain and causal."""
-    implementation = model.config._attn_implementation
+    implementation = text_config(model)._attn_implementation
     function = ALL_ATTENTION_FUNCTIONS.get(implementation)
     if function is not None and not _is_transformers(function):
         raise ValueError(
@@ -67,10 +67,9 @@ def check_outer_calls(model: PreTrainedModel) -> None:
             "a forward hook is registered for all modules, and the decoder would skip it for the "
             "model and its trunk; remove it, or register it on the layers"
         )
-    for name, module, plain, methods in (
-        ("the model", model, family.model_class, ("forward", "prepare_inputs_for_generation")),
-        ("model.model", model.get_decoder(), family.trunk_class, ("forward",)),
-    ):
+    for path, plain in family.plain_classes(model.config).items():
+        name, module = f"model.{path}" if path else "the model", model.get_submodule(path)
+        methods = ("forward",) if path else ("forward", "prepare_inputs_for_generation")
         if what := alteration(module):
             raise ValueError(f"{name} has {what}; {_SKIPPED}")
         for method in ("__call__", *methods):

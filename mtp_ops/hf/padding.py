@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from mtp_ops.engine.arguments import listed
 from mtp_ops.engine.request import Request
+from mtp_ops.hf.families import text_config
 
 _KINDS = ("pad", "eos", "bos")
 _REMEDY = (
@@ -26,8 +27,8 @@ def unpadded(prompts: object) -> object:
         return prompts
     if "input_ids" not in prompts:
         raise ValueError(f"prompts has no input_ids, only {', '.join(map(repr, prompts))}")
-    # Some tokenizers add token_type_ids, which none of our families reads.
-    known = {"input_ids", "attention_mask", "token_type_ids"}
+    # Some tokenizers and processors add type ids, which none of our families reads for text.
+    known = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
     if unknown := [name for name in prompts if name not in known and prompts[name] is not None]:
         raise ValueError(
             f"prompts has {', '.join(map(repr, unknown))}, but the decoder reads only input_ids "
@@ -67,9 +68,8 @@ def refuse_padding(requests: Sequence[Request], model: PreTrainedModel) -> None:
 
 
 def _ids_named(setting: str, model: PreTrainedModel) -> set[int]:
-    values = [
-        listed(getattr(owner, setting, None)) for owner in (model.generation_config, model.config)
-    ]
+    owners = model.generation_config, text_config(model)
+    values = [listed(getattr(owner, setting, None)) for owner in owners]
     return {i for value in values for i in (value if isinstance(value, list) else [value])} - {None}
 
 

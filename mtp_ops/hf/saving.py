@@ -15,9 +15,9 @@ from mtp_ops.hf.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, first_few
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.eagle_weights import save_eagle
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.drafters.mtp_weights import COUNT_SETTINGS, find_modules
+from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.drafters.source import EAGLE_FOLDER
-from mtp_ops.hf.families import family_of
+from mtp_ops.hf.families import family_of, text_config
 from mtp_ops.hf.folder import ADAPTER_FILE, GENERATION_FILE, Folder
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
 
@@ -78,7 +78,9 @@ def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -
     # Saving changes the config, and refuses generation settings that loading accepts.
     twin = copy.copy(model)
     twin.config, twin.generation_config = copy.deepcopy(model.config), GenerationConfig()
-    twin.config.update(dict.fromkeys(COUNT_SETTINGS, len(modules)))
+    text_config(twin).update(
+        dict.fromkeys(family_of(model.config).mtp_count_settings, len(modules))
+    )
     twin.save_pretrained(folder, state_dict=state)
     model.generation_config.to_json_file(folder / GENERATION_FILE, use_diff=True)
 
@@ -87,8 +89,9 @@ def _check_model(model: PreTrainedModel) -> None:
     """A folder with other tensors than its config implies would not load."""
     if Sharding.of(model).mode is not Mode.INDEPENDENT:
         refuse_to_save()
+    model_class = family_of(model.config).plain_classes(model.config)[""]
     with torch.device("meta"):
-        blank = family_of(model.config).model_class(copy.deepcopy(model.config))
+        blank = model_class(copy.deepcopy(model.config))
     if others := sorted(model.state_dict().keys() ^ blank.state_dict().keys()):
         raise ValueError(
             f"the model's tensors are not those of its config ({first_few(others)}); merge its "

@@ -102,10 +102,10 @@ class Sharding:
         """By the model's config, so that a misfit is refused before a long load."""
         if self.mode is not Mode.TENSOR_PARALLEL:
             return
-        if family_of(config).has_experts:
-            dense = [name for name, family in families().items() if not family.has_experts]
+        if not family_of(config).can_be_sharded:
+            able = [name for name, family in families().items() if family.can_be_sharded]
             raise ValueError(
-                f"tensor parallelism takes {', '.join(dense)}, not {config.model_type!r}; "
+                f"tensor parallelism takes {', '.join(able)}, not {config.model_type!r}; "
                 f"use enable_attention_dp with enable_lm_head_tp_in_adp"
             )
         if config.num_key_value_heads < self.group.size():

@@ -42,7 +42,7 @@ def _generation_config(folder: Folder) -> GenerationConfig:
 
 
 def blank_model(folder: Folder, dtype: torch.dtype) -> PreTrainedModel:
-    """Builds the folder's model on the meta device."""
+    """Builds the folder's text model on the meta device."""
     config = copy.deepcopy(folder.config)  # The model changes its config.
     config.name_or_path = folder.source
     config._commit_hash = folder.commit()
@@ -56,31 +56,26 @@ def blank_model(folder: Folder, dtype: torch.dtype) -> PreTrainedModel:
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
     """Returns the embedding's dtype, since norms may be kept in fp32 and projections quantised."""
-    names = [_stored_name(checkpoint, name) for name in (_EMBEDDING, _HEAD)]
+    names = [checkpoint.spelling_of(name) for name in (_EMBEDDING, _HEAD)]
     dtypes = (checkpoint.stored_dtype(name) for name in names if name in checkpoint.files)
     return next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), None)
-
-
-def _stored_name(checkpoint: Checkpoint, name: str) -> str:
-    """A model that was saved without its head lacks ``model.``, and one in a wrapper has more."""
-    spellings = name, name.removeprefix("model."), f"model.{name}"
-    return next((each for each in spellings if each in checkpoint.weights), name)
 
 
 def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Family) -> weights.Fill:
     """Checks the headers: the model must find all of its tensors, and use all that are there."""
     checkpoint.open_shards()
-    names = {name: _stored_name(checkpoint, name) for name in model.state_dict()}
+    names = {name: checkpoint.spelling_of(name) for name in model.state_dict()}
     if model.config.tie_word_embeddings:
         for name, other in ((_HEAD, _EMBEDDING), (_EMBEDDING, _HEAD)):
             if names[name] not in checkpoint.weights and names[other] in checkpoint.weights:
                 names[name] = names[other]
-    of_mtp = tuple(prefix for _, prefix in find_modules(checkpoint, family))
+    others = tuple(prefix for _, prefix in find_modules(checkpoint, family))
+    others += family.multimodal.encoders if family.multimodal else ()
     fill = weights.Stored(checkpoint, names.__getitem__)
     fill.check(
         "model",
         model.state_dict(),
-        [n for n in checkpoint.weights if not (n.startswith(of_mtp) or _UNUSED.fullmatch(n))],
+        [n for n in checkpoint.weights if not (n.startswith(others) or _UNUSED.fullmatch(n))],
     )
     return fill
 

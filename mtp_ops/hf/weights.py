@@ -99,7 +99,7 @@ class Random:
             generator = torch.Generator(tensor.device).manual_seed(next(self._seeds))
             tensor.normal_(std=_RANDOM_STD, generator=generator)
         else:
-            tensor.fill_(name.endswith("weight"))  # A norm's scale is 1, and a bias is 0.
+            tensor.fill_(name.endswith("weight"))  # A norm's weight is 1, and the rest are 0.
 
 
 def dtype_of(name: str, tensor: Tensor, model: Any, dtype: torch.dtype) -> torch.dtype:

@@ -20,8 +20,21 @@ from mtp_ops.hf import target
 from mtp_ops.hf.families import families
 
 COUNT, DRAFTS = 12, 3
-RELEASED = ["MiMo-7B-Base", "GLM-4.7-Flash"]
-every_family = pytest.mark.parametrize("family", list(families()))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+RELEASED = [
+    "MiMo-7B-Base",
+    "GLM-4.7-Flash",
+    "Qwen3.5-0.8B-Base",
+    *map(slow, ["Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B", "Qwen3.8-27B", "Qwen3-Next-80B-A3B"]),
+]
+every_family = pytest.mark.parametrize(
+    "family", [slow(name) if name == "qwen3_5_moe_text" else name for name in families()]
+)
 
 
 def transformers_model(folder, config, **options):
@@ -60,12 +73,20 @@ def test_text_is_transformers_and_drafts_are_as_by_hand(device, family):
     check_text_and_drafts(folder, releases.CONFIGS[family], tensors, device, compile=False)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", slow("qwen3_next")])
+def test_mtp_experts_may_be_fused(tmp_path, family):
+    config = releases.CONFIGS[family]
+    tensors = releases.write(config, tmp_path, fused_mtp=True)
+    check_text_and_drafts(tmp_path, config, tensors, "cpu", compile=False)
+
+
 @pytest.mark.codegen_optional
 @pytest.mark.parametrize(
     "family",
     [
         pytest.param(name, marks=[] if name in ("mimo", "glm4_moe_lite") else pytest.mark.slow)
         for name in families()
+        if not name.endswith("_text")  # These load the same classes as their wrappers' folders.
     ],
 )
 def test_the_same_when_compiled(device, family):
@@ -98,9 +119,18 @@ def test_a_saved_decoder_loads_whole(tmp_path, family):
         torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
     assert again.generate(PROMPTS, 5) == decoder.generate(PROMPTS, 5)
     # Other engines read the released names. Only the copies of the vocabulary are left out.
-    prefix = releases.mtp_names(releases.CONFIGS[family]).prefix
+    config = releases.CONFIGS[family]
+    prefix = releases.mtp_names(config).prefix
     copies = {f"{prefix}embed_tokens.weight", f"{prefix}shared_head.head.weight"}
-    assert releases.names_in(tmp_path) == tensors.keys() - copies
+    names = tensors.keys() - copies
+    if families()[family].multimodal:
+        # As transformers saves the text model: under the wrapper's names, with experts one by one.
+        text = config.get("text_config", config) | {"model_type": "qwen3_5_text"}
+        wrapped = releases.shapes_of(config | {"text_config": text})
+        names = {name for name in wrapped if not name.startswith("model.visual.")}
+    assert releases.names_in(tmp_path) == names
+    theirs = transformers_model(tmp_path, {"model_type": None})
+    torch.testing.assert_close(theirs.state_dict(), decoder.model.state_dict(), rtol=0, atol=0)
 
 
 @every_family
@@ -124,11 +154,14 @@ def test_random_weights_from_the_config_alone(tmp_path, device, family):
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_released_config_at_a_tiny_size(tmp_path, name):
     config = json.loads(shared_files.release(name, "config.json").read_text())
-    tiny = releases.CONFIGS[config["model_type"]]
-    config |= {key: tiny[key] for key in config.keys() & {*releases.SIZES, "pad_token_id"}}
-    tensors = releases.write(config, tmp_path)
+    tiny, text = releases.text_of(releases.CONFIGS[config["model_type"]]), config
+    if "text_config" in config:
+        text, config["vision_config"] = config["text_config"], tiny["vision_config"]
+    shrunk = {*releases.SIZES, "pad_token_id", "layer_types", "full_attention_interval"}
+    text |= {key: tiny.get(key) for key in text.keys() & shrunk}
+    tensors = releases.write(config, tmp_path, fused_mtp=name.startswith("Qwen3.6"))
     # The releases ask for bf16, in which a near tie could fall either way.
-    config |= {key: "float32" for key in config.keys() & {"dtype", "torch_dtype"}}
+    text |= {key: "float32" for key in text.keys() & {"dtype", "torch_dtype"}}
     assert load(tmp_path).model.dtype == torch.bfloat16
     (tmp_path / "config.json").write_text(json.dumps(config))
     check_text_and_drafts(tmp_path, config, tensors, "cpu", compile=False)
@@ -146,10 +179,11 @@ def expanded(pattern):
     return map("".join, itertools.product(*choices))
 
 
-def test_glm_flashs_released_tensors_pass_every_check(tmp_path, monkeypatch):
+@pytest.mark.parametrize("release", ["GLM-4.7-Flash", "Qwen3.5-0.8B-Base", slow("Qwen3.5-35B-A3B")])
+def test_released_tensors_pass_every_check(tmp_path, monkeypatch, release):
     """At full size, in a file that has a header and no data on disk."""
     header, end = {}, 0
-    for line in shared_files.release("GLM-4.7-Flash", "tensors.tsv").read_text().splitlines()[1:]:
+    for line in shared_files.release(release, "tensors.tsv").read_text().splitlines()[1:]:
         pattern, dtype, shape = line.split("\t")
         for name in expanded(pattern):
             start, end = end, end + math.prod(json.loads(shape)) * {"BF16": 2, "F32": 4}[dtype]
@@ -162,7 +196,7 @@ def test_glm_flashs_released_tensors_pass_every_check(tmp_path, monkeypatch):
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)
-    config = shared_files.release("GLM-4.7-Flash", "config.json").read_text()
+    config = shared_files.release(release, "config.json").read_text()
     (tmp_path / "config.json").write_text(config)
     shapes = {name: tuple(entry["shape"]) for name, entry in header.items()}
     assert releases.shapes_of(json.loads(config)) == shapes

@@ -409,7 +409,7 @@ def test_faulty_configs_are_named(tmp_path, settings, message):
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        ("qwen3_next", "linear_attention layers, whose state cannot be rewound"),
+        ("minimax", "linear_attention layers, whose state cannot be rewound"),
         ("mamba", "cannot be rewound"),
         ("gpt2", "'gpt2' is not supported"),
     ],
@@ -519,11 +519,16 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
-def test_loading_holds_one_copy_of_the_weights(tmp_path):
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "qwen3_5_moe"])
+def test_loading_holds_one_copy_of_the_weights(tmp_path, family):
     """Stacking the experts copies them, so mapped files would count as much again."""
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "n_routed_experts": 32}
-    tensors = releases.write(releases.CONFIGS["glm4_moe_lite"] | sizes, tmp_path)
-    folders = releases.release("glm4_moe_lite")[0], tmp_path
+    config = releases.CONFIGS[family]
+    if "text_config" in config:
+        sizes["num_experts"] = sizes.pop("n_routed_experts")
+        sizes = {"text_config": config["text_config"] | sizes}
+    tensors = releases.write(config | sizes, tmp_path)
+    folders = releases.release(family)[0], tmp_path
     # Through a shell that forks, since a child of this process would start with its peak.
     command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", _PEAK_OF_A_LOAD, *folders]
     peak = int(subprocess.check_output(command))

@@ -2,15 +2,19 @@
 
 import torch
 import torch.nn.functional as F
-from releases import mtp_names
+from releases import is_hybrid, mtp_names, text_of, trunk_prefix
 
 
 class Module:
     def __init__(self, config, tensors):
-        self.config, self.names = config, mtp_names(config)
-        self.embedding = tensors["model.embed_tokens.weight"]
+        text, self.names = text_of(config), mtp_names(config)
+        self.config, self.is_hybrid = text | text.get("rope_parameters", {}), is_hybrid(config)
+        self.embedding = tensors[f"{trunk_prefix(config)}embed_tokens.weight"]
         self.head = tensors.get("lm_head.weight", self.embedding)
-        self.own = {name.removeprefix(self.names.prefix): t for name, t in tensors.items()}
+        self.own = {
+            name.removeprefix(self.names.prefix).removeprefix(self.names.layer): tensor
+            for name, tensor in tensors.items()
+        }
 
     def drafts(self, text, states, count):
         """`states` `[len(text) - 1, H]` are the model's, after its final norm."""
@@ -36,7 +40,8 @@ class Module:
 
     def norm(self, name, x, eps=None):
         mean_square = x.square().mean(-1, keepdim=True) + (eps or self.config["rms_norm_eps"])
-        return x / mean_square.sqrt() * self.own[f"{name}.weight"]
+        weight = self.own[f"{name}.weight"]
+        return x / mean_square.sqrt() * (1 + weight if self.is_hybrid else weight)
 
     def rotate(self, x):
         """`[T, heads, D]`, where dimension i turns with dimension i + D / 2."""
@@ -51,14 +56,23 @@ class Module:
         scores = torch.einsum("thd,shd->hts", q, k) / q.shape[2] ** 0.5
         scores = scores + torch.full(scores.shape[1:], -torch.inf).triu(1)
         mixed = torch.einsum("hts,shd->thd", scores.softmax(2), v)
+        if self.is_hybrid:
+            mixed = mixed * self.queries_and_gates(x)[1].sigmoid()
         return self.linear("self_attn.o_proj", mixed.flatten(1))
+
+    def queries_and_gates(self, x):
+        """Each head's rows are a query and then a gate."""
+        both = self.linear("self_attn.q_proj", x)
+        return both.view(len(x), self.config["num_attention_heads"], 2, -1).unbind(2)
 
     def grouped_heads(self, x):
         heads, results = self.config["num_attention_heads"], []
-        size = len(self.own["self_attn.q_proj.weight"]) // heads
+        size = self.own["self_attn.o_proj.weight"].shape[1] // heads
         turning = int(size * self.config.get("partial_rotary_factor", 1))
         for name in "qkv":
             part = self.linear(f"self_attn.{name}_proj", x).view(len(x), -1, size)
+            if name == "q" and self.is_hybrid:
+                part = self.queries_and_gates(x)[0]
             if f"self_attn.{name}_norm.weight" in self.own:
                 part = self.norm(f"self_attn.{name}_norm", part)
             if name != "v":
@@ -86,6 +100,12 @@ class Module:
         inner = F.silu(self.linear(f"{name}.gate_proj", x)) * self.linear(f"{name}.up_proj", x)
         return self.linear(f"{name}.down_proj", inner)
 
+    def expert(self, index, x):
+        if "mlp.experts.gate_up_proj" not in self.own:
+            return self.gated(f"mlp.experts.{index}", x)
+        gate, up = F.linear(x, self.own["mlp.experts.gate_up_proj"][index]).chunk(2, 1)
+        return F.linear(F.silu(gate) * up, self.own["mlp.experts.down_proj"][index])
+
     def mlp(self, x):
         if "mlp.gate.weight" not in self.own:
             return self.gated("mlp", x)
@@ -96,8 +116,8 @@ class Module:
         )
         shares = torch.zeros_like(scores).scatter(1, chosen.indices, 1) * scores
         shares *= self.config.get("routed_scaling_factor", 1) / shares.sum(1, keepdim=True)
-        routed = sum(
-            share[:, None] * self.gated(f"mlp.experts.{expert}", x)
-            for expert, share in enumerate(shares.T)
-        )
+        routed = sum(share[:, None] * self.expert(index, x) for index, share in enumerate(shares.T))
+        if self.is_hybrid:
+            share = self.linear("mlp.shared_expert_gate", x).sigmoid()
+            return routed + share * self.gated("mlp.shared_expert", x)
         return routed if bias is None else routed + self.gated("mlp.shared_experts", x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mtp_ops.hf.families import Layout, family_of
+from mtp_ops.hf.families import Layout, family_of, text_config
 
 
 class InputProjection(nn.Module):
@@ -30,7 +30,7 @@ class MtpModule(nn.Module):
 
     def __init__(self, model: PreTrainedModel, layout: Layout | None = None) -> None:
         super().__init__()
-        family, config = family_of(model.config), copy.deepcopy(model.config)
+        family, config = family_of(model.config), copy.deepcopy(text_config(model))
         config.update(dict(family.mtp_layer_settings))
         layout = layout or family.layouts[0]
         trunk = model.get_decoder()
@@ -54,4 +54,6 @@ class MtpModule(nn.Module):
     def stored_name(self, name: str) -> str:
         """Returns a ``state_dict`` key's name in a checkpoint, without the module's prefix."""
         owner, _, rest = name.removeprefix("stem.").partition(".")
-        return rest if owner == "layer" else f"{getattr(self.layout, owner)}.{rest}"
+        if owner == "layer":
+            return self.layout.layer_prefix + rest
+        return f"{getattr(self.layout, owner)}.{rest}"

@@ -13,8 +13,6 @@ from mtp_ops.hf.families import Family, Layout
 from mtp_ops.hf.folder import Folder
 from mtp_ops.layers.quantization.base import check_shape
 
-# The first of these counts, since a trained head's folder may keep its base model's second one.
-COUNT_SETTINGS = ("num_mtp_layers", "num_nextn_predict_layers")
 # Checkpoints store these tensors of the target again.
 _VOCABULARY_COPIES = ("embed_tokens.weight", "shared_head.head.weight", "lm_head.weight")
 _SHARED = (*_VOCABULARY_COPIES, "self_attn.rotary_emb.")
@@ -28,8 +26,10 @@ class StoredModule(NamedTuple):
 def find_modules(checkpoint: Checkpoint, family: Family) -> list[StoredModule]:
     """Returns the modules in order. Their projections show them, since layer numbers vary."""
     for layout in family.layouts:
+        # A fixed prefix must be there, since an EAGLE drafter also calls its projection fc.
+        fixed = "" if layout.is_numbered else re.escape(layout.prefix)
         # A qweight is in a format that we do not read, which the checks then name.
-        projection = re.compile(rf"(.*\.|){layout.eh_proj}\.q?weight")
+        projection = re.compile(rf"((?:.*\.)?{fixed}){layout.eh_proj}\.q?weight")
         prefixes = {match[1] for match in map(projection.fullmatch, checkpoint.weights) if match}
         if prefixes:
             in_order = sorted(prefixes, key=lambda prefix: (len(prefix), prefix))
@@ -37,9 +37,9 @@ def find_modules(checkpoint: Checkpoint, family: Family) -> list[StoredModule]:
     return []
 
 
-def declared_count(folder: Folder) -> int:
+def declared_count(folder: Folder, family: Family) -> int:
     """Returns the number of MTP modules that the folder's config declares."""
-    return next(filter(None, map(folder.settings.get, COUNT_SETTINGS)), 0)
+    return next(filter(None, map(folder.text_settings.get, family.mtp_count_settings)), 0)
 
 
 class MtpSource:

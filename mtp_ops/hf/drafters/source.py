@@ -13,7 +13,7 @@ from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.eagle_weights import EagleSource, blank_eagle, holds_eagle
 from mtp_ops.hf.drafters.mtp_weights import MtpSource, blank_module, declared_count, find_modules
-from mtp_ops.hf.families import Family
+from mtp_ops.hf.families import Family, text_config
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
 from mtp_ops.runtime import caller
 
@@ -39,12 +39,12 @@ def stored_drafter(
         checkpoint, declared = Checkpoint(_named(config.speculative_model, hub_options)), 0
     else:
         checkpoint = open_own()
-        declared = declared_count(checkpoint.folder)
+        declared = declared_count(checkpoint.folder, family)
     stored = find_modules(checkpoint, family)
     if not stored and (saved := _saved_eagle(checkpoint.folder)):
         checkpoint = Checkpoint(saved)
     if not stored and holds_eagle(checkpoint):
-        return EagleSource(checkpoint, model.config, config).load
+        return EagleSource(checkpoint, text_config(model), config).load
     if config.decoding_type != "MTP" or config.eagle3_layers_to_capture:
         raise ValueError(
             f"the config asks for EAGLE, but {checkpoint.source} holds no EAGLE drafter"
@@ -83,10 +83,10 @@ def random_drafter(
         named = config.speculative_model
         other = _named(named, own.hub_options) if named else _saved_eagle(own)
         folder = other or own
-        if config.decoding_type != "MTP" or (other and not declared_count(folder)):
+        if config.decoding_type != "MTP" or (other and not declared_count(folder, family)):
             blanks = [blank_eagle(folder.settings, folder.source, model.config, config)]
         else:
-            count = _used_modules(declared_count(folder) or 1, config)
+            count = _used_modules(declared_count(folder, family) or 1, config)
             blanks = [blank_module(model, family.layouts[0]) for _ in range(count)]
 
     def load(model: PreTrainedModel) -> list[DrafterModule]:
@@ -116,9 +116,9 @@ def _saved_eagle(folder: Folder) -> Folder | None:
 
 def _warn_if_for_another(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
     """A model does not remember its ``subfolder``, so its name may lead to other weights."""
-    if _FINAL_NORM not in checkpoint.weights:
+    if (name := checkpoint.spelling_of(_FINAL_NORM)) not in checkpoint.weights:
         return
-    stored = checkpoint.weights.dequantize(_FINAL_NORM, torch.device("cpu")).float()
+    stored = checkpoint.weights.dequantize(name, torch.device("cpu")).float()
     loaded = model.get_decoder().norm.weight.float().cpu()
     rounding = torch.finfo(torch.bfloat16).eps
     if stored.shape != loaded.shape or not torch.allclose(stored, loaded, rounding, rounding):

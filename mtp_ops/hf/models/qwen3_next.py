@@ -1,0 +1,15 @@
+"""Qwen3-Next, which has experts, and in which three layers of four are recurrent."""
+
+from mtp_ops.hf.families import QWEN, Family
+
+FAMILY = Family(
+    "qwen3_next",
+    layouts=(QWEN,),
+    has_experts=True,
+    has_recurrence=True,
+    mtp_layer_settings={
+        "layer_types": ["full_attention"],
+        "mlp_only_layers": [],
+        "decoder_sparse_step": 1,
+    },
+)
