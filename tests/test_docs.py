@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import ranks
+import releases
 import surface
 import torch
 from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, greedy, load
@@ -144,12 +145,21 @@ def test_two_streams_take_turns(code):
     assert first + rest == expected[0][: 1 + len(rest)]
 
 
-@runs("custom_generate=decoder")
+@runs("decoder.model.generate(")
 def test_model_generate_runs_the_decoder(code, folder):
     decoder, inputs = load(folder), {"input_ids": torch.tensor(PROMPTS[:1]), "max_new_tokens": 8}
     (sequences,) = run(code, decoder=decoder, inputs=inputs).values
     assert decoder.last_stats.steps > 0
     assert torch.equal(sequences, decoder.model.generate(**inputs))
+
+
+@runs("AutoModelForImageTextToText")
+def test_an_image_gives_transformers_tokens(code, eager):
+    ids = torch.tensor([[5, 90, releases.IMAGE_ID, 91, 3]])
+    inputs = {"input_ids": ids, "mm_token_type_ids": (ids == releases.IMAGE_ID).int()}
+    inputs |= {"pixel_values": torch.randn(4, 24), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+    names = run(code, checkpoint=releases.release("qwen3_5")[0], inputs=inputs)
+    assert torch.equal(names.sequences, names.model.generate(**inputs, max_new_tokens=32))
 
 
 @runs("speculative_config:")

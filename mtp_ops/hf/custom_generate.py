@@ -12,6 +12,8 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from mtp_ops.engine.arguments import SamplingArguments
 from mtp_ops.engine.generation import Generation
+from mtp_ops.engine.request import PromptImages
+from mtp_ops.hf import images
 from mtp_ops.parallel.cpu_group import CpuGroup
 
 # In the order in which the op applies them.
@@ -152,12 +154,15 @@ def _is_plain(warper: Any) -> bool:
     return keeps_one and getattr(warper, "filter_value", -torch.inf) == -torch.inf
 
 
-def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> dict[str, list[list[int]]]:
-    """Without padding. The mask says that a pad id which is left belongs to the text."""
-    encoded = inputs.get(_ENCODED) or {}
-    given = {_ENCODER_INPUTS.get(kind, kind): value for kind, value in encoded.items()} | inputs
-    for name, value in given.items():
-        if name not in _KNOWN_INPUTS and value is not None and value is not False:
+def _prompts(
+    model: Any, input_ids: Tensor, inputs: dict[str, Any]
+) -> tuple[dict[str, list[list[int]]], list[PromptImages]]:
+    """Drops the padding. The mask then says that a pad id which is left belongs to the text."""
+    encoded = (inputs.get(_ENCODED) or {}).items()
+    inputs = inputs | {_ENCODER_INPUTS.get(kind, kind): v for kind, v in encoded if v is not None}
+    known = (*_KNOWN_INPUTS, *(images.INPUTS if hasattr(model, "get_image_features") else ()))
+    for name, value in sorted(inputs.items(), key=lambda item: item[0]):
+        if name not in known and value is not None and value is not False:
             raise _refuse(f"the model input {name}")
         if name in _CACHE_KEYWORDS and value is not None and value.get_seq_length() > 0:
             raise _refuse(f"a filled {name}", "; pass the whole prompt instead")
@@ -172,11 +177,13 @@ def _prompts(input_ids: Tensor, inputs: dict[str, Any]) -> dict[str, list[list[i
             "an attention_mask with gaps or right padding",
             "; set padding_side='left', and pass an attention_mask if a prompt has the pad id",
         )
-    positions = inputs.get("position_ids")
-    if positions is not None and ((positions.to(real.device) != real.cumsum(1) - 1) & real).any():
+    positions, own_images = inputs.get("position_ids"), []
+    if images.has_images(inputs):
+        own_images = images.images_by_prompt(model, input_ids, real, inputs)
+    elif positions is not None and ((positions.to(real.device) != real.cumsum(1) - 1) & real).any():
         raise _refuse("position_ids that do not count from 0")
     rows = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
-    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}, own_images
 
 
 def _dropped_arguments() -> dict[str, Any]:
@@ -202,6 +209,7 @@ def _columns(
 
 
 def run(
+    model: Any,
     stream: Callable[..., Generation],
     input_ids: Tensor,
     processors: list[Any],
@@ -220,7 +228,7 @@ def run(
         with cpu_group.sharing_errors():
             if dropped["assistant_model"] is not None:
                 raise _refuse("assistant_model", "; the decoder has its own drafter")
-            prompts = _prompts(input_ids, inputs)
+            prompts, own_images = _prompts(model, input_ids, inputs)
             sampling = _sampling_settings(config, processors, length)
         stops = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
         limits = [c for c in criteria if type(c) is transformers.MaxLengthCriteria]
@@ -233,6 +241,7 @@ def run(
             ),
             eos_token_id=stop_ids,
             sampling=SamplingArguments(seed=seed, **sampling),
+            images=own_images,
         )
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         with contextlib.closing(generation):

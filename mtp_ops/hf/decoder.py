@@ -20,6 +20,7 @@ from mtp_ops.engine.arguments import SamplingArguments, make_requests, match_req
 from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import GenerationResult, Statistics
+from mtp_ops.engine.request import PromptImages
 from mtp_ops.engine.settings import EngineSettings
 from mtp_ops.hf import (
     adapter,
@@ -221,6 +222,7 @@ class SpeculativeDecoder:
         eos_token_id: object,
         sampling: SamplingArguments,
         record_trees: object = False,
+        images: Sequence[PromptImages] = (),
     ) -> Generation:
         """Both entry points come here, once they have dealt with the model's other settings."""
         if eos_token_id is None:
@@ -232,6 +234,8 @@ class SpeculativeDecoder:
                 vocabulary = len(self._model.get_input_embeddings().weight)
                 rows = padding.unpadded(prompts)
                 requests = make_requests(rows, max_new_tokens, stop_ids, sampling, vocabulary)
+                for request, own_images in zip(requests, images, strict=False):
+                    request.images = own_images
                 if not padding.has_mask(prompts):
                     padding.refuse_padding(requests, self._model)
                 arguments.check_requests(requests, self._model, self._config)
@@ -260,8 +264,8 @@ class SpeculativeDecoder:
             raise ValueError("this decoder belongs to another model; call decoder.model.generate")
         with self._call_lock:
             return custom_generate.run(
-                self._stream, input_ids, logits_processor, stopping_criteria, generation_config,
-                seed, model_kwargs, self._cpu_group,
+                model, self._stream, input_ids, logits_processor, stopping_criteria,
+                generation_config, seed, model_kwargs, self._cpu_group,
             )  # fmt: skip
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

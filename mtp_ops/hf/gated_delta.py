@@ -10,8 +10,14 @@ from mtp_ops.hf.alterations import alteration
 from mtp_ops.layers.gated_delta import RecurrentState
 
 
+def _mixer_of(layer: Any) -> Any:
+    if not hasattr(layer, "linear_attn"):
+        raise ValueError(f"a recurrent layer cannot run inside a {type(layer).__name__}")
+    return layer.linear_attn
+
+
 def state_spec(layer: Any) -> RecurrentSpec:
-    mixer = layer.linear_attn
+    mixer = _mixer_of(layer)
     return RecurrentSpec(
         mixer.num_v_heads,
         mixer.head_k_dim,
@@ -23,7 +29,7 @@ def state_spec(layer: Any) -> RecurrentSpec:
 
 def check_layer(layer: Any) -> None:
     """Raises ValueError for a change to the parts that are replaced or read, and not called."""
-    mixer = layer.linear_attn
+    mixer = _mixer_of(layer)
     parts = {"a recurrent layer": layer, "linear_attn": mixer, "linear_attn.conv1d": mixer.conv1d}
     for name, part in parts.items():
         if what := alteration(part):

@@ -49,7 +49,7 @@ def view(module: nn.Module, config: Any) -> Any:
 
 def adapt_layer(layer: nn.Module, config: Any) -> Any:
     """``config`` comes from :func:`with_our_attention`."""
-    if hasattr(layer, "linear_attn"):
+    if family_of(config).is_recurrent(layer):
         return _RecurrentLayer(layer, config)
     if has_alterations(layer):
         return _OriginalLayer(layer, config)

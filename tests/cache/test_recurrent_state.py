@@ -120,3 +120,6 @@ def test_hooks_in_a_recurrent_layer_run_or_are_refused():
         with pytest.raises(ValueError, match="has a hook, which the decoder cannot run"):
             decoder.generate(PROMPTS[:1], 8)
         hook.remove()
+    decoder.model.model.layers[0] = torch.nn.Sequential(layer)
+    with pytest.raises(ValueError, match="cannot run inside a Sequential"):
+        decoder.generate(PROMPTS[:1], 8)

@@ -63,24 +63,6 @@ def test_the_wrappers_generate_runs_text_on_one_engine():
     assert decoder._engine() is engine
 
 
-@pytest.mark.compat
-@pytest.mark.parametrize(
-    ("pixels", "grid", "token", "kind"),
-    [
-        ("pixel_values", "image_grid_thw", releases.IMAGE_ID, 1),
-        ("pixel_values_videos", "video_grid_thw", releases.VIDEO_ID, 2),
-    ],
-)
-def test_images_and_videos_are_refused_by_name(pixels, grid, token, kind):
-    decoder, ids = own_decoder(), torch.tensor([[5, 90, token, 91, 3]])
-    inputs = {"input_ids": ids, "mm_token_type_ids": kind * (ids == token).int()}
-    inputs |= {pixels: torch.randn(4, 24), grid: torch.tensor([[1, 2, 2]])}
-    with pytest.raises(ValueError, match=f"prompts has '{pixels}'"):
-        decoder.generate(inputs)
-    with pytest.raises(ValueError, match=f"does not support the model input {pixels}"):
-        decoder.model.generate(**inputs, max_new_tokens=2, custom_generate=decoder)
-
-
 @pytest.mark.parametrize("path", ["model", "model.language_model"])
 def test_a_hook_between_the_wrapper_and_its_layers_is_refused(path):
     decoder = own_decoder()
