@@ -57,6 +57,8 @@ def bytes_in_a_step(
         model, config, mtp_modules=[module], compile=False, max_batch_size=len(prompts)
     )
     parts = [*model.model.layers.modules(), *module.modules(), model.model.norm, model.lm_head]
+    # A recurrent layer's convolution and decays are tiny, and take no hook.
+    parts = [p for p in parts if not isinstance(p, torch.nn.Conv1d) and not hasattr(p, "conv1d")]
     weighted = [part for part in parts if list(part.parameters(recurse=False))]
     hooks = [part.register_forward_pre_hook(count) for part in weighted]
     steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (depth + 1))
@@ -70,7 +72,8 @@ def bytes_in_a_step(
 
     token_bytes = (own.cache.block_bytes + depth * own.proposer.cache.block_bytes) / BLOCK_SIZE
     cached = len(prompts) * (len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2) * token_bytes
-    return read / SKIPPED_STEPS + cached
+    states = 2 * len(prompts) * own.cache.slot_bytes  # They are read and written.
+    return read / SKIPPED_STEPS + cached + states
 
 
 def time_steps(decoder: SpeculativeDecoder, prompts: list[list[int]]) -> tuple[float, float]:

@@ -9,6 +9,27 @@ import torch
 
 from mtp_ops import SpeculativeDecoder
 
+
+def _qwen3_5(layers: int, tied: bool = False, **sizes: int) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": 10**7, "partial_rotary_factor": 0.25}
+    text = {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "num_hidden_layers": layers,
+        "layer_types": [*["linear_attention"] * 3, "full_attention"] * (layers // 4),
+        "head_dim": 256,
+        "attn_output_gate": True,
+        "mamba_ssm_dtype": "float32",
+        "max_position_embeddings": 262144,
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        "tie_word_embeddings": tied,
+        "dtype": "bfloat16",
+    }
+    outer = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
+    return outer | {"text_config": text | sizes, "tie_word_embeddings": tied}
+
+
 # What matters of each release's config.json. transformers' defaults are the rest.
 CONFIGS: dict[str, dict[str, Any]] = {
     "mimo-7b": {
@@ -35,6 +56,18 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "rms_norm_eps": 1e-5,
     },
     "glm-4.7-flash": {"model_type": "glm4_moe_lite", "rope_theta": 1000000},
+    "qwen3.5-0.8b": _qwen3_5(
+        24, tied=True, hidden_size=1024, intermediate_size=3584, num_attention_heads=8,
+        num_key_value_heads=2, linear_num_value_heads=16,
+    ),
+    "qwen3.5-9b": _qwen3_5(
+        32, hidden_size=4096, intermediate_size=12288, num_attention_heads=16,
+        num_key_value_heads=4, linear_num_value_heads=32,
+    ),
+    "qwen3.5-27b": _qwen3_5(
+        64, hidden_size=5120, intermediate_size=17408, num_attention_heads=24,
+        num_key_value_heads=4, linear_num_value_heads=48,
+    ),
     "llama-3-8b": {
         "model_type": "llama",
         "vocab_size": 128256,
@@ -52,7 +85,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "first_k_dense_replace": 1,
         "n_routed_experts": 32,
     },
-}
+}  # fmt: skip
 
 
 def settings_of(model: str) -> dict[str, Any]:

@@ -29,7 +29,13 @@ from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 DRAFTS, MAX_RUNNING = 3, 64
 SHORT, LONG, REPEATS = 16, 80, 2
 RAGGED_REQUESTS, TURN_HISTORY, TURN_TOKENS = 256, 8000, 32
-VLLM_CACHE_GIB = {"mimo-7b": 11, "dense-1.5b": 3, "glm-4.7-flash": 4}
+VLLM_CACHE_GIB = {
+    "mimo-7b": 11,
+    "dense-1.5b": 3,
+    "glm-4.7-flash": 4,
+    "qwen3.5-9b": 12,
+    "qwen3.5-0.8b": 4,
+}
 VLLM_SETTINGS = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -92,6 +98,7 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
     sizes = [sizes_of(row) for row in rows]
     running = min(max(map(len, sizes)), MAX_RUNNING)
     captured = [n * (DRAFTS + 1) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64) if n <= running]
+    hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"}
     llm = vllm.LLM(
         str(folder),
         load_format="dummy",
@@ -104,6 +111,7 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
         kv_cache_memory_bytes=VLLM_CACHE_GIB[model] << 30,
         compilation_config={"cudagraph_capture_sizes": sorted({1, 2, 8, *captured})},
         speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS},
+        **(hybrid if settings["model_type"] == "qwen3_5" else {}),
     )
 
     def generate(prompts: Prompts, limits: list[int]) -> Prompts:

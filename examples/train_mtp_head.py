@@ -237,8 +237,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     torch.manual_seed(0)
-    if family_in(Folder(arguments.model, {})).has_experts:
-        raise SystemExit(f"{arguments.model} has experts; this example trains dense layers only.")
+    family = family_in(Folder(arguments.model, {}))
+    if family.has_experts or family.has_recurrence:
+        kind = "experts" if family.has_experts else "recurrent layers"
+        raise SystemExit(f"{arguments.model} has {kind}; this example takes dense attention only.")
     tokenizer = AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
     model = load_model(arguments.model, device=torch.device(arguments.device))
     stored_dtype = model.dtype

@@ -95,6 +95,24 @@ def test_a_next_turn_and_a_system_prompt_start_from_snapshots(capturing, device)
     assert decoder.last_stats.cached_prompt_tokens == 0
 
 
+@pytest.mark.slow
+def test_in_bf16_a_state_does_not_drift_over_many_steps(capturing, device, tmp_path):
+    """Heads have the released size, so that a GPU runs the kernels."""
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    releases.write(releases.CONFIGS["qwen3_5_text"] | sizes, tmp_path)
+    decoder, count = capturing(tmp_path, dtype="bf16"), 4000 if device == "cuda" else 300
+    result = decoder.generate(PROMPTS[:1], count)
+    stepped = states_of(decoder)._tensors[0][0][0].clone()
+    assert result.stats.steps > count // 2
+
+    # The last step may have accepted more than was wanted, so the slot's length says how far it is.
+    length = int(runner_of(decoder).model.states.lengths[0])
+    text = PROMPTS[0] + decoder.generate(PROMPTS[:1], count + 8).tokens[0]
+    decoder.generate([text[:length]], 1)
+    prefilled = states_of(decoder)._tensors[0][0][0]
+    assert (stepped - prefilled).norm() < 0.02 * prefilled.norm()
+
+
 def test_states_take_memory_only_for_the_slots_in_use():
     decoder = load(folder())
     for prompts, slots in ((PROMPTS[:1], 2), (PROMPTS * 2, 6)):

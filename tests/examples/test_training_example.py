@@ -141,8 +141,10 @@ def test_mimo_needs_no_remote_code(example):
     assert tokens == load(example.base, drafts=0).generate(PROMPTS, 4).tokens
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_moe"])
-def test_models_with_experts_are_refused(example, family):
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_moe", "qwen3_5_text"]
+)
+def test_models_with_experts_or_recurrent_layers_are_refused(example, family):
     (example.base / "config.json").write_text(json.dumps({"model_type": family}))
-    with pytest.raises(SystemExit, match="has experts"):
+    with pytest.raises(SystemExit, match="has experts|has recurrent layers"):
         example.run()
