@@ -50,7 +50,9 @@ class Engine:
         with torch.inference_mode(False):
             specs = [layer.state_spec for layer in target.layers]
             cache = ModelCache(specs, config.num_nodes, target.dtype, target.device)
-            batch_size = settings.batch_size(target.device, config.num_nodes, cache.slot_bytes)
+            # All ranks must make the same plans, so their limits follow the largest state.
+            slot_bytes = int(cache.slot_bytes * target.largest_state_ratio)
+            batch_size = settings.batch_size(target.device, config.num_nodes, slot_bytes)
             proposer = choose_proposer(config, target, modules)
             self.runner = ModelRunner(target, cache, proposer, config, compile_options, batch_size)
         prefill_tokens = settings.prefill_tokens(target.device, compile_options is not None)
@@ -64,7 +66,7 @@ class Engine:
             lookahead_tokens=proposer.lookahead_tokens,
             prefix_caching=settings.enable_prefix_caching,
             max_padded_entries=padded_entries(target.device) if target.pads_contexts else None,
-            max_snapshots=max_snapshots(cache.slot_bytes),
+            max_snapshots=max_snapshots(slot_bytes),
         )
         self._capacity = Capacity(
             settings.max_cache_tokens, self._scheduling, self.runner.block_bytes, target.device

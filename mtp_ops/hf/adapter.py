@@ -124,6 +124,7 @@ def adapt(
         device=model.device,
         pads_contexts=_pads_contexts(model, parts.layers),
         cpu_group=cpu_group_of(sharding.group),
+        largest_state_ratio=sharding.largest_state_ratio(config),
         **limits,
     )
     return target, [_adapt_drafter(module, target, config) for module in modules]

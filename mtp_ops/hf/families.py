@@ -59,6 +59,14 @@ class Multimodal(NamedTuple):
     encoders: tuple[str, ...]  # the prefixes of their tensors
 
 
+class Heads(NamedTuple):
+    """The heads between which tensor parallelism cuts one part of a layer."""
+
+    noun: str
+    setting: str  # the config's key for their number
+    is_recurrent: bool = False
+
+
 class ModelParts(NamedTuple):
     """The engine calls these in turn, and never the model's own ``forward``."""
 
@@ -91,7 +99,7 @@ class Family:
 
     @property
     def can_be_sharded(self) -> bool:
-        """Tensor parallelism cuts neither experts nor recurrent layers."""
+        """Tensor parallelism cuts no experts, and recurrent layers only if a subclass says how."""
         return not (self.has_experts or self.has_recurrence)
 
     def is_multimodal(self, model_type: object) -> bool:
@@ -135,6 +143,17 @@ class Family:
     def sharding_plan(self, config: PreTrainedConfig) -> Mapping[str, str]:
         """Says how tensor parallelism cuts each linear layer, in transformers' terms."""
         return config.base_model_tp_plan or {}
+
+    def sharded_heads(self) -> Mapping[str, Heads]:
+        """Returns them by the name of their part of a layer. Other parts may be cut anywhere."""
+        return {"self_attn": Heads("key-value head", "num_key_value_heads")}
+
+    def cut_recurrence(self, mixer: nn.Module, heads: slice) -> list[str]:
+        """Leaves a recurrent part these heads of all that the plan cannot describe.
+
+        Returns the paths of the modules in it whose own weights it has cut.
+        """
+        raise NotImplementedError
 
 
 def text_config(model: Any) -> Any:

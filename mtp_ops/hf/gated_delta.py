@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from mtp_ops.cache.recurrent import RecurrentSpec
 from mtp_ops.hf.alterations import alteration
 from mtp_ops.layers.gated_delta import RecurrentState
+from mtp_ops.layers.quantization.registry import shard_linear
+from mtp_ops.parallel.layers import copy_of
 
 
 def _mixer_of(layer: Any) -> Any:
@@ -43,6 +45,35 @@ def check_layer(layer: Any) -> None:
         raise ValueError("linear_attn.conv1d must be a plain Conv1d; merge any adapter on it first")
     if mixer.activation not in ("silu", "swish"):
         raise ValueError(f"a recurrent layer needs hidden_act='silu', got {mixer.activation!r}")
+
+
+def keep_key_heads(mixer: Any, heads: slice) -> list[str]:
+    """Cuts Qwen3.5's convolution, its input and the decays to these key heads and their values.
+
+    Returns the paths of the modules whose own weights it has cut.
+    """
+    projection, conv = mixer.in_proj_qkv, mixer.conv1d
+    if type(projection) is not nn.Linear:
+        raise ValueError("tensor parallelism cannot cut an in_proj_qkv that stays quantised")
+
+    def own(*wholes: Tensor) -> Any:
+        parts = [whole.unflatten(0, (mixer.num_k_heads, -1))[heads] for whole in wholes]
+        return copy_of(torch.cat([part.flatten(0, 1) for part in parts]))
+
+    # The channels are all queries, all keys and then all values, so a rank has three ranges.
+    ranges = [mixer.key_dim, mixer.key_dim, mixer.value_dim]
+    projection.weight = own(*projection.weight.split(ranges))
+    conv.weight = own(*conv.weight.split(ranges))
+    mixer.A_log, mixer.dt_bias = own(mixer.A_log), own(mixer.dt_bias)
+
+    # transformers' own forward reads these sizes too.
+    mixer.num_k_heads, mixer.num_v_heads = heads.stop - heads.start, len(mixer.A_log)
+    mixer.key_dim = mixer.num_k_heads * mixer.head_k_dim
+    mixer.value_dim = mixer.num_v_heads * mixer.head_v_dim
+    mixer.conv_dim = projection.out_features = len(conv.weight)
+    conv.in_channels = conv.out_channels = conv.groups = mixer.conv_dim
+    mixer.in_proj_qkv = shard_linear(projection, slice(None), slice(None))
+    return ["", "conv1d", "in_proj_qkv"]
 
 
 class GatedDelta(nn.Module):

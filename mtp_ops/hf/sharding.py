@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from mtp_ops.runtime.checksum import checksum
 _OF_LAYERS = "layers.*."
 # The attribute in which a model or a drafter keeps the checksum of its whole weights.
 _UNCUT = "_uncut_checksum"
+# The attribute that marks a module whose own weights a family has cut, outside its plan.
+_IS_CUT = "_is_cut"
 
 
 class Mode(enum.Enum):
@@ -108,11 +111,12 @@ class Sharding:
                 f"tensor parallelism takes {', '.join(able)}, not {config.model_type!r}; "
                 f"use enable_attention_dp with enable_lm_head_tp_in_adp"
             )
-        if config.num_key_value_heads < self.group.size():
-            raise ValueError(
-                f"each of the {self.group.size()} ranks needs a key-value head, but "
-                f"num_key_value_heads is {config.num_key_value_heads}"
-            )
+        for heads in family_of(config).sharded_heads().values():
+            if (count := getattr(config, heads.setting)) < self.group.size():
+                raise ValueError(
+                    f"each of the {self.group.size()} ranks needs a {heads.noun}, but "
+                    f"{heads.setting} is {count}"
+                )
         _layer_plan(config)
 
     def check_adapters(self, has_adapters: object) -> None:
@@ -151,6 +155,15 @@ class Sharding:
                 self._cut_layer(module.layer, config)
                 module.stem.eh_proj = self._head(module.stem.eh_proj)
 
+    def largest_state_ratio(self, config: Any) -> Fraction:
+        """Returns the largest rank's recurrent state over this one's, which follows their heads."""
+        for heads in family_of(config).sharded_heads().values():
+            if heads.is_recurrent and self.mode is Mode.TENSOR_PARALLEL:
+                count = getattr(config, heads.setting)
+                own = self._part(count, 1)
+                return Fraction(-(-count // self.group.size()), own.stop - own.start)
+        return Fraction(1)
+
     def _note_whole(self, module: nn.Module) -> None:
         """Once they are cut, the ranks can no longer compare these weights."""
         if self.group is not None and self.group.size() > 1:
@@ -163,14 +176,20 @@ class Sharding:
         return kind(linear, self.group)
 
     def _cut_layer(self, layer: nn.Module, config: Any) -> None:
-        """Attention is cut between key-value heads, and the MLP between the kernels' vectors."""
-        for name, style in _layer_plan(config).items():
+        """Parts with heads are cut between those, and the MLP between the kernels' vectors."""
+        family = family_of(config)
+        counts = {}
+        for name, heads in family.sharded_heads().items():
+            counts[name] = getattr(config, heads.setting)
+            if heads.is_recurrent and hasattr(layer, name):
+                mixer = layer.get_submodule(name)
+                for path in family.cut_recurrence(mixer, self._part(counts[name], 1)):
+                    setattr(mixer.get_submodule(path), _IS_CUT, True)
+        for name, style in _entries_for(layer, _layer_plan(config)).items():
             linear: Any = layer.get_submodule(name)
             size = linear.out_features if style == "colwise" else linear.in_features
-            by_heads = name.startswith("self_attn.")
-            own = self._part(
-                size, size // config.num_key_value_heads if by_heads else COLUMN_MULTIPLE
-            )
+            count = counts.get(name.partition(".")[0])
+            own = self._part(size, size // count if count else COLUMN_MULTIPLE)
             if style == "rowwise":
                 layer.set_submodule(name, _RowShardedLinear(linear, own, self.group))
             else:
@@ -207,6 +226,11 @@ def _layer_plan(config: Any) -> dict[str, str]:
     if not plan or set(plan.values()) - {"colwise", "rowwise"}:
         raise ValueError(f"the model's base_model_tp_plan must be colwise and rowwise, got {plan}")
     return plan
+
+
+def _entries_for(layer: nn.Module, plan: dict[str, str]) -> dict[str, str]:
+    """A hybrid model's layer has attention or recurrence, but the plan names both."""
+    return {name: plan[name] for name in plan if hasattr(layer, name.partition(".")[0])}
 
 
 def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:
@@ -246,13 +270,16 @@ def replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str
     layers = [*model.get_decoder().layers, *(m.layer for m in modules if isinstance(m, MtpModule))]
     plan = _layer_plan(model.config)
     cut = {
-        part for layer in layers for name in plan for part in layer.get_submodule(name).modules()
+        part
+        for layer in layers
+        for name in _entries_for(layer, plan)
+        for part in layer.get_submodule(name).modules()
     }
     whole = [
         weight
         for owner in (model, *modules)
         for part in owner.modules()
-        if part not in cut and not isinstance(part, OutputShardedLinear)
+        if not (part in cut or _IS_CUT in vars(part) or isinstance(part, OutputShardedLinear))
         for weight in part.parameters(recurse=False)
     ]
     return {"the checksum of the weights that are not sharded": checksum(whole)}

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -52,6 +53,7 @@ class Target:
     max_prefill_tokens: int = sys.maxsize  # It has no memory for more in one forward pass.
     pads_contexts: bool = False  # A step copies each request's cache, padded to the longest.
     cpu_group: CpuGroup = ALONE  # These ranks have collectives with each other.
+    largest_state_ratio: Fraction = Fraction(1)  # This is the largest rank's state over ours.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
