@@ -146,5 +146,5 @@ def test_mimo_needs_no_remote_code(example):
 )
 def test_models_with_experts_or_recurrent_layers_are_refused(example, family):
     (example.base / "config.json").write_text(json.dumps({"model_type": family}))
-    with pytest.raises(SystemExit, match="has experts|has recurrent layers"):
+    with pytest.raises(SystemExit, match=r"has experts|has recurrent layers"):
         example.run()
