@@ -124,8 +124,7 @@ class SpeculativeModel:
 
 def _all_finite(target: Target, hidden: Tensor) -> Tensor:
     """Returns a flag for each value that a layer caches of each token, for the layers to clear."""
-    shape = max((layer.state_spec.flags_shape for layer in target.layers), key=len)
-    return hidden.new_ones(*hidden.shape[:2], *shape, dtype=torch.bool)
+    return hidden.new_ones(*hidden.shape[:2], *target.flags_shape, dtype=torch.bool)
 
 
 def _metadata(batch: BatchInputs, positions: Tensor) -> AttentionMetadata:

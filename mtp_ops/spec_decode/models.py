@@ -54,6 +54,12 @@ class Target:
     pads_contexts: bool = False  # A step copies each request's cache, padded to the longest.
     cpu_group: CpuGroup = ALONE  # These ranks have collectives with each other.
     largest_state_ratio: Fraction = Fraction(1)  # This is the largest rank's state over ours.
+    flags_shape: tuple[int, ...] = dataclasses.field(init=False)  # That of its attention layers.
+
+    def __post_init__(self) -> None:
+        # Compiled code reads this, and should not have to look at every layer.
+        shapes = [layer.state_spec.flags_shape for layer in self.layers]
+        object.__setattr__(self, "flags_shape", max(shapes, key=len))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

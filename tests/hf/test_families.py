@@ -80,11 +80,15 @@ def test_mtp_experts_may_be_fused(tmp_path, family):
     check_text_and_drafts(tmp_path, config, tensors, "cpu", compile=False)
 
 
+# The oldest Dynamo traces less of Python, so one step is compiled on it too.
+COMPILED_MARKS = {"mimo": pytest.mark.compat, "glm4_moe_lite": ()}
+
+
 @pytest.mark.codegen_optional
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(name, marks=[] if name in ("mimo", "glm4_moe_lite") else pytest.mark.slow)
+        pytest.param(name, marks=COMPILED_MARKS.get(name, pytest.mark.slow))
         for name in families()
         if not name.endswith("_text")  # These load the same classes as their wrappers' folders.
     ],
