@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import mtp_ops
+from mtp_ops.runtime.sizes import bucket
 
 HEADS, KV_HEADS, SIZE, TOKENS = 32, 8, 128, 4  # The heads are Llama-3-8B's.
 FLEX_BLOCK = 128
@@ -21,12 +22,6 @@ class Layouts(NamedTuple):
     contiguous: Tensor
     paged: Tensor
     by_head: Tensor  # The peers prefer heads before tokens.
-
-
-def bucket(length: int) -> int:
-    """The next of 256, 384, 512, 768, ..., since a captured step serves a range of lengths."""
-    power = 1 << (length - 1).bit_length()
-    return max(power * 3 // 4 if length <= power * 3 // 4 else power, 2 * FLEX_BLOCK)
 
 
 def block_mask(positions: Tensor, max_length: int) -> BlockMask:
@@ -52,7 +47,8 @@ def scattered(cache: Tensor, block_table: Tensor) -> Tensor:
 
 
 def measure(results: timing.Results, batch: int, length: int, block_size: int) -> None:
-    max_length = bucket(length + TOKENS)
+    # A captured step serves a range of lengths.
+    max_length = max(bucket(length + TOKENS), 2 * FLEX_BLOCK)
     query = torch.randn(batch, TOKENS, HEADS, SIZE, dtype=torch.bfloat16, device="cuda")
     starts = torch.arange(batch, device="cuda") * max_length
     positions = torch.arange(length, length + TOKENS, device="cuda").repeat(batch, 1)

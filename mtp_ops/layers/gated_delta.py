@@ -8,10 +8,9 @@ from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.layers.packed_prompts import current_prompts, define_op
-from mtp_ops.ops.recurrent.gated_delta import gated_delta
+from mtp_ops.ops.recurrent.gated_delta import gated_delta, l2_normalize
 
 _CHUNK_TOKENS = 64
-_NORM_EPS = 1e-6
 
 
 class RecurrentState(NamedTuple):
@@ -56,10 +55,10 @@ def _prefill(
         -a_log.float().exp() * F.softplus(a[0].float() + dt_bias),
         b[0].sigmoid().float(),
     )
+    taps = conv_weight[:, None].to(qkv.dtype)
     for (rows, _), slot in zip(prompts.spans(), prompts.slots, strict=True):
         inputs = torch.cat([conv_state[slot], qkv[0, rows]])
         conv_state[slot] = inputs[-conv_state.shape[1] :]
-        taps = conv_weight[:, None].to(qkv.dtype)
         mixed = F.silu(F.conv1d(inputs.T, taps, groups=len(taps))).T.float()
         queries, keys, values = mixed.split([key_channels, key_channels, heads * value_size], 1)
         queries, keys = (_unit_heads(each, key_size, heads) for each in (queries, keys))
@@ -72,8 +71,7 @@ def _prefill(
 
 def _unit_heads(tokens: Tensor, size: int, value_heads: int) -> Tensor:
     """Normalises each key head, and repeats it for its value heads."""
-    heads = tokens.unflatten(1, (-1, size))
-    heads = heads * (heads.square().sum(-1, keepdim=True) + _NORM_EPS).rsqrt()
+    heads = l2_normalize(tokens.unflatten(1, (-1, size)))
     return heads.repeat_interleave(value_heads // heads.shape[1], 1)
 
 

@@ -56,7 +56,8 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _unit(rows: Tensor) -> Tensor:
+def l2_normalize(rows: Tensor) -> Tensor:
+    """Normalises queries or keys over their last dimension."""
     return rows * torch.rsqrt(rows.square().sum(-1, keepdim=True) + _NORM_EPS)
 
 
@@ -181,7 +182,7 @@ class _GatedDelta(registry.Op):
         """Returns the normalised q and k, and v, each ``[B, Hv, T, D]``."""
         _, heads, key_size, value_size = self.state.shape
         qk, v = mixed.split([2 * self.key_heads * key_size, heads * value_size], 2)
-        qk = _unit(qk.unflatten(2, (2 * self.key_heads, key_size))).transpose(1, 2)
+        qk = l2_normalize(qk.unflatten(2, (2 * self.key_heads, key_size))).transpose(1, 2)
         qk = qk[:, :, None].expand(-1, -1, heads // self.key_heads, -1, -1).flatten(1, 2)
         q, k = qk.chunk(2, 1)
         return q * key_size**-0.5, k, v.unflatten(2, (heads, value_size)).transpose(1, 2)
