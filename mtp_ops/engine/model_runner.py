@@ -24,7 +24,7 @@ from mtp_ops.spec_decode.proposers.base import Proposer
 from mtp_ops.spec_decode.samplers import Sampler, choose_sampler
 
 MIN_TABLE_WIDTH = 16
-# A longer prefill hides its launches behind its work, and needs no graph.
+# A longer prefill is not captured. A large model hides its launches, but a small one may not.
 _MAX_CAPTURED_TOKENS, _MIN_TOKEN_GRANULE = 2048, 64
 
 
