@@ -21,7 +21,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<CudaStream>(module, "CudaStream").def(py::init<int, Address, bool>());
   py::class_<Matrix>(module, "Matrix").def(py::init<Address, int64_t, int64_t, int64_t, int64_t>());
   py::class_<NormPart>(module, "NormPart")
-      .def(py::init<Matrix, Address, bool, Address, bool, float, bool, bool, Address>());
+      .def(py::init<Matrix, Address, bool, Address, bool, float, bool, bool, Address, bool, int>());
   py::class_<Prefetch>(module, "Prefetch").def(py::init<Address, int, int64_t, int>());
   py::class_<StreamPlan>(module, "StreamPlan")
       .def(py::init<int, int, int, int, int, int, int, bool>());

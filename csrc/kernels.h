@@ -47,8 +47,9 @@ struct NormPart {
   float eps;
   bool cast_first;
   bool unit_offset;
-  Address
-      gate;  // if present, laid out as the input, which is multiplied by its SiLU and not normed
+  Address gate;          // if present, laid out as the input, which is multiplied by its activation
+  bool gate_is_sigmoid;  // or else SiLU
+  int head_size;         // With a gate, the norm is of each run of so many columns.
 };
 
 // rms_norm prefetches the start of the next kernel's weight into L2 (sm_90 and later). Memory would
@@ -97,7 +98,7 @@ void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>
 // These two must directly follow the rms_norm that wrote their activations: they read the weight
 // before that launch has ended, which is safe only because it has waited for all earlier work.
 // Any other launch that is known to have done so, and does not write the weight, serves as well.
-// linear takes up to three products of the same activations, and adds `residual` to the first.
+// linear takes up to four products of the same activations, and adds `residual` to the first.
 // With `raw_sums`, the outputs are the fp32 sums, with no bias or residual.
 void linear(const CudaStream& stream, const std::vector<Product>& products, const StreamPlan& plan,
             const std::vector<Address>& outputs, Address residual, bool raw_sums);

@@ -1,10 +1,11 @@
 """Projections of a few tokens become ``mtp.linear``, which streams their weights.
 
-Up to three that share an input, such as q, k and v, become one call. It also takes the RMSNorm or
-the SiLU gate before them, and the residual add after a single one. This rewrite is only a choice
+Up to four that share an input, such as q, k and v, become one call. It also takes the RMSNorm and
+the gate before them, and the residual add after a single one. This rewrite is only a choice
 of kernel, so what it leaves to torch's matmul is not reported as a miss.
 """
 
+import contextlib
 import operator
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.fx import Graph, Node
 
 from compile_passes import torch_compat as compat
 from compile_passes.patterns import row_views
-from compile_passes.patterns.gate import match_gate
+from compile_passes.patterns.gate import Gate, match_gate, match_gated_norm
 from compile_passes.patterns.linear import Linear, left_operand, match_linear
 from compile_passes.patterns.nodes import (
     Builder,
@@ -26,7 +27,7 @@ from compile_passes.patterns.nodes import (
     readers,
     value,
 )
-from compile_passes.patterns.norm import match_norm
+from compile_passes.patterns.norm import Norm, match_norm
 from compile_passes.reporting import findings
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.linear import MAX_WEIGHTS
@@ -124,35 +125,45 @@ def _follows_attention(rows: Node) -> bool:
     return is_call(rows, torch.ops.mtp.cached_attention.default)
 
 
+def _match_gate(source: Node) -> Gate | None:
+    """A gated norm works on heads, which a reshape then joins into the source's rows."""
+    heads = source
+    while is_call(heads, *row_views.RESHAPES):
+        heads = argument(heads, 0)
+    gated = match_gated_norm(heads)
+    if gated and compat.known_equal([value(source).shape[-1] % value(heads).shape[-1]], [0]):
+        return gated
+    return match_gate(source)
+
+
 def _rewrite(anchor: Node, group: dict[Node, Linear], source: Node, *, sole_reader: bool) -> None:
     builder = Builder(anchor)
 
-    def as_rows(node: Node) -> Node:
-        return builder.call(aten.reshape.default, node, [-1, builder.width(node)])
+    def as_rows(node: Node, like: Node) -> Node:
+        return builder.call(aten.reshape.default, node, [-1, builder.width(like)])
 
-    norm_weight = gate = None
-    settings: dict[str, Any] = {}
-    if sole_reader and (gated := match_gate(source)):
-        gate, source = as_rows(gated.gate), gated.input
+    input, gate = source, None
+    norm: Norm | None = None
+    settings: dict[str, Any] = {"settled": _follows_attention(source)}
+    if sole_reader and (gated := _match_gate(source)):
+        input, gate, norm = gated.input, as_rows(gated.gate, source), gated.norm
+        settings["activation"] = gated.activation
     elif sole_reader:
-        try:
+        with contextlib.suppress(Miss):
             norm = match_norm(source)
-        except Miss:
-            pass
-        else:
-            source, norm_weight = norm.input, norm.weight
-            settings |= {"eps": norm.eps, "norm_style": norm.style}
+    if norm:
+        input = norm.input
+        settings |= {"eps": norm.eps, "norm_style": norm.style}
 
-    settings["settled"] = _follows_attention(source)
     added = _match_residual(anchor) if len(group) == 1 else None
     op = builder.call(
         torch.ops.mtp.linear.default,
-        as_rows(source),
+        as_rows(input, source),
         [linear.weight(builder) for linear in group.values()],
         [linear.bias for linear in group.values() if linear.bias is not None],
-        norm_weight,
+        norm.weight if norm else None,
         gate,
-        as_rows(added[1]) if added else None,
+        as_rows(added[1], anchor) if added else None,
         **settings,
     )
     products = {matmul: builder.call(operator.getitem, op, i) for i, matmul in enumerate(group)}

@@ -1,13 +1,16 @@
-"""Matches ``silu(gate) * input``, in the forms that torch's versions decompose it to."""
+"""Matches a gate's product with a tensor or its norm, as torch's versions decompose them."""
 
+import contextlib
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from compile_passes import torch_compat as compat
 from compile_passes.patterns.nodes import (
     ADDS,
     CONVERT,
+    Miss,
     aten,
     is_call,
     is_tensor,
@@ -15,21 +18,44 @@ from compile_passes.patterns.nodes import (
     strip_widening,
     value,
 )
+from compile_passes.patterns.norm import Norm, match_product
 
 
 class Gate(NamedTuple):
     gate: Node
     input: Node
+    activation: str
+    norm: Norm | None = None
 
 
 def match_gate(product: Node) -> Gate | None:
-    for activated, other in operand_orders(product) if is_call(product, aten.mul.Tensor) else []:
-        gate = (
-            strip_widening(_silu_input(activated.args[0])) if is_call(activated, CONVERT) else None
-        )
-        if gate is not None and all(_is_like(node, product) for node in (gate, activated, other)):
-            return Gate(gate, other)
+    """Matches ``silu(gate) * input`` or ``sigmoid(gate) * input``, all in one dtype."""
+    for activated, other in _factors(product):
+        if is_call(activated, CONVERT):
+            gate, activation = strip_widening(_silu_input(activated.args[0])), "silu"
+        elif is_call(activated, aten.sigmoid.default):
+            gate, activation = activated.args[0], "sigmoid"
+        else:
+            continue
+        if all(_is_like(node, product) for node in (gate, activated, other)):
+            return Gate(gate, other, activation)
     return None
+
+
+def match_gated_norm(output: Node) -> Gate | None:
+    """Matches ``(norm(input) * silu(gate.float())).to(input.dtype)``."""
+    for activated, normed in _factors(output.args[0]) if is_call(output, CONVERT) else []:
+        gate = strip_widening(_silu_input(activated))
+        if _is_like(gate, output) and value(activated).dtype == torch.float32:
+            with contextlib.suppress(Miss):
+                norm = match_product(normed, value(output).dtype)
+                if _is_like(norm.input, output):
+                    return Gate(gate, norm.input, "silu", norm)
+    return None
+
+
+def _factors(node: Any) -> list[tuple[Any, Any]]:
+    return operand_orders(node) if is_call(node, aten.mul.Tensor) else []
 
 
 def _is_like(node: Any, model: Node) -> bool:
@@ -42,7 +68,7 @@ def _is_like(node: Any, model: Node) -> bool:
 
 def _silu_input(node: Any) -> Any:
     """Returns x, if the node is ``x * sigmoid(x)`` or ``x / (1 + exp(-x))``."""
-    for rows, factor in operand_orders(node) if is_call(node, aten.mul.Tensor) else []:
+    for rows, factor in _factors(node):
         if is_call(factor, aten.sigmoid.default) and factor.args[0] is rows:
             return rows
     if is_call(node, aten.div.Tensor) and is_call(node.args[1], *ADDS):

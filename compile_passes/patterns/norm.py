@@ -44,8 +44,11 @@ def _is_rsqrt(node: Any) -> bool:
 
 def match_norm(output: Node) -> Norm:
     """Raises Miss unless ``output`` is an RMSNorm that the kernels round in the same way."""
-    dtype = value(output).dtype
-    product = _uncast(output)
+    return match_product(_uncast(output), value(output).dtype)
+
+
+def match_product(product: Node, dtype: torch.dtype) -> Norm:
+    """Matches the norm of a tensor of ``dtype`` up to its last cast."""
     if not is_call(product, aten.mul.Tensor):
         raise Miss(f"it ends in {describe(product)}, not in a multiplication by a weight")
     scaled, scale, core = _split_product(product)

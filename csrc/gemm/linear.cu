@@ -179,7 +179,7 @@ constexpr int hopper::kMaxGroups<kWideTokens, ProjectionEpilogue<T, kWideTokens>
 void linear(const CudaStream& stream, const Products& products, const StreamPlan& plan,
             const std::vector<Address>& outputs, Address residual, bool raw_sums) {
   require(!products.empty() && products.size() <= kMaxWeights && outputs.size() == products.size(),
-          "linear takes one to three products, and an output for each");
+          "linear takes one to four products, and an output for each");
   const int pair = plan.paired ? 2 : 1;
   require(
       plan.row_blocks == ceil_div(make_tiling(products, plan).rows, pair * plan.tile_rows) * pair &&

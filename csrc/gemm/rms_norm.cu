@@ -1,4 +1,4 @@
-// Gather, RMSNorm (or a SiLU gate) and concat in one launch, rounding where eager PyTorch rounds.
+// Gather, RMSNorm, gate and concat in one launch, rounding where eager PyTorch rounds.
 #include <algorithm>
 #include <cub/block/block_reduce.cuh>
 
@@ -66,6 +66,23 @@ __device__ const T* source_row(const NormPart& part, int64_t token) {
   return pointer<T>(part.input.data) + row * part.input.row_stride;
 }
 
+// Returns the norm's product, before its last cast.
+template <typename T, typename Weight>
+__device__ float scaled(const NormPart& part, float unit, float scale) {
+  if (part.unit_offset) scale += 1.0f;
+  return part.cast_first ? round_to<Weight>(round_to<T>(unit) * round_to<Weight>(scale))
+                         : unit * scale;
+}
+
+__device__ float activated(const NormPart& part, float gate) {
+  return (part.gate_is_sigmoid ? 1.0f : gate) / (1.0f + expf(-gate));
+}
+
+template <typename Row>
+__device__ Row gates_at(const NormPart& part, const Row* source) {
+  return *pointer<Row>(reinterpret_cast<Address>(source) - part.input.data + part.gate);
+}
+
 // Without a norm the blocks along z share a row, a pack for each thread.
 template <typename T, int kPack>
 __device__ void copy_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
@@ -74,14 +91,40 @@ __device__ void copy_row(const NormPart& part, const Pack<T, kPack>* input, int 
     const auto* source = input + at * part.input.column_stride;
     Pack<T, kPack> values = *source;
     if (part.gate) {
-      const auto gates =
-          *pointer<Pack<T, kPack>>(reinterpret_cast<Address>(source) - part.input.data + part.gate);
+      const auto gates = gates_at(part, source);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        const float gate = static_cast<float>(gates.get(i));
-        const float silu = round_to<T>(gate / (1.0f + expf(-gate)));
-        values.set(i, static_cast<T>(silu * static_cast<float>(values.get(i))));
+        const float gate = round_to<T>(activated(part, static_cast<float>(gates.get(i))));
+        values.set(i, static_cast<T>(gate * static_cast<float>(values.get(i))));
       }
+    }
+    output[at] = values;
+  }
+}
+
+// The row is shared in the same way, so a head lies in adjacent lanes of one warp.
+template <typename Weight, typename T, int kPack>
+__device__ void normalise_heads(const NormPart& part, const Pack<T, kPack>* input, int packs,
+                                Pack<T, kPack>* output) {
+  const int lanes = part.head_size / kPack;
+  const unsigned head = kFullWarp >> (kWarpSize - lanes) << (threadIdx.x % kWarpSize & -lanes);
+  const auto weights = pointer<const Pack<Weight, kPack>>(part.weight)[threadIdx.x & (lanes - 1)];
+  for (int at = blockIdx.z * kThreads + threadIdx.x; at < packs; at += gridDim.z * kThreads) {
+    Pack<T, kPack> values = input[at];
+    const auto gates = gates_at(part, input + at);
+    float squares = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      const float value = static_cast<float>(values.get(i));
+      squares += value * value;
+    }
+    for (int step = 1; step < lanes; step *= 2) squares += __shfl_xor_sync(head, squares, step);
+    const float factor = rsqrtf(squares / part.head_size + part.eps);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      const float normed = scaled<T, Weight>(part, static_cast<float>(values.get(i)) * factor,
+                                             static_cast<float>(weights.get(i)));
+      values.set(i, static_cast<T>(normed * activated(part, static_cast<float>(gates.get(i)))));
     }
     output[at] = values;
   }
@@ -102,6 +145,7 @@ __device__ float inverse_rms(const NormPart& part, float thread_squares) {
 template <typename Weight, typename T, int kPack>
 __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
                               Pack<T, kPack>* output) {
+  if (part.gate) return normalise_heads<Weight>(part, input, packs, output);
   Pack<T, kPack> values[kRowLoads];
   Pack<Weight, kPack> weights[kRowLoads];
   const auto load_value = [&](int slot, int at) {
@@ -133,19 +177,14 @@ __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input,
       for_each_in_batch(first, packs, load_weight);
     }
     for_each_in_batch(first, packs, [&](int slot, int at) {
-      Pack<T, kPack> scaled;
+      Pack<T, kPack> results;
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        float unit = static_cast<float>(values[slot].get(i)) * factor;
-        float scale = static_cast<float>(weights[slot].get(i));
-        if (part.unit_offset) scale += 1.0f;
-        if (part.cast_first) {
-          unit = round_to<T>(unit);
-          scale = round_to<Weight>(scale);
-        }
-        scaled.set(i, static_cast<T>(unit * scale));
+        const float unit = static_cast<float>(values[slot].get(i)) * factor;
+        const float scale = static_cast<float>(weights[slot].get(i));
+        results.set(i, static_cast<T>(scaled<T, Weight>(part, unit, scale)));
       }
-      output[at] = scaled;
+      output[at] = results;
     });
   }
 }
@@ -167,7 +206,8 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
 
   // The next kernel floods memory with weight loads, so ask for this one's data ahead of them.
   if (part.weight && token == 0) {
-    prefetch_to_l2(part.weight, part.input.columns * (part.weight_is_fp32 ? 4 : sizeof(T)));
+    const int64_t scales = part.gate ? part.head_size : part.input.columns;
+    prefetch_to_l2(part.weight, scales * (part.weight_is_fp32 ? 4 : sizeof(T)));
   }
   if (kPack > 1 && p.prefetch.rows > 0 && blockIdx.z == 0) {
     if (const T* likely_row = source_row<T>(part, token)) {
@@ -212,10 +252,11 @@ void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>
               const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch) {
   require(!parts.empty() && parts.size() <= kMaxParts, "rms_norm takes one or two parts");
   const NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words, prefetch};
-  const bool copies = parts.size() == 1 && !parts[0].weight && !parts[0].ids;
+  const NormPart& first = parts[0];
+  const bool divides = parts.size() == 1 && (first.gate || !first.weight) && !first.ids;
   const int shares =
-      copies ? std::clamp<int64_t>(ceil_div<int64_t>(output.columns, kShareColumns), 1, kMaxShares)
-             : 1;
+      divides ? std::clamp<int64_t>(ceil_div<int64_t>(output.columns, kShareColumns), 1, kMaxShares)
+              : 1;
   const int prefetch_blocks = ceil_div(prefetch.rows * pieces_per_row(prefetch), kThreads * shares);
   const LaunchShape shape{dim3(output.rows + prefetch_blocks, parts.size(), shares), kThreads};
   dispatch_dtype(dtype, [&](auto element) {
@@ -225,6 +266,10 @@ void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>
       vectors = vectors && has_vector_rows<T>(part.input) &&
                 (part.weight | part.gate) % kVectorBytes == 0;
     }
+    const unsigned lanes = first.head_size / kVectorSize<T>;
+    require(!first.gate || !first.weight ||
+                (vectors && lanes <= kWarpSize && cuda::std::has_single_bit(lanes)),
+            "a gated norm takes aligned heads of up to 32 vectors, a power of two");
     const auto kernel = vectors ? rms_norm_kernel<T, kVectorSize<T>> : rms_norm_kernel<T, 1>;
     leave_room_for_a_pipeline(stream.device, kernel);
     launch(stream, shape, kernel, params);

@@ -1,6 +1,7 @@
 // Starts the main loop in the shape that a plan asks for, with the caller's epilogue.
 #pragma once
 
+#include <algorithm>
 #include <climits>
 
 #include "gemm/weight_stream/hopper_loop.cuh"
@@ -12,16 +13,15 @@ namespace mtp {
 using Products = std::vector<Product>;
 
 inline Tiling make_tiling(const Products& products, const StreamPlan& plan) {
-  int first_rows[kMaxWeights] = {0, INT_MAX, INT_MAX};
-  int rows = 0;
-  for (size_t i = 0; i < products.size(); ++i) {
-    first_rows[i] = ceil_div(rows, plan.tile_rows) * plan.tile_rows;
-    rows = first_rows[i] + products[i].weight.rows;
-  }
   const Matrix& activations = products[0].activations;
-  return {rows,           static_cast<int>(activations.columns), static_cast<int>(activations.rows),
-          plan.tile_rows, ceil_div(plan.tile_rows, kGroupRows),  first_rows[1],
-          first_rows[2]};
+  Tiling tiling{0, static_cast<int>(activations.columns), static_cast<int>(activations.rows),
+                plan.tile_rows, ceil_div(plan.tile_rows, kGroupRows)};
+  std::fill_n(tiling.weight_starts, kMaxWeights, INT_MAX);
+  for (size_t i = 0; i < products.size(); ++i) {
+    tiling.weight_starts[i] = ceil_div(tiling.rows, plan.tile_rows) * plan.tile_rows;
+    tiling.rows = tiling.weight_starts[i] + products[i].weight.rows;
+  }
+  return tiling;
 }
 
 // A wide pipeline has no room to pad a tile to whole groups. Its last group then reads on into the

@@ -23,7 +23,7 @@ constexpr int kWarpRows = 16;
 constexpr int kGroupRows = 64;
 constexpr int kGroupThreads = 128;
 
-constexpr int kMaxWeights = 3;
+constexpr int kMaxWeights = 4;
 // With this token tile, the activations take as much of L2 and of the pipeline as a 16-bit weight.
 constexpr int kWideTokens = 128;
 
@@ -35,8 +35,7 @@ struct Tiling {
   int tokens;
   int tile_rows;
   int groups;  // groups of four warps that multiply, 64 rows each
-  int second_weight_row;
-  int third_weight_row;
+  int weight_starts[kMaxWeights];
 
   // The grid is (splits, row blocks); a block's n-th tile is in wave n.
   __device__ int waves(unsigned block = blockIdx.y) const {
@@ -45,10 +44,19 @@ struct Tiling {
   __device__ int first_row(int wave) const { return (wave * gridDim.y + blockIdx.y) * tile_rows; }
   __device__ int rows_in(int wave) const { return min(tile_rows, rows - first_row(wave)); }
   __device__ int weight() const {
-    return (first_row(0) >= second_weight_row) + (first_row(0) >= third_weight_row);
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < kMaxWeights; ++i) index += first_row(0) >= weight_starts[i];
+    return index;
   }
+  // Indexing by weight() would move the array to local memory.
   __device__ int first_row_in_weight(int wave) const {
-    return first_row(wave) - (weight() == 2 ? third_weight_row : weight() * second_weight_row);
+    int start = 0;
+#pragma unroll
+    for (int i = 1; i < kMaxWeights; ++i) {
+      if (first_row(0) >= weight_starts[i]) start = weight_starts[i];
+    }
+    return first_row(wave) - start;
   }
   __device__ int multiplying_threads() const { return groups * kGroupThreads; }
 };

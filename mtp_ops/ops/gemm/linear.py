@@ -10,19 +10,20 @@ from torch import Tensor
 
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.projection import Linear
-from mtp_ops.ops.gemm.rms_norm import DEFAULT_STYLE, Eps, Norm, NormStyle
+from mtp_ops.ops.gemm.rms_norm import Activation, Eps, Norm, NormStyle
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import SameDtype, Values
 
-MAX_WEIGHTS = 3  # kMaxWeights in csrc/gemm/weight_stream/tile.cuh
+MAX_WEIGHTS = 4  # kMaxWeights in csrc/gemm/weight_stream/tile.cuh
 
 
 @registry.register("linear")
 class _Linear(registry.Op):
     """Computes ``linear(x, weight, bias)`` as ``[..., out]`` for each of the weights.
 
-    x is ``input`` ``[..., H]``, its RMSNorm, or ``silu(gate) * input``. ``residual`` is added to
-    the only product, after that is rounded. A NaN stays within its token's row.
+    x is ``input`` ``[..., H]`` or its RMSNorm, times the ``activation`` of any ``gate``. A gated
+    norm is of each head of ``len(norm_weight)`` columns. ``residual`` is added to the only product,
+    after that is rounded. A NaN stays within its token's row.
 
     ``settled`` promises that the last kernel in the stream came after any write to the weights.
     Without a norm or gate, they are then read while that kernel still runs.
@@ -36,12 +37,15 @@ class _Linear(registry.Op):
     residual: Annotated[Tensor | None, SameDtype()] = None
     _: KW_ONLY
     eps: Eps = 1e-6
-    norm_style: NormStyle = DEFAULT_STYLE
+    norm_style: NormStyle = rms_norm.DEFAULT_STYLE
     settled: bool = False
+    activation: Activation = rms_norm.DEFAULT_ACTIVATION
 
     def check(self) -> None:
         input, weights, biases = self.input, self.weights, self.biases
-        self.norm = Norm(input, self.norm_weight, self.eps, self.norm_style, gate=self.gate)
+        self.norm = Norm(
+            input, self.norm_weight, self.eps, self.norm_style, None, self.gate, self.activation
+        )
         self.norm.check("input", "norm_weight")
         if not 1 <= len(weights) <= MAX_WEIGHTS or len(biases) not in (0, len(weights)):
             raise ValueError(
@@ -52,8 +56,6 @@ class _Linear(registry.Op):
         for linear in self.linears:
             linear.check(input.dtype, input.shape[-1], "input")
         if self.gate is not None:
-            if self.norm_weight is not None:
-                raise ValueError("give either norm_weight or gate, got both")
             checks.shape("gate", self.gate, input.shape, "to match input")
         if self.residual is not None:
             if len(weights) > 1:
@@ -77,7 +79,7 @@ class _Linear(registry.Op):
 
     def kernel(self) -> list[Tensor]:
         norm, input = self.norm, self.input
-        if not input.numel():
+        if not input.numel() or not norm.fits_the_kernel():
             return self.reference()
         tokens = math.prod(input.shape[:-1])
         linears = [linear.with_contiguous_bias() for linear in self.linears]

@@ -1,10 +1,11 @@
-"""Computes the RMSNorm in front of a projection, in the styles that models round it."""
+"""Computes the RMSNorm and the gate in front of a projection, as models round them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_ops.ops.gemm.planning import NO_PREFETCH, Prefetch
@@ -23,6 +24,11 @@ STYLES = {
     "offset_cast_then_scale": Style(cast_first=True, unit_offset=True),
     "offset_scale_then_cast": Style(cast_first=False, unit_offset=True),
 }
+DEFAULT_ACTIVATION = "silu"
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
+# A gated norm's kernel has a lane of one warp for each vector of a head.
+_VECTOR_BYTES = 16
+_HEAD_BYTES = [_VECTOR_BYTES * lanes for lanes in (1, 2, 4, 8, 16, 32)]
 
 
 def flatten_rows(tensor: Tensor) -> Tensor:
@@ -42,14 +48,22 @@ def check_eps(name: str, value: object) -> float:
     return eps
 
 
+def check_activation(name: str, value: object) -> str:
+    if not isinstance(value, str) or value not in ACTIVATIONS:
+        raise ValueError(f"{name} must be one of {', '.join(ACTIVATIONS)}, got {value!r}")
+    return value
+
+
 NormStyle = Annotated[str, check_style]
+Activation = Annotated[str, check_activation]
 Eps = Annotated[float, check_eps]
 
 
 class Norm(NamedTuple):
     """Describes the RMSNorm of ``input``, or of ``input[ids]``.
 
-    With no weight the rows stay as they are, or with a ``gate`` become ``silu(gate) * input``.
+    With no weight the rows stay as they are. A ``gate``'s activation multiplies the result. With
+    both, each head of ``len(weight)`` columns is normalised alone, and gated in fp32.
     """
 
     input: Tensor
@@ -58,33 +72,56 @@ class Norm(NamedTuple):
     style: str
     ids: Tensor | None = None
     gate: Tensor | None = None
+    activation: str = DEFAULT_ACTIVATION
 
     def check(self, input_name: str, weight_name: str) -> None:
         checks.rows(input_name, self.input)
-        if self.weight is not None:
-            checks.dtype_in(weight_name, self.weight, (self.input.dtype, torch.float32))
-            checks.shape(weight_name, self.weight, self.input.shape[-1:], f"to match {input_name}")
+        if self.weight is None:
+            return
+        checks.dtype_in(weight_name, self.weight, (self.input.dtype, torch.float32))
+        width, shape = self.input.shape[-1], list(self.weight.shape)
+        if self.gate is None:
+            checks.shape(weight_name, self.weight, (width,), f"to match {input_name}")
+        elif len(shape) != 1 or not shape[0] or width % shape[0]:
+            raise ValueError(
+                f"with a gate, {weight_name} must be a vector whose length divides the {width} "
+                f"columns of {input_name}, got shape {shape}"
+            )
+
+    def fits_the_kernel(self) -> bool:
+        if self.gate is None or self.weight is None:
+            return True
+        aligned = (t.data_ptr() % _VECTOR_BYTES == 0 for t in (self.input, self.gate, self.weight))
+        return len(self.weight) * self.input.element_size() in _HEAD_BYTES and all(aligned)
 
     def reference(self) -> Tensor:
         """Returns the result as ``[tokens, H]``."""
-        rows = self.input
-        if self.ids is not None:
-            rows = torch.nn.functional.embedding(self.ids, rows)
-        if self.gate is not None:
-            rows = torch.nn.functional.silu(self.gate) * rows
-        if self.weight is None:
-            return flatten_rows(rows)
+        rows = self.input if self.ids is None else F.embedding(self.ids, self.input)
+        gate, scale, activate = self.gate, self.weight, ACTIVATIONS[self.activation]
+        if scale is None:
+            return flatten_rows(rows if gate is None else activate(gate) * rows)
+        if gate is None:
+            return flatten_rows(self._scaled(rows, scale).to(rows.dtype))
+        heads = self._scaled(rows.unflatten(-1, (rows.shape[-1] // len(scale), len(scale))), scale)
+        return flatten_rows((heads.flatten(-2) * activate(gate.float())).to(rows.dtype))
+
+    def _scaled(self, rows: Tensor, scale: Tensor) -> Tensor:
+        """Returns the norm's product, before its last cast."""
         style = STYLES[self.style]
         unit = rows.float()
         unit = unit * torch.rsqrt(unit.pow(2).mean(-1, keepdim=True) + self.eps)
-        scale = self.weight
         if style.cast_first:
             unit = unit.to(rows.dtype)
         else:
             scale = scale.float()
         if style.unit_offset:
             scale = 1.0 + scale
-        return flatten_rows((unit * scale).to(rows.dtype))
+        return unit * scale
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """A contiguous tensor may still have any stride along a size of 1."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
 
 
 def launch(
@@ -99,7 +136,7 @@ def launch(
     norms = [
         norm
         if norm.gate is None
-        else norm._replace(input=norm.input.contiguous(), gate=norm.gate.contiguous())
+        else norm._replace(input=_dense(norm.input), gate=_dense(norm.gate))
         for norm in norms
     ]
     operands = [
@@ -116,6 +153,8 @@ def launch(
             norm.eps,
             *STYLES[norm.style],
             bindings.address(norm.gate),
+            norm.activation == "sigmoid",
+            0 if weight is None else len(weight),
         )
         for norm, (rows, ids, weight) in zip(norms, operands, strict=True)
     ]

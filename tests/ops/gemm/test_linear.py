@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Qwen2Config
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
 import compile_passes
 from compile_passes.passes import fusion_pass
 from compile_passes.passes import linear as rewrite
 from mtp_ops.ops.gemm import linear as linear_op
 from mtp_ops.ops.gemm import planning
+from mtp_ops.ops.gemm.rms_norm import STYLES
 from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels_and_cublas
@@ -24,8 +26,9 @@ WIDE_TOKENS = [65, 96, 127, 128]
 @given(
     seed=oracle.seeds, dtype=oracle.dtypes, leading=oracle.leading_shapes, layout=oracle.layouts,
     width=st.sampled_from([64, 8, 200, 2120, 33]), weight_layout=oracle.weight_layouts,
-    heights=st.lists(st.sampled_from([64, 1, 70, 300, 1031]), min_size=1, max_size=3),
-    before=st.sampled_from(["norm", "gate", None]), bias=st.booleans(), add=st.booleans(),
+    heights=st.lists(st.sampled_from([64, 1, 70, 300, 1031]), min_size=1, max_size=4),
+    before=st.sampled_from(["norm", "silu", "sigmoid", None]),
+    bias=st.booleans(), add=st.booleans(),
 )  # fmt: skip
 def test_generated_calls(
     op_device, seed, dtype, leading, layout, width, weight_layout, heights, before, bias, add
@@ -47,14 +50,16 @@ def test_generated_calls(
         weights,
         biases,
         scale if before == "norm" else None,
-        gate if before == "gate" else None,
+        None if before in ("norm", None) else gate,
         residual,
         settled=seed % 2 == 0,
+        activation="sigmoid" if before == "sigmoid" else "silu",
     )
 
     inputs = {
         "norm": oracle.norm64(rows, scale, 1e-6, "cast_then_scale"),
-        "gate": F.silu(gate.double()) * rows.double(),
+        "silu": F.silu(gate.double()) * rows.double(),
+        "sigmoid": gate.double().sigmoid() * rows.double(),
         None: rows.double(),
     }[before]
     for result, weight, own_bias in zip(
@@ -67,7 +72,44 @@ def test_generated_calls(
         oracle.assert_within(result, exact, bound)
 
 
-@pytest.mark.parametrize("heights", [(14336, 14336), (4096, 1024, 1024), (70001,)])
+@given(
+    seed=oracle.seeds, dtype=oracle.dtypes, leading=oracle.leading_shapes, layout=oracle.layouts,
+    heads=st.sampled_from([1, 3, 17, 48]), size=st.sampled_from([128, 8, 32, 256, 24, 512, 5]),
+    style=st.sampled_from(list(STYLES)), wide_scale=st.booleans(),
+)  # fmt: skip
+def test_a_gated_norm_is_of_each_head(
+    op_device, seed, dtype, leading, layout, heads, size, style, wide_scale
+):
+    random, width = oracle.Random(seed, dtype, op_device), heads * size
+    # Each head has its own magnitude, so that a norm over the wrong columns shows.
+    by_head = random.normal(*leading, heads, size) * random.integers(1, 30, heads, 1)
+    rows = oracle.lay_out(by_head.flatten(-2), layout)
+    gate = oracle.lay_out(random.normal(*leading, width), layout)
+    scale = random.normal(size).to(torch.float32 if wide_scale else dtype)
+    picked = torch.randperm(width, generator=torch.Generator().manual_seed(seed))[:256]
+    weight = F.one_hot(picked, width).to(op_device, dtype)
+    [result] = torch.ops.mtp.linear(rows, [weight], [], scale, gate, norm_style=style)
+
+    inputs = oracle.norm64(by_head, scale, 1e-6, style).flatten(-2) * F.silu(gate.double())
+    error = oracle.norm_bound(inputs, dtype) + oracle.roundoff(dtype) * inputs.abs()
+    oracle.assert_within(result, *oracle.linear64(inputs, weight, None, error))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"norm_weight": torch.ones(5)}, r"divides the 16 columns of input, got shape \[5\]"),
+        ({"norm_weight": torch.ones(0)}, r"got shape \[0\]"),
+        ({"activation": "gelu"}, "activation must be one of silu, sigmoid, got 'gelu'"),
+    ],
+)
+def test_a_bad_gate_is_named(arguments, message):
+    rows = torch.ones(2, 16)
+    with pytest.raises(ValueError, match=message):
+        torch.ops.mtp.linear(rows, [rows], [], gate=rows, **arguments)
+
+
+@pytest.mark.parametrize("heights", [(14336, 14336), (8192, 4096, 32, 32), (70001,)])
 def test_more_rows_than_one_wave(device, heights):
     random = oracle.Random(0, torch.bfloat16, device)
     rows, weights = random.integers(-1, 1, 4, 72), [random.integers(-1, 1, n, 72) for n in heights]
@@ -95,6 +137,7 @@ def test_a_bias_and_a_residual_at_any_alignment(device, height, width, offsets):
     [
         ((4096, 1024, 1024), 4096),
         ((11008, 11008), 1032),
+        ((6144, 2048, 16, 16), 1024),
         ((4096,), 11008),
         ((1536, 256, 256), 1536),
         ((1536,), 8960),
@@ -200,6 +243,48 @@ def test_a_decoder_layer_compiles_to_four_calls(monkeypatch, device):
         monkeypatch, lambda x: layer(x, position_embeddings=tuple(rotary)), hidden
     )
     assert calls == [(3, "norm", "bias"), (1, "add"), (2, "norm"), (1, "gate", "add")]
+
+
+@pytest.mark.compat
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float32])
+def test_qwens_gates_join_their_projections(monkeypatch, device, scale_dtype):
+    random = oracle.Random(0, torch.bfloat16, device)
+    norm = Qwen3_5RMSNormGated(16).to(device)
+    norm.weight.data = random.normal(16).to(scale_dtype)
+
+    def function(rows, scale, *weights):
+        normed = F.rms_norm(rows, [32], scale)
+        values, gates, a, b = (F.linear(normed, weight) for weight in weights[:4])
+        heads = norm(values.reshape(-1, 16), gates.reshape(-1, 16)).view(rows.shape)
+        return rows + F.linear(heads, weights[4]), F.linear(a * b.sigmoid(), weights[5])
+
+    rows, weights = random.normal(2, 3, 32), [random.normal(32, 32, scale=0.1) for _ in range(6)]
+    torch._dynamo.mark_dynamic(rows, 0)
+    calls = compiled_calls(monkeypatch, function, rows, random.normal(32), *weights)
+    assert sorted(calls) == [(1, "gate"), (1, "norm", "gate", "add"), (4, "norm")]
+
+
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+def test_other_gated_norms_are_left_alone(monkeypatch, device):
+    random = oracle.Random(0, torch.bfloat16, device)
+
+    def gated(rows, scale, gate, activation=F.silu):
+        unit = rows.float() * rows.float().pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt()
+        return (scale * unit.bfloat16() * activation(gate.float())).bfloat16()
+
+    def function(rows, gate, scale, wide, narrow):
+        return (
+            F.linear(gated(rows, scale, gate).view(-1, 16), narrow),  # It cuts each head in two.
+            F.linear(gated(rows, scale, gate[:1]), wide),
+            F.linear(gated(rows, scale, gate, F.gelu), wide),
+        )
+
+    arguments = random.normal(4, 32), random.normal(4, 32), random.normal(32)
+    weights = random.normal(8, 32, scale=0.1), random.normal(8, 16, scale=0.1)
+    assert compiled_calls(monkeypatch, function, *arguments, *weights) == [(1,)] * 3
 
 
 @pytest.mark.codegen_optional
