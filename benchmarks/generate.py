@@ -28,7 +28,8 @@ DRAFTS = 3
 SKIPPED_STEPS, TIMED_STEPS = 4, 48
 READ_BYTES = 4 << 30
 SCREENS: dict[str, dict[str, Any]] = {
-    "off": {},
+    "off": {"draft_screen": None},
+    "default": {},
     "drafts": {"draft_screen": "int4"},
     "both": {"draft_screen": "int4", "verify_screen": "int8"},
 }
@@ -146,6 +147,7 @@ def measure(
     check(decoder, prompts[-1], tokens[-1])
     step = statistics.median(steps)
     return {
+        "draft screen": engine.config.draft_screen or "none",
         "batch": batch,
         "prompt": length,
         "floor": floor,
@@ -196,7 +198,7 @@ def main() -> None:
     parser.add_argument("--stored", action="store_true", help="read that folder's weights")
     parser.add_argument("--rows", nargs="+", default=ROWS, metavar="BATCHxPROMPT")
     parser.add_argument("--fusions", nargs="*", help="the backend's option; default: all")
-    parser.add_argument("--screens", nargs="+", choices=SCREENS, default=["off"])
+    parser.add_argument("--screens", nargs="+", choices=SCREENS, default=["default"])
     parser.add_argument("--use-mtp", action="store_true", help="also time transformers' step")
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()

@@ -42,6 +42,10 @@ def one_of(name: str, value: object, options: Collection[str], reason: str = "")
     raise ValueError(f"{message}: {reason}" if reason else message)
 
 
+def one_of_or_off(name: str, value: object, options: Collection[str]) -> str | None:
+    return None if value is None else one_of(name, value, options, "None turns it off")
+
+
 def drafter_type(name: str, value: object, options: Collection[str]) -> str:
     is_mtp = isinstance(value, str) and _FAMILYS_MTP.fullmatch(value)
     return "MTP" if is_mtp else one_of(name, value, options)

@@ -15,6 +15,8 @@ ALIASES = {
     "method": "decoding_type",
     "enable_lm_tp_in_adp": "enable_lm_head_tp_in_adp",
 }
+# None leaves any other key at its default.
+_NONE_MEANS_OFF = ("draft_screen",)
 # Under these values, those engines give our results.
 WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
     "mtp_eagle_one_model": (True, False),
@@ -33,7 +35,7 @@ def to_fields(settings: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[
     """Returns the checked values by field. An error names the key as it was written."""
     for key in settings:
         _check_known(key, list(checks))
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = {k: v for k, v in settings.items() if v is not None or k in _NONE_MEANS_OFF}
     draft_len_keys = [key for key in given if ALIASES.get(key, key) == "max_draft_len"]
     # Beside a draft length, this key counts the checkpoint's layers, which its tensors show.
     if len(draft_len_keys) > 1 and type(given.get(_LAYER_COUNT)) is int:

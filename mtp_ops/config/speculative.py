@@ -12,6 +12,7 @@ from mtp_ops.ops.screening.screened_argmax import BITS
 from mtp_ops.ops.tree.tree_arguments import MAX_BRANCHING, MAX_NODES, MAX_POOL
 from mtp_ops.ops.tree.tree_grow import pool_size
 from mtp_ops.runtime import caller, checks
+from mtp_ops.runtime.compiling import AUTO_SCREEN
 
 MAX_DRAFT_LEN = 64
 DEFAULT_BRANCHING = 8
@@ -31,7 +32,9 @@ class SpeculativeConfig:
     relaxed_delta: float = field(0.0, fields.probability_gap)
     begin_thinking_phase_token: int = field(128798, checks.integer)
     end_thinking_phase_token: int = field(128799, checks.integer)
-    draft_screen: str | None = field(None, fields.one_of, options=BITS)
+    draft_screen: str | None = field(
+        AUTO_SCREEN, fields.one_of_or_off, options=[*BITS, AUTO_SCREEN]
+    )
     verify_screen: str | None = field(
         None, fields.one_of, options=["int8"], reason="only that is sure to give the model's token"
     )
@@ -88,7 +91,7 @@ class SpeculativeConfig:
         if self.max_draft_len:
             self._check_sizes()
         for name in _NOT_WITH_TREES:
-            if getattr(self, name) and self.has_trees:
+            if getattr(self, name) not in (None, False, AUTO_SCREEN) and self.has_trees:
                 raise ValueError(f"{name} works only on a chain of drafts, not on a tree")
         if self.posterior_threshold and not (self.eagle_choices or self.use_dynamic_tree):
             raise ValueError("posterior_threshold needs eagle_choices or use_dynamic_tree")
@@ -122,7 +125,10 @@ class SpeculativeConfig:
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "SpeculativeConfig":
-        """Takes other engines' keys too, and None for a default. Any fault raises ValueError."""
+        """Takes other engines' keys too. Any fault raises ValueError.
+
+        None stands for a key's default, except that it turns ``draft_screen`` off.
+        """
         try:
             return cls(**other_engines.to_fields(settings, fields.checks_of(SpeculativeConfig)))
         except TypeError as error:

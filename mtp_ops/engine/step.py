@@ -17,7 +17,7 @@ from mtp_ops.ops.tree.tree_mask import tree_mask
 from mtp_ops.runtime.compiling import EAGER, CompileWrapper
 from mtp_ops.spec_decode.models import Scores, Target
 from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
-from mtp_ops.spec_decode.samplers import Sampler, SamplerInputs
+from mtp_ops.spec_decode.samplers import Greedy, Sampler, SamplerInputs
 
 
 class SlotStates(NamedTuple):
@@ -106,7 +106,8 @@ class SpeculativeModel:
         final, finite, *accepted = run.verifying(_verify, target, sampler, last, finite, choices)
         verified = Verified(HiddenStates(final, aux), *accepted)
         self.cache.commit(metadata, verified.counts, verified.nodes)
-        drafts = self.proposer.propose(run, verified, metadata)
+        drafting = run.for_greedy_text() if isinstance(sampler, Greedy) else run
+        drafts = self.proposer.propose(drafting, verified, metadata)
         run(_commit, states, batch, positions, verified.tokens, verified.counts, finite, drafts)
 
     def _layers(

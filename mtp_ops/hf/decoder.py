@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.engine import auto_screen
 from mtp_ops.engine.arguments import SamplingArguments, make_requests, match_requests
 from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.generation import Generation
@@ -43,6 +44,7 @@ from mtp_ops.hf.thinking import with_think_ids
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
 from mtp_ops.runtime import caller, checks
+from mtp_ops.runtime.compiling import AUTO_SCREEN
 
 _PROGRESS_DELAY_SECONDS = 2
 # Rows of ids without padding, or a tokenizer's output.
@@ -303,8 +305,7 @@ class SpeculativeDecoder:
             options = self._usable_options(stage)
             altered_by = adapter.alteration_in(model, self._mtp_modules)
             is_altered = any(self._cpu_group.exchange(stage, altered_by))
-            with self._cpu_group.sharing_errors():
-                self._built = self._build(options, is_altered)
+            self._built = self._build(stage, options, is_altered)
         return self._built[1]
 
     def _usable_options(self, stage: str) -> dict[str, Any] | None:
@@ -318,19 +319,24 @@ class SpeculativeDecoder:
         return self._options
 
     def _build(
-        self, options: dict[str, Any] | None, is_altered: bool
+        self, stage: str, options: dict[str, Any] | None, is_altered: bool
     ) -> tuple[Fingerprint, Engine]:
-        model = self._model
-        model_checks.check_model(model)
-        if Sharding.of(model) != self._sharding:
-            raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
-        self._mtp_modules = tuple(weights.converted(each, model) for each in self._mtp_modules)
-        modules, settings = self._mtp_modules, self._settings
+        model, config, settings = self._model, self._config, self._settings
         if is_altered:  # A hook can depend on anything, so no checksum shows what is stale.
             settings = dataclasses.replace(settings, enable_prefix_caching=False)
-        target, drafter = adapter.adapt(model, modules)
-        fingerprint = Fingerprint(model, modules)
-        engine = Engine(target, drafter, fingerprint.tensors, self._config, settings, options)
+        is_auto = config.draft_screen == AUTO_SCREEN
+        with self._cpu_group.sharing_errors():
+            model_checks.check_model(model)
+            if Sharding.of(model) != self._sharding:
+                raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
+            self._mtp_modules = tuple(weights.converted(each, model) for each in self._mtp_modules)
+            target, drafter = adapter.adapt(model, self._mtp_modules)
+            pays = is_auto and auto_screen.pays_here(target, drafter, config, settings, options)
+        if is_auto and not all(self._cpu_group.exchange("choosing a draft screen", pays)):
+            config = dataclasses.replace(config, draft_screen=None)
+        with self._cpu_group.sharing_errors():
+            fingerprint = Fingerprint(model, self._mtp_modules)
+            engine = Engine(target, drafter, fingerprint.tensors, config, settings, options)
         self._engines.add(engine)
         return fingerprint, engine
 

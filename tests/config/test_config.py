@@ -46,14 +46,14 @@ def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
     "text",
     [
         "speculative_config:\n max_draft_len: 2",
-        "speculative_config: {max_draft_len: 2, draft_screen: none, eagle_choices: None}",
+        "speculative_config: {max_draft_len: 2, verify_screen: none, eagle_choices: None}",
         "speculative_config:\n # a note\n max_draft_len:\t2\t# another",
         "speculative_config: {max_draft_len: '2', use_mtp_vanilla: 'False', relaxed_delta: '0e0'}",
-        "%YAML 1.1\n---\n'speculative_config':\n  \"max_draft_len\": 2\n  draft_screen: ~\n...\n",
+        "%YAML 1.1\n---\n'speculative_config':\n  \"max_draft_len\": 2\n  verify_screen: ~\n...\n",
         "---\n   speculative_config:\n      num_speculative_tokens: 2\n      method: Mtp\n",
         '{"speculative_config": {"max_draft_len": 2, "num_nextn_predict_layers": 2}}',
         '{\n\t"speculative_config": {\n\t\t"max_draft_len": 2\n\t}\n}\n',
-        "speculative_config: {max_draft_len: 2, draft_screen:}",
+        "speculative_config: {max_draft_len: 2, verify_screen:}",
         "speculative_config: {max_draft_len: 2, speculative_model: None}",
         '{"// a": "note", "other": 1, "other": 2, "speculative_config": {"max_draft_len": 2}}',
         "speculative_config: {max_draft_len: 2, decoding_type: MTP, method: mtp}",
@@ -63,6 +63,22 @@ def test_a_file_as_people_keep_it(tmp_path, encoding, ending):
 )
 def test_other_spellings(tmp_path, text):
     assert read(tmp_path, text) == SpeculativeConfig(max_draft_len=2)
+
+
+@pytest.mark.parametrize(
+    ("block", "screen"),
+    [
+        ("{}", "auto"),
+        ("{draft_screen: Auto, use_dynamic_tree: true}", "auto"),
+        *((f"{{draft_screen: {none}}}", None) for none in ("null", "none", "'None'", "~", "")),
+    ],
+)
+def test_the_draft_screen_is_off_only_if_a_file_says_so(tmp_path, block, screen):
+    config = read(tmp_path, f"speculative_config: {block}")
+    assert config.draft_screen == screen
+    assert (
+        read(tmp_path, config.to_yaml()) == SpeculativeConfig.from_dict(config.to_dict()) == config
+    )
 
 
 @pytest.mark.parametrize(("text", "value"), [("010", 10), ("08", 8), ("'010'", 10), ("0x10", 16)])
@@ -140,7 +156,8 @@ def test_text_in_place_of_a_path():
         ("{}\nspeculative_config: {}", "speculative_config is given 2 times"),
         ("{}\n---\nenable_attention_dp: true", "expected a single document"),
         ("{eagle3_layers_to_capture: {9: 1}}", "must be a list of layers"),
-        ("{draft_screen: int2}", "draft_screen must be 'int8' or 'int4', or left out, got 'int2'"),
+        ("{draft_screen: int2}", "draft_screen must be 'int8' or 'int4' or 'auto', .* got 'int2'"),
+        ("{draft_screen: off}", "got False: None turns it off"),
         ("\n decoding_type: MTP\n\tmax_draft_len: 3", "(?s)not valid YAML.*line 3"),
         ("\nmax_draft_len: 3", "must be a block of keys"),
         ("\n max_draft_len:3", "after its colon; see line 2"),
