@@ -71,13 +71,17 @@ class RecurrentCache(StateCache):
 
     def restore(self, snapshots: Mapping[int, int]) -> None:
         for slot, snapshot in snapshots.items():
-            for index, tensor in enumerate(self._of_slot(slot)):
-                tensor.copy_(self._snapshots[snapshot][index]) if snapshot else tensor.zero_()
+            for kind, rows in enumerate(self._of_slot(slot)):
+                if snapshot:
+                    saved = self._snapshots[snapshot][kind].split([len(row) for row in rows])
+                    torch._foreach_copy_(rows, saved)
+                else:
+                    torch._foreach_zero_(rows)
 
     def save(self, snapshots: Mapping[int, int]) -> None:
         for slot, snapshot in snapshots.items():
-            self._snapshots[snapshot] = [tensor.clone() for tensor in self._of_slot(slot)]
+            self._snapshots[snapshot] = [torch.cat(rows) for rows in self._of_slot(slot)]
 
-    def _of_slot(self, slot: int) -> list[Tensor]:
-        states, conv_states, _, _ = self._tensors
-        return [tensor[slot] for tensor in (*states, *conv_states)]
+    def _of_slot(self, slot: int) -> list[list[Tensor]]:
+        """Returns all layers' states, and their convolutions'. One launch can move each list."""
+        return [[tensor[slot].view(-1) for tensor in kind] for kind in self._tensors[:2]]

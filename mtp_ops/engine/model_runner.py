@@ -18,14 +18,16 @@ from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.ops.screening import screen_store
 from mtp_ops.runtime import caller, cuda_graphs
 from mtp_ops.runtime.compiling import EAGER, PrefillCompiler, StepCompiler
-from mtp_ops.runtime.sizes import bucket, next_power_of_two, round_up
+from mtp_ops.runtime.sizes import bucket, clamp, next_power_of_two, round_up
 from mtp_ops.spec_decode.models import Target
 from mtp_ops.spec_decode.proposers.base import Proposer
 from mtp_ops.spec_decode.samplers import Sampler, choose_sampler
 
 MIN_TABLE_WIDTH = 16
-# A longer prefill is not captured. A large model hides its launches, but a small one may not.
-_MAX_CAPTURED_TOKENS, _MIN_TOKEN_GRANULE = 2048, 64
+# A prefill is captured until its matmuls hide the launches. That takes the first of these many
+# tokens in a model of this width or more, and up to the second in a narrower one.
+_CAPTURED_TOKENS, _WIDE_MODEL = (2048, 8192), 4096
+_TOKEN_GRANULES = 64, 512
 
 
 class _BatchShape(NamedTuple):
@@ -60,6 +62,7 @@ class ModelRunner:
             self._run_step = StepCompiler(compile_options, on_gpu, *screens)
             self._run_prefill = PrefillCompiler(compile_options)
         self.captures = _captures(target, compile_options)
+        self._max_captured_tokens = _max_captured_tokens(target.hidden_size)
         self.graph_cache = GraphCache(self._device, self._cpu_group.size == 1)
         sizes = config.max_draft_len, config.num_nodes
         self._graph_inputs = InputBuilder(self._device, *sizes, persistent=True)
@@ -162,7 +165,7 @@ class ModelRunner:
     def _prefill(self, chunks: list[Chunk], output: PlanOutput) -> None:
         size = sum(chunk.end - chunk.start for chunk in chunks)
         has_images = any(chunk.sequence.request.images for chunk in chunks)
-        is_captured = self.captures and not has_images and size <= _MAX_CAPTURED_TOKENS
+        is_captured = self.captures and not has_images and size <= self._max_captured_tokens
         if is_captured:
             size = _padded_tokens(size)
         elif self._run_prefill is not EAGER:
@@ -220,6 +223,11 @@ def _captures(target: Target, compile_options: Mapping[str, Any] | None) -> bool
     return not target.why_not_captured
 
 
+def _max_captured_tokens(hidden_size: int) -> int:
+    """A layer's work for each token grows with the square of the width."""
+    return clamp(_CAPTURED_TOKENS[0] * _WIDE_MODEL**2 // hidden_size**2, *_CAPTURED_TOKENS)
+
+
 def _padded_tokens(tokens: int) -> int:
-    """Rounds up to a multiple of 64 up to 512, of 128 up to 1024, and so on."""
-    return round_up(tokens, max(next_power_of_two(tokens) // 8, _MIN_TOKEN_GRANULE))
+    """Rounds up to a multiple of 64 up to 512 tokens, of 128 up to 1024, and so on to 512."""
+    return round_up(tokens, clamp(next_power_of_two(tokens) // 8, *_TOKEN_GRANULES))

@@ -5,15 +5,16 @@ import dataclasses
 import torch
 
 from mtp_ops.runtime import checks
+from mtp_ops.runtime.sizes import clamp
 
 _MAX_BATCH_SIZE = 1 << 14
-_DEFAULT_BATCH_SIZES = range(8, 257)
+_DEFAULT_BATCH_SIZES = 8, 256
 # By device type. Past so many tokens, a larger step or prefill is no faster for each of them.
 _STEP_TOKENS = {"cuda": 1024, "cpu": 256}
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}
 # Recurrent states take up to so much by default, and so do their snapshots.
 _STATE_BYTES, _SNAPSHOT_BYTES = 1 << 32, 1 << 30
-_SNAPSHOT_COUNTS = range(4, 257)
+_SNAPSHOT_COUNTS = 4, 256
 _PADDED_ENTRIES = {"cuda": 1 << 18, "cpu": 1 << 16}
 
 
@@ -24,11 +25,7 @@ def padded_entries(device: torch.device) -> int:
 
 def max_snapshots(slot_bytes: int) -> int | None:
     """Returns None for a model with no recurrent state."""
-    return _within(_SNAPSHOT_COUNTS, _SNAPSHOT_BYTES // slot_bytes) if slot_bytes else None
-
-
-def _within(values: range, value: int) -> int:
-    return min(max(value, values[0]), values[-1])
+    return clamp(_SNAPSHOT_BYTES // slot_bytes, *_SNAPSHOT_COUNTS) if slot_bytes else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +59,7 @@ class EngineSettings:
         """``nodes`` is the number of tokens that a step checks for each request."""
         fitting = _STEP_TOKENS.get(device.type, _STEP_TOKENS["cpu"]) // nodes
         fitting = min(fitting, _STATE_BYTES // max(slot_bytes, 1))
-        return self.max_batch_size or _within(_DEFAULT_BATCH_SIZES, fitting)
+        return self.max_batch_size or clamp(fitting, *_DEFAULT_BATCH_SIZES)
 
     def prefill_tokens(self, device: torch.device, compiled: bool) -> int:
         # Layers that are not compiled keep more of their activations at once.

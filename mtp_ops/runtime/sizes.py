@@ -9,6 +9,10 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def clamp(value: int, least: int, most: int) -> int:
+    return min(max(value, least), most)
+
+
 def next_power_of_two(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 

@@ -53,12 +53,20 @@ def test_padded_prompts_with_the_other_acceptors(capturing, device, config, sett
     assert padded_lengths(decoder) == {64}
 
 
-def test_only_a_short_prefill_is_captured(capturing, device):
-    decoder = capturing(checkpoint("llama"), chunk=4096)
-    decoder.generate([[7] * 2049], 2)
+def test_only_a_short_prefill_is_captured(monkeypatch, capturing, device):
+    monkeypatch.setattr(model_runner, "_CAPTURED_TOKENS", (64, 256))
+    decoder = capturing(checkpoint("llama"))
+    decoder.generate([[7] * 257], 2)
     assert not padded_lengths(decoder)
     assert decoder.generate(PROMPTS, 2).tokens == greedy(checkpoint("llama"), device, 2)
     assert padded_lengths(decoder) == {64}
+
+
+def test_a_narrow_model_captures_longer_prefills():
+    limits = map(model_runner._max_captured_tokens, (7168, 4096, 2560, 2048, 1024))
+    assert list(limits) == [2048, 2048, 5242, 8192, 8192]
+    sizes = map(model_runner._padded_tokens, (1, 513, 2047, 2049, 4097))
+    assert list(sizes) == [64, 640, 2048, 2560, 4608]
 
 
 def test_nan_in_padding_or_a_wrong_draft_does_no_harm(capturing, device, tmp_path):
