@@ -1,9 +1,12 @@
 """A step through one Gated DeltaNet layer and its commit, beside the floor of reading the state.
 
-The commit also writes the state, so it cannot take less than about twice the floor.
+The commit also writes the state, so it cannot take less than about twice the floor. A prefill
+through the layer needs the fla extra. Its floor is that of reading its input, and "host" is the
+time that its launches take to queue.
 """
 
 import argparse
+import functools
 import itertools
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,9 @@ import torch
 from torch import Tensor
 
 import mtp_ops
+from mtp_ops.layers.gated_delta import prefill_in_torch
+from mtp_ops.layers.packed_prompts import PackedPrompts
+from mtp_ops.ops.recurrent import gated_delta_prefill
 
 KEY_HEADS, HEAD_SIZE, TAPS = 16, 128, 4
 TOLERANCE = 1e-2
@@ -75,12 +81,49 @@ def measure(requests: int, tokens: int, heads: int, is_tree: bool) -> dict[str, 
     return times | {"commit": times["commit"] / count}
 
 
+def measure_prefill(prompts: int, tokens: int, heads: int) -> dict[str, float]:
+    inputs = make_layer(1, prompts * tokens, heads)[:6]
+    states = make_layer(prompts, 1, heads)[6:8]
+    if not gated_delta_prefill.can_run(inputs[0], *states):
+        raise SystemExit("A prefill needs the fla extra. Pass an empty --prefills to leave it out.")
+    bounds = list(range(0, prompts * tokens + 1, tokens))
+    unused = torch.empty(0, device="cuda")
+    packed = PackedPrompts(bounds, bounds, unused, unused, list(range(prompts)))
+    prefill = functools.partial(gated_delta_prefill.prefill, tables=packed.recurrent_tables)
+
+    copies = [each.clone() for each in states]
+    with packed.as_current():
+        expected = [prefill_in_torch(*inputs, *copies), *copies]
+    for ours, theirs in zip([prefill(*inputs, *states), *states], expected, strict=True):
+        error = (ours - theirs).float().norm() / theirs.float().norm()
+        assert error < 2 * TOLERANCE, f"the prefill's relative error is {error}"
+
+    count = max(2, timing.copies_past_l2(inputs[0].nbytes))
+    qkvs = [inputs[0].clone() for _ in range(count)]
+    calls = timing.bound(prefill, [(qkv, *inputs[1:], *states) for qkv in qkvs])
+    floor = timing.bound(timing.fastest_read(qkvs), [(qkv,) for qkv in qkvs])
+    times = timing.graph_microseconds({"floor": floor, "prefill": calls})
+    return times | timing.host_microseconds({"host": calls[0]}, rounds=3)
+
+
+def prefill_shape(text: str) -> tuple[int, int]:
+    prompts, tokens = map(timing.positive, text.split("x"))
+    return prompts, tokens
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", nargs="+", type=timing.positive, default=[1, 8, 64])
+    parser.add_argument("--requests", nargs="*", type=timing.positive, default=[1, 8, 64])
     parser.add_argument("--tokens", nargs="+", type=timing.positive, default=[4])
     parser.add_argument("--heads", nargs="+", type=int, choices=[16, 32, 48, 64], default=[16, 48])
     parser.add_argument("--tree", action="store_true", help="verify a binary tree, not a chain")
+    parser.add_argument(
+        "--prefills",
+        nargs="*",
+        type=prefill_shape,
+        default=[(16, 512), (1, 8192)],
+        metavar="PROMPTSxTOKENS",
+    )
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
     results = timing.Results(arguments.json)
@@ -89,6 +132,9 @@ def main() -> None:
     ):
         times = measure(requests, tokens, heads, arguments.tree)
         results.add({"value heads": heads, "tokens": tokens, "requests": requests, **times})
+    for heads, (prompts, tokens) in itertools.product(arguments.heads, arguments.prefills):
+        times = measure_prefill(prompts, tokens, heads)
+        results.add({"value heads": heads, "tokens": tokens, "prompts": prompts, **times})
 
 
 if __name__ == "__main__":

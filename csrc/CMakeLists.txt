@@ -56,6 +56,7 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   probe/probe.cu
   recurrent/gated_delta.cu
   recurrent/gated_delta_commit.cu
+  recurrent/gated_delta_prefill.cu
   sampling/accept_drafts_relaxed.cu
   sampling/accept_drafts_sampled.cu
   sampling/accept_tokens.cu

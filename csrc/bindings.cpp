@@ -53,6 +53,10 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<DeltaWeights>(module, "DeltaWeights").def(py::init<Values, Values, Values>());
   py::class_<DeltaStep>(module, "DeltaStep")
       .def(py::init<int, Stack, Stack, Stack, Ids, Ids, Address, Address, Address>());
+  py::class_<DeltaPrompts>(module, "DeltaPrompts")
+      .def(py::init<Stack, Stack, Stack, Stack, Ids, Ids, Ids>());
+  py::class_<DeltaMixed>(module, "DeltaMixed")
+      .def(py::init<Address, Address, Address, Address, Address>());
   py::class_<Typical>(module, "Typical").def(py::init<Address, float, Address, float>());
   py::class_<Paths>(module, "Paths").def(py::init<Ids, Ids, Ids>());
   py::class_<Pool>(module, "Pool").def(py::init<Ids, Ids, Values>());
@@ -91,6 +95,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("cached_attention", &cached_attention);
   module.def("gated_delta", &gated_delta);
   module.def("gated_delta_commit", &gated_delta_commit);
+  module.def("gated_delta_prefill", &gated_delta_prefill);
   module.def("topk_logprobs", &topk_logprobs);
   module.def("sample_targets", &sample_targets);
   module.def("tree_mask", &tree_mask);

@@ -1,10 +1,13 @@
 import gc
+import importlib.util
+import inspect
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from mtp_ops.ops.recurrent import gated_delta_prefill
 from mtp_ops.runtime import bindings, cuda_graphs
 
 # Inductor would build and load a test program for each instruction set that the CPU reports.
@@ -30,6 +33,16 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+    if importlib.util.find_spec("fla") and importlib.util.find_spec("transformers"):
+        _keep_transformers_off_fla()
+
+
+def _keep_transformers_off_fla():
+    """The oracle must not share our kernels, nor tune them anew for each tiny model."""
+    for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
+        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            setattr(module, name, inspect.unwrap(getattr(module, name)))
 
 
 def _is_shortened(item, marker):
@@ -102,6 +115,21 @@ def _fresh_state():
     torch.manual_seed(0)
     torch._dynamo.reset()
     with torch.no_grad():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _one_shape_for_fla(request):
+    """fla tunes for minutes at each dtype and count of heads. Only Qwen3.5-9B's may reach it."""
+    can_run = gated_delta_prefill.can_run
+
+    def only_the_9b(qkv, state, conv_state):
+        is_the_9b = (qkv.dtype, qkv.shape[2], state.shape[1]) == (torch.bfloat16, 8192, 32)
+        return is_the_9b and can_run(qkv, state, conv_state)
+
+    with pytest.MonkeyPatch.context() as patches:
+        if request.node.get_closest_marker("cuda"):
+            patches.setattr(gated_delta_prefill, "can_run", only_the_9b)
         yield
 
 

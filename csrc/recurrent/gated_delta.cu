@@ -4,14 +4,12 @@
 // Write M(i, j) for the decay from token j to its descendant i, and D(i) for that from the state S.
 //   u(i) = beta(i) (v(i) - D(i) S' k(i) - the sum over ancestors j of M(i, j) k(i).k(j) u(j))
 //   o(i) = D(i) S' q(i) + the sum over i and its ancestors j of M(i, j) q(i).k(j) u(j)
-#include "recurrent/state_tile.cuh"
+#include "recurrent/mixing.cuh"
 
 namespace mtp {
 namespace {
 
-constexpr float kNormEps = 1e-6f;
 constexpr float kQueryScale = 0.08838834764831845f;  // 1 / sqrt(kDeltaHead)
-constexpr float kLinearSoftplus = 20.0f;             // Above this, torch's softplus is its input.
 constexpr int kChunk = kTilesAcross;                 // tokens at a time, one for each warp
 constexpr int kThreads = kChunk * kWarpSize;
 
@@ -35,35 +33,6 @@ struct DeltaParams {
     return (request * step.tokens + token) * sizes.value_heads + head;
   }
 };
-
-struct alignas(8) Gates {
-  float g;
-  float beta;
-};
-
-template <typename T>
-__device__ float parameter(const Values& values, int head) {
-  const Address data = values.matrix.data;
-  return values.dtype == DType::kFloat32 ? pointer<float>(data)[head]
-                                         : static_cast<float>(pointer<T>(data)[head]);
-}
-
-template <typename T>
-__device__ Gates gates_of(const DeltaParams& p, int64_t request, int token, int head) {
-  const float a = static_cast<float>(row_of<T>(p.step.a, request, token)[head]) +
-                  parameter<T>(p.weights.dt_bias, head);
-  const float b = static_cast<float>(row_of<T>(p.step.b, request, token)[head]);
-  const float softplus = a > kLinearSoftplus ? a : log1pf(expf(a));
-  return {-expf(parameter<T>(p.weights.a_log, head)) * softplus,
-          round_to<T>(1.0f / (1.0f + expf(-b)))};
-}
-
-__device__ float warp_dot(const Quad& left, const Quad& right) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < kQuad; ++i) sum += left.get(i) * right.get(i);
-  return warp_sum(sum);
-}
 
 // There is a warp for each head of each token. The heads are the queries, keys and values in turn.
 template <typename T, typename Weight>
@@ -90,28 +59,13 @@ __global__ void __launch_bounds__(kItemThreads)
     if (tap > 0) source = source >= 0 ? p.parent(request, source) : source - 1;
   }
 
-  using Taps = Pack<Weight, kDeltaTaps>;
-  const Taps* weights = pointer<Taps>(p.weights.conv.matrix.data) + head * kDeltaHead;
-  Quad mixed;
-#pragma unroll
-  for (int i = 0; i < kQuad; ++i) {
-    const Taps taps = weights[lane() * kQuad + i];
-    float sum = 0.0f;
-#pragma unroll
-    for (int tap = kHistory; tap >= 0; --tap)
-      sum += static_cast<float>(inputs[tap].get(i)) * static_cast<float>(taps.get(tap));
-    sum = round_to<Weight>(sum);
-    mixed.set(i, round_to<T>(sum / (1.0f + expf(-sum))));
-  }
-
+  Quad mixed = Filter<Weight>(p.weights, head).activate(inputs);
   if (const int value_head = head - 2 * p.key_heads; value_head < 0) {
-    const float scale =
-        rsqrtf(warp_dot(mixed, mixed) + kNormEps) * (head < p.key_heads ? kQueryScale : 1.0f);
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) mixed.set(i, mixed.get(i) * scale);
+    normalize(mixed, head < p.key_heads ? kQueryScale : 1.0f);
   } else if (lane() == 0) {
     pointer<Gates>(p.step.gates)[p.head_row(request, token, value_head)] =
-        gates_of<T>(p, request, token, value_head);
+        gates_of(p.weights, row_of<T>(p.step.a, request, token),
+                 row_of<T>(p.step.b, request, token), value_head);
   }
   lane_channels(p.mixed(request, token), head) = mixed;
   lane_channels(row_of<T>(p.pools.conv_inputs, slot, token), head) = inputs[kHistory];

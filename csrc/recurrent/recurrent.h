@@ -9,6 +9,7 @@ namespace mtp {
 constexpr int kDeltaHead = 128;  // values in a key head, and in a value head
 constexpr int kDeltaTaps = 4;
 constexpr int kDeltaMaxTokens = 256;
+constexpr int kDeltaRun = 64;  // A prefill cuts each prompt into runs of so many tokens.
 
 // A record holds k, then u, then g.
 constexpr int kRecordU = kDeltaHead;
@@ -64,5 +65,30 @@ void gated_delta(const CudaStream& stream, DType dtype, const DeltaStep& step,
 void gated_delta_commit(const CudaStream& stream, DType dtype,
                         const std::vector<DeltaPools>& layers, const DeltaSizes& sizes,
                         const Ids& slots, const Ids& counts, const Ids& nodes);
+
+// Prompts that lie one after another. The host makes the three tables, and has checked them.
+struct DeltaPrompts {
+  Stack qkv;         // [1, tokens, channels]
+  Stack a;           // [1, tokens, value heads]
+  Stack b;           // likewise
+  Stack conv_state;  // [slots, kDeltaTaps - 1, channels], moved on in place
+  Ids bounds;        // [prompts + 1]
+  Ids slots;         // [prompts], which all differ
+  Ids runs;          // [runs, 2]: a prompt, and a run's number within it
+};
+
+// These are contiguous.
+struct DeltaMixed {
+  Address q;     // [tokens, key heads, kDeltaHead], of unit length
+  Address k;     // likewise
+  Address v;     // [tokens, value heads, kDeltaHead]
+  Address g;     // fp32 [tokens, value heads], the logarithm of the decay
+  Address beta;  // fp32 [tokens, value heads]
+};
+
+// Takes 16-bit values.
+void gated_delta_prefill(const CudaStream& stream, DType dtype, const DeltaPrompts& prompts,
+                         const DeltaWeights& weights, const DeltaMixed& mixed, int key_heads,
+                         int value_heads);
 
 }  // namespace mtp

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.layers.packed_prompts import current_prompts, define_op
-from mtp_ops.ops.recurrent.gated_delta import gated_delta, l2_normalize
+from mtp_ops.ops.recurrent import gated_delta_prefill
+from mtp_ops.ops.recurrent.gated_delta import gated_delta, gates_of, l2_normalize
 
 _CHUNK_TOKENS = 64
 
@@ -38,7 +39,17 @@ def _empty_result(qkv: Tensor, *rest: Tensor) -> Tensor:
     return qkv.new_empty(*qkv.shape[:2], heads, size)
 
 
-def _prefill(
+def _prefill(*inputs: Tensor) -> Tensor:
+    qkv, a, b, conv_weight, a_log, dt_bias, state, conv_state = inputs
+    if not gated_delta_prefill.can_run(qkv, state, conv_state):
+        return prefill_in_torch(*inputs)
+    tables = current_prompts().recurrent_tables
+    return gated_delta_prefill.prefill(
+        qkv, a, b, conv_weight, a_log, dt_bias, state, conv_state, tables
+    )
+
+
+def prefill_in_torch(
     qkv: Tensor,
     a: Tensor,
     b: Tensor,
@@ -48,13 +59,11 @@ def _prefill(
     state: Tensor,
     conv_state: Tensor,
 ) -> Tensor:
+    """Takes the current prompts one at a time, on any device and with any sizes."""
     prompts, result = current_prompts(), _empty_result(qkv, state, conv_state).zero_()
     _, heads, key_size, value_size = state.shape
     key_channels = (qkv.shape[-1] - heads * value_size) // 2
-    decays, rates = (
-        -a_log.float().exp() * F.softplus(a[0].float() + dt_bias),
-        b[0].sigmoid().float(),
-    )
+    decays, rates = gates_of(a[0], b[0], a_log, dt_bias)
     taps = conv_weight[:, None].to(qkv.dtype)
     for (rows, _), slot in zip(prompts.spans(), prompts.slots, strict=True):
         inputs = torch.cat([conv_state[slot], qkv[0, rows]])

@@ -8,12 +8,14 @@ import bisect
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mtp_ops.ops.recurrent.gated_delta_prefill import PromptTables
 from mtp_ops.runtime import cuda_graphs
 
 _LIBRARY = torch.library.Library("mtp_engine", "DEF")
@@ -36,6 +38,11 @@ class PackedPrompts:
             yield
         finally:
             _CURRENT.reset(token)
+
+    @functools.cached_property
+    def recurrent_tables(self) -> PromptTables:
+        """The first recurrent layer of a forward pass uploads these for all the others."""
+        return PromptTables.of(self.query_bounds, self.slots, self.device_bounds.device)
 
     def spans(self) -> list[tuple[slice, slice]]:
         """Returns each chunk's queries and keys."""

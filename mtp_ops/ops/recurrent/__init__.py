@@ -1,1 +1,1 @@
-"""These ops take a speculative step through a recurrent layer, and commit what is accepted."""
+"""These ops prefill a recurrent layer, take a speculative step, and commit what is accepted."""

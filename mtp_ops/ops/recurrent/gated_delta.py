@@ -50,10 +50,10 @@ def gated_delta(
     )  # fmt: skip
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    if pools.has_aligned_rows(tensor):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def gates_of(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns g, which is the logarithm of the decay, and beta. Both are fp32."""
+    g = -a_log.float().exp() * functional.softplus(a.float() + dt_bias.float())
+    return g, b.sigmoid().float()
 
 
 def l2_normalize(rows: Tensor) -> Tensor:
@@ -150,8 +150,7 @@ class _GatedDelta(registry.Op):
         parents = parents.where((parents >= 0) & (parents < order), -1)
 
         q, k, v = self._split(self._convolve(slots, parents))
-        g = -self.a_log.float().exp() * functional.softplus(self.a.float() + self.dt_bias.float())
-        g, beta = g.mT, self.b.sigmoid().float().mT
+        g, beta = (each.mT for each in gates_of(self.a, self.b, self.a_log, self.dt_bias))
         with torch.autocast(slots.device.type, enabled=False):
             state = self.state.index_select(0, slots)
             u, output = _recur(state, q, k, v, g, beta, _lineages(parents))
@@ -191,10 +190,9 @@ class _GatedDelta(registry.Op):
         tokens = self.qkv.shape[1]
         if self._is_empty() or tokens > pools.MAX_TOKENS or not self.pools.fit_the_kernels():
             return self.reference()
-        qkv = _aligned(self.qkv)
-        a, b = (x if pools.has_dense_rows(x) else x.contiguous() for x in (self.a, self.b))
-        conv_weight = _aligned(self.conv_weight.contiguous())
-        parameters = (conv_weight, self.a_log.contiguous(), self.dt_bias.contiguous())
+        (qkv, a, b), parameters = pools.readable(
+            self.qkv, self.a, self.b, self.conv_weight, self.a_log, self.dt_bias
+        )
         output = self.fake()
         mixed = qkv.new_empty(qkv.shape, dtype=torch.float32)
         gates = mixed.new_empty(*a.shape, 2)

@@ -12,6 +12,7 @@ from mtp_ops.runtime.signature import Layout
 HEAD_SIZE = 128
 TAPS = 4
 MAX_TOKENS = 256
+RUN_TOKENS = 64
 _LANE_CHANNELS = 4
 
 
@@ -35,15 +36,9 @@ class Pools(NamedTuple):
         checks.shape(name, self.updates, shape, "to hold a key, a value and a decay")
 
     def fit_the_kernels(self) -> bool:
-        _, past, channels = self.conv_state.shape
         return (
-            self.state.shape[2:] == (HEAD_SIZE, HEAD_SIZE)
-            and past == TAPS - 1
-            and channels > 0
-            and channels % HEAD_SIZE == 0
-            and has_dense_rows(self.state)
+            states_fit_the_kernels(self.state, self.conv_state)
             and has_dense_rows(self.updates)
-            and has_aligned_rows(self.conv_state)
             and has_aligned_rows(self.conv_inputs)
         )
 
@@ -52,6 +47,18 @@ class Pools(NamedTuple):
 
     def native_sizes(self) -> Any:
         return bindings.extension.DeltaSizes(*self.updates.shape[:3], self.conv_inputs.shape[2])
+
+
+def states_fit_the_kernels(state: Tensor, conv_state: Tensor) -> bool:
+    _, past, channels = conv_state.shape
+    return (
+        state.shape[2:] == (HEAD_SIZE, HEAD_SIZE)
+        and past == TAPS - 1
+        and channels > 0
+        and channels % HEAD_SIZE == 0
+        and has_dense_rows(state)
+        and has_aligned_rows(conv_state)
+    )
 
 
 def has_dense_rows(tensor: Tensor) -> bool:
@@ -64,6 +71,21 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     *outer, inner = tensor.stride()
     offsets = (tensor.data_ptr() // tensor.element_size(), *outer)
     return inner == 1 and all(offset % _LANE_CHANNELS == 0 for offset in offsets)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    if has_aligned_rows(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def readable(
+    qkv: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, a_log: Tensor, dt_bias: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the three inputs and the three parameters, copied if a kernel cannot read them."""
+    a, b = (each if has_dense_rows(each) else each.contiguous() for each in (a, b))
+    parameters = [_aligned(conv_weight.contiguous()), a_log.contiguous(), dt_bias.contiguous()]
+    return [_aligned(qkv), a, b], parameters
 
 
 def stack(tensor: Tensor) -> Any:

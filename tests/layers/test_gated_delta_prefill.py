@@ -1,0 +1,241 @@
+"""The GPU prefill of a Gated DeltaNet layer, against the one in PyTorch.
+
+fla tunes its kernels for each dtype and count of heads, so whatever reaches it has the 9B's.
+"""
+
+import itertools
+import sys
+import types
+import warnings
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import Tensor
+
+from mtp_ops.layers import gated_delta
+from mtp_ops.layers.packed_prompts import PackedPrompts
+from mtp_ops.ops.recurrent import gated_delta_prefill
+from mtp_ops.runtime import bindings, cuda_graphs
+
+pytestmark = pytest.mark.filterwarnings("error:Recurrent layers prefill in slower")
+
+KEY_HEADS, HEADS, SIZE, TAPS, SLOTS = 16, 32, 128, 4, 9
+CHANNELS = (2 * KEY_HEADS + HEADS) * SIZE
+GPU = "cuda"
+
+
+class Layer(NamedTuple):
+    qkv: Tensor
+    a: Tensor
+    b: Tensor
+    conv_weight: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    state: Tensor
+    conv_state: Tensor
+
+    def forked(self):
+        return self._replace(state=self.state.clone(), conv_state=self.conv_state.clone())
+
+    def rows(self, begin, end):
+        return Layer(*(each[:, begin:end] for each in self[:3]), *self[3:])
+
+    def prefill(self):
+        in_prefill = types.SimpleNamespace(slots=None, parents=None)
+        return gated_delta.RecurrentState(*self[6:], None, None, in_prefill).mix(*self[:6])
+
+
+def make_layer(tokens):
+    """Its heads range from one that keeps its state for hundreds of tokens to one that forgets."""
+
+    def normal(*shape):
+        return torch.randn(shape, device=GPU, dtype=torch.bfloat16)
+
+    return Layer(
+        normal(1, tokens, CHANNELS),
+        normal(1, tokens, HEADS),
+        normal(1, tokens, HEADS),
+        normal(CHANNELS, TAPS) / 2,
+        torch.linspace(-7, 1, HEADS, device=GPU).bfloat16(),
+        normal(HEADS),
+        normal(SLOTS, HEADS, SIZE, SIZE).float() / 8,
+        normal(SLOTS, TAPS - 1, CHANNELS),
+    )
+
+
+def packed(lengths, slots):
+    bounds, unused = [0, *itertools.accumulate(lengths)], torch.empty(0, device=GPU)
+    return PackedPrompts(bounds, bounds, unused, unused, list(slots))
+
+
+def run(layer, prompts):
+    assert gated_delta_prefill.can_run(layer.qkv, layer.state, layer.conv_state)
+    with prompts.as_current():
+        return layer.prefill()
+
+
+def assert_near(actual, expected, tolerance):
+    """Judges each token or slot apart, so that a fault in one is not lost among the others."""
+    errors, sizes = (x.float().flatten(1).norm(dim=1) for x in (actual - expected, expected))
+    assert (errors <= tolerance * sizes).all(), (errors / sizes).nan_to_num(0).max()
+
+
+def assert_as_in_torch(result, layer, before, prompts, tolerance=0.02):
+    """`before` has the states that `layer` started from, and is moved on too."""
+    with prompts.as_current():
+        expected = gated_delta.prefill_in_torch(*before)
+    assert result.is_contiguous()
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    assert_near(result[0], expected[0], tolerance)
+    assert_near(layer.state, before.state, tolerance)
+    assert torch.equal(layer.conv_state, before.conv_state)
+
+
+def check(layer, prompts):
+    before = layer.forked()
+    assert_as_in_torch(run(layer, prompts), layer, before, prompts)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("lengths", [[1], [64], [1, 2, 3, 63, 64, 65, 333], [700, 130, 4]], ids=str)
+def test_unequal_prompts_go_on_from_their_own_slots(lengths):
+    layer, slots = make_layer(sum(lengths)), [5, 0, 8, 2, 7, 1, 3][: len(lengths)]
+    others = [slot for slot in range(SLOTS) if slot not in slots]
+    kept = layer.state[others]
+    check(layer, packed(lengths, slots))
+    assert torch.equal(layer.state[others], kept)
+
+
+@pytest.mark.cuda
+def test_a_prompt_in_chunks_is_the_whole_prompt():
+    layer, bounds = make_layer(300), [0, 1, 3, 4, 70, 72, 200, 300]
+    before = layer.forked()
+    results = [
+        run(layer.rows(begin, end), packed([end - begin], [4]))
+        for begin, end in itertools.pairwise(bounds)
+    ]
+    assert_as_in_torch(torch.cat(results, 1), layer, before, packed([300], [4]))
+
+
+@pytest.mark.cuda
+def test_padded_rows_give_zeros_whatever_they_hold():
+    layer = make_layer(128)
+    for each in layer[:3]:
+        each[:, 72:] = torch.nan
+    check(layer, packed([70, 2], [1, 0]))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["qkv", "a", "b", "state", "conv_state"])
+def test_a_nan_stays_in_its_prompt(name):
+    clean, prompts = make_layer(80), packed([5, 70, 5], [2, 1, 0])
+    spoilt = Layer(*(each.clone() for each in clean))
+    getattr(spoilt, name)[1 if "state" in name else (0, slice(5, 75))] = torch.nan
+    expected, result = run(clean, prompts)[0], run(spoilt, prompts)[0]
+    assert result[5:75].isnan().all()
+    assert torch.equal(result[:5], expected[:5]) and torch.equal(result[75:], expected[75:])
+    for ours, theirs in zip(spoilt[6:], clean[6:], strict=True):
+        assert torch.equal(ours[::2], theirs[::2])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("offset", [1, 4])
+def test_strided_inputs_and_fp32_parameters(offset):
+    """A merged projection gives such views. Those that are not aligned must be copied."""
+    layer = make_layer(70)
+    merged = torch.cat([layer.a[..., :offset], *layer[:3]], 2)
+    _, *views = merged.split([offset, CHANNELS, HEADS, HEADS], 2)
+    check(
+        Layer(*views, *(each.float() for each in layer[3:6]), *layer[6:]), packed([67, 3], [3, 6])
+    )
+
+
+@pytest.mark.cuda
+def test_a_graph_is_split_at_the_layer_and_serves_other_bounds_without_a_sync():
+    layer = make_layer(192)
+    run(layer, packed([192], [0]))
+    before = layer.forked()
+
+    def work():
+        return layer._replace(qkv=layer.qkv * 1).prefill() * 1
+
+    graph, result = cuda_graphs.of_current_stream(0).capture(work, (), cuda_graphs.Pool())
+    assert len(graph.pieces) == 3
+    assert torch.equal(layer.state, before.state)
+    for prompts in (packed([130, 62], [0, 1]), packed([2, 190], [1, 0]), packed([9], [1])):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with prompts.as_current():
+                graph.replay()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_as_in_torch(result, layer, before, prompts)
+
+
+@pytest.mark.cuda
+def test_other_lengths_and_counts_compile_nothing(monkeypatch):
+    import triton
+
+    layer, compiled = make_layer(600), []
+    run(layer, packed([100], [0]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    for lengths in ([1], [16], [17, 5], [3] * 8, [599, 1]):
+        run(layer, packed(lengths, range(len(lengths))))
+    assert not compiled
+
+
+def test_each_prompt_is_cut_into_runs_of_its_own():
+    tables = gated_delta_prefill.PromptTables.of([0, 1, 65, 130], [4, 0, 2], torch.device("cpu"))
+    assert tables.runs.tolist() == [[0, 0], [1, 0], [2, 0], [2, 1]]
+
+
+class OnGpu(Tensor):
+    is_cuda = True
+
+
+@pytest.fixture
+def install_fla(monkeypatch):
+    """Makes an imitation of this version importable, or none."""
+
+    def install(version):
+        module = version and types.SimpleNamespace(__version__=version, chunk_gated_delta_rule=id)
+        for name in ("fla", "fla.ops.gated_delta_rule"):
+            monkeypatch.setitem(sys.modules, name, module)
+
+    monkeypatch.setattr(bindings, "why_unusable", lambda ordinal: None)
+    gated_delta_prefill._chunked_rule.cache_clear()
+    yield install
+    gated_delta_prefill._chunked_rule.cache_clear()
+
+
+def can_run(kind=OnGpu, dtype=torch.bfloat16, size=SIZE, taps=TAPS):
+    qkv, conv_state = (torch.zeros(1, rows, 3 * SIZE, dtype=dtype) for rows in (5, taps - 1))
+    state = torch.zeros(1, 1, size, size)
+    return gated_delta_prefill.can_run(qkv.as_subclass(kind), state, conv_state)
+
+
+@pytest.mark.parametrize("version", ["0.6.2", "0.10.0", None])
+def test_only_16_bit_heads_of_the_released_size_on_a_gpu_look_for_fla(install_fla, version):
+    install_fla(version)
+    for other in ({"kind": Tensor}, {"dtype": torch.float32}, {"size": 64}, {"taps": 3}):
+        assert not can_run(**other)
+    if version:
+        assert can_run() and can_run(dtype=torch.float16)
+
+
+def test_fla_is_no_use_without_our_kernels(install_fla, monkeypatch):
+    install_fla("0.6.2")
+    monkeypatch.setattr(bindings, "why_unusable", lambda ordinal: "they are not built")
+    assert not can_run()
+
+
+@pytest.mark.parametrize(("version", "cause"), [(None, "import of fla"), ("0.4.1", "is 0.4.1")])
+def test_a_missing_or_old_fla_gets_one_warning(install_fla, version, cause):
+    install_fla(version)
+    with pytest.warns(RuntimeWarning, match=rf"{cause}.*pip install '\.\[fla\]'"):
+        assert not can_run()
+    with warnings.catch_warnings(action="error"):
+        assert not can_run()
