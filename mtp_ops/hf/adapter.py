@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.hf.alterations import first_alteration, has_alterations
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import attention_of, family_of, text_config
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
 from mtp_ops.hf.sharding import Sharding, picks_from_keys
-from mtp_ops.ops.attention.cached_attention import has_kernel
+from mtp_ops.ops.attention.cached_attention import HEAD_SIZES, has_kernel
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
+from mtp_ops.runtime import caller
 from mtp_ops.spec_decode.models import DraftModule, Target
 
 DrafterModule = MtpModule | EagleModule
@@ -44,6 +46,22 @@ def why_not_compiled(model: PreTrainedModel, modules: Sequence[DrafterModule]) -
         if major < _OLDEST_BF16_GENERATION and model.dtype == torch.bfloat16:
             return 'this GPU has no bfloat16; load the model with dtype="fp16"'
     return None
+
+
+def why_not_our_attention(target: Target, modules: Sequence[DraftModule]) -> str | None:
+    """Names the head sizes that alone keep a GPU from our kernel.
+
+    It takes neither fp32 nor latent attention at any size, so those are not reported.
+    """
+    layers: list[Any] = [layer for module in modules for layer in module.layers]
+    layers += target.layers
+    attending = [layer for layer in layers if isinstance(layer.state_spec, KVSpec)]
+    sizes = {layer.state_spec.keys[1] for layer in attending if not layer.latent}
+    others = " or ".join(map(str, sorted(sizes.difference(HEAD_SIZES))))
+    if not others or not has_kernel(target.dtype, HEAD_SIZES[0]):
+        return None
+    *smaller, largest = map(str, HEAD_SIZES)
+    return f"our kernel takes heads of {', '.join(smaller)} or {largest}, not of {others}"
 
 
 def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
@@ -127,4 +145,7 @@ def adapt(
         largest_state_ratio=sharding.largest_state_ratio(config),
         **limits,
     )
-    return target, [_adapt_drafter(module, target, config) for module in modules]
+    drafter = [_adapt_drafter(module, target, config) for module in modules]
+    if model.device.type == "cuda" and (reason := why_not_our_attention(target, drafter)):
+        caller.warn(f"Steps will run torch's slower attention, because {reason}.")
+    return target, drafter

@@ -41,5 +41,9 @@ def _vectors(file, op):
     return chosen
 
 
+def release_names():
+    return sorted(path.parent.name for path in _find("releases").glob("*/config.json"))
+
+
 def release(name, file):
     return _find("releases", name, file)

@@ -12,7 +12,7 @@ from mtp_ops.runtime.signature import Bits, Ids, Integer, SameDtype, Values
 from mtp_ops.runtime.sizes import ceil_div
 
 # These mirror csrc/attention/cached_attention.cu.
-_HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256)
 _WARP_HEAD_SIZE = 128
 _TILE_ROWS = 16
 _CHUNK_KEYS = 16
@@ -111,7 +111,7 @@ def _has_vector_rows(tensor: Tensor) -> bool:
 
 def has_kernel(dtype: torch.dtype, head_size: int) -> bool:
     """Without one, a GPU gathers the visible entries and runs the reference."""
-    return dtype.itemsize == 2 and head_size in _HEAD_SIZES
+    return dtype.itemsize == 2 and head_size in HEAD_SIZES
 
 
 def _splits(device: bindings.Device, tiles: int, keys: int) -> int:
