@@ -89,7 +89,10 @@ def measure_prefill(prompts: int, tokens: int, heads: int) -> dict[str, float]:
     bounds = list(range(0, prompts * tokens + 1, tokens))
     unused = torch.empty(0, device="cuda")
     packed = PackedPrompts(bounds, bounds, unused, unused, list(range(prompts)))
-    prefill = functools.partial(gated_delta_prefill.prefill, tables=packed.recurrent_tables)
+    tables = gated_delta_prefill.PromptTables.of(
+        bounds, packed.slots, prompts, lambda _, table: torch.tensor(table, device="cuda")
+    )
+    prefill = functools.partial(gated_delta_prefill.prefill, tables)
 
     copies = [each.clone() for each in states]
     with packed.as_current():

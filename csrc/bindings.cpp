@@ -54,7 +54,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<DeltaStep>(module, "DeltaStep")
       .def(py::init<int, Stack, Stack, Stack, Ids, Ids, Address, Address, Address>());
   py::class_<DeltaPrompts>(module, "DeltaPrompts")
-      .def(py::init<Stack, Stack, Stack, Stack, Ids, Ids, Ids>());
+      .def(py::init<int64_t, Stack, Stack, Stack, Stack, Ids, Ids>());
   py::class_<DeltaMixed>(module, "DeltaMixed")
       .def(py::init<Address, Address, Address, Address, Address>());
   py::class_<Typical>(module, "Typical").def(py::init<Address, float, Address, float>());

@@ -4,8 +4,9 @@
 namespace mtp {
 namespace {
 
-constexpr int kBatch = 4;  // tokens whose loads are in flight together
-static_assert(kDeltaRun >= kHistory, "only a prompt's first run may need the convolution's state");
+constexpr int kRun = kWarpSize;  // A warp walks so many tokens, and a lane makes the gates of one.
+constexpr int kBatch = 4;        // tokens whose loads are in flight together
+static_assert(kRun >= kHistory, "only a prompt's first run may need the convolution's state");
 
 struct PrefillParams {
   DeltaPrompts prompts;
@@ -14,6 +15,20 @@ struct PrefillParams {
   int key_heads;
   int value_heads;
 };
+
+// Each prompt may waste one number, so that the count of runs does not depend on the bounds.
+__host__ __device__ int64_t first_run(int64_t prompt, int64_t begin) {
+  return begin / kRun + prompt;
+}
+
+__device__ int64_t prompt_of_run(const DeltaPrompts& prompts, int64_t run) {
+  int64_t low = 0, high = prompts.slots.rows;
+  while (high - low > 1) {
+    const int64_t middle = (low + high) / 2;
+    (first_run(middle, read(prompts.bounds, middle)) <= run ? low : high) = middle;
+  }
+  return low;
+}
 
 // A lane's channels of one head, over the tokens of one prompt.
 template <typename T>
@@ -40,13 +55,11 @@ struct PromptChannels {
 };
 
 template <typename T>
-__device__ void write_gates(const PrefillParams& p, int64_t first, int count, int head) {
-  for (int64_t token = first + lane(); token < first + count; token += kWarpSize) {
-    const Gates gates = gates_of(p.weights, row_of<T>(p.prompts.a, 0, token),
-                                 row_of<T>(p.prompts.b, 0, token), head);
-    pointer<float>(p.mixed.g)[token * p.value_heads + head] = gates.g;
-    pointer<float>(p.mixed.beta)[token * p.value_heads + head] = gates.beta;
-  }
+__device__ void write_gates(const PrefillParams& p, int64_t token, int head) {
+  const Gates gates =
+      gates_of(p.weights, row_of<T>(p.prompts.a, 0, token), row_of<T>(p.prompts.b, 0, token), head);
+  pointer<float>(p.mixed.g)[token * p.value_heads + head] = gates.g;
+  pointer<float>(p.mixed.beta)[token * p.value_heads + head] = gates.beta;
 }
 
 // There is a warp for each head of each run. The heads are the queries, keys and values in turn.
@@ -59,11 +72,11 @@ __global__ void __launch_bounds__(kItemThreads)
   const int64_t run = warp_item() / heads;
   wait_for_previous_launch();
   release_next_launch();
-  if (run >= prompts.runs.rows) return;
-  const int64_t prompt = read(prompts.runs, run);
+  const int64_t prompt = prompt_of_run(prompts, run);
   const int64_t begin = read(prompts.bounds, prompt), end = read(prompts.bounds, prompt + 1);
-  const int64_t first = begin + read(prompts.runs, run, 1) * kDeltaRun;
-  const int count = min(end - first, int64_t{kDeltaRun});
+  const int64_t first = begin + (run - first_run(prompt, begin)) * kRun;
+  if (first >= end) return;
+  const int count = min(end - first, int64_t{kRun});
   const PromptChannels<T> channels{prompts, read(prompts.slots, prompt), begin, head};
 
   Channels<T> inputs[kHistory + kBatch];
@@ -107,7 +120,7 @@ __global__ void __launch_bounds__(kItemThreads)
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) inputs[i] = inputs[kBatch + i];
   }
-  if (is_value) write_gates<T>(p, first, count, value_head);
+  if (is_value && lane() < count) write_gates<T>(p, first + lane(), value_head);
 }
 
 }  // namespace
@@ -116,9 +129,10 @@ void gated_delta_prefill(const CudaStream& stream, DType dtype, const DeltaPromp
                          const DeltaWeights& weights, const DeltaMixed& mixed, int key_heads,
                          int value_heads) {
   const PrefillParams params{prompts, weights, mixed, key_heads, value_heads};
+  const int64_t runs = first_run(prompts.slots.rows, prompts.tokens);
   dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);
-    launch(stream, warp_for_each(prompts.runs.rows * (2 * key_heads + value_heads)),
+    launch(stream, warp_for_each(runs * (2 * key_heads + value_heads)),
            weights.conv.dtype == DType::kFloat32 ? gated_delta_prefill_kernel<T, float>
                                                  : gated_delta_prefill_kernel<T, T>,
            params);

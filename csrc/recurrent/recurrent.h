@@ -9,7 +9,6 @@ namespace mtp {
 constexpr int kDeltaHead = 128;  // values in a key head, and in a value head
 constexpr int kDeltaTaps = 4;
 constexpr int kDeltaMaxTokens = 256;
-constexpr int kDeltaRun = 64;  // A prefill cuts each prompt into runs of so many tokens.
 
 // A record holds k, then u, then g.
 constexpr int kRecordU = kDeltaHead;
@@ -66,15 +65,15 @@ void gated_delta_commit(const CudaStream& stream, DType dtype,
                         const std::vector<DeltaPools>& layers, const DeltaSizes& sizes,
                         const Ids& slots, const Ids& counts, const Ids& nodes);
 
-// Prompts that lie one after another. The host makes the three tables, and has checked them.
+// Prompts that lie one after another. The host makes the tables, and has checked them.
 struct DeltaPrompts {
+  int64_t tokens;    // at least the last bound
   Stack qkv;         // [1, tokens, channels]
   Stack a;           // [1, tokens, value heads]
   Stack b;           // likewise
   Stack conv_state;  // [slots, kDeltaTaps - 1, channels], moved on in place
   Ids bounds;        // [prompts + 1]
-  Ids slots;         // [prompts], which all differ
-  Ids runs;          // [runs, 2]: a prompt, and a run's number within it
+  Ids slots;         // [prompts], which differ unless a prompt is empty
 };
 
 // These are contiguous.

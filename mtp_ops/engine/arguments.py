@@ -134,6 +134,6 @@ def _check_prompt(name: str, prompt: object, limit: int, vocabulary: int) -> lis
             f"{name} has {len(ids)} tokens and max_new_tokens is {limit}, but together they may "
             f"come to at most {MAX_CONTEXT}"
         )
-    if all(type(token) is int and 0 <= token < vocabulary for token in ids):
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocabulary:
         return ids
     return [checks.integer(f"each id in {name}", token, most=vocabulary - 1) for token in ids]

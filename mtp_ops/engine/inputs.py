@@ -12,6 +12,7 @@ from mtp_ops.engine.plan import Chunk, Sequence
 from mtp_ops.engine.request import GREEDY
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, NULL_BLOCK
 from mtp_ops.layers.packed_prompts import PackedPrompts
+from mtp_ops.ops.recurrent.gated_delta_prefill import PromptTables
 from mtp_ops.runtime import torch_compat
 from mtp_ops.spec_decode.samplers import Relaxed, Sampler, SamplingTensors
 
@@ -93,9 +94,9 @@ class InputBuilder:
         )
 
     def prefill(
-        self, chunks: list[Chunk], size: int, shifts: int, max_rows: int
+        self, chunks: list[Chunk], size: int, shifts: int, max_rows: int, table_rows: int
     ) -> tuple[PrefillInputs, PackedPrompts]:
-        """``shifts`` is the number of ``entries`` wanted."""
+        """``shifts`` is the number of ``entries`` wanted. No ``table_rows`` means no tables."""
         columns = np.zeros((3 + shifts, 1, size), np.int64)
         columns[3:] = NULL_BLOCK * BLOCK_SIZE
         query_bounds = [0, *itertools.accumulate(end - start for _, start, end, _ in chunks)]
@@ -132,7 +133,13 @@ class InputBuilder:
             )
         )
         slots = [chunk.sequence.slot for chunk in chunks]
-        return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen, slots)
+        tables = None
+        if table_rows:
+            tables = PromptTables.of(query_bounds, slots, table_rows, self._upload_table)
+        return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen, slots, tables)
+
+    def _upload_table(self, name: str, values: list[int]) -> Tensor:
+        return self._upload(("prefill", name), np.array(values, np.int64))
 
     def _images(
         self, chunks: list[Chunk], firsts: list[int], places: np.ndarray

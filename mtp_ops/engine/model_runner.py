@@ -18,7 +18,7 @@ from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.ops.screening import screen_store
 from mtp_ops.runtime import caller, cuda_graphs
 from mtp_ops.runtime.compiling import EAGER, PrefillCompiler, StepCompiler
-from mtp_ops.runtime.sizes import bucket, clamp, next_power_of_two, round_up
+from mtp_ops.runtime.sizes import bucket, ceil_div, clamp, next_power_of_two, round_up
 from mtp_ops.spec_decode.models import Target
 from mtp_ops.spec_decode.proposers.base import Proposer
 from mtp_ops.spec_decode.samplers import Sampler, choose_sampler
@@ -171,14 +171,22 @@ class ModelRunner:
         elif self._run_prefill is not EAGER:
             size = max(size, 2)  # A size of 1 would be compiled apart.
         shifts = max(self.model.proposer.lookahead_tokens, 1)
-        inputs, prompts = self._inputs(is_captured).prefill(chunks, size, shifts, self._max_rows)
+        rows, builder = self._table_rows(len(chunks), is_captured), self._inputs(is_captured)
+        inputs, prompts = builder.prefill(chunks, size, shifts, self._max_rows, rows)
         work = functools.partial(self.model.prefill, self._run_prefill, inputs)
         cache = self.model.cache
         cache.restore({c.sequence.slot: c.sequence.first_snapshot for c in chunks if c.is_first})
         with prompts.as_current():
-            self._run(("prefill", size), work) if is_captured else work()
+            self._run(("prefill", size, rows), work) if is_captured else work()
         cache.save({chunk.sequence.slot: chunk.snapshot for chunk in chunks if chunk.snapshot})
         output.add_prefill(chunks, inputs.finite)
+
+    def _table_rows(self, chunks: int, is_captured: bool) -> int:
+        """Recurrent layers run inside the graph, so each takes up to 1, 4 or 16 chunks, etc."""
+        if not self.model.cache.slot_bytes:
+            return 0
+        power_of_four = 4 ** ceil_div((chunks - 1).bit_length(), 2)
+        return min(power_of_four, self._max_rows) if is_captured else chunks
 
     def _start(self, sequences: list[Sequence], shape: _BatchShape, output: PlanOutput) -> None:
         batch, sampler = self._batch(sequences, shape)

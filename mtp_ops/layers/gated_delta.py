@@ -39,14 +39,16 @@ def _empty_result(qkv: Tensor, *rest: Tensor) -> Tensor:
     return qkv.new_empty(*qkv.shape[:2], heads, size)
 
 
+def _has_kernels(qkv: Tensor, *rest: Tensor) -> bool:
+    return gated_delta_prefill.can_run(qkv, *rest[-2:])
+
+
 def _prefill(*inputs: Tensor) -> Tensor:
-    qkv, a, b, conv_weight, a_log, dt_bias, state, conv_state = inputs
-    if not gated_delta_prefill.can_run(qkv, state, conv_state):
+    if not _has_kernels(*inputs):
         return prefill_in_torch(*inputs)
-    tables = current_prompts().recurrent_tables
-    return gated_delta_prefill.prefill(
-        qkv, a, b, conv_weight, a_log, dt_bias, state, conv_state, tables
-    )
+    tables = current_prompts().tables
+    assert tables is not None
+    return gated_delta_prefill.prefill(tables, *inputs)
 
 
 def prefill_in_torch(
@@ -125,4 +127,5 @@ _PREFILL = define_op(
     " Tensor dt_bias, Tensor(a!) state, Tensor(b!) conv_state) -> Tensor",
     _empty_result,
     _prefill,
+    _has_kernels,
 )

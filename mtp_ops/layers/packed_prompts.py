@@ -1,14 +1,13 @@
 """Chunks of unequal prompts that lie one after another, as ``[1, N]``, and the ops that mix them.
 
-Such an op is opaque, so that a layer compiles once for all lengths. It runs between the pieces of a
-captured prefill, since its launches depend on the lengths.
+Such an op is opaque, so that a layer compiles once for all lengths. If its launches depend on the
+lengths, it runs between the pieces of a captured prefill.
 """
 
 import bisect
 import contextlib
 import contextvars
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +29,7 @@ class PackedPrompts:
     device_bounds: Tensor  # int32 [2, chunks + 1]: both lists
     key_entries: Tensor  # [keys]: where each key lies in the cache
     slots: list[int]  # of each chunk's request
+    tables: PromptTables | None = None  # for a model with recurrent layers
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
@@ -38,11 +38,6 @@ class PackedPrompts:
             yield
         finally:
             _CURRENT.reset(token)
-
-    @functools.cached_property
-    def recurrent_tables(self) -> PromptTables:
-        """The first recurrent layer of a forward pass uploads these for all the others."""
-        return PromptTables.of(self.query_bounds, self.slots, self.device_bounds.device)
 
     def spans(self) -> list[tuple[slice, slice]]:
         """Returns each chunk's queries and keys."""
@@ -85,14 +80,22 @@ def current_prompts() -> PackedPrompts:
     return _CURRENT.get()
 
 
-def define_op(schema: str, empty_result: Callable[..., Tensor], run: Callable[..., Tensor]) -> Any:
-    """``run`` reads the current prompts. It returns a contiguous tensor like ``empty_result``."""
+def define_op(
+    schema: str,
+    empty_result: Callable[..., Tensor],
+    run: Callable[..., Tensor],
+    can_capture: Callable[..., bool] = lambda *_: False,
+) -> Any:
+    """``run`` reads the current prompts. It returns a contiguous tensor like ``empty_result``.
+
+    ``can_capture`` tells whether a call reads nothing of them but their ``tables``.
+    """
 
     def run_into(result: Tensor, *args: Any) -> None:
         result.copy_(run(*args))
 
     def dispatch(*args: Any) -> Tensor:
-        if not cuda_graphs.is_capturing():
+        if not cuda_graphs.is_capturing() or can_capture(*args):
             return run(*args)
         result = empty_result(*args)
         cuda_graphs.run_between_pieces(run_into, result, *args)

@@ -9,10 +9,14 @@ import types
 import warnings
 from typing import NamedTuple
 
+import checkpoints
+import engines
 import pytest
+import releases
 import torch
 from torch import Tensor
 
+from mtp_ops.cache.recurrent import RecurrentCache
 from mtp_ops.layers import gated_delta
 from mtp_ops.layers.packed_prompts import PackedPrompts
 from mtp_ops.ops.recurrent import gated_delta_prefill
@@ -64,9 +68,12 @@ def make_layer(tokens):
     )
 
 
-def packed(lengths, slots):
+def packed(lengths, slots, rows=None):
     bounds, unused = [0, *itertools.accumulate(lengths)], torch.empty(0, device=GPU)
-    return PackedPrompts(bounds, bounds, unused, unused, list(slots))
+    tables = gated_delta_prefill.PromptTables.of(
+        bounds, list(slots), rows or len(slots), lambda _, table: torch.tensor(table, device=GPU)
+    )
+    return PackedPrompts(bounds, bounds, unused, unused, list(slots), tables)
 
 
 def run(layer, prompts):
@@ -87,7 +94,8 @@ def assert_as_in_torch(result, layer, before, prompts, tolerance=0.02):
         expected = gated_delta.prefill_in_torch(*before)
     assert result.is_contiguous()
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-    assert_near(result[0], expected[0], tolerance)
+    real = slice(prompts.query_bounds[-1])
+    assert_near(result[0, real], expected[0, real], tolerance)
     assert_near(layer.state, before.state, tolerance)
     assert torch.equal(layer.conv_state, before.conv_state)
 
@@ -98,12 +106,13 @@ def check(layer, prompts):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("lengths", [[1], [64], [1, 2, 3, 63, 64, 65, 333], [700, 130, 4]], ids=str)
-def test_unequal_prompts_go_on_from_their_own_slots(lengths):
+@pytest.mark.parametrize("rows", [None, 16])
+@pytest.mark.parametrize("lengths", [[1], [64], [1, 2, 3, 63, 64, 65, 333], [700, 31, 33]], ids=str)
+def test_unequal_prompts_go_on_from_their_own_slots(lengths, rows):
     layer, slots = make_layer(sum(lengths)), [5, 0, 8, 2, 7, 1, 3][: len(lengths)]
     others = [slot for slot in range(SLOTS) if slot not in slots]
     kept = layer.state[others]
-    check(layer, packed(lengths, slots))
+    check(layer, packed(lengths, slots, rows))
     assert torch.equal(layer.state[others], kept)
 
 
@@ -119,11 +128,11 @@ def test_a_prompt_in_chunks_is_the_whole_prompt():
 
 
 @pytest.mark.cuda
-def test_padded_rows_give_zeros_whatever_they_hold():
+def test_padded_rows_reach_no_prompt_whatever_they_hold():
     layer = make_layer(128)
     for each in layer[:3]:
         each[:, 72:] = torch.nan
-    check(layer, packed([70, 2], [1, 0]))
+    check(layer, packed([70, 2], [1, 0], 4))
 
 
 @pytest.mark.cuda
@@ -152,25 +161,50 @@ def test_strided_inputs_and_fp32_parameters(offset):
 
 
 @pytest.mark.cuda
-def test_a_graph_is_split_at_the_layer_and_serves_other_bounds_without_a_sync():
-    layer = make_layer(192)
-    run(layer, packed([192], [0]))
+def test_one_graph_serves_other_bounds_and_slots():
+    layer, captured = make_layer(192), packed([192], [0], 4)
+    run(layer, captured)
     before = layer.forked()
-
-    def work():
-        return layer._replace(qkv=layer.qkv * 1).prefill() * 1
-
-    graph, result = cuda_graphs.of_current_stream(0).capture(work, (), cuda_graphs.Pool())
-    assert len(graph.pieces) == 3
+    with captured.as_current():
+        graph, result = cuda_graphs.of_current_stream(0).capture(layer.prefill, ())
+    assert len(graph.pieces) == 1
     assert torch.equal(layer.state, before.state)
-    for prompts in (packed([130, 62], [0, 1]), packed([2, 190], [1, 0]), packed([9], [1])):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            with prompts.as_current():
-                graph.replay()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    for lengths, slots in (([130, 62], [0, 1]), ([2, 1, 150, 39], [1, 0, 7, 3]), ([9], [1])):
+        prompts = packed(lengths, slots, 4)
+        for table, values in zip(captured.tables, prompts.tables, strict=True):
+            table.copy_(values)
+        graph.replay()
         assert_as_in_torch(result, layer, before, prompts)
+
+
+def test_a_decoders_captured_prefills_leave_the_states_of_the_torch_path(
+    monkeypatch, capturing, device, tmp_path
+):
+    """The CPU has only the torch path, and so checks just which graphs there are."""
+    sizes = {"linear_num_key_heads": KEY_HEADS, "linear_num_value_heads": HEADS}
+    sizes |= {"linear_key_head_dim": SIZE, "linear_value_head_dim": SIZE}
+    releases.write(releases.CONFIGS["qwen3_5_text"] | (sizes if device == GPU else {}), tmp_path)
+    settings = {"dtype": "bf16", "enable_prefix_caching": False, "max_cache_tokens": 4096}
+    ours = capturing(tmp_path, **settings)
+    plain = checkpoints.load(tmp_path, device, chunk=2048, **settings)
+    # The first has the most prompts, since more slots would end the graphs.
+    for lengths in ([9] * 5, [60], [3, 40], [7] * 8, [20, 1, 2, 30], [33], [5, 5, 50]):
+        prompts = [torch.randint(1, 90, (length,)).tolist() for length in lengths]
+        ours.generate(prompts, 1)
+        with monkeypatch.context() as patches:
+            patches.setattr(gated_delta_prefill, "can_run", lambda *_: False)
+            plain.generate(prompts, 1)
+        states = [
+            engines.runner_of(each).model.cache._caches[RecurrentCache]._tensors[0][0]
+            for each in (ours, plain)
+        ]
+        used = engines.scheduler_of(plain)._free_slots[-len(lengths) :]
+        assert_near(states[0][used], states[1][used], 0.02)
+    graphs = {key: graph for key, graph in engines.graphs_of(ours).items() if key[0] == "prefill"}
+    assert {key[2] for key in graphs} == {1, 4, 16}
+    if device == GPU:
+        splits = ours.model.config.layer_types.count("full_attention")
+        assert {len(graph.pieces) for graph in graphs.values()} == {2 * splits + 1}
 
 
 @pytest.mark.cuda
@@ -187,9 +221,9 @@ def test_other_lengths_and_counts_compile_nothing(monkeypatch):
     assert not compiled
 
 
-def test_each_prompt_is_cut_into_runs_of_its_own():
-    tables = gated_delta_prefill.PromptTables.of([0, 1, 65, 130], [4, 0, 2], torch.device("cpu"))
-    assert tables.runs.tolist() == [[0, 0], [1, 0], [2, 0], [2, 1]]
+def test_padding_rows_are_empty_and_repeat_the_last_prompts_write():
+    tables = gated_delta_prefill.PromptTables.of([0, 1, 65], [4, 2], 4, lambda _, table: table)
+    assert tables == ([0, 1, 65, 65, 65], [4, 2, 2, 2], [0, 1, 1, 1])
 
 
 class OnGpu(Tensor):

@@ -146,7 +146,7 @@ def _running_ahead(mesh, folder):
         shared = [key for key in graphs_of(ours) if not settings or key[0] != "prefill"]
         torch.distributed.all_gather_object(everyones, shared)
         assert everyones[0] == everyones[1]
-        assert ("prefill", 64) in graphs_of(ours)
+        assert ("prefill", 64, 0) in graphs_of(ours)
 
 
 def test_ranks_capture_the_same_graphs():

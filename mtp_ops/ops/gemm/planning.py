@@ -35,7 +35,7 @@ MAX_TOKENS = 128
 MAX_NARROW_TOKENS = 64
 _LOWEST_WIDE_TILE = 96  # below this, the activations cost more than another split's summing
 # This is about what memory delivers in the gap between two kernels.
-_PREFETCH_BYTES = 8 << 20
+_PREFETCH_BYTES = 14 << 20
 # A screen's token tile has two planes for each token, and with 4 bits for each nibble.
 SCREEN_PLANES = 2
 RUN_ROWS = 16  # a screen's tiles are multiples of this

@@ -5,7 +5,6 @@ chunked delta rule. Its tuning repeats its kernels, so it is given only tensors 
 """
 
 import functools
-import itertools
 import re
 import warnings
 from collections.abc import Callable
@@ -13,7 +12,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mtp_ops.ops.recurrent import pools
 from mtp_ops.runtime import bindings
@@ -26,27 +24,24 @@ _Rule = Callable[..., tuple[Tensor, Tensor]]
 
 
 class PromptTables(NamedTuple):
-    """Says where the prompts lie. One serves all the layers of a forward pass.
+    """Says where the prompts lie. Empty ones pad the tables, so that one graph serves any count."""
 
-    fla caches what it derives from these tensors, so they are never written to or reused.
-    """
-
-    host_bounds: Tensor  # [prompts + 1]
-    bounds: Tensor
-    slots: Tensor  # [prompts]
-    runs: Tensor  # [runs, 2]: a prompt, and the number of a run of tokens within it
+    bounds: Tensor  # [rows + 1]
+    slots: Tensor  # [rows]
+    sources: Tensor  # [rows]: the prompt whose final state goes to that slot
 
     @classmethod
-    def of(cls, bounds: list[int], slots: list[int], device: torch.device) -> "PromptTables":
-        """Lists the runs too, since fla would upload its own list with a copy that waits."""
-        runs = [
-            (prompt, run)
-            for prompt, (begin, end) in enumerate(itertools.pairwise(bounds))
-            for run in range(-((begin - end) // pools.RUN_TOKENS))
-        ]
-        tables = [torch.tensor(each, device="cpu") for each in (bounds, slots, runs)]
-        pinned = [each.pin_memory() for each in tables] if device.type == "cuda" else tables
-        return cls(tables[0], *(each.to(device, non_blocking=True) for each in pinned))
+    def of(
+        cls,
+        bounds: list[int],
+        slots: list[int],
+        rows: int,
+        upload: Callable[[str, list[int]], Tensor],
+    ) -> "PromptTables":
+        """A padding row writes the last prompt's state again. ``upload`` makes a named table."""
+        tables = bounds, slots, list(range(len(slots)))
+        padded = (table + table[-1:] * (rows - len(slots)) for table in tables)
+        return cls._make(map(upload, cls._fields, padded))
 
 
 def can_run(qkv: Tensor, state: Tensor, conv_state: Tensor) -> bool:
@@ -61,6 +56,7 @@ def can_run(qkv: Tensor, state: Tensor, conv_state: Tensor) -> bool:
 
 
 def prefill(
+    tables: PromptTables,
     qkv: Tensor,
     a: Tensor,
     b: Tensor,
@@ -69,13 +65,13 @@ def prefill(
     dt_bias: Tensor,
     state: Tensor,
     conv_state: Tensor,
-    tables: PromptTables,
 ) -> Tensor:
     """Takes the tensors of :func:`gated_delta` with B = 1, if :func:`can_run` allows them.
 
-    Both states are updated in place. The rows past the last bound give zeros.
+    Both states are updated in place. The rows past the last bound are left uninitialised. Once it
+    has run plainly, a call can be captured.
     """
-    tokens, value_heads = int(tables.host_bounds[-1]), state.shape[1]
+    tokens, value_heads = qkv.shape[1], state.shape[1]
     key_heads = (qkv.shape[2] // pools.HEAD_SIZE - value_heads) // 2
     _tune(key_heads, value_heads, qkv.dtype, qkv.device)
 
@@ -83,8 +79,9 @@ def prefill(
     inputs, parameters = pools.readable(qkv, a, b, conv_weight, a_log, dt_bias)
     extension = bindings.extension
     prompts = extension.DeltaPrompts(
+        tokens,
         *map(pools.stack, (*inputs, conv_state)),
-        *map(bindings.ids, (tables.bounds, tables.slots, tables.runs)),
+        *map(bindings.ids, (tables.bounds, tables.slots)),
     )
     weights = extension.DeltaWeights(*map(bindings.values, parameters))
     outputs = extension.DeltaMixed(*map(bindings.address, mixed))
@@ -93,10 +90,9 @@ def prefill(
             stream, bindings.dtype(qkv), prompts, weights, outputs, key_heads, value_heads
         )
 
-    result, final_state = _recur(mixed, state.index_select(0, tables.slots), tables)
-    state.index_copy_(0, tables.slots, final_state)
-    padding = qkv.shape[1] - tokens
-    return functional.pad(result, (0, 0, 0, 0, 0, padding)) if padding else result
+    result, final_state = _recur(mixed, state.index_select(0, tables.slots), tables.bounds)
+    state.index_copy_(0, tables.slots, final_state.index_select(0, tables.sources))
+    return result
 
 
 def _empty_mixed(
@@ -108,17 +104,12 @@ def _empty_mixed(
     return heads + [empty(value_heads, dtype=torch.float32) for _ in range(2)]
 
 
-def _recur(mixed: list[Tensor], states: Tensor, tables: PromptTables) -> tuple[Tensor, Tensor]:
+def _recur(mixed: list[Tensor], states: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     rule = _chunked_rule()
     assert rule is not None
+    # Without use_graph, fla would read the bounds on the host, and cache what it derives from them.
     return rule(
-        *mixed,
-        initial_state=states,
-        output_final_state=True,
-        cu_seqlens=tables.bounds,
-        cu_seqlens_cpu=tables.host_bounds,
-        chunk_indices=tables.runs,
-        chunk_size=pools.RUN_TOKENS,
+        *mixed, initial_state=states, output_final_state=True, cu_seqlens=bounds, use_graph=True
     )
 
 
@@ -130,7 +121,7 @@ def _tune(key_heads: int, value_heads: int, dtype: torch.dtype, device: torch.de
     ]
     shape = (1, value_heads, pools.HEAD_SIZE, pools.HEAD_SIZE)
     state = torch.zeros(shape, dtype=torch.float32, device=device)
-    _recur(mixed, state, PromptTables.of([0, _TUNING_TOKENS], [0], device))
+    _recur(mixed, state, torch.arange(2, device=device) * _TUNING_TOKENS)
 
 
 def _release(version: str) -> list[int]:

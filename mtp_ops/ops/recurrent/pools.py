@@ -12,7 +12,6 @@ from mtp_ops.runtime.signature import Layout
 HEAD_SIZE = 128
 TAPS = 4
 MAX_TOKENS = 256
-RUN_TOKENS = 64
 _LANE_CHANNELS = 4
 
 
