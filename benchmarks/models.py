@@ -26,7 +26,14 @@ def _qwen3_5(layers: int, tied: bool = False, **sizes: int) -> dict[str, Any]:
         "tie_word_embeddings": tied,
         "dtype": "bfloat16",
     }
-    outer = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
+    outer: dict[str, Any] = {
+        "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+    }
+    outer["vision_config"] = {
+        "out_hidden_size": sizes["hidden_size"],
+        "deepstack_visual_indexes": [],
+    }
     return outer | {"text_config": text | sizes, "tie_word_embeddings": tied}
 
 
