@@ -22,7 +22,7 @@ from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.plan_output import PlanOutput
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.scheduler import Scheduler
-from mtp_ops.engine.settings import EngineSettings, max_snapshots, padded_entries
+from mtp_ops.engine.settings import SNAPSHOT_MARGIN, EngineSettings, max_snapshots, padded_entries
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.runtime import cuda_graphs, interrupts
 from mtp_ops.runtime.checksum import checksum
@@ -67,6 +67,7 @@ class Engine:
             prefix_caching=settings.enable_prefix_caching,
             max_padded_entries=padded_entries(target.device) if target.pads_contexts else None,
             max_snapshots=max_snapshots(slot_bytes),
+            snapshot_margin=SNAPSHOT_MARGIN,
         )
         self._capacity = Capacity(
             settings.max_cache_tokens, self._scheduling, self.runner.block_bytes, target.device

@@ -20,6 +20,7 @@ class SchedulerConfig:
     prefix_caching: bool
     max_padded_entries: int | None = None  # Set if a step pads each context to the longest.
     max_snapshots: int | None = None  # Set if a prefix also needs a snapshot of recurrent state.
+    snapshot_margin: int = 0  # A next turn may lack so many of a prompt's last tokens.
 
     def blocks_for(self, length: int) -> int:
         """Returns the blocks that a step needs after so many cached tokens."""

@@ -58,7 +58,11 @@ class PrefixReuse:
             self.snapshots.share(found)
             self.snapshots.release(found)
         # One lies where it parts from a known prompt, and one near its end, for a next turn.
-        ends = {len(self._pool.index.match(sequence.usable_keys)), len(sequence.usable_keys)}
+        lasting = (
+            sequence.prefill_length - self._config.snapshot_margin - self._config.lookahead_tokens
+        )
+        last = min(len(sequence.usable_keys), lasting // size)
+        ends = {len(self._pool.index.match(sequence.usable_keys)), last}
         sequence.snapshot_ends = sorted(end * size for end in ends if end > len(shared))
 
     def cut_for_snapshot(self, chunk: Chunk) -> Chunk:

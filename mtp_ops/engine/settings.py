@@ -15,6 +15,9 @@ _PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}
 # Recurrent states take up to so much by default, and so do their snapshots.
 _STATE_BYTES, _SNAPSHOT_BYTES = 1 << 32, 1 << 30
 _SNAPSHOT_COUNTS = 4, 256
+# A chat template may end a prompt with a few tokens that it drops from the history, such as Qwen's
+# empty thinking block.
+SNAPSHOT_MARGIN = 8
 _PADDED_ENTRIES = {"cuda": 1 << 18, "cpu": 1 << 16}
 
 

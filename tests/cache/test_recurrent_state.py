@@ -95,15 +95,31 @@ def test_a_next_turn_and_a_system_prompt_start_from_snapshots(capturing, device)
     assert decoder.last_stats.cached_prompt_tokens == 0
 
 
+def test_a_next_turn_may_drop_the_end_of_the_prompt():
+    """Qwen's template ends a prompt with a thinking block, and leaves that out of the history."""
+    decoder = load(folder(), chunk=2048)
+    for length in range(48, 64):
+        prompt = [length, *LONG[:length]]
+        decoder.generate([prompt], 1)
+        stats = decoder.generate([[*prompt[:-4], *[11] * 9]], 1).stats
+        assert stats.cached_prompt_tokens >= 32
+
+
 @pytest.mark.slow
 def test_in_bf16_a_state_does_not_drift_over_many_steps(capturing, device, tmp_path):
     """Heads have the released size, so that a GPU runs the kernels."""
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     releases.write(releases.CONFIGS["qwen3_5_text"] | sizes, tmp_path)
-    decoder, count = capturing(tmp_path, dtype="bf16"), 4000 if device == "cuda" else 300
+    # Relaxed acceptance lets about half of the drafts pass, since the thinking never ends.
+    decoder = capturing(
+        tmp_path, dtype="bf16", use_relaxed_acceptance_for_thinking=True, relaxed_topk=48,
+        relaxed_delta=1.0, begin_thinking_phase_token=PROMPTS[0][0], end_thinking_phase_token=10,
+    )  # fmt: skip
+    decoder.model.lm_head.weight[10] = 0
+    count = 4000 if device == "cuda" else 300
     result = decoder.generate(PROMPTS[:1], count)
     stepped = states_of(decoder)._tensors[0][0][0].clone()
-    assert result.stats.steps > count // 2
+    assert 1.3 < result.stats.tokens_per_step < 3
 
     # The last step may have accepted more than was wanted, so the slot's length says how far it is.
     length = int(runner_of(decoder).model.states.lengths[0])

@@ -22,9 +22,9 @@ from mtp_ops.engine.scheduler import Scheduler
 BLOCK, DRAFTS, STOP, LONGEST = 4, 2, 0, 30
 
 
-def config_of(batch=4, chunk=64, lookahead=1, caching=True, snapshots=None):
+def config_of(batch=4, chunk=64, lookahead=1, caching=True, snapshots=None, margin=0):
     sizes = BLOCK, DRAFTS + 1, 2 * DRAFTS + 1
-    return SchedulerConfig(batch, chunk, *sizes, lookahead, caching, max_snapshots=snapshots)
+    return SchedulerConfig(batch, chunk, *sizes, lookahead, caching, None, snapshots, margin)
 
 
 def next_token(text, weights):
@@ -147,6 +147,7 @@ class Schedules(RuleBasedStateMachine):
             st.integers(0, 3),
             st.booleans(),
             st.sampled_from([None, None, 1, 9]),
+            st.sampled_from([0, 3]),
         ),
         spare=st.sampled_from([0, 1, 4, 100]),
         kept=st.sampled_from([0, 100]),

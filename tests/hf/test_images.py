@@ -69,7 +69,7 @@ def test_prefix_reuse_tells_images_apart(make_decoder, device):
         texts += checked_text(decoder, inputs_of(device, [TEXT, each, TEXT]))
         cached.append(decoder.last_stats.cached_prompt_tokens)
     # The second image is the first to part from the known prompt, and leaves a snapshot there.
-    assert cached == [0, 48, 0, 16]
+    assert cached == [0, 32, 0, 16]
     assert texts[0] != texts[2]
 
     decoder.model.model.visual.merger.linear_fc2.weight.data.neg_()
