@@ -9,7 +9,7 @@ from torch import Tensor
 from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Bits, Ids, Integer, SameDtype, Values
-from mtp_ops.runtime.sizes import ceil_div
+from mtp_ops.runtime.sizes import ceil_div, clamp
 
 # These mirror csrc/attention/cached_attention.cu.
 HEAD_SIZES = (64, 128, 256)
@@ -22,6 +22,9 @@ _VECTOR_BYTES = 16
 # A block takes 64 keys at a time. But max_length is only a bound, and a block without keys would
 # keep the next kernel off its multiprocessor.
 _SPLIT_KEYS = 96
+# A batch that fills the device still waits for its longest request. So that one is cut into parts
+# of this many keys, as long as all blocks run in so many waves.
+_LONG_SPLIT_KEYS, _MAX_WAVES = 2048, 16
 
 _SHORTEST_GROUP = 128  # Below this length, another call costs the CPU more than the padding does.
 
@@ -115,9 +118,11 @@ def has_kernel(dtype: torch.dtype, head_size: int) -> bool:
 
 
 def _splits(device: bindings.Device, tiles: int, keys: int) -> int:
-    """Returns as many splits of the cache as run at once, while each has keys for all its warps."""
-    fitting = device.multiprocessors * _RESIDENT_BLOCKS // tiles
-    return max(min(fitting, ceil_div(keys, _SPLIT_KEYS), _MAX_SPLITS), 1)
+    """Returns enough splits to fill the device, and to keep the longest request's parts short."""
+    resident = device.multiprocessors * _RESIDENT_BLOCKS
+    filling = min(resident // tiles, ceil_div(keys, _SPLIT_KEYS))
+    shortening = min(_MAX_WAVES * resident // tiles, keys // _LONG_SPLIT_KEYS)
+    return clamp(max(filling, shortening), 1, _MAX_SPLITS)
 
 
 def _heads(tensor: Tensor) -> Any:
