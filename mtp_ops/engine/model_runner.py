@@ -137,7 +137,9 @@ class ModelRunner:
         if start_shape.rows:
             self._start(starts, start_shape, output)
         if step_shape.rows:
-            self._step(plan.decodes, step_shape, record_trees, output)
+            # Attention starts its rows in order, so the longest should not come last.
+            decodes = sorted(plan.decodes, key=lambda sequence: -len(sequence.blocks))
+            self._step(decodes, step_shape, record_trees, output)
         return output
 
     def _slots_for(self, chunks: list[Chunk]) -> int:
@@ -191,9 +193,11 @@ class ModelRunner:
     def _start(self, sequences: list[Sequence], shape: _BatchShape, output: PlanOutput) -> None:
         batch, sampler = self._batch(sequences, shape)
         inputs = self._inputs(self.captures).start(sequences, shape.rows, sampler)
-        work = functools.partial(self.model.start, batch, inputs, sampler)
-        self._run(("first step", *batch.block_table.shape, sampler), work)
+        work = functools.partial(self.model.first_token, batch, inputs, sampler)
+        self._run(("first token", shape.rows, sampler), work)
         output.add_report(sequences, batch.report)
+        work = functools.partial(self.model.first_drafts, batch, inputs.positions)
+        self._run(("first draft", *batch.block_table.shape), work)
 
     def _step(
         self, sequences: list[Sequence], shape: _BatchShape, record_trees: bool, output: PlanOutput

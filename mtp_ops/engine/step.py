@@ -1,6 +1,6 @@
-"""What runs on the device: a prefill, the start of a sequence, and a step.
+"""What runs on the device: a prefill, a sequence's first token and first drafts, and a step.
 
-Nothing here waits for the device, so all three can be captured.
+Nothing here waits for the device, so all of them can be captured.
 """
 
 from typing import Any, NamedTuple
@@ -74,21 +74,25 @@ class SpeculativeModel:
             kept[: len(inputs.last_rows), 0] = states[0, inputs.last_rows]
         self.proposer.prefill(run, inputs.next_tokens, hidden, metadata, inputs.entries)
 
-    def start(self, batch: BatchInputs, inputs: StartInputs, sampler: Sampler) -> None:
-        """Picks the first token and drafts of each sequence whose prefill has just ended."""
+    def first_token(self, batch: BatchInputs, inputs: StartInputs, sampler: Sampler) -> None:
+        """Reports the first token of each sequence whose prefill has just ended."""
         states, slots, known = self.states, batch.slots, inputs.known_tokens
-        final, *aux = self._last_hidden[:, : len(slots)]
+        final = self._last_hidden[0, : len(slots)]
         states.deltas[slots], states.rotary_offsets[slots] = inputs.deltas, inputs.rotary_offsets
         tree = states.tokens[slots], states.parents[slots]
         choices = SamplerInputs(*tree, slots, states.deltas, batch.sampling, known)
         picked, counts, *_ = sampler(Scores(self.target.head, final), choices)
         tokens = known.where(known >= 0, picked[:, 0])[:, None]
-
-        metadata = _metadata(batch, inputs.positions)
-        verified = Verified(HiddenStates(final, tuple(aux)), tokens, counts)
-        drafts = self.proposer.propose(EAGER, verified, metadata)
         finite = torch.ones_like(tokens, dtype=torch.bool)  # The prefill has its own flags.
-        _commit(states, batch, inputs.positions, tokens, counts, finite, drafts)
+        _report(batch, tokens, counts, finite)
+
+    def first_drafts(self, batch: BatchInputs, positions: Tensor) -> None:
+        """Drafts on from that report, which is on its way to the host meanwhile."""
+        final, *aux = self._last_hidden[:, : len(batch.slots)]
+        counts, tokens = batch.report[:, 0].clone(), batch.report[:, 2:3].clone()
+        verified = Verified(HiddenStates(final, tuple(aux)), tokens, counts)
+        drafts = self.proposer.propose(EAGER, verified, _metadata(batch, positions))
+        _keep(self.states, batch.slots, positions, tokens, counts, drafts)
 
     def step(self, run: CompileWrapper, batch: BatchInputs, sampler: Sampler) -> None:
         """Verifies each sequence's drafts, keeps those that are accepted, and drafts again."""
@@ -169,12 +173,27 @@ def _commit(
     finite: Tensor,
     drafts: Drafts,
 ) -> None:
-    """Reports the accepted tokens, and leaves the newest and the drafts for the next step."""
-    slots, counts, width = batch.slots, counts[:, None].long(), tokens.shape[1]
+    _report(batch, tokens, counts, finite)
+    _keep(states, batch.slots, positions, tokens, counts, drafts)
+
+
+def _report(batch: BatchInputs, tokens: Tensor, counts: Tensor, finite: Tensor) -> None:
+    counts, width = counts[:, None].long(), tokens.shape[1]
     places = torch.arange(width, device=tokens.device)
     finite_counts = places.where(~finite, width).amin(1, keepdim=True)
     batch.report[:, : 2 + width] = torch.cat([counts, finite_counts, tokens], 1)
 
+
+def _keep(
+    states: SlotStates,
+    slots: Tensor,
+    positions: Tensor,
+    tokens: Tensor,
+    counts: Tensor,
+    drafts: Drafts,
+) -> None:
+    """Leaves the newest token and the drafts for the next step."""
+    counts = counts[:, None].long()
     newest = tokens.gather(1, (counts - 1).clamp(min=0)).clamp(min=0)
     states.tokens[slots] = torch.cat([newest, *drafts.tokens], 1)
     if drafts.parents is not None:

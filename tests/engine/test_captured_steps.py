@@ -114,7 +114,8 @@ def test_batches_and_long_prompts_take_turns_in_one_cache(capturing, device):
 def test_a_prompt_as_long_as_a_captured_step(capturing):
     decoder = capturing(checkpoint("llama"), 3)
     decoder.generate(PROMPTS[:1], 6)
-    assert {key[0] for key in graphs_of(decoder)} == {"prefill", "first step", "step"}
+    kinds = {key[0] for key in graphs_of(decoder)}
+    assert kinds == {"prefill", "first token", "first draft", "step"}
     for length in range(1, 7):
         prompt = PROMPTS[2][:length]
         assert decoder.generate([prompt], 6).tokens == [plain(decoder.model, prompt, 6)]

@@ -121,7 +121,7 @@ def before_each_layer(monkeypatch, action):
     monkeypatch.setattr(CompileWrapper, "layer", run)
 
 
-# On a GPU: in a prefill, a first step and a step, and in the capture of each.
+# On a GPU: in a prefill, a first draft and a step, and in the capture of each.
 @pytest.mark.parametrize("failing_call", range(1, 26, 4))
 def test_out_of_memory_within_a_step(monkeypatch, capturing, device, failing_call):
     decoder, calls = capturing(checkpoint("llama")), itertools.count()
@@ -175,7 +175,9 @@ def test_a_step_that_cannot_be_captured_runs_plainly(monkeypatch):
         with pytest.warns(RuntimeWarning, match="its capture failed") as warned:
             for _ in range(2):
                 assert decoder.generate(PROMPTS[:1], COUNT).tokens == expected[:1]
-    assert sum("capture failed" in str(each.message) for each in warned) == 3  # one for each kind
+    assert (
+        sum("capture failed" in str(each.message) for each in warned) == 3
+    )  # the kinds with layers
 
     decoder._built = None
     assert set_capture(decoder).generate(PROMPTS, COUNT).tokens == expected
