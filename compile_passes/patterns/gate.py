@@ -19,6 +19,7 @@ from compile_passes.patterns.nodes import (
     value,
 )
 from compile_passes.patterns.norm import Norm, match_product
+from mtp_ops.ops.gemm.rms_norm import STYLES
 
 
 class Gate(NamedTuple):
@@ -49,7 +50,12 @@ def match_gated_norm(output: Node) -> Gate | None:
         if _is_like(gate, output) and value(activated).dtype == torch.float32:
             with contextlib.suppress(Miss):
                 norm = match_product(normed, value(output).dtype)
-                if _is_like(norm.input, output):
+                # After an early cast, the kernel rounds the product to the weight's dtype.
+                rounds_alike = (
+                    not STYLES[norm.style].cast_first
+                    or value(normed).dtype == value(norm.weight).dtype
+                )
+                if _is_like(norm.input, output) and rounds_alike:
                     return Gate(gate, norm.input, "silu", norm)
     return None
 

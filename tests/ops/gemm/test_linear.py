@@ -280,11 +280,12 @@ def test_other_gated_norms_are_left_alone(monkeypatch, device):
             F.linear(gated(rows, scale, gate).view(-1, 16), narrow),  # It cuts each head in two.
             F.linear(gated(rows, scale, gate[:1]), wide),
             F.linear(gated(rows, scale, gate, F.gelu), wide),
+            F.linear(gated(rows, scale.float(), gate), wide),  # Its product is not rounded.
         )
 
     arguments = random.normal(4, 32), random.normal(4, 32), random.normal(32)
     weights = random.normal(8, 32, scale=0.1), random.normal(8, 16, scale=0.1)
-    assert compiled_calls(monkeypatch, function, *arguments, *weights) == [(1,)] * 3
+    assert compiled_calls(monkeypatch, function, *arguments, *weights) == [(1,)] * 4
 
 
 @pytest.mark.codegen_optional
