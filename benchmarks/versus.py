@@ -35,7 +35,7 @@ VLLM_CACHE_GIB = {
     "dense-1.5b": 3,
     "glm-4.7-flash": 4,
     "qwen3.5-9b": 12,
-    "qwen3.5-0.8b": 4,
+    "qwen3.5-0.8b": 1,
 }
 VLLM_SETTINGS = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",

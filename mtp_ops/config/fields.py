@@ -43,7 +43,9 @@ def one_of(name: str, value: object, options: Collection[str], reason: str = "")
 
 
 def one_of_or_off(name: str, value: object, options: Collection[str]) -> str | None:
-    return None if value is None else one_of(name, value, options, "None turns it off")
+    """YAML reads ``off`` as False."""
+    is_off = value is None or value is False
+    return None if is_off else one_of(name, value, options, "None turns it off")
 
 
 def drafter_type(name: str, value: object, options: Collection[str]) -> str:

@@ -32,7 +32,7 @@ def unpadded(prompts: object) -> object:
     if unknown := [name for name in prompts if name not in known and prompts[name] is not None]:
         raise ValueError(
             f"prompts has {', '.join(map(repr, unknown))}, but the decoder reads only input_ids "
-            f"and attention_mask"
+            f"and attention_mask. Images go to model.generate(..., custom_generate=decoder)"
         )
     rows = _batch(prompts["input_ids"])
     if not has_mask(prompts):

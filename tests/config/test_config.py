@@ -70,7 +70,10 @@ def test_other_spellings(tmp_path, text):
     [
         ("{}", "auto"),
         ("{draft_screen: Auto, use_dynamic_tree: true}", "auto"),
-        *((f"{{draft_screen: {none}}}", None) for none in ("null", "none", "'None'", "~", "")),
+        *(
+            (f"{{draft_screen: {none}}}", None)
+            for none in ("null", "none", "'None'", "~", "", "off")
+        ),
     ],
 )
 def test_the_draft_screen_is_off_only_if_a_file_says_so(tmp_path, block, screen):
@@ -157,7 +160,7 @@ def test_text_in_place_of_a_path():
         ("{}\n---\nenable_attention_dp: true", "expected a single document"),
         ("{eagle3_layers_to_capture: {9: 1}}", "must be a list of layers"),
         ("{draft_screen: int2}", "draft_screen must be 'int8' or 'int4' or 'auto', .* got 'int2'"),
-        ("{draft_screen: off}", "got False: None turns it off"),
+        ("{draft_screen: on}", "got True: None turns it off"),
         ("\n decoding_type: MTP\n\tmax_draft_len: 3", "(?s)not valid YAML.*line 3"),
         ("\nmax_draft_len: 3", "must be a block of keys"),
         ("\n max_draft_len:3", "after its colon; see line 2"),

@@ -15,6 +15,7 @@ import pytest
 import releases
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 from mtp_ops.cache.recurrent import RecurrentCache
 from mtp_ops.layers import gated_delta
@@ -27,6 +28,10 @@ pytestmark = pytest.mark.filterwarnings("error:Recurrent layers prefill in slowe
 KEY_HEADS, HEADS, SIZE, TAPS, SLOTS = 16, 32, 128, 4, 9
 CHANNELS = (2 * KEY_HEADS + HEADS) * SIZE
 GPU = "cuda"
+RELEASED_HEADS = {
+    "linear_num_key_heads": KEY_HEADS, "linear_num_value_heads": HEADS,
+    "linear_key_head_dim": SIZE, "linear_value_head_dim": SIZE,
+}  # fmt: skip
 
 
 class Layer(NamedTuple):
@@ -50,21 +55,22 @@ class Layer(NamedTuple):
         return gated_delta.RecurrentState(*self[6:], None, None, in_prefill).mix(*self[:6])
 
 
-def make_layer(tokens):
+def make_layer(tokens, key_heads=KEY_HEADS, heads=HEADS, dtype=torch.bfloat16):
     """Its heads range from one that keeps its state for hundreds of tokens to one that forgets."""
 
     def normal(*shape):
-        return torch.randn(shape, device=GPU, dtype=torch.bfloat16)
+        return torch.randn(shape, device=GPU, dtype=dtype)
 
+    channels = (2 * key_heads + heads) * SIZE
     return Layer(
-        normal(1, tokens, CHANNELS),
-        normal(1, tokens, HEADS),
-        normal(1, tokens, HEADS),
-        normal(CHANNELS, TAPS) / 2,
-        torch.linspace(-7, 1, HEADS, device=GPU).bfloat16(),
-        normal(HEADS),
-        normal(SLOTS, HEADS, SIZE, SIZE).float() / 8,
-        normal(SLOTS, TAPS - 1, CHANNELS),
+        normal(1, tokens, channels),
+        normal(1, tokens, heads),
+        normal(1, tokens, heads),
+        normal(channels, TAPS) / 2,
+        torch.linspace(-7, 1, heads, device=GPU).to(dtype),
+        normal(heads),
+        normal(SLOTS, heads, SIZE, SIZE).float() / 8,
+        normal(SLOTS, TAPS - 1, channels),
     )
 
 
@@ -181,9 +187,8 @@ def test_a_decoders_captured_prefills_leave_the_states_of_the_torch_path(
     monkeypatch, capturing, device, tmp_path
 ):
     """The CPU has only the torch path, and so checks just which graphs there are."""
-    sizes = {"linear_num_key_heads": KEY_HEADS, "linear_num_value_heads": HEADS}
-    sizes |= {"linear_key_head_dim": SIZE, "linear_value_head_dim": SIZE}
-    releases.write(releases.CONFIGS["qwen3_5_text"] | (sizes if device == GPU else {}), tmp_path)
+    sizes = RELEASED_HEADS if device == GPU else {}
+    releases.write(releases.CONFIGS["qwen3_5_text"] | sizes, tmp_path)
     settings = {"dtype": "bf16", "enable_prefix_caching": False, "max_cache_tokens": 4096}
     ours = capturing(tmp_path, **settings)
     plain = checkpoints.load(tmp_path, device, chunk=2048, **settings)
@@ -205,6 +210,53 @@ def test_a_decoders_captured_prefills_leave_the_states_of_the_torch_path(
     if device == GPU:
         splits = ours.model.config.layer_types.count("full_attention")
         assert {len(graph.pieces) for graph in graphs.values()} == {2 * splits + 1}
+
+
+@pytest.mark.cuda
+def test_a_compiled_chat_keeps_to_transformers(tmp_path):
+    """A near tie may fall either way in bf16, so fp32 logits after the same text judge a token."""
+    releases.write(releases.CONFIGS["qwen3_5_text"] | RELEASED_HEADS, tmp_path)
+    decoder = checkpoints.load(tmp_path, GPU, compile=True, dtype="bf16", chunk=None)
+    exact = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).float().to(GPU)
+    chats = [torch.randint(1, 90, (length,)).tolist() for length in (150, 40, 3)]
+    for turn in range(3):
+        result = decoder.generate(chats, 12)
+        assert (result.stats.cached_prompt_tokens > 100) == (turn > 0)
+        for chat, reply in zip(chats, result.tokens, strict=True):
+            chat += reply
+            logits = exact(torch.tensor([chat[:-1]], device=GPU)).logits[0, -len(reply) :]
+            shortfalls = logits.amax(1) - logits[range(len(reply)), reply]
+            assert shortfalls.max() < 0.25 * logits.std()
+            chat += [7, 8, 9]
+
+
+@pytest.mark.cuda
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("key_heads", "heads"), [(16, 16), (16, 48), (1, 3)])
+def test_the_mixing_kernel_at_other_counts_of_heads(monkeypatch, dtype, key_heads, heads):
+    """fla is left out, since it would tune itself for each of these."""
+    layer, mixed = make_layer(192, key_heads, heads, dtype), []
+    before, prompts = layer.forked(), packed([33, 1, 2, 97, 32], [3, 0, 8, 1, 5], 16)
+    monkeypatch.setattr(gated_delta_prefill, "_tune", lambda *_: None)
+    monkeypatch.setattr(
+        gated_delta_prefill, "_recur", lambda ours, states, _: (mixed.extend(ours), states)
+    )
+    gated_delta_prefill.prefill(prompts.tables, *layer)
+
+    expected = []
+
+    def note(queries, *rest):
+        expected.append((queries * SIZE**0.5, *rest[:4]))
+        return rest[1]
+
+    monkeypatch.setattr(gated_delta, "_delta_rule", note)
+    with prompts.as_current():
+        gated_delta.prefill_in_torch(*before)
+    for ours, parts in zip(mixed, zip(*expected, strict=True), strict=True):
+        ours = ours[0, :165].repeat_interleave(heads // ours.shape[2], 1)
+        assert_near(ours, torch.cat(parts), 0.01)
+    assert torch.equal(layer.conv_state, before.conv_state)
 
 
 @pytest.mark.cuda
