@@ -40,8 +40,8 @@ _PREFETCH_BYTES = 14 << 20
 SCREEN_PLANES = 2
 RUN_ROWS = 16  # a screen's tiles are multiples of this
 _TALLEST_SCREEN_TILE = {8: 192, 4: 256}
-# A smaller head's screen gains nothing past this many tokens.
-_LARGE_HEAD_BYTES, _SMALL_HEAD_TOKENS = 768 << 20, 32
+# A screen gains nothing past so many tokens. A large head's int4 copy is worth reading twice.
+_LARGE_HEAD_BYTES, _SMALL_HEAD_TOKENS, _LARGE_HEAD_TOKENS = 768 << 20, 32, 64
 _MAX_SCREENED_K = 1 << 16  # past this the integer sums could overflow
 # So many stages load while the norm runs. More would hold up the norm's own loads.
 _EARLY_STAGES = 1
@@ -83,10 +83,14 @@ def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
 
 
 def max_screened_tokens(bits: int, on_gpu: bool, weight_bytes: int) -> int:
-    """Returns the most tokens that fit a token tile and still gain from a screen."""
-    fitting = max(_TALLEST_TILE) // _plane_rows(1, bits)
-    small = on_gpu and weight_bytes < _LARGE_HEAD_BYTES
-    return min(fitting, _SMALL_HEAD_TOKENS) if small else fitting
+    """Returns the most tokens that gain from a screen."""
+    if not on_gpu:
+        return tokens_per_screen_pass(bits)
+    return _SMALL_HEAD_TOKENS if weight_bytes < _LARGE_HEAD_BYTES else _LARGE_HEAD_TOKENS
+
+
+def tokens_per_screen_pass(bits: int) -> int:
+    return max(_TALLEST_TILE) // _plane_rows(1, bits)
 
 
 def _plane_rows(tokens: int, bits: int) -> int:
@@ -94,7 +98,7 @@ def _plane_rows(tokens: int, bits: int) -> int:
 
 
 def for_screen(device: Device, tokens: int, weight: Tensor, bits: int) -> Plan | None:
-    """Plans the codes' GEMM for up to :func:`max_screened_tokens`. None means no screen."""
+    """Plans the codes' GEMM for up to :func:`tokens_per_screen_pass`. None means no screen."""
     if for_head(device, tokens, weight) is None:
         return None
     return _screen_plan(device, _plane_rows(max(tokens, 8), bits), weight.shape[0], bits)

@@ -1,7 +1,7 @@
 """Finds a head's argmax from a low-bit copy and a few exact rows, for ``ScreenedHead``."""
 
+import dataclasses
 import math
-from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
 import torch
@@ -72,7 +72,7 @@ class _ScreenedArgmax(registry.Op):
     weight: Tensor
     norm_weight: Tensor | None = None
     bias: Tensor | None = None
-    _: KW_ONLY
+    _: dataclasses.KW_ONLY
     bits: Annotated[int, Integer(static=True)] = 8
     eps: Eps = 1e-6
     norm_style: NormStyle = rms_norm.DEFAULT_STYLE
@@ -106,6 +106,8 @@ class _ScreenedArgmax(registry.Op):
 
     def kernel(self) -> tuple[Tensor, ...]:
         weight = self.weight
+        if self._pays() and self.tokens > planning.tokens_per_screen_pass(self.bits):
+            return self._in_two_passes()
         device = bindings.device_of(weight)
         plan = planning.for_screen(device, self.tokens, weight, self.bits) if self._pays() else None
         if plan is None or (copy := copy_for(self.head, self.bits)) is None:
@@ -141,6 +143,21 @@ class _ScreenedArgmax(registry.Op):
                 outputs,
             )
         return self._results(flat, counts)
+
+    def _in_two_passes(self) -> tuple[Tensor, ...]:
+        """The unions of the halves are added, since each rescores its own, up to all rows."""
+        halves = []
+        for rows in rms_norm.flatten_rows(self.hidden).chunk(2):
+            half = dataclasses.replace(self, hidden=rows)
+            half.check()
+            halves.append(half.kernel())
+        *pairs, (first, second) = zip(*halves, strict=True)
+        tokens, values, normed = map(torch.cat, pairs)
+        counts = None
+        if self.survivors:
+            union = (first[-1:] + second[-1:]).clamp(max=len(self.weight))
+            counts = torch.cat([first[:-1], second[:-1], union])
+        return self._results(head.HeadOutputs(tokens, values, None, normed), counts)
 
     def _pays(self) -> bool:
         weight = self.weight

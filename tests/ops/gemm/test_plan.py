@@ -83,7 +83,7 @@ def test_a_large_layer_fills_the_device_with_pairs_of_tall_tiles(heights, k, tok
 
 @given(data=st.data(), bits=st.sampled_from([8, 4]), rows=st.integers(1, 10**6))
 def test_a_screens_plan_fits_its_kernels(data, bits, rows):
-    tokens = data.draw(st.integers(1, planning.max_screened_tokens(bits, True, 2**31)))
+    tokens = data.draw(st.integers(1, planning.tokens_per_screen_pass(bits)))
     plan = planning.for_screen(H100, tokens, weight(rows, 64), bits)
     k_tile_rows = ceil_div(plan.tile_rows, 64) * 64 + plan.token_tile
     assert plan.stages * plan.k_tiles_per_stage * k_tile_rows * 128 + 2048 <= H100.shared_bytes
@@ -136,7 +136,7 @@ def test_older_gpus_get_no_plan():
     assert planning.for_screen(A10, 1, matrix, 8) is None
 
 
-@pytest.mark.parametrize(("megabytes", "limits"), [(1853, [64, 32]), (509, [32, 32])])
+@pytest.mark.parametrize(("megabytes", "limits"), [(1853, [64, 64]), (509, [32, 32])])
 def test_a_screens_token_limits(megabytes, limits):
     assert [
         planning.max_screened_tokens(bits, True, megabytes * 10**6) for bits in (8, 4)

@@ -1,5 +1,7 @@
 """A screen's tokens, its bound, and the rows that it rescores."""
 
+import math
+
 import hard_heads
 import oracle
 import pytest
@@ -13,7 +15,7 @@ import mtp_ops
 from mtp_ops import ScreenedHead
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.projection import Linear
-from mtp_ops.ops.screening import screen_bound, screen_store
+from mtp_ops.ops.screening import screen_bound, screen_store, screened_argmax
 from mtp_ops.ops.screening.row_hashes import row_hashes
 from mtp_ops.runtime import bindings
 
@@ -51,6 +53,27 @@ def test_8_bits_give_the_unscreened_token(screening_device, dtype, data, round_b
     case = data.draw(hard_heads.cases([dtype])).to(screening_device)
     ours, plain = screened_and_plain(case, round_before_bias=round_before_bias)
     assert_same(ours[:2], plain[:2])
+
+
+@pytest.mark.parametrize("leading", [(33,), (7, 7), (2, 32)])
+def test_4_bits_take_up_to_64_tokens_in_two_passes(monkeypatch, screening_device, leading):
+    hidden, weight = gaussian(screening_device, math.prod(leading))
+    hidden, scale = hidden.view(*leading, -1), weight[0].abs() + 1
+    screen_store.watch(weight)
+    wanted = {"values": True, "normed": True}
+    tokens, values, _, normed = torch.ops.mtp.lm_head_outputs(hidden, weight, scale, **wanted)
+    if screening_device == "cpu":  # It tests the halving, with the reference as the kernel.
+        kernel, op = screened_argmax._ScreenedArgmax.kernel, screened_argmax._ScreenedArgmax
+        reference = op.reference
+        monkeypatch.setattr(planning, "max_screened_tokens", lambda *_: 64)
+        monkeypatch.setattr(op, "reference", kernel)
+        monkeypatch.setattr(op, "kernel", reference)
+    *ours, counts = torch.ops.mtp.screened_argmax(
+        hidden, weight, scale, bits=4, survivors=True, **wanted
+    )
+    assert_same(ours, [tokens, values, normed])
+    assert len(counts) == tokens.numel() + 1
+    assert 48 <= counts[:-1].min() <= counts[:-1].max() < counts[-1] < len(weight)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
