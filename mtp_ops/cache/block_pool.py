@@ -34,7 +34,7 @@ class BlockPool:
         wanted = self.held + count + min(len(self._cached), self._kept)
         if wanted > self.size:
             # Growing moves the cache and ends its graphs, so it goes by large steps.
-            step = max(self.size // 4, min(self.size, self._kept))
+            step = max(self.size // 4, min(3 * self.size, self._kept))
             size = max(min(max(wanted, self.size + step), self.limit), self.size)
             self._free[:0] = range(size, self.size, -1)
             self.size = size

@@ -24,7 +24,7 @@ _VECTOR_BYTES = 16
 _SPLIT_KEYS = 96
 # A batch that fills the device still waits for its longest request. So that one is cut into parts
 # of this many keys, as long as all blocks run in so many waves.
-_LONG_SPLIT_KEYS, _MAX_WAVES = 2048, 16
+_LONG_SPLIT_KEYS, _MAX_WAVES = 4096, 16
 
 _SHORTEST_GROUP = 128  # Below this length, another call costs the CPU more than the padding does.
 

@@ -95,7 +95,7 @@ def test_scattered_blocks(
 @pytest.mark.parametrize("block_size", [16, 128])
 @pytest.mark.parametrize(
     "lengths",
-    [[9000], [333, 70] * 35, [*[20] * 139, 4500]],
+    [[9000], [333, 70] * 35, [*[20] * 139, 8300]],
     ids=["all splits", "no split", "one long"],
 )
 def test_warps_that_take_several_chunks(device, lengths, block_size):
