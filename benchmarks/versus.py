@@ -31,8 +31,8 @@ SHORT, LONG, REPEATS = 16, 80, 2
 RAGGED_REQUESTS, TURN_HISTORY, TURN_TOKENS = 256, 8000, 32
 # Each holds all that the documented rows need at once, so vLLM never preempts.
 VLLM_CACHE_GIB = {
-    "mimo-7b": 7,
-    "dense-1.5b": 3,
+    "mimo-7b": 6,
+    "dense-1.5b": 2,
     "glm-4.7-flash": 4,
     "qwen3.5-9b": 12,
     "qwen3.5-0.8b": 1,
