@@ -20,6 +20,7 @@ from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, greedy, 
 from eagles import eagle
 from safetensors.torch import load_file
 from test_readme import COMPILING
+from tiny_tokenizers import tokenizer_of
 
 import compile_passes
 import mtp_ops
@@ -115,6 +116,15 @@ def test_the_three_ways_to_screen(code):
     assert torch.equal(names.tokens, model.lm_head(model.norm(hidden)).argmax(-1))
     assert compile_passes.explain(compiled, ids, hidden).screens == {"int8": 1}
     assert (config.draft_screen, config.verify_screen) == ("int4", "int8")
+
+
+@runs("Why is the sky blue")
+def test_strings_and_chats_give_texts(code):
+    model = load(checkpoint("llama")).model
+    decoder = mtp_ops.SpeculativeDecoder(model, tokenizer=tokenizer_of("spaces"), compile=False)
+    result = run(code.replace('stop_strings="."', 'stop_strings="e"'), decoder=decoder).result
+    assert len(result.texts) == 4
+    assert [("e" in text) for text in result.texts] == [r == "stop" for r in result.finish_reasons]
 
 
 @runs("in decoder.stream(")

@@ -12,6 +12,7 @@ from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import checks
 
 _MAX_SEED = 2**64 - 1
+_MAX_REPLIES = 1 << 16  # to one prompt
 # Models compute rotary angles from positions in fp32, which cannot count further.
 MAX_CONTEXT = 2**24
 
@@ -24,24 +25,32 @@ class SamplingArguments(NamedTuple):
     top_k: object = 0
     top_p: object = 1.0
     seed: object = None
+    n: object = 1
 
-    def checked(self, prompts: int) -> list[SamplingParams | None]:
+    def checked(self, prompts: int) -> list[list[SamplingParams | None]]:
+        """Returns the settings of each prompt's replies."""
+        n = checks.integer("n", self.n, 1, _MAX_REPLIES)
         if not checks.flag("do_sample", self.do_sample):
-            for name, neutral in (("temperature", 1), ("top_k", 0), ("top_p", 1)):
+            for name, neutral in (("temperature", 1), ("top_k", 0), ("top_p", 1), ("n", 1)):
                 value = getattr(self, name)
                 if not isinstance(value, int | float) or value != neutral:
                     raise ValueError(f"{name}={value!r} has no effect without do_sample=True")
-            return [None] * prompts
+            return [[None]] * prompts
         if isinstance(seed := listed(self.seed), list):
             seeds = [(each, 0) for each in _each("seed", seed, prompts, _seed_or_random)]
         else:
             # One seed starts a different stream for each request, so that equal prompts differ.
             shared = _seed_or_random(seed)
-            seeds = [(shared, index) for index in range(prompts)]
+            seeds = [(shared, index * n) for index in range(prompts)]
         temperatures = _each("temperature", self.temperature, prompts, check_temperature)
         top_ks = _each("top_k", self.top_k, prompts, check_top_k)
         top_ps = _each("top_p", self.top_p, prompts, check_top_p)
-        return list(map(SamplingParams, temperatures, top_ks, top_ps, seeds))
+        return [
+            [SamplingParams(temperature, top_k, top_p, (seed, first + reply)) for reply in range(n)]
+            for temperature, top_k, top_p, (seed, first) in zip(
+                temperatures, top_ks, top_ps, seeds, strict=True
+            )
+        ]
 
 
 def make_requests(
@@ -54,7 +63,7 @@ def make_requests(
     rows = listed(prompts)
     if not isinstance(rows, list):
         raise TypeError(
-            f"prompts must be a list of lists of ids, such as tokenizer(texts).input_ids, "
+            f"prompts must be a list of strings, chats or lists of ids, "
             f"got {type(prompts).__name__}"
         )
     check_limit = functools.partial(checks.integer, "max_new_tokens")
@@ -69,20 +78,27 @@ def make_requests(
     ]
     # A stop id that the model cannot produce, such as -1, never stops it, as in transformers.
     stop_ids = frozenset(stop for stop in given if 0 <= stop < vocabulary)
+    replies = [(i, params) for i, own in enumerate(sampling.checked(len(rows))) for params in own]
     return [
-        Request(texts[index], limits[index], stop_ids, params, index=index, call_size=len(rows))
-        for index, params in enumerate(sampling.checked(len(rows)))
-    ]
+        Request(
+            list(texts[i]), limits[i], stop_ids, params,
+            index=index, prompt_index=i, call_size=len(replies),
+        )
+        for index, (i, params) in enumerate(replies)
+    ]  # fmt: skip
 
 
-def match_requests(requests: list[Request], seed: object, cpu_group: CpuGroup) -> None:
-    """Raises unless all ranks have the same requests, and gives them the seeds of rank 0."""
+def match_requests(
+    requests: list[Request], seed: object, others: dict[str, Any], cpu_group: CpuGroup
+) -> None:
+    """Raises unless all ranks have the same requests and ``others``. All take rank 0's seeds."""
     stage, sampled = "starting a generation", [r.sampling for r in requests if r.sampling]
     settings: dict[str, Any] = {
         "prompts": [request.tokens for request in requests],
         "max_new_tokens": [request.max_new_tokens for request in requests],
         "eos_token_id": sorted(requests[0].stop_ids) if requests else [],
         "do_sample": bool(sampled),
+        **others,
     }
     if sampled:
         for name in ("temperature", "top_k", "top_p"):
@@ -124,8 +140,8 @@ def _check_prompt(name: str, prompt: object, limit: int, vocabulary: int) -> lis
     ids = listed(prompt)
     if not isinstance(ids, list):
         raise TypeError(
-            f"{name} must be a list of token ids, got {type(prompt).__name__}; "
-            f"tokenize text first, and pass a single prompt as [prompt]"
+            f"{name} must be a string, a chat or a list of token ids, got "
+            f"{type(prompt).__name__}; pass a single prompt's ids as [ids]"
         )
     if not ids:
         raise ValueError(f"{name} is empty; a prompt needs at least one token")

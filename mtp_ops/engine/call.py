@@ -14,7 +14,7 @@ class Update(NamedTuple):
     request: Request
     tokens: list[int]
     accepted_drafts: int | None  # None for the first token, which comes from the prompt.
-    finished: bool
+    finish_reason: str | None
     tree: StepTree | None
 
 

@@ -46,8 +46,8 @@ class Capacity:
             return
         tokens = self._length(longest)
         what = (
-            f"prompts[{longest.index}] has {longest.prompt_length} tokens and max_new_tokens is "
-            f"{longest.max_new_tokens}, but"
+            f"prompts[{longest.prompt_index}] has {longest.prompt_length} tokens and "
+            f"max_new_tokens is {longest.max_new_tokens}, but"
         )
         if self._max_tokens is not None:
             if tokens > self._max_tokens:
@@ -58,13 +58,13 @@ class Capacity:
     def outgrown(self, request: Request, limit: int) -> str:
         """Returns the message for a request that has filled the cache on its way."""
         return (
-            f"prompts[{request.index}]{{where}} has come to {len(request.tokens)} tokens without a "
-            f"stop id, but {self._room(limit)}"
+            f"prompts[{request.prompt_index}]{{where}} has come to {len(request.tokens)} tokens "
+            f"without a stop id, but {self._room(limit)}"
         )
 
     def _length(self, request: Request) -> int:
-        """Unless the user has set a limit, a request with a stop id may well end in time."""
-        may_stop = self._max_tokens is None and request.stop_ids
+        """Unless the user has set a limit, a request that can stop may well end in time."""
+        may_stop = self._max_tokens is None and (request.stop_ids or request.stop_rule)
         return request.prompt_length if may_stop else request.max_length
 
     def _room(self, blocks: int) -> str:

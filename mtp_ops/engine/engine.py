@@ -244,7 +244,7 @@ class Engine:
                 call = self._calls[request.call_id]
                 drafts = len(result.tokens) - 1 if request.has_stepped else None
                 tree = result.tree if call.record_trees else None
-                call.updates.append(Update(request, wanted, drafts, request.finished, tree))
+                call.updates.append(Update(request, wanted, drafts, request.finish_reason, tree))
 
     def _fail(self, call_id: int, error: Exception) -> None:
         if call := self._calls.pop(call_id, None):
@@ -264,7 +264,7 @@ class Engine:
 
 def _overflow(request: Request) -> _Fault:
     return request.call_id, (
-        f"the model's keys or values for prompts[{request.index}]{{where}} hold NaN or infinity, "
-        f"so its text would be wrong. Check the weights; a model that overflows in fp16 may run in "
-        f"bf16"
+        f"the model's keys or values for prompts[{request.prompt_index}]{{where}} hold NaN or "
+        f"infinity, so its text would be wrong. Check the weights; a model that overflows in fp16 "
+        f"may run in bf16"
     )

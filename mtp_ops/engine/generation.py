@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtp_ops.engine import outputs
@@ -13,10 +13,10 @@ from mtp_ops.engine.request import Request
 
 
 class Generation:
-    """Yields each prompt's new tokens, step by step. ``result`` has all of them so far.
+    """Yields each reply's new tokens, step by step. ``result`` has all of them so far.
 
     Its requests join the batch at the first ``next``, and leave it if this object is dropped.
-    ``lock`` is held around each ``next``.
+    ``lock`` is held around each ``next``. ``decoders`` turn each reply into text.
     """
 
     result: GenerationResult
@@ -27,6 +27,7 @@ class Generation:
         requests: list[Request],
         record_trees: bool,
         lock: contextlib.AbstractContextManager[Any],
+        decoders: Sequence[Callable[[list[int]], str]],
     ) -> None:
         self._engine: Engine | None = engine  # It is None once this has ended.
         self._call, self._lock = Call(requests, record_trees), lock
@@ -37,7 +38,13 @@ class Generation:
         self._on_finished: Callable[[], object] | None = None
         stats = Statistics([0] * engine.config.max_draft_len)
         stats.prompt_tokens = sum(request.prompt_length for request in requests)
-        self.result = GenerationResult([[] for _ in requests], stats, [[] for _ in requests])
+        self.result = GenerationResult(
+            [[] for _ in requests],
+            stats,
+            [[] for _ in requests],
+            [request.finish_reason for request in requests],
+            decoders,
+        )
 
     def __iter__(self) -> "Generation":
         return self
@@ -57,6 +64,10 @@ class Generation:
         finally:
             self._end()
         return self.result
+
+    def stop(self, index: int) -> None:
+        """Ends that reply at its next step, whose tokens it still gets."""
+        self._call.requests[index].is_stopped = True
 
     def close(self) -> None:
         """Ends the stream. If other ranks still need this one, it first steps until they end."""
@@ -128,7 +139,8 @@ class Generation:
         else:
             self._has_stepped = True
             outputs.add_step(result.stats, update.accepted_drafts, len(update.tokens))
-        if update.finished:
+        if update.finish_reason:
+            result.finish_reasons[request.index] = update.finish_reason
             self.unfinished -= 1
             if self._on_finished is not None:
                 self._on_finished()

@@ -1,7 +1,7 @@
 """What a generation returns."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from mtp_ops.runtime import caller
 
@@ -58,9 +58,29 @@ class StepTree:
 
 @dataclasses.dataclass(frozen=True)
 class GenerationResult:
-    tokens: list[list[int]]  # the new ids of each prompt, with the stop token if there was one
+    """Its lists have an entry for each reply, with a prompt's ``n`` replies in a row."""
+
+    tokens: list[list[int]]  # the new ids, with the stop token if there was one
     stats: Statistics
-    trees: list[list[StepTree]]  # each prompt's steps, with record_trees=True
+    trees: list[list[StepTree]]  # the steps, with record_trees=True
+    finish_reasons: list[str | None]  # "stop" or "length", and None until then
+    decoders: dataclasses.InitVar[Sequence[Callable[[list[int]], str]]] = ()
+
+    def __post_init__(self, decoders: Sequence[Callable[[list[int]], str]]) -> None:
+        # It is no field, so that comparing or printing a result needs no tokenizer.
+        self.__dict__["_decoders"] = decoders
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle must not take the tokenizer along, nor the hub's token that would fetch it."""
+        return {name: value for name, value in vars(self).items() if name != "_decoders"}
+
+    @property
+    def texts(self) -> list[str]:
+        """The tokens as text, without the special ones. Each read decodes them again."""
+        if "_decoders" not in self.__dict__:
+            raise ValueError("a pickled or copied result has no tokenizer; keep its texts instead")
+        pairs = zip(self.__dict__["_decoders"], self.tokens, strict=True)
+        return [decode(tokens) for decode, tokens in pairs]
 
 
 def add_step(stats: Statistics, accepted_drafts: int, returned_tokens: int) -> None:

@@ -1,6 +1,7 @@
 """A request is one prompt to continue. A call of ``generate`` or ``stream`` has several."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -41,16 +42,24 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     sampling: SamplingParams | None = None
     call_id: int = 0
-    index: int = 0  # Its place among the call's prompts.
+    index: int = 0  # Its place among the call's replies.
+    prompt_index: int = 0
     call_size: int = 1
     images: PromptImages | None = None
+    # Takes the tokens so far and new ones. It returns how many of those end the text, or None.
+    stop_rule: Callable[[list[int], list[int]], int | None] | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + self.max_new_tokens
         self.cached_prompt_tokens = 0
         self.steps = 0  # Those that have given it tokens, with its prefill as the first.
-        self.finished = self.max_new_tokens == 0
+        self.finish_reason = None if self.max_new_tokens else "length"
+        self.is_stopped = False  # Its caller has found its end, so its next step is its last.
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
     @property
     def has_stepped(self) -> bool:
@@ -63,13 +72,18 @@ class Request:
         return known[:count] + self.tokens[len(known) : count]
 
     def wanted_of(self, tokens: list[int]) -> list[int]:
-        """Cuts a step's tokens after the first stop id, and at the request's limit."""
+        """Cuts a step's tokens after the first stop, and at the request's limit."""
         tokens = tokens[: self.max_length - len(self.tokens)]
         stops = (place for place, token in enumerate(tokens, 1) if token in self.stop_ids)
-        return tokens[: next(stops, None)]
+        tokens = tokens[: next(stops, None)]
+        return tokens[: self.stop_rule(self.tokens, tokens)] if self.stop_rule else tokens
 
     def append(self, tokens: list[int]) -> None:
         """Takes what :meth:`wanted_of` has returned."""
+        stops = self.is_stopped or tokens[-1] in self.stop_ids
+        if stops or (self.stop_rule and self.stop_rule(self.tokens, tokens)):
+            self.finish_reason = "stop"
+        elif len(self.tokens) + len(tokens) == self.max_length:
+            self.finish_reason = "length"
         self.tokens += tokens
         self.steps += 1
-        self.finished = len(self.tokens) == self.max_length or tokens[-1] in self.stop_ids

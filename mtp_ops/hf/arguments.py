@@ -36,7 +36,11 @@ def check_loading(name_or_folder: object, options: Mapping[str, Any]) -> None:
     if not isinstance(name_or_folder, str | os.PathLike):
         kind = type(name_or_folder).__name__
         raise TypeError(f"name_or_folder must be a folder or a hub name, got {kind}; {_OWN_WAY}")
-    known = {"compile_options", *(field.name for field in dataclasses.fields(EngineSettings))}
+    known = {
+        "compile_options",
+        "tokenizer",
+        *(field.name for field in dataclasses.fields(EngineSettings)),
+    }
     if unknown := sorted(options.keys() - known):
         remedies = dict.fromkeys(_REMEDIES.get(name, _OWN_WAY) for name in unknown)
         raise TypeError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from mtp_ops.engine.arguments import SamplingArguments
 from mtp_ops.engine.generation import Generation
+from mtp_ops.engine.outputs import GenerationResult
 from mtp_ops.engine.request import PromptImages
 from mtp_ops.hf import images
 from mtp_ops.parallel.cpu_group import CpuGroup
@@ -58,7 +60,7 @@ _SAMPLING_PROCESSORS: dict[str, Any] = {
     "eta_cutoff": 0,
 }
 # transformers applies these around a custom_generate, or passes enough to judge them by.
-_AROUND: dict[str, Any] = {"min_new_tokens": 0, "stop_strings": None, "token_healing": False}
+_AROUND: dict[str, Any] = {"min_new_tokens": 0, "token_healing": False}
 # Processors that do nothing with some settings, and the test for those.
 _IS_NEUTRAL: dict[str, Callable[[Any], bool]] = {
     "LogitNormalization": lambda _: True,
@@ -197,12 +199,16 @@ def _dropped_arguments() -> dict[str, Any]:
 
 
 def _columns(
-    steps: Iterable[object], rows: list[list[int]], stop_ids: list[int], padding: int
+    steps: Iterable[object], result: GenerationResult, padding: int
 ) -> Iterator[list[int]]:
     """Yields a token of every row at a time, as soon as the steps have given it to the slowest."""
-    column = 0
+    column, rows = 0, result.tokens
     for _ in steps:
-        going = [len(row) for row in rows if not row or row[-1] not in stop_ids]
+        going = [
+            len(row)
+            for row, reason in zip(rows, result.finish_reasons, strict=True)
+            if reason != "stop"
+        ]
         while column < (min(going) if going else max(map(len, rows))):
             yield [row[column] if column < len(row) else padding for row in rows]
             column += 1
@@ -246,9 +252,14 @@ def run(
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         with contextlib.closing(generation):
             steps = generation if others or streamer is not None else [generation.finish()]
-            columns = _columns(steps, generation.result.tokens, stop_ids, padding)
+            columns = _columns(steps, generation.result, padding)
             if others:
-                columns = _until_stopped(columns, input_ids, others, stop_ids, padding)
+                # Ranks must drop the same rows, which the caller's own criteria may not see to.
+                agree = cpu_group.size == 1 or all(
+                    type(each) is transformers.StopStringCriteria for each in others
+                )
+                stop_row = generation.stop if agree and stop_ids else lambda _: None
+                columns = _until_stopped(columns, input_ids, others, stop_ids, padding, stop_row)
             kept = []
             for column in columns:
                 kept.append(column)
@@ -268,6 +279,7 @@ def _until_stopped(
     criteria: Any,
     stop_ids: list[int],
     padding: int,
+    stop_row: Callable[[int], None],
 ) -> Iterator[list[int]]:
     """Applies the caller's stopping criteria token by token, as transformers does."""
     stopped = [False] * len(sequences)
@@ -282,3 +294,5 @@ def _until_stopped(
         stopped = [before or now or token in stop_ids for before, now, token in verdicts]
         if all(stopped):
             return
+        for row in itertools.compress(range(len(stopped)), stopped):
+            stop_row(row)

@@ -40,6 +40,7 @@ from mtp_ops.hf.families import text_config
 from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.sharding import Mode, Sharding
+from mtp_ops.hf.text import Text
 from mtp_ops.hf.thinking import with_think_ids
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
@@ -47,8 +48,9 @@ from mtp_ops.runtime import caller, checks
 from mtp_ops.runtime.compiling import AUTO_SCREEN
 
 _PROGRESS_DELAY_SECONDS = 2
-# Rows of ids without padding, or a tokenizer's output.
-Prompts = Sequence[Sequence[int]] | Mapping[str, Any]
+Chat = Sequence[Mapping[str, Any]]
+# Strings, chats and rows of ids without padding; one string or chat; or a tokenizer's output.
+Prompts = Sequence[str | Chat | Sequence[int]] | str | Chat | Mapping[str, Any]
 
 
 class SpeculativeDecoder:
@@ -57,6 +59,7 @@ class SpeculativeDecoder:
     Without ``mtp_modules``, they are read from ``config.speculative_model`` or else from the
     model's own checkpoint. ``compile_options`` go to the ``mtp`` backend. With ``compile=False``
     nothing is compiled or captured. The model, which may lie in a peft wrapper, is not changed.
+    The ``tokenizer`` is by default the one in the model's folder.
 
     All calls and streams, from any threads, share one running batch of up to ``max_batch_size``
     requests, and one cache of up to ``max_cache_tokens``.
@@ -70,6 +73,7 @@ class SpeculativeDecoder:
         config: SpeculativeConfig | None = None,
         *,
         mtp_modules: Sequence[DrafterModule] | None = None,
+        tokenizer: Any = None,
         compile: bool = True,
         compile_options: Mapping[str, Any] | None = None,
         prefill_chunk_size: int | None = None,
@@ -85,7 +89,8 @@ class SpeculativeDecoder:
             peft_models.check(self._wrapper)
             model_checks.check_model(model)
             self._sharding.check_config(config)
-            folder = functools.partial(loading.folder_of, model)
+            folder = loading.folder_opener(model)
+            self._text = Text(folder, tokenizer)
             config = with_think_ids(config, text_config(model).vocab_size, folder)
             self._options = arguments.check_options(compile, compile_options)
             self._settings = EngineSettings.checked(
@@ -145,11 +150,19 @@ class SpeculativeDecoder:
                 Sharding.asked_for(config, group), load_format,
             )  # fmt: skip
         cpu_group.exchange("finishing the load", None)
-        return cls(model, config, mtp_modules=modules, compile=compile, **options)
+        decoder = cls(model, config, mtp_modules=modules, compile=compile, **options)
+        # The model does not remember a subfolder, a token or a cache.
+        opener = functools.partial(loading.open_folder, folder.source, hub_options)
+        decoder._text = Text(opener, options.get("tokenizer"))
+        return decoder
 
     @property
     def model(self) -> PreTrainedModel:
         return self._model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._text.tokenizer
 
     @property
     def config(self) -> SpeculativeConfig:
@@ -170,6 +183,8 @@ class SpeculativeDecoder:
         top_k: int | Sequence[int] = 0,
         top_p: float | Sequence[float] = 1.0,
         seed: int | Sequence[int | None] | None = None,
+        n: int = 1,
+        stop_strings: str | Sequence[str] | None = None,
         record_trees: bool = False,
         progress: bool | None = None,
     ) -> GenerationResult:
@@ -183,7 +198,8 @@ class SpeculativeDecoder:
                 is_asked = progress is not None and checks.flag("progress", progress)
             generation = self.stream(
                 prompts, max_new_tokens, eos_token_id, do_sample, temperature=temperature,
-                top_k=top_k, top_p=top_p, seed=seed, record_trees=record_trees,
+                top_k=top_k, top_p=top_p, seed=seed, n=n, stop_strings=stop_strings,
+                record_trees=record_trees,
             )  # fmt: skip
             total = generation.unfinished
             if not is_asked and not (progress is None and total > 1 and _has_terminal()):
@@ -203,19 +219,26 @@ class SpeculativeDecoder:
         top_k: int | Sequence[int] = 0,
         top_p: float | Sequence[float] = 1.0,
         seed: int | Sequence[int | None] | None = None,
+        n: int = 1,
+        stop_strings: str | Sequence[str] | None = None,
         record_trees: bool = False,
     ) -> Generation:
-        """An iterator over steps. Each item has a list of new ids for each prompt, maybe empty.
+        """An iterator over steps. Each item has a list of new ids for each reply, maybe empty.
 
-        Prompts are lists of ids without padding, or a tokenizer's output with its mask.
-        ``eos_token_id`` defaults to the model's, and ``[]`` means none. Other settings take one
-        value, or one for each prompt; a single ``seed`` gives each prompt a stream of its own.
+        Prompts are strings, chats or lists of ids without padding, or a tokenizer's output with its
+        mask. Each gets ``n`` replies. ``eos_token_id`` and ``stop_strings`` default to the model's,
+        and ``[]`` means none. Other settings take one value, or one for each prompt; a single
+        ``seed`` gives each reply a stream of its own.
         With ``record_trees``, the result keeps what each step checked and accepted.
         """
         with self._cpu_group.sharing_errors():
             custom_generate.refuse_unapplied(self._wrapper.generation_config)
-        sampling = SamplingArguments(do_sample, temperature, top_k, top_p, seed)
-        return self._stream(prompts, max_new_tokens, eos_token_id, sampling, record_trees)
+        if stop_strings is None:
+            stop_strings = self._wrapper.generation_config.stop_strings
+        sampling = SamplingArguments(do_sample, temperature, top_k, top_p, seed, n)
+        return self._stream(
+            prompts, max_new_tokens, eos_token_id, sampling, record_trees, stop_strings=stop_strings
+        )
 
     def _stream(
         self,
@@ -225,6 +248,7 @@ class SpeculativeDecoder:
         sampling: SamplingArguments,
         record_trees: object = False,
         images: Sequence[PromptImages] = (),
+        stop_strings: object = None,
     ) -> Generation:
         """Both entry points come here, once they have dealt with the model's other settings."""
         if eos_token_id is None:
@@ -234,20 +258,26 @@ class SpeculativeDecoder:
             engine = self._engine()
             with self._cpu_group.sharing_errors():
                 vocabulary = len(self._model.get_input_embeddings().weight)
-                rows = padding.unpadded(prompts)
+                rows, tokenized = self._text.encoded(padding.unpadded(prompts))
                 requests = make_requests(rows, max_new_tokens, stop_ids, sampling, vocabulary)
                 for request, own_images in zip(requests, images, strict=False):
                     request.images = own_images
+                stop_rule = self._text.stop_rule(stop_strings)
+                for request in requests:
+                    request.stop_rule = stop_rule
                 if not padding.has_mask(prompts):
-                    padding.refuse_padding(requests, self._model)
+                    as_ids = [each for each in requests if each.prompt_index not in tokenized]
+                    padding.refuse_padding(as_ids, self._model)
                 arguments.check_requests(requests, self._model, self._config)
                 engine.check_fits(requests)
                 record = checks.flag("record_trees", record_trees)
             if self._sharding.mode is Mode.TENSOR_PARALLEL:
-                match_requests(requests, sampling.seed, self._cpu_group)
+                stops = {"stop_strings": stop_rule and stop_rule.strings}
+                match_requests(requests, sampling.seed, stops, self._cpu_group)
             else:
                 self._cpu_group.exchange("starting a generation", None)  # Another may have failed.
-            generation = Generation(engine, requests, record, self._call_lock)
+            decoders = [self._text.decoder_after(request.tokens) for request in requests]
+            generation = Generation(engine, requests, record, self._call_lock, decoders)
         self.last_stats = generation.result.stats
         return generation
 
@@ -259,12 +289,20 @@ class SpeculativeDecoder:
         stopping_criteria: list[Any],
         generation_config: Any,
         seed: int | Sequence[int | None] | None = None,
+        stop_strings: str | Sequence[str] | None = None,
         **model_kwargs: Any,
     ) -> Any:
-        """What ``model.generate(..., custom_generate=decoder)`` calls."""
+        """What ``model.generate(..., custom_generate=decoder)`` calls.
+
+        transformers passes on the keywords that are named here. It could not apply ``stop_strings``
+        itself, since it drops its ``tokenizer`` on this route.
+        """
         if model is not self._model:
             raise ValueError("this decoder belongs to another model; call decoder.model.generate")
         with self._call_lock:
+            with self._cpu_group.sharing_errors():
+                if rule := self._text.stop_rule(stop_strings):
+                    stopping_criteria = [*stopping_criteria, rule.criteria_copy()]
             return custom_generate.run(
                 model, self._stream, input_ids, logits_processor, stopping_criteria,
                 generation_config, seed, model_kwargs, self._cpu_group,

@@ -1,7 +1,7 @@
 """Loads a target model and its drafter, or says why it cannot."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -74,9 +74,13 @@ def load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[
     return modules
 
 
-def folder_of(model: PreTrainedModel) -> Folder | None:
-    """Returns the folder that the model was loaded from, if there is one."""
-    return Folder(model.name_or_path, _hub_options_of(model)) if model.name_or_path else None
+def folder_opener(model: PreTrainedModel) -> Callable[[], Folder | None]:
+    """The result opens the folder that the model came from, if any, and does not hold the model."""
+    return functools.partial(open_folder, model.name_or_path, _hub_options_of(model))
+
+
+def open_folder(source: str, hub_options: Mapping[str, Any]) -> Folder | None:
+    return Folder(source, hub_options) if source else None
 
 
 def vocabulary_in(folder: Folder) -> int:

@@ -64,7 +64,8 @@ def refuse_padding(requests: Sequence[Request], model: PreTrainedModel) -> None:
             continue
         for index, run in enumerate(runs):
             if least <= run < len(prompts[index]):
-                raise ValueError(f"prompts[{index}] is padded with id {filler}. {_REMEDY}")
+                name = f"prompts[{requests[index].prompt_index}]"
+                raise ValueError(f"{name} is padded with id {filler}. {_REMEDY}")
 
 
 def _ids_named(setting: str, model: PreTrainedModel) -> set[int]:

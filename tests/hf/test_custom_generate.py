@@ -127,7 +127,6 @@ def test_neutral_settings_and_unusual_ids_give_transformers_result(settings):
         ("suppress_tokens", [4], []),
         ("min_new_tokens", 3, 0),
         ("min_length", 9, 1),
-        ("stop_strings", "END", []),
         ("num_beams", 2, 1),
         ("penalty_alpha", 0.6, None),
     ],

@@ -1,0 +1,107 @@
+"""Turns strings and chats into ids, and replies into text."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mtp_ops.engine.arguments import listed
+from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.stop_strings import BROKEN_CHARACTER, StopStrings, check_stop_strings
+
+# A tokenizer may drop a text's first space, so a reply is decoded after the end of its prompt.
+_CONTEXT_TOKENS = 16
+_KEPT_STOP_RULES = 8
+
+
+class Text:
+    """Reads the tokenizer from the model's folder when it is first needed, unless it is given."""
+
+    def __init__(self, open_folder: Callable[[], Folder | None], tokenizer: Any = None) -> None:
+        if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
+            raise TypeError(
+                f"tokenizer must be one of transformers' tokenizers, got {type(tokenizer).__name__}"
+            )
+        self._open_folder, self._tokenizer = open_folder, tokenizer
+        self._stop_rules: dict[tuple[str, ...], StopStrings] = {}
+
+    @property
+    def tokenizer(self) -> Any:
+        if self._tokenizer is None and (folder := self._open_folder()) is not None:
+            self._tokenizer = folder.tokenizer()
+        if self._tokenizer is None:
+            raise ValueError(
+                "text needs a tokenizer, and the model's folder has none; give the decoder one as "
+                "tokenizer=, or use token ids"
+            )
+        return self._tokenizer
+
+    def encoded(self, prompts: object) -> tuple[object, set[int]]:
+        """Returns the prompts with ids in place of strings and chats, and where those were."""
+        rows = [prompts] if _is_text(prompts) else listed(prompts)
+        if not isinstance(rows, list):
+            return prompts, set()
+        places = {place for place, row in enumerate(rows) if _is_text(row)}
+        rows = [
+            self._ids(f"prompts[{i}]", row) if i in places else row for i, row in enumerate(rows)
+        ]
+        return rows, places
+
+    def _ids(self, name: str, prompt: Any) -> list[int]:
+        tokenizer = self.tokenizer
+        if isinstance(prompt, str):
+            return list(tokenizer(prompt).input_ids)
+        _check_chat(name, prompt)
+        if not tokenizer.chat_template:
+            raise ValueError(f"{name} is a chat, but the tokenizer has no chat template")
+        try:
+            ids = tokenizer.apply_chat_template(
+                list(prompt), add_generation_prompt=True, return_dict=False
+            )
+        except Exception as error:  # A template can raise whatever it likes.
+            raise ValueError(f"the chat template refused {name}: {error}") from error
+        return list(ids)
+
+    def decoder_after(self, prompt: Sequence[int]) -> Callable[[list[int]], str]:
+        """Returns a function that gives the text of a reply to this prompt."""
+        return functools.partial(self._decode, list(prompt[-_CONTEXT_TOKENS:]))
+
+    def _decode(self, context: list[int], reply: list[int]) -> str:
+        before, after, alone = self.tokenizer.batch_decode(
+            [context, context + reply, reply],
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        )
+        # The prompt may end in part of a character, which the reply completes.
+        for prefix in (before, before.rstrip(BROKEN_CHARACTER)):
+            if after.startswith(prefix):
+                return after[len(prefix) :]
+        return alone
+
+    def stop_rule(self, stop_strings: object) -> StopStrings | None:
+        """The latest rules are kept, since making one reads the whole vocabulary."""
+        if not (strings := check_stop_strings(stop_strings)):
+            return None
+        rule = self._stop_rules.get(strings) or StopStrings(self.tokenizer, strings)
+        self._stop_rules = dict([*self._stop_rules.items(), (strings, rule)][-_KEPT_STOP_RULES:])
+        return rule
+
+
+def _is_text(prompt: object) -> bool:
+    """A chat is a list of messages, each of them a mapping."""
+    if isinstance(prompt, list | tuple) and prompt:
+        return isinstance(prompt[0], Mapping) and "input_ids" not in prompt[0]
+    return isinstance(prompt, str)
+
+
+def _check_chat(name: str, messages: Sequence[Any]) -> None:
+    for message in messages:
+        if not isinstance(message, Mapping) or "role" not in message:
+            raise ValueError(f"each message of {name} must be a dict with a role, got {message!r}")
+        # A template would write an image's placeholder, for which no pixels would come.
+        content = message.get("content")
+        for part in content if isinstance(content, list) else []:
+            if isinstance(part, Mapping) and (kind := part.get("type")) != "text":
+                raise ValueError(
+                    f"{name} has a part of type {kind!r}, and the decoder reads only text. Images "
+                    f"go to model.generate(..., custom_generate=decoder)"
+                )
