@@ -9,7 +9,8 @@ markers=kernels
 # Racecheck stops inside cuBLAS with an internal error.
 [[ $tool != memcheck ]] || markers+=" or kernels_and_cublas"
 
-slow="opcheck or across_blocks or more_rows or compile or distribution or past_32_bits or torch_path or 300001 or one_launch or 1024_requests or boundary"
+# A capture cannot allocate without torch's cache, which is turned off below.
+left_out="captured or opcheck or across_blocks or more_rows or compile or distribution or past_32_bits or torch_path or 300001 or one_launch or 1024_requests or boundary"
 
 # Without torch's cache each tensor is its own allocation, so a stray access is seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1 MTP_OPS_TEST_EXAMPLES="${MTP_OPS_TEST_EXAMPLES:-25}"
@@ -17,4 +18,4 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 MTP_OPS_TEST_EXAMPLES="${MTP_OPS_TEST_EX
 only_ours=(--kernel-name kns=3mtp)
 [[ $tool != initcheck ]] || only_ours=()
 compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all "${only_ours[@]}" \
-  python -m pytest -q -m "cuda and ($markers)" -k "not ($slow)" "${@:2}"
+  python -m pytest -q -m "cuda and ($markers)" -k "not ($left_out)" "${@:2}"
