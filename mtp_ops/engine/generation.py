@@ -10,13 +10,14 @@ from mtp_ops.engine.call import Call, Update
 from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.outputs import GenerationResult, Statistics
 from mtp_ops.engine.request import Request
+from mtp_ops.runtime import checks
 
 
 class Generation:
     """Yields each reply's new tokens, step by step. ``result`` has all of them so far.
 
     Its requests join the batch at the first ``next``, and leave it if this object is dropped.
-    ``lock`` is held around each ``next``. ``decoders`` turn each reply into text.
+    ``lock`` is held around each ``next``. ``detokenizers`` turn each reply into text.
     """
 
     result: GenerationResult
@@ -27,7 +28,7 @@ class Generation:
         requests: list[Request],
         record_trees: bool,
         lock: contextlib.AbstractContextManager[Any],
-        decoders: Sequence[Callable[[list[int]], str]],
+        detokenizers: Sequence[outputs.Detokenizer],
     ) -> None:
         self._engine: Engine | None = engine  # It is None once this has ended.
         self._call, self._lock = Call(requests, record_trees), lock
@@ -43,8 +44,8 @@ class Generation:
             stats,
             [[] for _ in requests],
             [request.finish_reason for request in requests],
-            decoders,
         )
+        outputs.give_texts(self.result, detokenizers)
 
     def __iter__(self) -> "Generation":
         return self
@@ -67,7 +68,8 @@ class Generation:
 
     def stop(self, index: int) -> None:
         """Ends that reply at its next step, whose tokens it still gets."""
-        self._call.requests[index].is_stopped = True
+        requests = self._call.requests
+        requests[checks.integer("index", index, most=len(requests) - 1)].stop_requested = True
 
     def close(self) -> None:
         """Ends the stream. If other ranks still need this one, it first steps until they end."""

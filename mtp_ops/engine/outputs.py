@@ -8,6 +8,8 @@ from mtp_ops.runtime import caller
 # A working head is not this unlucky over this many steps.
 _WARNING_STEPS = 16
 _WARNING_RATE = 0.05
+BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+Detokenizer = Callable[[list[int]], str]
 
 
 @dataclasses.dataclass
@@ -63,24 +65,36 @@ class GenerationResult:
     tokens: list[list[int]]  # the new ids, with the stop token if there was one
     stats: Statistics
     trees: list[list[StepTree]]  # the steps, with record_trees=True
-    finish_reasons: list[str | None]  # "stop" or "length", and None until then
-    decoders: dataclasses.InitVar[Sequence[Callable[[list[int]], str]]] = ()
-
-    def __post_init__(self, decoders: Sequence[Callable[[list[int]], str]]) -> None:
-        # It is no field, so that comparing or printing a result needs no tokenizer.
-        self.__dict__["_decoders"] = decoders
-
-    def __getstate__(self) -> dict[str, object]:
-        """A pickle must not take the tokenizer along, nor the hub's token that would fetch it."""
-        return {name: value for name, value in vars(self).items() if name != "_decoders"}
+    # "stop" or "length", and None for a reply that has come to neither
+    finish_reasons: list[str | None] = dataclasses.field(default_factory=list)
 
     @property
     def texts(self) -> list[str]:
         """The tokens as text, without the special ones. Each read decodes them again."""
-        if "_decoders" not in self.__dict__:
-            raise ValueError("a pickled or copied result has no tokenizer; keep its texts instead")
-        pairs = zip(self.__dict__["_decoders"], self.tokens, strict=True)
-        return [decode(tokens) for decode, tokens in pairs]
+        detokenizers = vars(self).get("_detokenizers", ())
+        if len(detokenizers) != len(self.tokens):
+            raise ValueError("a pickled or rebuilt result has no tokenizer; keep its texts instead")
+        replies = zip(detokenizers, self.tokens, self.finish_reasons, strict=True)
+        # A stream's next token may complete a character, and its text should only grow.
+        return [
+            detokenize(tokens).rstrip("" if reason else BROKEN_CHARACTER)
+            for detokenize, tokens, reason in replies
+        ]
+
+
+class _Detokenizers(list[Detokenizer]):
+    """Copies share it. A pickle must not take the tokenizer along, nor the hub's token."""
+
+    def __deepcopy__(self, memo: object) -> "_Detokenizers":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return list, ()
+
+
+def give_texts(result: GenerationResult, detokenizers: Sequence[Detokenizer]) -> None:
+    """They are no field, so that comparing or printing a result needs no tokenizer."""
+    vars(result)["_detokenizers"] = _Detokenizers(detokenizers)
 
 
 def add_step(stats: Statistics, accepted_drafts: int, returned_tokens: int) -> None:

@@ -55,7 +55,7 @@ class Request:
         self.cached_prompt_tokens = 0
         self.steps = 0  # Those that have given it tokens, with its prefill as the first.
         self.finish_reason = None if self.max_new_tokens else "length"
-        self.is_stopped = False  # Its caller has found its end, so its next step is its last.
+        self.stop_requested = False  # Its caller has found its end, so its next step is its last.
 
     @property
     def finished(self) -> bool:
@@ -80,7 +80,7 @@ class Request:
 
     def append(self, tokens: list[int]) -> None:
         """Takes what :meth:`wanted_of` has returned."""
-        stops = self.is_stopped or tokens[-1] in self.stop_ids
+        stops = self.stop_requested or tokens[-1] in self.stop_ids
         if stops or (self.stop_rule and self.stop_rule(self.tokens, tokens)):
             self.finish_reason = "stop"
         elif len(self.tokens) + len(tokens) == self.max_length:

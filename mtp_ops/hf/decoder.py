@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import sys
 import threading
@@ -40,7 +39,7 @@ from mtp_ops.hf.families import text_config
 from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.sharding import Mode, Sharding
-from mtp_ops.hf.text import Text
+from mtp_ops.hf.text import TextCodec
 from mtp_ops.hf.thinking import with_think_ids
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
@@ -89,9 +88,10 @@ class SpeculativeDecoder:
             peft_models.check(self._wrapper)
             model_checks.check_model(model)
             self._sharding.check_config(config)
-            folder = loading.folder_opener(model)
-            self._text = Text(folder, tokenizer)
-            config = with_think_ids(config, text_config(model).vocab_size, folder)
+            self._text = TextCodec(loading.folder_opener(model), tokenizer)
+            config = with_think_ids(
+                config, text_config(model).vocab_size, self._text.find_tokenizer
+            )
             self._options = arguments.check_options(compile, compile_options)
             self._settings = EngineSettings.checked(
                 prefill_chunk_size, max_batch_size, max_cache_tokens, enable_prefix_caching
@@ -144,16 +144,18 @@ class SpeculativeDecoder:
         cpu_group.agree("loading a model", _shared_settings(config))
         with cpu_group.sharing_errors():
             folder = Folder(os.path.expanduser(name_or_folder), hub_options)
-            config = with_think_ids(config, loading.vocabulary_in(folder), lambda: folder)
+            # The model would not remember a subfolder, a token or a cache.
+            text = TextCodec(
+                loading.opener_of(folder.source, hub_options), options.get("tokenizer")
+            )
+            config = with_think_ids(config, loading.vocabulary_in(folder), text.find_tokenizer)
             model, modules = loading.load(
                 folder, config, dtype, device_for(device_mesh, device),
                 Sharding.asked_for(config, group), load_format,
             )  # fmt: skip
         cpu_group.exchange("finishing the load", None)
         decoder = cls(model, config, mtp_modules=modules, compile=compile, **options)
-        # The model does not remember a subfolder, a token or a cache.
-        opener = functools.partial(loading.open_folder, folder.source, hub_options)
-        decoder._text = Text(opener, options.get("tokenizer"))
+        decoder._text = text
         return decoder
 
     @property
@@ -276,8 +278,8 @@ class SpeculativeDecoder:
                 match_requests(requests, sampling.seed, stops, self._cpu_group)
             else:
                 self._cpu_group.exchange("starting a generation", None)  # Another may have failed.
-            decoders = [self._text.decoder_after(request.tokens) for request in requests]
-            generation = Generation(engine, requests, record, self._call_lock, decoders)
+            detokenizers = [self._text.detokenizer_after(request.tokens) for request in requests]
+            generation = Generation(engine, requests, record, self._call_lock, detokenizers)
         self.last_stats = generation.result.stats
         return generation
 

@@ -1,6 +1,7 @@
 """Loads a target model and its drafter, or says why it cannot."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -76,10 +77,16 @@ def load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[
 
 def folder_opener(model: PreTrainedModel) -> Callable[[], Folder | None]:
     """The result opens the folder that the model came from, if any, and does not hold the model."""
-    return functools.partial(open_folder, model.name_or_path, _hub_options_of(model))
+    return opener_of(model.name_or_path, _hub_options_of(model))
 
 
-def open_folder(source: str, hub_options: Mapping[str, Any]) -> Folder | None:
+def opener_of(source: str, hub_options: Mapping[str, Any]) -> Callable[[], Folder | None]:
+    """The result finds a local folder also after the working directory has changed."""
+    source = os.path.abspath(source) if os.path.isdir(source) else source
+    return functools.partial(_open_folder, source, hub_options)
+
+
+def _open_folder(source: str, hub_options: Mapping[str, Any]) -> Folder | None:
     return Folder(source, hub_options) if source else None
 
 

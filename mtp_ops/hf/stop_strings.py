@@ -7,8 +7,7 @@ import torch
 from transformers import StopStringCriteria
 
 from mtp_ops.engine.arguments import listed
-
-BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+from mtp_ops.engine.outputs import BROKEN_CHARACTER
 
 
 def check_stop_strings(value: object) -> tuple[str, ...]:

@@ -1,39 +1,56 @@
 """Turns strings and chats into ids, and replies into text."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from mtp_ops.engine.arguments import listed
+from mtp_ops.engine.outputs import BROKEN_CHARACTER
 from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.stop_strings import BROKEN_CHARACTER, StopStrings, check_stop_strings
+from mtp_ops.hf.stop_strings import StopStrings, check_stop_strings
 
 # A tokenizer may drop a text's first space, so a reply is decoded after the end of its prompt.
 _CONTEXT_TOKENS = 16
 _KEPT_STOP_RULES = 8
 
 
-class Text:
+class TextCodec:
     """Reads the tokenizer from the model's folder when it is first needed, unless it is given."""
 
     def __init__(self, open_folder: Callable[[], Folder | None], tokenizer: Any = None) -> None:
-        if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
+        if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
             raise TypeError(
                 f"tokenizer must be one of transformers' tokenizers, got {type(tokenizer).__name__}"
             )
         self._open_folder, self._tokenizer = open_folder, tokenizer
         self._stop_rules: dict[tuple[str, ...], StopStrings] = {}
+        self._copy: tuple[object, Any] = None, None
+
+    def find_tokenizer(self) -> Any:
+        """Returns None if there is none."""
+        if self._tokenizer is None and (folder := self._open_folder()) is not None:
+            self._tokenizer = folder.tokenizer()
+        return self._tokenizer
 
     @property
     def tokenizer(self) -> Any:
-        if self._tokenizer is None and (folder := self._open_folder()) is not None:
-            self._tokenizer = folder.tokenizer()
-        if self._tokenizer is None:
+        if self.find_tokenizer() is None:
             raise ValueError(
                 "text needs a tokenizer, and the model's folder has none; give the decoder one as "
                 "tokenizer=, or use token ids"
             )
         return self._tokenizer
+
+    def _own_tokenizer(self) -> Any:
+        """Returns a copy, since a call in any thread sets a tokenizer's truncation and padding."""
+        tokenizer = self.tokenizer
+        edits = tokenizer.get_added_vocab(), tokenizer.num_special_tokens_to_add()
+        if edits != self._copy[0]:
+            self._copy, self._stop_rules = (edits, copy.deepcopy(tokenizer)), {}
+        return self._copy[1]
 
     def encoded(self, prompts: object) -> tuple[object, set[int]]:
         """Returns the prompts with ids in place of strings and chats, and where those were."""
@@ -41,27 +58,33 @@ class Text:
         if not isinstance(rows, list):
             return prompts, set()
         places = {place for place, row in enumerate(rows) if _is_text(row)}
-        rows = [
-            self._ids(f"prompts[{i}]", row) if i in places else row for i, row in enumerate(rows)
-        ]
+        encode = self._own_tokenizer() if places else None
+        rows = [self._ids(encode, i, row) if i in places else row for i, row in enumerate(rows)]
         return rows, places
 
-    def _ids(self, name: str, prompt: Any) -> list[int]:
-        tokenizer = self.tokenizer
+    def _ids(self, encode: Any, place: int, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            return list(tokenizer(prompt).input_ids)
-        _check_chat(name, prompt)
-        if not tokenizer.chat_template:
+            return list(encode(prompt).input_ids)
+        return list(encode(self._rendered(place, prompt), add_special_tokens=False).input_ids)
+
+    def _rendered(self, place: int, chat: Sequence[Any]) -> str:
+        """As in transformers' pipeline, a last message of the assistant's is continued."""
+        name = f"prompts[{place}]"
+        _check_chat(name, chat)
+        if not self.tokenizer.chat_template:
             raise ValueError(f"{name} is a chat, but the tokenizer has no chat template")
+        continues = chat[-1]["role"] == "assistant"
         try:
-            ids = tokenizer.apply_chat_template(
-                list(prompt), add_generation_prompt=True, return_dict=False
+            return self.tokenizer.apply_chat_template(
+                list(chat),
+                tokenize=False,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
             )
         except Exception as error:  # A template can raise whatever it likes.
             raise ValueError(f"the chat template refused {name}: {error}") from error
-        return list(ids)
 
-    def decoder_after(self, prompt: Sequence[int]) -> Callable[[list[int]], str]:
+    def detokenizer_after(self, prompt: Sequence[int]) -> Callable[[list[int]], str]:
         """Returns a function that gives the text of a reply to this prompt."""
         return functools.partial(self._decode, list(prompt[-_CONTEXT_TOKENS:]))
 
@@ -81,7 +104,8 @@ class Text:
         """The latest rules are kept, since making one reads the whole vocabulary."""
         if not (strings := check_stop_strings(stop_strings)):
             return None
-        rule = self._stop_rules.get(strings) or StopStrings(self.tokenizer, strings)
+        tokenizer = self._own_tokenizer()
+        rule = self._stop_rules.get(strings) or StopStrings(tokenizer, strings)
         self._stop_rules = dict([*self._stop_rules.items(), (strings, rule)][-_KEPT_STOP_RULES:])
         return rule
 

@@ -3,21 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf.folder import Folder
 
 _MARKERS = {"begin_thinking_phase_token": "<think>", "end_thinking_phase_token": "</think>"}
 _DEEPSEEK_VOCABULARY = 129280
 
 
 def with_think_ids(
-    config: SpeculativeConfig, vocabulary: int, open_folder: Callable[[], Folder | None]
+    config: SpeculativeConfig, vocabulary: int, find_tokenizer: Callable[[], Any]
 ) -> SpeculativeConfig:
     """The defaults are DeepSeek's ids, so an id left at its default comes from the tokenizer."""
     if not config.use_relaxed_acceptance_for_thinking:
         return config
-    token_ids, ids = functools.cache(lambda: _token_ids(open_folder())), {}
+    token_ids, ids = functools.cache(lambda: _token_ids(find_tokenizer())), {}
     for name, marker in _MARKERS.items():
         ids[name] = getattr(config, name)
         if ids[name] == getattr(SpeculativeConfig, name):
@@ -33,6 +33,5 @@ def with_think_ids(
     return dataclasses.replace(config, **ids)
 
 
-def _token_ids(folder: Folder | None) -> dict[str, int]:
-    tokenizer = None if folder is None else folder.tokenizer()
+def _token_ids(tokenizer: Any) -> dict[str, int]:
     return {} if tokenizer is None else tokenizer.get_vocab()

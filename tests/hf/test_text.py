@@ -1,5 +1,6 @@
 """Strings and chats in, text out, and stop strings on both routes."""
 
+import copy
 import functools
 import gc
 import pickle
@@ -51,6 +52,44 @@ def test_a_reply_keeps_its_first_space(tmp_path):
     assert result.texts == [" sea"]
 
 
+def test_a_character_may_lie_across_steps_or_begin_in_the_prompt(tmp_path):
+    decoder = decoder_with(tmp_path)
+    first, second = decoder.tokenizer.convert_tokens_to_ids(["Ã", "¨"])
+    result, texts = decoder.stream([[1, first]], 9).result, []
+    for token in (second, first, second):
+        result.tokens[0].append(token)
+        texts += result.texts
+    assert texts == ["è", "è", "èè"]
+
+
+def test_a_last_message_of_the_assistants_is_continued(tmp_path):
+    decoder = decoder_with(tmp_path)
+    ids = decoder.tokenizer("user the rain<s>assistant the sea").input_ids
+    result = decoder.generate([*CHAT, {"role": "assistant", "content": "the sea"}], 6)
+    assert (result.stats.prompt_tokens, result.tokens) == (len(ids), [plain(decoder.model, ids, 6)])
+
+
+def test_the_users_tokenizer_is_not_called_but_its_edits_count(tmp_path):
+    """A call sets its truncation, so another thread's call and ours would spoil each other."""
+    decoder = decoder_with(tmp_path)
+    whole = len(decoder.tokenizer(CORPUS[1]).input_ids)
+    decoder.tokenizer(CORPUS[1], truncation=True, max_length=3)
+    assert decoder.generate(CORPUS[1], 1, stop_strings="e").stats.prompt_tokens == whole > 3
+    assert decoder.tokenizer.backend_tokenizer.truncation["max_length"] == 3
+    decoder.tokenizer.add_tokens(["h"])
+    expected = len(decoder.tokenizer(CORPUS[1]).input_ids)
+    assert decoder.generate(CORPUS[1], 1).stats.prompt_tokens == expected != whole
+
+
+def test_the_tokenizer_is_found_from_another_directory(monkeypatch, tmp_path):
+    expected = decoder_with(tmp_path / "model").generate("the", 3).texts
+    monkeypatch.chdir(tmp_path)
+    loaded = load("model")
+    decoders = loaded, SpeculativeDecoder(loaded.model, compile=False)
+    monkeypatch.chdir(tmp_path / "model")
+    assert [each.generate("the", 3).texts for each in decoders] == [expected] * 2
+
+
 def test_finish_reasons():
     decoder = load(checkpoint("llama"))
     stop = plain(decoder.model, PROMPTS[0], 3)[-1]
@@ -62,6 +101,8 @@ def test_finish_reasons():
 def test_a_stream_can_stop_one_reply():
     stream = load(checkpoint("llama")).stream(PROMPTS[:2], COUNT)
     next(stream)
+    with pytest.raises(ValueError, match="index must be at most 1, got 2"):
+        stream.stop(2)
     stream.stop(1)
     result = stream.finish()
     assert result.finish_reasons == ["length", "stop"]
@@ -169,10 +210,11 @@ def test_a_result_holds_no_model_and_a_pickle_no_token(tmp_path):
     del decoder
     gc.collect()
     assert model() is None and len(result.texts) == 3
+    assert copy.copy(result).texts == copy.deepcopy(result).texts == result.texts
     stored = pickle.dumps(result)
     assert b"secret" not in stored
     assert pickle.loads(stored) == result
-    with pytest.raises(ValueError, match="pickled or copied"):
+    with pytest.raises(ValueError, match="pickled or rebuilt"):
         _ = pickle.loads(stored).texts
 
 

@@ -31,6 +31,10 @@ def test_the_tokenizer_gives_the_ids_that_are_not_set(tmp_path):
         90,
         91,
     )
+    given = SpeculativeDecoder.from_pretrained(
+        checkpoint("llama"), SpeculativeConfig(**RELAXED), tokenizer=decoder.tokenizer
+    )
+    assert ids_of(given.config) == (90, 91)
     assert ids_of(load(folder, begin_thinking_phase_token=5, **RELAXED).config) == (5, 91)
 
 
