@@ -77,12 +77,14 @@ def bytes_in_a_step(
     return read / SKIPPED_STEPS + cached + states
 
 
-def time_steps(decoder: SpeculativeDecoder, prompts: list[list[int]]) -> tuple[float, float]:
+def time_steps(
+    decoder: SpeculativeDecoder, prompts: list[list[int]], **settings: Any
+) -> tuple[float, float]:
     """Wall-clock microseconds of the prefill, and of a step on average, host included."""
     torch.cuda.synchronize()
     moments = [time.perf_counter()]
     width = decoder.config.max_draft_len + 1
-    steps = decoder.stream(prompts, (SKIPPED_STEPS + TIMED_STEPS + 2) * width)
+    steps = decoder.stream(prompts, (SKIPPED_STEPS + TIMED_STEPS + 2) * width, **settings)
     for _ in range(1 + SKIPPED_STEPS + TIMED_STEPS):
         next(steps)
         moments.append(time.perf_counter())

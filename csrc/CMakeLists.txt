@@ -51,6 +51,7 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   drafting/update_history.cu
   gemm/linear.cu
   gemm/lm_head_argmax.cu
+  gemm/noisy_head_argmax.cu
   gemm/rms_norm.cu
   gemm/weight_stream/tensor_map.cpp
   probe/probe.cu
@@ -60,7 +61,9 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   sampling/accept_drafts_relaxed.cu
   sampling/accept_drafts_sampled.cu
   sampling/accept_tokens.cu
+  sampling/add_gumbel_noise.cu
   sampling/argmax.cu
+  sampling/gumbel_sample.cu
   sampling/sample_targets.cu
   screening/cut.cu
   screening/estimate.cu

@@ -28,6 +28,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<Product>(module, "Product").def(py::init<DType, Matrix, Matrix, Address, bool>());
   py::class_<HeadOutputs>(module, "HeadOutputs")
       .def(py::init<Address, Address, Address, Address>());
+  py::class_<Noise>(module, "Noise").def(py::init<Address, Address, Address>());
+  py::class_<GumbelFilters>(module, "GumbelFilters").def(py::init<Address, float, float>());
   py::class_<Screen>(module, "Screen")
       .def(py::init<int, int, Matrix, Address, Address, Address, Address, Address, Address, Matrix,
                     Address, Address, Address, Address, Address>());
@@ -81,6 +83,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);
   module.def("lm_head_argmax", &lm_head_argmax);
+  module.def("noisy_head_argmax", &noisy_head_argmax);
   module.def("screened_argmax", &screened_argmax);
   module.def("row_hashes", &row_hashes);
   module.def("resident_clusters", &resident_clusters);
@@ -89,6 +92,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("accept_drafts_relaxed", &accept_drafts_relaxed);
   module.def("accept_drafts_sampled", &accept_drafts_sampled);
   module.def("accept_scratch_bytes", &accept_scratch_bytes);
+  module.def("add_gumbel_noise", &add_gumbel_noise);
+  module.def("gumbel_sample", &gumbel_sample);
   module.def("row_offsets", &row_offsets);
   module.def("update_history", &update_history);
   module.def("prepare_drafter_inputs", &prepare_drafter_inputs);

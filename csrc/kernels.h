@@ -90,12 +90,19 @@ struct HeadOutputs {
   Address scratch;  // uint64 [tokens + 1], cleared by rms_norm
 };
 
+// A logit's Gumbel noise follows from its row's counter plus its token's id.
+struct Noise {
+  Address counters;      // int64 [rows]; if absent, there is no noise
+  Address temperatures;  // fp32 [rows], which scale it
+  Address d2t;           // optional, int64 [columns]: column c stands for token c + d2t[c]
+};
+
 // Writes one or two normalised parts side by side into `output`, and clears `scratch_words`
 // uint64s.
 void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
               const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch);
 
-// These two must directly follow the rms_norm that wrote their activations: they read the weight
+// These three must directly follow the rms_norm that wrote their activations: they read the weight
 // before that launch has ended, which is safe only because it has waited for all earlier work.
 // Any other launch that is known to have done so, and does not write the weight, serves as well.
 // linear takes up to four products of the same activations, and adds `residual` to the first.
@@ -104,6 +111,8 @@ void linear(const CudaStream& stream, const std::vector<Product>& products, cons
             const std::vector<Address>& outputs, Address residual, bool raw_sums);
 void lm_head_argmax(const CudaStream& stream, const Product& product, const StreamPlan& plan,
                     const HeadOutputs& outputs);
+void noisy_head_argmax(const CudaStream& stream, const Product& product, const StreamPlan& plan,
+                       const Noise& noise, const HeadOutputs& outputs);
 
 // A head's low-bit copy, and the scratch of one call. docs/screening.md defines the terms.
 struct Screen {
@@ -125,9 +134,11 @@ struct Screen {
 };
 
 // Runs lm_head_argmax through a screen, with the same rule about rms_norm. `plan` is for the codes,
-// and with 4 bits at least `guesses` rows are rescored. There are no logits.
+// and with 4 bits at least `guesses` rows are rescored. There are no logits. Only the rescored
+// rows get the noise, so it needs 4 bits.
 void screened_argmax(const CudaStream& stream, const Product& product, const Screen& screen,
-                     const StreamPlan& plan, int guesses, const HeadOutputs& outputs);
+                     const StreamPlan& plan, int guesses, const Noise& noise,
+                     const HeadOutputs& outputs);
 
 // Fills uint32 [rows]. The weight's rows are contiguous, aligned multiples of 16 bytes.
 void row_hashes(const CudaStream& stream, const Matrix& weight, int element_bytes, Address hashes);
@@ -180,6 +191,22 @@ void accept_drafts_sampled(const CudaStream& stream, const Values& logits, const
                            const Sampling& sampling, Address scratch);
 // Both of those take this much scratch.
 int64_t accept_scratch_bytes(int64_t rows, int64_t columns);
+
+// Fills fp32 [rows, columns].
+void add_gumbel_noise(const CudaStream& stream, const Values& logits, const Noise& noise,
+                      Address scores);
+
+// These follow the filters in Sampling.
+struct GumbelFilters {
+  Address min_ps;  // fp32 [requests]
+  float alpha;     // of typical sampling, as is the threshold
+  float threshold;
+};
+
+// Each `request_rows` rows share their settings, which must be arrays. No uniforms are read.
+void gumbel_sample(const CudaStream& stream, const Values& logits, const Sampling& sampling,
+                   const GumbelFilters& filters, Address counters, int request_rows,
+                   Address tokens);
 
 // Fills int64 [requests + 1] with the sums of the earlier lengths. A negative length counts as
 // zero.

@@ -3,7 +3,7 @@
 The graph may hold row views anywhere, and a bias, vocabulary slices and widening casts after the
 matmul. Views move in front of the op and slices onto its weight, so that it computes only what is
 used. If the graph also reads the logits, the normed state or the winning value, the op is
-``mtp.lm_head_outputs``.
+``mtp.lm_head_outputs``. An ``mtp.add_gumbel_noise`` just before the argmax goes into the op too.
 """
 
 import operator
@@ -70,15 +70,28 @@ def apply(graph: Graph) -> None:
 def _try_rewrite(node: Node) -> None:
     if (argmax := match_argmax(node)) is None:
         return
+    argmax, noise = _without_noise(argmax)
     try:
         logits = _match_logits(argmax)
+        if noise and logits.shared:
+            raise Miss("it samples, and the logits have other users")
     except Miss as miss:
         source = path_to(argmax.logits)[0]
         if nearby(source, lambda other: _could_give(other, source)):
             findings.note_miss(NAME, node, str(miss))
         return
-    _rewrite(node, argmax, logits, _match_hidden(node, logits))
+    _rewrite(node, argmax, logits, _match_hidden(node, logits), noise)
     findings.note_fusion(NAME)
+
+
+def _without_noise(argmax: Argmax) -> tuple[Argmax, dict[str, Node]]:
+    """Returns the argmax of the plain logits, and the arguments of any noise that they get."""
+    noisy = argmax.logits
+    is_noise = is_call(noisy, torch.ops.mtp.add_gumbel_noise.default)
+    if not is_noise or is_shared(noisy) or argmax.value_nodes:
+        return argmax, {}
+    noise = compat.named_arguments(noisy)
+    return argmax._replace(logits=noise.pop("logits")), noise
 
 
 def _could_give(node: Node, logits: Node) -> bool:
@@ -155,7 +168,9 @@ def _match_hidden(anchor: Node, logits: _Logits) -> _Hidden:
         return _Hidden(output, views)
 
 
-def _rewrite(anchor: Node, argmax: Argmax, logits: _Logits, hidden: _Hidden) -> None:
+def _rewrite(
+    anchor: Node, argmax: Argmax, logits: _Logits, hidden: _Hidden, noise: dict[str, Node]
+) -> None:
     builder = Builder(anchor)
     weight, bias = logits.linear.weight(builder), logits.linear.bias
     for node in logits.vocabulary_slices:
@@ -168,7 +183,13 @@ def _rewrite(anchor: Node, argmax: Argmax, logits: _Logits, hidden: _Hidden) -> 
     early_views, result_views = ([], views) if hidden.shared else (views, [])
     rows = row_views.replay(builder, early_views, hidden.source)
     norm = hidden.norm
-    arguments = (rows, weight, norm.weight if norm else None, bias)
+    arguments: tuple[Any, ...] = (rows, weight, norm.weight if norm else None, bias)
+    if noise:
+        by_row = [noise["counters"], noise["temperatures"]]
+        if not compat.known_equal(value(by_row[0]).shape, value(rows).shape[:-1]):
+            shape = builder.sizes(rows)[:-1]
+            by_row = [builder.call(aten.reshape.default, each, shape) for each in by_row]
+        arguments += (*by_row, noise.get("d2t"))
     settings: dict[str, Any] = {"round_before_bias": logits.round_before_bias}
     if norm:
         settings |= {"eps": norm.eps, "norm_style": norm.style}

@@ -20,6 +20,7 @@ NAME = "screen"
 _PLAIN = torch.ops.mtp.lm_head_argmax.default
 _WITH_OUTPUTS = torch.ops.mtp.lm_head_outputs.default
 _SCREENED = torch.ops.mtp.screened_argmax.default
+_TENSORS = ("hidden", "weight", "norm_weight", "bias", "counters", "temperatures", "d2t")
 # This maps lm_head_outputs' tokens, values and normed state to the screened op's.
 _RESULT_INDICES = {0: 0, 1: 1, 3: 2}
 
@@ -79,6 +80,8 @@ def _check(head: Node, screen: str) -> None:
         head.target is _WITH_OUTPUTS and not _RESULT_INDICES.keys() >= {*results}
     ):
         raise Miss("its logits are needed")
+    if arguments.get("counters") is not None and BITS[screen] != 4:
+        raise Miss(f"it samples, and the bound of {screen} does not cover the noise")
     if reason := planning.why_not_screened(weight):
         raise Miss(reason)
     if _input_index(head) is None:
@@ -101,7 +104,7 @@ def _check(head: Node, screen: str) -> None:
 
 def _rewrite(head: Node, bits: int) -> None:
     builder, settings = Builder(head), compat.named_arguments(head)
-    tensors = [settings.pop(name, None) for name in ("hidden", "weight", "norm_weight", "bias")]
+    tensors = [settings.pop(name, None) for name in _TENSORS]
     settings.pop("logits", None)
     op = builder.call(_SCREENED, *tensors, bits=bits, **settings)
     indices: dict[Node, Any] = (

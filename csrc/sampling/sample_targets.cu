@@ -1,8 +1,6 @@
 // Draws a token from each row of logits. Every filter is a cut: a logit below which none is drawn.
-#include <cub/block/block_reduce.cuh>
-
 #include "sampling/draw.cuh"
-#include "sampling/sampling.cuh"
+#include "sampling/typical.cuh"
 #include "tree/tree.h"
 
 namespace mtp {
@@ -19,35 +17,6 @@ struct TargetParams : ScannedRows {
     return {sampling, row / request_rows, kColdest};
   }
 };
-
-// A block calls this, and thread 0 gets the result. It raises the softmax's cut until what is left
-// has a probability of at least min(threshold, alpha / e^entropy), but not past the top.
-__device__ float typical_cut(const CutSearch& search, const Softmax& softmax, float alpha,
-                             float threshold) {
-  using Reduce = cub::BlockReduce<float, CutSearch::kThreads>;
-  __shared__ Reduce::TempStorage storage[3];
-  __shared__ float top;
-  float own_top = -INFINITY;
-  search.for_each_span([&](const Span& span) { own_top = fmaxf(own_top, span.lane_top()); });
-  own_top = Reduce(storage[0]).Reduce(own_top, [](float a, float b) { return fmaxf(a, b); });
-  if (threadIdx.x == 0) top = own_top;
-  __syncthreads();
-
-  // In bits, the entropy is log2(mass) less the mean exponent.
-  float mass = 0.0f, exponents = 0.0f;
-  search.for_each_span([&](const Span& span) {
-#pragma unroll
-    for (float logit : span.value) {
-      const float weight = softmax.weight(logit, top);
-      mass += weight;
-      if (weight > 0.0f) exponents += weight * ((logit - top) * softmax.scale);
-    }
-  });
-  mass = Reduce(storage[1]).Sum(mass);
-  exponents = Reduce(storage[2]).Sum(exponents);
-  const float least = fminf(log2f(threshold * mass), log2f(alpha) + exponents / mass);
-  return fmaxf(softmax.cut, fminf(top + least / softmax.scale, top));
-}
 
 // There is a block for each row.
 __global__ void __launch_bounds__(CutSearch::kThreads)

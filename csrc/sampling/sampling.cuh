@@ -1,5 +1,5 @@
 // What the samplers share: a request's settings, the scan that sums each row's weights, and the
-// search for the logit at which top-k and top-p cut a row.
+// search for the logit at which top-k, top-p and min-p cut a row.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -18,6 +18,7 @@ struct Settings {
   float scale;
   int64_t top_k;
   float top_p;
+  float min_p = 0.0f;
 
   // A temperature below `coldest` is greedy too.
   __device__ Settings(const Sampling& sampling, int64_t request, float coldest = 0.0f) {
@@ -64,6 +65,7 @@ class CutSearch {
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;
   static constexpr int kThreadBins = kBins / kThreads;
+  static constexpr int kKnownSpans = 512;  // Their tops are kept, so that passes can skip them.
   using Total = unsigned long long;
   using Scan = cub::BlockScan<Total, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
@@ -76,6 +78,8 @@ class CutSearch {
     uint32_t prefix;
     uint32_t highest_top;
     uint32_t lowest_top;
+    uint32_t kth_span_top;
+    uint32_t span_tops[kKnownSpans];
   };
 
   __device__ CutSearch(const Values& logits, int64_t row, Shared& shared)
@@ -86,7 +90,7 @@ class CutSearch {
     const bool has_top_k = settings.top_k > 0 && settings.top_k < logits_.matrix.columns;
     const bool has_top_p = settings.top_p < 1.0f;
     float cut = -FLT_MAX;
-    if (settings.greedy || !(has_top_k || has_top_p)) return cut;
+    if (settings.greedy || !(has_top_k || has_top_p || settings.min_p > 0.0f)) return cut;
     find_tops();
     const float top = float_of_rank(shared_.highest_top);
     if (!isfinite(top)) return cut;
@@ -94,6 +98,7 @@ class CutSearch {
     if (has_top_k) {
       // Every thread has a logit at least this large, so smaller ones need not be counted.
       if (settings.top_k <= kThreads) cut = fmaxf(cut, float_of_rank(shared_.lowest_top));
+      cut = fmaxf(cut, kth_span_top(settings.top_k));
       cut = select(cut, [](float) { return 1u; }, [&](Total) { return settings.top_k; });
     }
     if (has_top_p) {
@@ -106,13 +111,18 @@ class CutSearch {
           },
           [&](Total total) { return ceil(share * total); });
     }
+    if (settings.min_p > 0.0f) {
+      cut = fmaxf(cut, top + log2f(fminf(settings.min_p, 1.0f)) / settings.scale);
+    }
     return cut;
   }
 
+  // This may leave out spans that have no logit from `floor` upwards.
   template <typename Visit>
-  __device__ void for_each_span(Visit visit) const {
+  __device__ void for_each_span(float floor, Visit visit) const {
     for (int span = threadIdx.x / kWarpSize; span < spans_in(logits_);
          span += kThreads / kWarpSize) {
+      if (span < known_spans_ && shared_.span_tops[span] < rank_of(floor)) continue;
       visit(Span(logits_, row_, span));
     }
   }
@@ -122,12 +132,32 @@ class CutSearch {
     if (threadIdx.x == 0) shared_.highest_top = 0, shared_.lowest_top = ~0u;
     __syncthreads();
     uint32_t top = rank_of(-INFINITY);
-    for_each_span([&](const Span& span) { top = max(top, rank_of(span.lane_top())); });
+    for_each_span(-INFINITY, [&](const Span& span) {
+      const uint32_t own = rank_of(span.lane_top()), index = span.lane_start / kSpanColumns;
+      const uint32_t span_top = __reduce_max_sync(kFullWarp, own);
+      if (lane() == 0 && index < kKnownSpans) shared_.span_tops[index] = span_top;
+      top = max(top, own);
+    });
     const uint32_t highest = __reduce_max_sync(kFullWarp, top);
     const uint32_t lowest = __reduce_min_sync(kFullWarp, top);
     if (lane() == 0)
       atomicMax(&shared_.highest_top, highest), atomicMin(&shared_.lowest_top, lowest);
+    known_spans_ = min(spans_in(logits_), kKnownSpans);
     __syncthreads();
+  }
+
+  // At least k logits reach the result.
+  __device__ float kth_span_top(int64_t k) {
+    if (k > known_spans_) return -FLT_MAX;
+    if (threadIdx.x < known_spans_) {
+      const ArgmaxKey own = make_key(shared_.span_tops[threadIdx.x], threadIdx.x);
+      int better = 0;
+      for (int span = 0; span < known_spans_; ++span)
+        better += make_key(shared_.span_tops[span], span) > own;
+      if (better == k - 1) shared_.kth_span_top = own >> 32;
+    }
+    __syncthreads();
+    return float_of_rank(shared_.kth_span_top);
   }
 
   // Returns the largest logit such that those from it upwards weigh wanted_of(total). Logits below
@@ -146,7 +176,7 @@ class CutSearch {
       for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
         shared_.low[bin] = shared_.carries[bin] = 0;
       __syncthreads();
-      for_each_span([&](const Span& span) {
+      for_each_span(floor, [&](const Span& span) {
 #pragma unroll
         for (float logit : span.value) {
           if (logit < floor) continue;
@@ -188,6 +218,7 @@ class CutSearch {
   const Values& logits_;
   int64_t row_;
   Shared& shared_;
+  int known_spans_ = 0;
 };
 
 }  // namespace mtp

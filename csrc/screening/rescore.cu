@@ -4,6 +4,7 @@
 
 #include "gemm/leaders.cuh"
 #include "gemm/weight_stream/hopper_loop.cuh"
+#include "sampling/gumbel.cuh"
 #include "screening/gather.cuh"
 
 namespace mtp::screen {
@@ -21,6 +22,7 @@ struct RescoreParams {
   Product product;
   Bias<T> bias;
   Screen screen;
+  Noise noise;
   HeadOutputs outputs;
   int stage_bytes;
 };
@@ -55,23 +57,31 @@ __device__ void multiply_stage(TileSums<kTokens>& sums, const uint8_t* stage,
 #endif
 }
 
+// Few logits come here, so one copy of the code serves all of a tile's.
+__device__ __noinline__ uint32_t noisy_rank(const Noise& noise, int token, int row, float logit) {
+  return rank_of(RowNoise(noise, token).score(logit, token_of(noise, row)));
+}
+
 // Raises `winners`, a key for each of this thread's slots, with a tile's logits. A row counts
 // only for the tokens that it survived for, so a guess does not depend on the rest of the batch.
 template <typename T, int kTokens>
-__device__ void offer_tile(TileSums<kTokens>& sums, const Bias<T>& bias, const Survivors& survivors,
-                           int first, int end, int tokens, ArgmaxKey* winners) {
+__device__ void offer_tile(TileSums<kTokens>& sums, const RescoreParams<T>& p,
+                           const Survivors& survivors, int first, int end, ArgmaxKey* winners) {
   using Sums = TileSums<kTokens>;
 #pragma unroll
   for (int half = 0; half < Sums::kHalves; ++half) {
     const int index = first + Sums::row(half);
     if (index >= end) continue;
     const int row = survivors.row(index);
-    const float row_bias = bias.of_row(row);
+    const float row_bias = p.bias.of_row(row);
 #pragma unroll
     for (int slot = 0; slot < Sums::kSlots; ++slot) {
-      if (Sums::token(slot) >= tokens || !survivors.is_for(index, Sums::token(slot))) continue;
-      const T logit = bias.add(sums.at(half, slot), row_bias);
-      winners[slot] = max(winners[slot], make_key(rank_of(logit), row));
+      const int token = Sums::token(slot);
+      if (token >= p.screen.tokens || !survivors.is_for(index, token)) continue;
+      const T logit = p.bias.add(sums.at(half, slot), row_bias);
+      const uint32_t rank =
+          p.noise.counters ? noisy_rank(p.noise, token, row, logit) : rank_of(logit);
+      winners[slot] = max(winners[slot], make_key(rank, row));
     }
   }
 }
@@ -107,8 +117,7 @@ __device__ void rescore_list(const RescoreParams<T>& p, uint8_t* pipeline,
       multiply_stage<T, kTokens>(sums, pipeline + stage % kGatherStages * p.stage_bytes, plan, warp,
                                  min(plan.k_tiles_per_stage, plan.k_tiles - k_tile));
     }
-    offer_tile(sums, p.bias, survivors, first, min(first + plan.tile_rows, count), p.screen.tokens,
-               winners);
+    offer_tile(sums, p, survivors, first, min(first + plan.tile_rows, count), winners);
   }
 }
 
@@ -143,7 +152,7 @@ auto choose_kernel(int tokens) {
 }  // namespace
 
 void rescore(const CudaStream& stream, const Product& product, const Screen& screen,
-             const HeadOutputs& outputs) {
+             const Noise& noise, const HeadOutputs& outputs) {
   constexpr int kFixedBytes = hopper::kSwizzleAlignment + sizeof(Survivors);
   const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device) -
                    kFixedBytes - kSpareSharedBytes;
@@ -156,7 +165,7 @@ void rescore(const CudaStream& stream, const Product& product, const Screen& scr
     using T = decltype(element);
     launch(stream, {dim3(blocks), kThreads, kFixedBytes + kGatherStages * stage_bytes},
            choose_kernel<T>(product.activations.rows),
-           RescoreParams<T>{product, Bias<T>(product), screen, outputs, stage_bytes});
+           RescoreParams<T>{product, Bias<T>(product), screen, noise, outputs, stage_bytes});
   });
 }
 

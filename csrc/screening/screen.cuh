@@ -36,6 +36,6 @@ void estimate(const CudaStream& stream, const Product& product, const Screen& sc
 void cut(const CudaStream& stream, const Product& product, const Screen& screen, int blocks,
          int guesses);
 void rescore(const CudaStream& stream, const Product& product, const Screen& screen,
-             const HeadOutputs& outputs);
+             const Noise& noise, const HeadOutputs& outputs);
 
 }  // namespace mtp::screen

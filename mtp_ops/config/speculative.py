@@ -12,8 +12,8 @@ from mtp_ops.ops.screening.screened_argmax import BITS
 from mtp_ops.ops.tree.tree_arguments import MAX_BRANCHING, MAX_NODES, MAX_POOL
 from mtp_ops.ops.tree.tree_grow import pool_size
 from mtp_ops.runtime import caller, checks
-from mtp_ops.runtime.compiling import AUTO_SCREEN
 
+AUTO_SCREEN = "auto"  # The decoder turns this draft screen into int4 or none.
 MAX_DRAFT_LEN = 64
 DEFAULT_BRANCHING = 8
 _NOT_WITH_TREES = ("use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen")

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from mtp_ops.engine.outputs import StepTree
+from mtp_ops.engine.outputs import StepTree, TokenLogprobs
 from mtp_ops.engine.request import Request
 
 
@@ -16,6 +16,7 @@ class Update(NamedTuple):
     accepted_drafts: int | None  # None for the first token, which comes from the prompt.
     finish_reason: str | None
     tree: StepTree | None
+    logprobs: list[TokenLogprobs]
 
 
 @dataclasses.dataclass(eq=False)

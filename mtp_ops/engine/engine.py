@@ -6,7 +6,7 @@ It has no thread of its own. Whichever caller needs tokens runs the next iterati
 import collections
 import itertools
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from mtp_ops.engine.call import Call, Update
 from mtp_ops.engine.capacity import Capacity
 from mtp_ops.engine.model_runner import ModelRunner
 from mtp_ops.engine.plan import SchedulerConfig
+from mtp_ops.engine.plan import Sequence as Scheduled
 from mtp_ops.engine.plan_output import PlanOutput
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.scheduler import Scheduler
@@ -82,7 +83,8 @@ class Engine:
         self._calls: dict[int, Call] = {}
         self._in_flight: collections.deque[PlanOutput] = collections.deque()
         self._suspects: set[int] = set()  # These calls have a part in the work in hand.
-        self._has_ended_calls = self._interrupted = self.closed = False
+        self._faults: list[_Fault] = []
+        self._has_read = self._has_ended_calls = self._interrupted = self.closed = False
 
     def check_fits(self, requests: Iterable[Request]) -> None:
         """Raises ValueError for a request that even the whole cache could not hold."""
@@ -160,12 +162,13 @@ class Engine:
             self._cancel_dropped_calls()
         if self._arrivals:
             self._admit_arrivals()
-        faults: list[_Fault] = []
+        self._faults, self._has_read = [], False
         while len(self._in_flight) < (2 if self.runner.captures else 1):
-            if not self._queue_plan(faults):
+            if not self._queue_plan() or self._has_read:
                 break
         self._suspects = set()
-        self._read_output(faults)
+        if not self._has_read:
+            self._read_output()
 
     def _cancel_dropped_calls(self) -> None:
         self._has_ended_calls = False
@@ -199,7 +202,7 @@ class Engine:
                 self.scheduler.forget_prefixes()
             self._checksum = digest
 
-    def _queue_plan(self, faults: list[_Fault]) -> bool:
+    def _queue_plan(self) -> bool:
         """Returns whether any rank had work."""
         # A checksum costs as much as a step, so a stream takes one only before a prefill.
         if not self._weights_checked and any(
@@ -208,30 +211,45 @@ class Engine:
             self._check_weights()
         plan = self.scheduler.plan(self._weights_checked)
         limit = self.scheduler.pool.limit
-        faults += [(r.call_id, self._capacity.outgrown(r, limit)) for r in plan.too_long]
+        self._faults += [(r.call_id, self._capacity.outgrown(r, limit)) for r in plan.too_long]
         sequences = [chunk.sequence for chunk in plan.chunks] or plan.decodes
         self._suspects = {sequence.request.call_id for sequence in sequences}
         record_trees = any(call.record_trees for call in self._calls.values())
-        output = self.runner.execute(plan, self.scheduler.pool.size, record_trees)
+        output = self.runner.execute(plan, self.scheduler.pool.size, record_trees, self._catch_up)
         if output is not None:
             self._in_flight.append(output)
         return output is not None
 
-    def _read_output(self, faults: list[_Fault]) -> None:
+    def _catch_up(self) -> Collection[Scheduled]:
+        """The host's part in a step needs the whole text before it."""
+        while self._in_flight:
+            self._read_output()
+        return self.scheduler.running.values()
+
+    def _read_output(self) -> None:
         output, results = self._in_flight.popleft() if self._in_flight else None, []
+        faults, self._faults, self._has_read = self._faults, [], True
+        errors = {} if output is None else output.errors
         if output is not None:
             output.wait(self.cpu_group)
-            results = [
-                (r, r.sequence.request.wanted_of(r.tokens)) for r in output.sequence_outputs()
-            ]
+            running = (
+                r for r in output.sequence_outputs() if self.scheduler.is_running(r.sequence)
+            )
+            results = [(r, r.sequence.request.wanted_of(r.tokens)) for r in running]
             overflowed = [chunk.sequence for chunk in output.overflowed_chunks()]
             overflowed += [r.sequence for r, wanted in results if r.finite_tokens < len(wanted)]
-            running = filter(self.scheduler.is_running, overflowed)
-            faults += [_overflow(sequence.request) for sequence in running]
+            faults += [_overflow(s.request) for s in filter(self.scheduler.is_running, overflowed)]
+            for result, wanted in results:
+                if (request := result.sequence.request).grammar is not None:
+                    with output.noting_errors(request):
+                        request.check_grammar(wanted)
+        own = {key: error for key, error in errors.items() if key not in dict(faults)}
+        faults += [(key, f"a request{{where}} failed with {error!r}") for key, error in own.items()]
         for rank, theirs in enumerate(self.cpu_group.exchange("reading a step", faults)):
             where = f" on rank {rank}" if self.cpu_group.size > 1 else ""
             for call_id, message in theirs:
-                self._fail(call_id, RuntimeError(message.format(where=where)))
+                error = own.get(call_id) or RuntimeError(message.replace("{where}", where))
+                self._fail(call_id, error)
         if output is None:
             return
 
@@ -244,7 +262,8 @@ class Engine:
                 call = self._calls[request.call_id]
                 drafts = len(result.tokens) - 1 if request.has_stepped else None
                 tree = result.tree if call.record_trees else None
-                call.updates.append(Update(request, wanted, drafts, request.finish_reason, tree))
+                reason, logprobs = request.finish_reason, result.logprobs[: len(wanted)]
+                call.updates.append(Update(request, wanted, drafts, reason, tree, logprobs))
 
     def _fail(self, call_id: int, error: Exception) -> None:
         if call := self._calls.pop(call_id, None):

@@ -39,11 +39,14 @@ class Generation:
         self._on_finished: Callable[[], object] | None = None
         stats = Statistics([0] * engine.config.max_draft_len)
         stats.prompt_tokens = sum(request.prompt_length for request in requests)
+        has_logprobs = any(request.logprobs is not None for request in requests)
         self.result = GenerationResult(
             [[] for _ in requests],
             stats,
             [[] for _ in requests],
             [request.finish_reason for request in requests],
+            [[] for _ in requests] if has_logprobs else None,
+            [[] for _ in requests] if has_logprobs else None,
         )
         outputs.give_texts(self.result, detokenizers)
 
@@ -133,6 +136,9 @@ class Generation:
         request, result = update.request, self.result
         news.setdefault(request.index, []).extend(update.tokens)
         result.tokens[request.index] += update.tokens
+        if result.logprobs is not None and result.top_logprobs is not None:
+            result.logprobs[request.index] += [each.chosen for each in update.logprobs]
+            result.top_logprobs[request.index] += [each.best for each in update.logprobs]
         if update.tree is not None:
             result.trees[request.index].append(update.tree)
         if update.accepted_drafts is None:

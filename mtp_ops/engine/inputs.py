@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtp_ops.engine.penalty_tables import PenaltyTables
 from mtp_ops.engine.plan import Chunk, Sequence
-from mtp_ops.engine.request import GREEDY
+from mtp_ops.engine.request import GREEDY, Penalties
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, NULL_BLOCK
 from mtp_ops.layers.packed_prompts import PackedPrompts
 from mtp_ops.ops.recurrent.gated_delta_prefill import PromptTables
+from mtp_ops.ops.sampling.add_gumbel_noise import first_counter
+from mtp_ops.ops.tree.tree_arguments import mask_words
 from mtp_ops.runtime import torch_compat
-from mtp_ops.spec_decode.samplers import Relaxed, Sampler, SamplingTensors
-
-_STEPS_PER_DRAW = 64
+from mtp_ops.runtime.memory import pinned
+from mtp_ops.spec_decode.penalties import PenaltyTensors
+from mtp_ops.spec_decode.samplers import Logprobs, Needs, Sampler, SamplingTensors, Settings
 
 
 class BatchInputs(NamedTuple):
@@ -24,10 +27,11 @@ class BatchInputs(NamedTuple):
 
     slots: Tensor  # [B]; -1 pads.
     block_table: Tensor  # [B, W]
-    sampling: SamplingTensors | None
+    settings: Settings
     # The step writes [B, K + 3]: how many tokens were accepted, how many of those came from finite
     # keys and values, and the tokens.
     report: Tensor
+    logprobs: Logprobs | None  # The step writes these too.
 
 
 class StartInputs(NamedTuple):
@@ -60,31 +64,38 @@ class PrefillInputs(NamedTuple):
 class InputBuilder:
     """With ``persistent``, each shape has its own tensors for good, which graphs can then read."""
 
-    def __init__(self, device: torch.device, depth: int, nodes: int, *, persistent: bool) -> None:
-        self._device, self._persistent, self._depth, self._nodes = device, persistent, depth, nodes
+    def __init__(self, tables: PenaltyTables, depth: int, *, persistent: bool) -> None:
+        self._tables, self._depth, self._persistent = tables, depth, persistent
+        self._device = tables.marks.device
         self._buffers: dict[tuple[object, ...], Tensor] = {}
         self._contents: dict[tuple[object, ...], np.ndarray] = {}
-        self._draws: dict[int, tuple[object, np.ndarray]] = {}  # by slot
 
-    def batch(self, sequences: list[Sequence], rows: int, width: int, samples: bool) -> BatchInputs:
+    def batch(
+        self, sequences: list[Sequence], rows: int, width: int, nodes: int, needs: Needs
+    ) -> BatchInputs:
         table = np.full((rows, width), NULL_BLOCK, np.int32)
         for row, sequence in zip(table, sequences, strict=False):
             row[: len(sequence.blocks)] = sequence.blocks
         block_table = self._upload("block_table", table)
         torch_compat.mark_dynamic(block_table, 1)
+        masks_shape = rows, nodes, mask_words(self._tables.marks.shape[1])
+        settings = Settings(
+            self._sampling(sequences, rows) if needs.samples else None,
+            self._penalties(sequences, rows) if needs.penalties else None,
+            self._buffer("masks", masks_shape, torch.int32) if needs.masks else None,
+        )
         return BatchInputs(
             self._upload("slots", _padded([s.slot for s in sequences], rows, -1, np.int64)),
             block_table,
-            self._sampling(sequences, rows) if samples else None,
+            settings,
             self._buffer("report", (rows, self._depth + 3), torch.int64),
+            self._logprobs(rows, needs.top_logprobs) if needs.top_logprobs else None,
         )
 
     def start(self, sequences: list[Sequence], rows: int, sampler: Sampler) -> StartInputs:
         positions = [s.prefill_length - 1 for s in sequences]
         known = [s.request.tokens[-1] if s.resumes else -1 for s in sequences]
-        deltas = []
-        if isinstance(sampler, Relaxed):
-            deltas = [sampler.delta_after(s.request.tokens) for s in sequences]
+        deltas = [sampler.delta_after(s.request.tokens) for s in sequences]
         offsets = [s.request.images.offset if s.request.images else 0 for s in sequences]
         return StartInputs(
             self._upload("last_positions", _padded(positions, rows, -1, np.int64)[:, None]),
@@ -126,7 +137,7 @@ class InputBuilder:
             self._images(chunks, query_bounds, columns[2]),
         )
         bounds, seen = (
-            self._pinned(each).to(self._device, non_blocking=True)
+            pinned(each, self._device).to(self._device, non_blocking=True)
             for each in (
                 np.array([query_bounds, key_bounds], np.int32),
                 np.concatenate(key_entries),
@@ -166,27 +177,39 @@ class InputBuilder:
     def _sampling(self, sequences: list[Sequence], rows: int) -> SamplingTensors:
         params = [s.request.sampling or GREEDY for s in sequences]
         params += [GREEDY] * (rows - len(sequences))
-        uniforms = np.zeros((rows, self._nodes), np.float32)
-        for row, sequence in zip(uniforms, sequences, strict=False):
-            if sequence.request.sampling:
-                row[:] = self._uniforms(sequence, sequence.request.sampling.seed)
+        seeds, temperatures, top_ks, top_ps, min_ps = zip(
+            *((first_counter(*p.seed), p.temperature, p.top_k, p.top_p, p.min_p) for p in params),
+            strict=True,
+        )
         return SamplingTensors(
-            self._upload("temperatures", np.array([p.temperature for p in params], np.float32)),
-            self._upload("top_ks", np.array([p.top_k for p in params], np.int64)),
-            self._upload("top_ps", np.array([p.top_p for p in params], np.float32)),
-            self._upload("uniforms", uniforms),
+            self._upload("seeds", np.array(seeds, np.int64)),
+            self._upload("temperatures", np.array(temperatures, np.float32)),
+            self._upload("top_ks", np.array(top_ks, np.int64)),
+            self._upload("top_ps", np.array(top_ps, np.float32)),
+            self._upload("min_ps", np.array(min_ps, np.float32)),
         )
 
-    def _uniforms(self, sequence: Sequence, seed: tuple[int, int]) -> np.ndarray:
-        """They follow from the seed and the step alone, so no batch or preemption changes them."""
-        draw, step = divmod(sequence.planned_steps - 1, _STEPS_PER_DRAW)
-        key, numbers = self._draws.get(sequence.slot, (None, None))
-        if numbers is None or key != (seed, draw):
-            bits = np.random.PCG64(np.random.SeedSequence(seed[0], spawn_key=(seed[1],)))
-            bits.advance(draw * _STEPS_PER_DRAW * self._nodes // 2)  # A float takes half a word.
-            numbers = np.random.Generator(bits).random((_STEPS_PER_DRAW, self._nodes), np.float32)
-            self._draws[sequence.slot] = (seed, draw), numbers
-        return numbers[-1 - step]
+    def _penalties(self, sequences: list[Sequence], rows: int) -> PenaltyTensors:
+        slots, lengths = np.full(rows, -1, np.int64), np.zeros((rows, 2), np.int64)
+        factors = np.tile(np.array(_factors(Penalties()), np.float32), (rows, 1))
+        for row, sequence in enumerate(sequences):
+            if (penalties := sequence.request.penalties) is not None:
+                length = sequence.request.prompt_length
+                slots[row], factors[row] = sequence.slot, _factors(penalties)
+                lengths[row] = length, length + penalties.min_new_tokens
+        return PenaltyTensors(
+            self._tables.marks,
+            self._tables.biases,
+            self._upload("penalty_rows", slots),
+            self._upload("penalty_factors", factors),
+            self._upload("penalty_lengths", lengths),
+        )
+
+    def _logprobs(self, rows: int, k: int) -> Logprobs:
+        return Logprobs(
+            self._buffer("logprobs", (rows, self._depth + 1, 1 + k), torch.float32),
+            self._buffer("top_ids", (rows, self._depth + 1, k), torch.int64),
+        )
 
     def _buffer(self, name: object, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         buffer = self._buffers.get((name, shape))
@@ -202,16 +225,15 @@ class InputBuilder:
         if key in self._contents and np.array_equal(self._contents[key], values):
             return self._buffers[key]
         self._contents.pop(key, None)
-        source = self._pinned(values)
+        source = pinned(values, self._device)
         buffer = self._buffer(*key, source.dtype).copy_(source, non_blocking=True)
         if self._persistent:
             self._contents[key] = values
         return buffer
 
-    def _pinned(self, values: np.ndarray) -> Tensor:
-        """A copy from memory that is not pinned would wait for the steps before it."""
-        tensor = torch.from_numpy(values)
-        return tensor.pin_memory() if self._device.type == "cuda" else tensor
+
+def _factors(penalties: Penalties) -> tuple[float, float, float]:
+    return penalties.repetition, penalties.frequency, penalties.presence
 
 
 def _padded(values: list[Any], size: int, filler: int, dtype: type) -> np.ndarray:

@@ -10,9 +10,12 @@ import torch
 from mtp_ops.cache.state_cache import CacheSize, ModelCache
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.graph_cache import GraphCache
+from mtp_ops.engine.host_work import CatchUp, HostBatch
 from mtp_ops.engine.inputs import BatchInputs, InputBuilder
+from mtp_ops.engine.penalty_tables import PenaltyTables
 from mtp_ops.engine.plan import Chunk, Plan, Sequence
-from mtp_ops.engine.plan_output import PlanOutput
+from mtp_ops.engine.plan_output import PlanOutput, Trees
+from mtp_ops.engine.request import MAX_LOGPROBS
 from mtp_ops.engine.step import SpeculativeModel
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.ops.screening import screen_store
@@ -21,20 +24,21 @@ from mtp_ops.runtime.compiling import EAGER, PrefillCompiler, StepCompiler
 from mtp_ops.runtime.sizes import bucket, ceil_div, clamp, next_power_of_two, round_up
 from mtp_ops.spec_decode.models import Target
 from mtp_ops.spec_decode.proposers.base import Proposer
-from mtp_ops.spec_decode.samplers import Sampler, choose_sampler
+from mtp_ops.spec_decode.samplers import Needs, Sampler
 
 MIN_TABLE_WIDTH = 16
 # A prefill is captured until its matmuls hide the launches. That takes the first of these many
 # tokens in a model of this width or more, and up to the second in a narrower one.
 _CAPTURED_TOKENS, _WIDE_MODEL = (2048, 8192), 4096
 _TOKEN_GRANULES = 64, 512
+# Each size is compiled apart.
+_TOP_LOGPROBS_SIZES = 1, 20, MAX_LOGPROBS
 
 
 class _BatchShape(NamedTuple):
     rows: int
     table_width: int
-    samples: bool
-    filters: bool
+    needs: Needs
 
 
 class ModelRunner:
@@ -64,9 +68,9 @@ class ModelRunner:
         self.captures = _captures(target, compile_options)
         self._max_captured_tokens = _max_captured_tokens(target.hidden_size)
         self.graph_cache = GraphCache(self._device, self._cpu_group.size == 1)
-        sizes = config.max_draft_len, config.num_nodes
-        self._graph_inputs = InputBuilder(self._device, *sizes, persistent=True)
-        self._plain_inputs = InputBuilder(self._device, *sizes, persistent=False)
+        self._tables = PenaltyTables(target.vocabulary, self._device)
+        self._graph_inputs = InputBuilder(self._tables, config.max_draft_len, persistent=True)
+        self._plain_inputs = InputBuilder(self._tables, config.max_draft_len, persistent=False)
         self._stream = torch.cuda.current_stream(self._device) if on_gpu else None
 
         heads = [target.head_weights, *(module.head_weights for module in proposer.modules)]
@@ -118,28 +122,39 @@ class ModelRunner:
         if self._device.type == "cuda":
             cuda_graphs.release_memory(self._device.index)
 
-    def execute(self, plan: Plan, blocks: int, record_trees: bool) -> PlanOutput | None:
-        """Queues the plan's work on caches of ``blocks``. Returns None if no rank has any."""
+    def execute(
+        self, plan: Plan, blocks: int, record_trees: bool, catch_up: CatchUp
+    ) -> PlanOutput | None:
+        """Queues the plan's work on caches of ``blocks``. Returns None if no rank has any.
+
+        If the host has a part in the step, it calls ``catch_up`` once the layers are queued.
+        """
         # Attention gives the longest chunks a kernel of their own.
         chunks = sorted(plan.chunks, key=lambda chunk: chunk.start - chunk.end)
         starts = [chunk.sequence for chunk in chunks if chunk.is_last]
         size = CacheSize(blocks, self._slots_for(chunks))
-        (has_work, resizes), start_shape, step_shape = self._agree(
-            (plan.has_work, size != self._size), self._shape(starts), self._shape(plan.decodes)
+        penalised = max((s.slot + 1 for s in starts if s.request.penalties), default=0)
+        (has_work, resizes, penalised), start_shape, step_shape = self._agree(
+            (plan.has_work, size != self._size, penalised),
+            self._shape(starts),
+            self._shape(plan.decodes),
         )
         if not has_work:
             return None
         if resizes:
             self.resize(size)
+        if penalised > self._tables.slots:
+            self.graph_cache.clear()
+            self._tables.grow(bucket(penalised))
         output = PlanOutput(plan)
         if chunks:
             self._prefill(chunks, output)
         if start_shape.rows:
-            self._start(starts, start_shape, output)
+            self._start(starts, start_shape, catch_up, output)
         if step_shape.rows:
             # Attention starts its rows in order, so the longest should not come last.
             decodes = sorted(plan.decodes, key=lambda sequence: -len(sequence.blocks))
-            self._step(decodes, step_shape, record_trees, output)
+            self._step(decodes, step_shape, record_trees, catch_up, output)
         return output
 
     def _slots_for(self, chunks: list[Chunk]) -> int:
@@ -154,15 +169,34 @@ class ModelRunner:
             rows = 2
         if self.captures:
             rows, width = rows and bucket(rows), max(next_power_of_two(width), MIN_TABLE_WIDTH)
-        sampling = [s.request.sampling for s in sequences if s.request.sampling]
-        return _BatchShape(rows, max(width, 2), bool(sampling), any(s.filters for s in sampling))
+        return _BatchShape(rows, max(width, 2), self._needs(sequences))
+
+    def _needs(self, sequences: list[Sequence]) -> Needs:
+        requests = [sequence.request for sequence in sequences]
+        sampling = [request.sampling for request in requests if request.sampling]
+        k = max((r.logprobs for r in requests if r.logprobs is not None), default=None)
+        top_logprobs = 0 if k is None else min(size for size in _TOP_LOGPROBS_SIZES if size >= k)
+        return Needs(
+            bool(sampling),
+            any(params.filters for params in sampling),
+            any(request.penalties for request in requests),
+            any(request.grammar for request in requests),
+            any(request.processor for request in requests),
+            min(top_logprobs, self.model.target.vocabulary),
+        )
 
     def _agree(
-        self, flags: tuple[bool, bool], start: _BatchShape, step: _BatchShape
+        self, numbers: tuple[int, ...], *shapes: _BatchShape
     ) -> tuple[list[int], _BatchShape, _BatchShape]:
         """Ranks with collectives between them must run the same work, so all take the largest."""
-        most = self._cpu_group.most("planning a step", *flags, *start, *step)
-        return most[:2], _BatchShape._make(most[2:6]), _BatchShape._make(most[6:])
+        own = [*numbers, *(n for rows, width, needs in shapes for n in (rows, width, *needs))]
+        most = iter(self._cpu_group.most("planning a step", *map(int, own)))
+        agreed = [next(most) for _ in numbers]
+        start, step = (
+            _BatchShape(next(most), next(most), Needs._make(next(most) for _ in shape.needs))
+            for shape in shapes
+        )
+        return agreed, start, step
 
     def _prefill(self, chunks: list[Chunk], output: PlanOutput) -> None:
         size = sum(chunk.end - chunk.start for chunk in chunks)
@@ -190,32 +224,46 @@ class ModelRunner:
         power_of_four = 4 ** ceil_div((chunks - 1).bit_length(), 2)
         return min(power_of_four, self._max_rows) if is_captured else chunks
 
-    def _start(self, sequences: list[Sequence], shape: _BatchShape, output: PlanOutput) -> None:
-        batch, sampler = self._batch(sequences, shape)
+    def _start(
+        self, sequences: list[Sequence], shape: _BatchShape, catch_up: CatchUp, output: PlanOutput
+    ) -> None:
+        batch, sampler = self._batch(sequences, shape, nodes=1)
         inputs = self._inputs(self.captures).start(sequences, shape.rows, sampler)
+        self._tables.start(sequences)
         work = functools.partial(self.model.first_token, batch, inputs, sampler)
-        self._run(("first token", shape.rows, sampler), work)
-        output.add_report(sequences, batch.report)
+        host = HostBatch(sequences, sampler, batch.settings.sampling, None, catch_up, output)
+        with self.model.host.serving(host):
+            self._run(("first token", shape.rows, shape.needs), work)
+        output.add_report(sequences, batch.report, batch.logprobs)
         work = functools.partial(self.model.first_drafts, batch, inputs.positions)
-        self._run(("first draft", *batch.block_table.shape), work)
+        self._run(("first draft", *batch.block_table.shape, shape.needs.samples), work)
 
     def _step(
-        self, sequences: list[Sequence], shape: _BatchShape, record_trees: bool, output: PlanOutput
+        self,
+        sequences: list[Sequence],
+        shape: _BatchShape,
+        record_trees: bool,
+        catch_up: CatchUp,
+        output: PlanOutput,
     ) -> None:
-        batch, sampler = self._batch(sequences, shape)
+        batch, sampler = self._batch(sequences, shape, self._config.num_nodes)
         states, trees = self.model.states, None
-        if record_trees:
-            trees = torch.stack([states.tokens[batch.slots], states.parents[batch.slots]])
+        if record_trees or shape.needs.masks or shape.needs.processors:
+            trees = Trees(states.tokens[batch.slots], states.parents[batch.slots], self._cpu_group)
         if self.captures and [*map(screen_store.watch, self._screened)] != self._screened_memories:
             raise RuntimeError("this stream cannot go on, because the model has since been moved")
         work = functools.partial(self.model.step, self._run_step, batch, sampler)
-        self._run(("step", *batch.block_table.shape, sampler), work)
-        output.add_report(sequences, batch.report, trees)
+        host = HostBatch(sequences, sampler, batch.settings.sampling, trees, catch_up, output)
+        with self.model.host.serving(host):
+            self._run(("step", *batch.block_table.shape, shape.needs), work)
+        output.add_report(sequences, batch.report, batch.logprobs, trees if record_trees else None)
 
-    def _batch(self, sequences: list[Sequence], shape: _BatchShape) -> tuple[BatchInputs, Sampler]:
-        rows, width, samples, filters = shape
-        sampler = choose_sampler(self._config, bool(samples), bool(filters))
-        return self._inputs(self.captures).batch(sequences, rows, width, samples), sampler
+    def _batch(
+        self, sequences: list[Sequence], shape: _BatchShape, nodes: int
+    ) -> tuple[BatchInputs, Sampler]:
+        rows, width, needs = shape
+        batch = self._inputs(self.captures).batch(sequences, rows, width, nodes, needs)
+        return batch, Sampler(self._config, needs)
 
     def _inputs(self, for_graph: bool) -> InputBuilder:
         return self._graph_inputs if for_graph else self._plain_inputs

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from mtp_ops.runtime import caller
 
@@ -10,6 +11,11 @@ _WARNING_STEPS = 16
 _WARNING_RATE = 0.05
 BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 Detokenizer = Callable[[list[int]], str]
+
+
+class TokenLogprobs(NamedTuple):
+    chosen: float
+    best: dict[int, float]
 
 
 @dataclasses.dataclass
@@ -67,6 +73,9 @@ class GenerationResult:
     trees: list[list[StepTree]]  # the steps, with record_trees=True
     # "stop" or "length", and None for a reply that has come to neither
     finish_reasons: list[str | None] = dataclasses.field(default_factory=list)
+    # With logprobs=k: for each token, its log-probability, and those of the k best ids there
+    logprobs: list[list[float]] | None = None
+    top_logprobs: list[list[dict[int, float]]] | None = None
 
     @property
     def texts(self) -> list[str]:

@@ -1,21 +1,48 @@
 """Brings the results of a plan to the host."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mtp_ops.engine import outputs
-from mtp_ops.engine.outputs import StepTree
+from mtp_ops.engine.outputs import StepTree, TokenLogprobs
 from mtp_ops.engine.plan import Chunk, Plan, Sequence
+from mtp_ops.engine.request import Request
 from mtp_ops.parallel.cpu_group import CpuGroup
+from mtp_ops.spec_decode.samplers import Logprobs
 
 
 class SequenceOutput(NamedTuple):
     sequence: Sequence
     tokens: list[int]  # All that were accepted, also past a stop id or the limit.
     finite_tokens: int  # So many of those came from finite keys and values.
-    tree: StepTree | None = None
+    tree: StepTree | None
+    logprobs: list[TokenLogprobs]  # It is empty unless the request asks for them.
+
+
+class Trees:
+    """The tokens ``[B, N]`` that a step will check, and their parents, on their way to the host."""
+
+    def __init__(self, tokens: Tensor, parents: Tensor, cpu_group: CpuGroup) -> None:
+        (self._both, self._copied), self._cpu_group = (
+            _copy(torch.stack([tokens, parents])),
+            cpu_group,
+        )
+
+    def read(self) -> list[list[list[int]]]:
+        if self._copied is not None:
+            self._cpu_group.wait(self._copied)
+        return self._both.tolist()
+
+
+class _Report(NamedTuple):
+    sequences: list[Sequence]
+    rows: Tensor
+    logprobs: Logprobs | None
+    trees: Trees | None
 
 
 class PlanOutput:
@@ -23,19 +50,31 @@ class PlanOutput:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.errors: dict[int, Exception] = {}  # by call
         self._prefill: tuple[list[Chunk], Tensor] | None = None
-        self._reports: list[tuple[list[Sequence], Tensor, Tensor | None]] = []
+        self._reports: list[_Report] = []
         self._copied: torch.cuda.Event | None = None
 
     def add_prefill(self, chunks: list[Chunk], finite: Tensor) -> None:
         self._prefill = chunks, self._copy(finite)
 
     def add_report(
-        self, sequences: list[Sequence], report: Tensor, trees: Tensor | None = None
+        self,
+        sequences: list[Sequence],
+        report: Tensor,
+        logprobs: Logprobs | None,
+        trees: Trees | None = None,
     ) -> None:
-        """``trees`` is ``[2, B, N]``: the tokens that the step checked, and their parents."""
-        own_trees = None if trees is None else self._copy(trees)
-        self._reports.append((sequences, self._copy(report), own_trees))
+        logprobs = logprobs and Logprobs._make(map(self._copy, logprobs))
+        self._reports.append(_Report(sequences, self._copy(report), logprobs, trees))
+
+    @contextlib.contextmanager
+    def noting_errors(self, request: Request) -> Iterator[None]:
+        """Wraps the request's own code, whose failure should end its call and no other."""
+        try:
+            yield
+        except Exception as error:
+            self.errors.setdefault(request.call_id, error)
 
     def wait(self, cpu_group: CpuGroup) -> None:
         if self._copied is not None:
@@ -56,19 +95,34 @@ class PlanOutput:
         """Leaves out the start of a sequence that resumes, which gives no new token."""
         results = []
         resumed = {chunk.sequence for chunk in self.plan.chunks if chunk.sequence.resumes}
-        for sequences, report, trees in self._reports:
+        for sequences, report, logprobs, trees in self._reports:
             rows = enumerate(zip(sequences, report.tolist(), strict=False))
+            drafts, parents = (None, None) if trees is None else trees.read()
             for row, (sequence, (count, finite_tokens, *padded)) in rows:
-                tokens, tree = padded[:count], None
-                if trees is not None:
-                    drafts, parents = trees[:, row].tolist()
-                    tree = outputs.tree_along(drafts, parents, tokens[:-1])
+                tokens, tree, scored = padded[:count], None, []
+                if drafts and parents:
+                    tree = outputs.tree_along(drafts[row], parents[row], tokens[:-1])
+                if logprobs is not None and (k := sequence.request.logprobs) is not None:
+                    scored = _token_logprobs(logprobs, row, count, k)
                 if sequence not in resumed:
-                    results.append(SequenceOutput(sequence, tokens, finite_tokens, tree))
+                    results.append(SequenceOutput(sequence, tokens, finite_tokens, tree, scored))
         return results
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        copy = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
-        if tensor.is_cuda:
-            self._copied = torch.cuda.current_stream().record_event()
+        copy, self._copied = _copy(tensor)
         return copy
+
+
+def _copy(tensor: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
+    """Returns a copy on the host, which is complete once the event has passed."""
+    copy = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+    return copy, torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+
+def _token_logprobs(logprobs: Logprobs, row: int, count: int, k: int) -> list[TokenLogprobs]:
+    values = logprobs.values.numpy()[row, :count, : 1 + k].tolist()
+    ids = logprobs.top_ids.numpy()[row, :count, :k].tolist()
+    return [
+        TokenLogprobs(chosen, dict(zip(top_ids, best, strict=True)))
+        for (chosen, *best), top_ids in zip(values, ids, strict=True)
+    ]

@@ -2,21 +2,61 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+MAX_LOGPROBS = 64
 
 
 class SamplingParams(NamedTuple):
+    """The filters act in this order, after the penalties."""
+
     temperature: float
     top_k: int
     top_p: float
+    min_p: float
     seed: tuple[int, int]  # The caller's number, and which of its independent streams.
 
     @property
     def filters(self) -> bool:
-        return self.top_k > 0 or self.top_p < 1
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
 
-GREEDY = SamplingParams(0.0, 0, 1.0, (0, 0))
+GREEDY = SamplingParams(0.0, 0, 1.0, 0.0, (0, 0))
+
+
+class Penalties(NamedTuple):
+    """Changes to a row of logits that follow from the text before it. They act in this order."""
+
+    bias: tuple[tuple[int, float], ...] = ()  # Each id comes once, and -inf suppresses it.
+    repetition: float = 1.0  # for the tokens of the prompt and the reply
+    frequency: float = 0.0  # for each time that a token is in the reply
+    presence: float = 0.0  # for the tokens of the reply
+    min_new_tokens: int = 0
+    early_ids: tuple[int, ...] = ()  # These are suppressed until the reply has so many tokens.
+    first_ids: tuple[int, ...] = ()  # These are suppressed as the reply's first token.
+    padding_ids: tuple[int, ...] = ()  # These count as tokens of the prompt.
+
+
+class Grammar(Protocol):
+    """Follows one reply. A later call may bring any other reply, but mostly one that goes on."""
+
+    def accepts(self, reply: list[int]) -> bool:
+        """Whether each token is allowed after those before it."""
+        ...
+
+    def fill_masks(
+        self, reply: list[int], tokens: list[int], parents: list[int], masks: Any
+    ) -> None:
+        """Writes what may follow each node of a tree of drafts, whose node 0 ends the reply.
+
+        ``masks`` is an int32 array ``[nodes, words]``, with bit ``id % 32`` of word ``id // 32``
+        for each allowed id. The row of a forbidden draft, and those below it, may hold anything.
+        """
+        ...
+
+
+# Takes the text so far and the fp32 scores [1, V] for its next token, and returns new scores.
+Processor = Callable[[list[int], Any], Any]
 
 
 class PromptImages(NamedTuple):
@@ -48,6 +88,11 @@ class Request:
     images: PromptImages | None = None
     # Takes the tokens so far and new ones. It returns how many of those end the text, or None.
     stop_rule: Callable[[list[int], list[int]], int | None] | None = None
+    penalties: Penalties | None = None
+    grammar: Grammar | None = None
+    # It runs after those two and before the filters, once for each token of the reply, in order.
+    processor: Processor | None = None
+    logprobs: int | None = None  # So many of the best tokens are reported with the chosen one.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -56,10 +101,15 @@ class Request:
         self.steps = 0  # Those that have given it tokens, with its prefill as the first.
         self.finish_reason = None if self.max_new_tokens else "length"
         self.stop_requested = False  # Its caller has found its end, so its next step is its last.
+        self.processed_tokens: list[int] = []  # The reply, as far as its processor has seen it.
 
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
 
     @property
     def has_stepped(self) -> bool:
@@ -78,12 +128,24 @@ class Request:
         tokens = tokens[: next(stops, None)]
         return tokens[: self.stop_rule(self.tokens, tokens)] if self.stop_rule else tokens
 
+    def check_grammar(self, tokens: list[int]) -> None:
+        """A row in which everything is forbidden still gives some token."""
+        if self.grammar is not None and not self.grammar.accepts(self.reply + tokens):
+            raise ValueError(
+                f"the reply to prompts[{self.prompt_index}] cannot go on: the other settings, such "
+                f"as min_new_tokens, forbid every token that its json_schema or regex allows"
+            )
+
+    def reason_to_end(self, tokens: list[int]) -> str | None:
+        """Returns the finish reason after these new tokens, of which only the last may stop it."""
+        if not tokens:
+            return None
+        if tokens[-1] in self.stop_ids or (self.stop_rule and self.stop_rule(self.tokens, tokens)):
+            return "stop"
+        return "length" if len(self.tokens) + len(tokens) == self.max_length else None
+
     def append(self, tokens: list[int]) -> None:
         """Takes what :meth:`wanted_of` has returned."""
-        stops = self.stop_requested or tokens[-1] in self.stop_ids
-        if stops or (self.stop_rule and self.stop_rule(self.tokens, tokens)):
-            self.finish_reason = "stop"
-        elif len(self.tokens) + len(tokens) == self.max_length:
-            self.finish_reason = "length"
+        self.finish_reason = "stop" if self.stop_requested else self.reason_to_end(tokens)
         self.tokens += tokens
         self.steps += 1

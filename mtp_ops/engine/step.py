@@ -1,6 +1,6 @@
 """What runs on the device: a prefill, a sequence's first token and first drafts, and a step.
 
-Nothing here waits for the device, so all of them can be captured.
+Only the host's work for grammars and processors waits for the device, and it runs between graphs.
 """
 
 from typing import Any, NamedTuple
@@ -10,14 +10,16 @@ from torch import Tensor
 
 from mtp_ops.cache.state_cache import ModelCache
 from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.engine.host_work import HostWork
 from mtp_ops.engine.inputs import BatchInputs, PrefillInputs, StartInputs
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.ops.tree.tree_mask import tree_mask
 from mtp_ops.runtime.compiling import EAGER, CompileWrapper
 from mtp_ops.spec_decode.models import Scores, Target
 from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
-from mtp_ops.spec_decode.samplers import Greedy, Sampler, SamplerInputs
+from mtp_ops.spec_decode.samplers import Sampled, Sampler, SamplerInputs, Settings
 
 
 class SlotStates(NamedTuple):
@@ -45,7 +47,7 @@ class SpeculativeModel:
         slots: int,
     ) -> None:
         self.target, self.proposer, self._has_trees = target, proposer, config.has_trees
-        self.cache, device = cache, target.device
+        self.cache, self.host, device = cache, HostWork(), target.device
         chain = torch.arange(config.num_nodes, device=device).repeat(slots + 1, 1) - 1
         self.states = SlotStates(
             torch.zeros_like(chain),
@@ -79,18 +81,20 @@ class SpeculativeModel:
         states, slots, known = self.states, batch.slots, inputs.known_tokens
         final = self._last_hidden[0, : len(slots)]
         states.deltas[slots], states.rotary_offsets[slots] = inputs.deltas, inputs.rotary_offsets
-        tree = states.tokens[slots], states.parents[slots]
-        choices = SamplerInputs(*tree, slots, states.deltas, batch.sampling, known)
-        picked, counts, *_ = sampler(Scores(self.target.head, final), choices)
-        tokens = known.where(known >= 0, picked[:, 0])[:, None]
+        newest = states.tokens[slots, :1]  # Only drafts are read, and there are none yet.
+        choices = self._choices(batch, sampler, newest, None, inputs.positions, known)
+        sampled = sampler(Scores(self.target.head, final), choices)
+        tokens = known.where(known >= 0, sampled.tokens[:, 0])[:, None]
         finite = torch.ones_like(tokens, dtype=torch.bool)  # The prefill has its own flags.
-        _report(batch, tokens, counts, finite)
+        _report(batch, tokens, sampled.counts, finite)
+        _record(batch, sampled._replace(tokens=tokens))
 
     def first_drafts(self, batch: BatchInputs, positions: Tensor) -> None:
         """Drafts on from that report, which is on its way to the host meanwhile."""
         final, *aux = self._last_hidden[:, : len(batch.slots)]
         counts, tokens = batch.report[:, 0].clone(), batch.report[:, 2:3].clone()
-        verified = Verified(HiddenStates(final, tuple(aux)), tokens, counts)
+        noise = _draft_noise(batch.settings, positions, counts)
+        verified = Verified(HiddenStates(final, tuple(aux)), tokens, counts, None, noise)
         drafts = self.proposer.propose(EAGER, verified, _metadata(batch, positions))
         _keep(self.states, batch.slots, positions, tokens, counts, drafts)
 
@@ -106,13 +110,32 @@ class SpeculativeModel:
         )
         last, aux = self._layers(run, embeds, rotary, metadata)
 
-        choices = SamplerInputs(tokens, parents, batch.slots, states.deltas, batch.sampling)
-        final, finite, *accepted = run.verifying(_verify, target, sampler, last, finite, choices)
-        verified = Verified(HiddenStates(final, aux), *accepted)
-        self.cache.commit(metadata, verified.counts, verified.nodes)
-        drafting = run.for_greedy_text() if isinstance(sampler, Greedy) else run
-        drafts = self.proposer.propose(drafting, verified, metadata)
-        run(_commit, states, batch, positions, verified.tokens, verified.counts, finite, drafts)
+        choices = self._choices(batch, sampler, tokens, parents, positions)
+        verifying = (EAGER if sampler.needs.processors else run).verifying
+        final, finite, sampled, noise = verifying(_verify, target, sampler, last, finite, choices)
+        tokens, counts, nodes, _ = sampled
+        _record(batch, sampled)
+        self.cache.commit(metadata, counts, nodes)
+        verified = Verified(HiddenStates(final, aux), tokens, counts, nodes, noise)
+        drafts = self.proposer.propose(run, verified, metadata)
+        run(_commit, states, batch, positions, tokens, counts, finite, drafts)
+
+    def _choices(
+        self,
+        batch: BatchInputs,
+        sampler: Sampler,
+        tokens: Tensor,
+        parents: Tensor | None,
+        positions: Tensor,
+        known_tokens: Tensor | None = None,
+    ) -> SamplerInputs:
+        """Has the host fill in the masks, and returns all that the sampler needs."""
+        if batch.settings.masks is not None:
+            self.host.fill_masks(batch.settings.masks)
+        return SamplerInputs(
+            tokens, parents, positions, batch.slots, self.states.deltas, batch.settings,
+            known_tokens, self.host.override if sampler.needs.processors else None,
+        )  # fmt: skip
 
     def _layers(
         self, run: CompileWrapper, hidden: Tensor, rotary: Any, metadata: AttentionMetadata
@@ -154,14 +177,29 @@ def _embed(target: Target, states: SlotStates, batch: BatchInputs, trees: bool) 
 
 def _verify(
     target: Target, sampler: Sampler, hidden: Tensor, finite: Tensor, choices: SamplerInputs
-) -> tuple[Tensor, ...]:
-    """Returns the final states, the flags along the accepted path, and the sampler's results."""
+) -> tuple[Tensor, Tensor, Sampled, Noise | None]:
+    """Returns the final states, the accepted path's flags, that path, and the drafts' noise."""
     hidden = target.norm(hidden)
-    tokens, counts, *nodes = sampler(Scores(target.head, hidden), choices)
+    sampled = sampler(Scores(target.head, hidden), choices)
     finite = finite.flatten(2).all(2)
-    if nodes:
-        finite = finite.gather(1, nodes[0].clamp(min=0).long())
-    return hidden, finite, tokens, counts, *nodes
+    if sampled.nodes is not None:
+        finite = finite.gather(1, sampled.nodes.clamp(min=0).long())
+    noise = _draft_noise(choices.settings, choices.positions, sampled.counts)
+    return hidden, finite, sampled, noise
+
+
+def _draft_noise(settings: Settings, positions: Tensor, counts: Tensor) -> Noise | None:
+    if settings.sampling is None:
+        return None
+    return settings.sampling.noise_at(positions[:, :1] + counts[:, None] + 1)
+
+
+def _record(batch: BatchInputs, sampled: Sampled) -> None:
+    """Counts the new tokens for the penalties, and leaves their log-probabilities for the host."""
+    if batch.settings.penalties is not None:
+        batch.settings.penalties.add_to_replies(sampled.tokens)
+    for buffer, values in zip(batch.logprobs or (), sampled.logprobs or (), strict=True):
+        buffer[:, : values.shape[1]] = values
 
 
 def _commit(

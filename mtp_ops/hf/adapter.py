@@ -89,6 +89,11 @@ def _pads_contexts(model: PreTrainedModel, layers: Sequence[nn.Module]) -> bool:
     return model.device.type != "cpu" and not all(has_kernel(model.dtype, size) for size in sizes)
 
 
+def head_width(model: PreTrainedModel) -> int:
+    head = family_of(model.config).parts(model).head
+    return getattr(head, "out_features", text_config(model).vocab_size)
+
+
 def _matrices(head: nn.Module) -> list[Tensor]:
     return [weight for weight in head.parameters() if weight.dim() == 2]
 
@@ -138,6 +143,7 @@ def adapt(
         _adapt_head(parts.head),
         _matrices(parts.head),
         hidden_size=config.hidden_size,
+        vocabulary=head_width(model),
         dtype=model.dtype,
         device=model.device,
         pads_contexts=_pads_contexts(model, parts.layers),

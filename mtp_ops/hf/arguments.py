@@ -1,8 +1,9 @@
 """Checks of what the decoder is given, with the remedy for each usual mistake."""
 
 import dataclasses
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,14 @@ def check_loading(name_or_folder: object, options: Mapping[str, Any]) -> None:
         remedies = dict.fromkeys(_REMEDIES.get(name, _OWN_WAY) for name in unknown)
         raise TypeError(
             f"from_pretrained does not take {', '.join(unknown)}; {'; '.join(remedies)}"
+        )
+
+
+def check_names(name: str, settings: Mapping[str, Any], function: Callable[..., Any]) -> None:
+    if unknown := sorted(settings.keys() - inspect.signature(function).parameters.keys()):
+        raise TypeError(
+            f"{name} does not take {', '.join(unknown)}; transformers' other settings go to "
+            f"model.generate(..., custom_generate=decoder)"
         )
 
 
@@ -129,4 +138,9 @@ def check_requests(
         raise ValueError(
             "do_sample=True cannot be combined with use_relaxed_acceptance_for_thinking, "
             "which is a form of greedy decoding"
+        )
+    if config.use_relaxed_acceptance_for_thinking and any(r.processor for r in requests):
+        raise ValueError(
+            "use_relaxed_acceptance_for_thinking cannot be combined with output_scores, "
+            "output_logits or a logits processor that runs on the host, as no_repeat_ngram_size's"
         )

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,67 +11,20 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from mtp_ops.engine.arguments import SamplingArguments
+from mtp_ops.engine.arguments import CallArguments
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import GenerationResult
-from mtp_ops.engine.request import PromptImages
-from mtp_ops.hf import images
+from mtp_ops.engine.request import PromptImages, Request
+from mtp_ops.hf import images, whole_batch
+from mtp_ops.hf.adapter import head_width
+from mtp_ops.hf.generation_config import SEARCHES, greedy_searches, turned_on
+from mtp_ops.hf.logits_processors import HostProcessors, for_row, works_by_row
 from mtp_ops.parallel.cpu_group import CpuGroup
+from mtp_ops.runtime import caller
 
-# In the order in which the op applies them.
-_WARPERS = {
-    "TemperatureLogitsWarper": "temperature",
-    "TopKLogitsWarper": "top_k",
-    "TopPLogitsWarper": "top_p",
-}
-# Each table has settings with the value that turns them off, besides None and an empty list.
-_SEARCHES: dict[str, Any] = {
-    "num_beams": 1,
-    "dola_layers": None,
-    "constraints": None,
-    "force_words_ids": None,
-}
+# Both have settings with the value that turns them off.
 _ASSISTANTS: dict[str, Any] = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None}
-_OUTPUTS = dict.fromkeys(
-    ("output_scores", "output_logits", "output_attentions", "output_hidden_states"), False
-)
-# transformers makes logits processors of these.
-_PROCESSORS: dict[str, Any] = {
-    "repetition_penalty": 1,
-    "encoder_repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "guidance_scale": 1,
-    "sequence_bias": None,
-    "bad_words_ids": None,
-    "suppress_tokens": None,
-    "begin_suppress_tokens": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "exponential_decay_length_penalty": None,
-    "remove_invalid_values": False,
-    "watermarking_config": None,
-}
-_SAMPLING_PROCESSORS: dict[str, Any] = {
-    "min_p": 0,
-    "top_h": None,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-}
-# transformers applies these around a custom_generate, or passes enough to judge them by.
-_AROUND: dict[str, Any] = {"min_new_tokens": 0, "token_healing": False}
-# Processors that do nothing with some settings, and the test for those.
-_IS_NEUTRAL: dict[str, Callable[[Any], bool]] = {
-    "LogitNormalization": lambda _: True,
-    "MinPLogitsWarper": lambda warper: warper.min_p == 0,
-    "RepetitionPenaltyLogitsProcessor": lambda processor: processor.penalty == 1,
-    "SequenceBiasLogitsProcessor": lambda processor: not any(processor.sequence_bias.values()),
-    "ExponentialDecayLengthPenalty": lambda processor: processor.regulation_factor == 1,
-    "SuppressTokensLogitsProcessor": lambda processor: not len(processor.suppress_tokens),
-    "SuppressTokensAtBeginLogitsProcessor": lambda each: not len(each.begin_suppress_tokens),
-}
-_MIN_LENGTH_PROCESSORS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
+_OUTPUTS = dict.fromkeys(("output_attentions", "output_hidden_states"), False)
 _CACHE_KEYWORDS = ("cache", "past_key_values")
 # After 5.17, generate swaps the inputs below for this dict of their encodings, which may be empty.
 _ENCODED = "mm_encoder_outputs"
@@ -91,69 +44,35 @@ def _refuse(what: str, remedy: str = "") -> ValueError:
     return ValueError(f"SpeculativeDecoder does not support {what}{remedy}")
 
 
-def _turned_on(config: Any, off_values: dict[str, Any]) -> dict[str, Any]:
-    values = {name: getattr(config, name, None) for name in off_values}
-    return {
-        name: value
-        for name, value in values.items()
-        if (len(value) if isinstance(value, Sized) else value not in (None, off_values[name]))
-    }
-
-
-def _refuse_turned_on(config: Any, off_values: dict[str, Any]) -> None:
-    for name, value in _turned_on(config, off_values).items():
+def _check_settings(config: Any) -> None:
+    off_values = (SEARCHES if config.do_sample else greedy_searches(config)) | _ASSISTANTS
+    off_values |= _OUTPUTS if config.return_dict_in_generate else {}
+    for name, value in turned_on(config, off_values).items():
         raise _refuse(f"{name}={value!r}", f"; pass {name}={off_values[name]!r}")
 
 
-def _searches(config: Any) -> dict[str, Any]:
-    """Contrastive search needs several candidates, and transformers' default is 50."""
-    return _SEARCHES if config.top_k in (0, 1) else _SEARCHES | {"penalty_alpha": 0}
+def _refuse_own_settings(given: CallArguments, beside: str, remedy: str) -> None:
+    """Those that transformers lacks act in the engine, before any processor sees the logits."""
+    own = given.penalties._asdict() | {"json_schema": given.json_schema, "regex": given.regex}
+    for name in (name for name, value in own.items() if value is not None):
+        raise _refuse(f"{name} beside {beside}", remedy)
 
 
-def refuse_unapplied(config: Any) -> None:
-    """Raises ValueError if a model's own settings would part its greedy text from the decoder's."""
-    found = _turned_on(config, _searches(config) | _PROCESSORS | _AROUND)
-    if (config.min_length or 0) > 1:  # it counts the prompt, which has at least one token
-        found["min_length"] = config.min_length
-    if found:
-        listed = ", ".join(f"{name}={value!r}" for name, value in found.items())
-        remedy = " and ".join(f"decoder.model.generation_config.{name} = None" for name in found)
-        raise ValueError(
-            f"the model's generation_config has {listed}, which the decoder does not apply; to "
-            f"generate without that, set {remedy}"
-        )
-
-
-def _sampling_settings(config: Any, processors: list[Any], length: int) -> dict[str, Any]:
-    _refuse_turned_on(config, (_SEARCHES if config.do_sample else _searches(config)) | _ASSISTANTS)
-    if config.return_dict_in_generate:
-        _refuse_turned_on(config, _OUTPUTS)
-    settings: dict[str, Any] = {}
-    remaining = list(_WARPERS)
-    for processor in processors:
-        kind = type(processor).__name__
-        built_in = type(processor) is getattr(transformers, kind, None)
-        if built_in and kind in _MIN_LENGTH_PROCESSORS:
-            if getattr(processor, "min_length", 0) > length or getattr(
-                processor, "min_new_tokens", 0
-            ):
-                raise _refuse(
-                    "min_new_tokens or min_length", "; eos_token_id=None turns stopping off"
-                )
-        elif built_in and kind in remaining and _is_plain(processor):
-            remaining = remaining[remaining.index(kind) + 1 :]
-            settings[_WARPERS[kind]] = getattr(processor, _WARPERS[kind])
-        elif not (built_in and kind in _IS_NEUTRAL and _IS_NEUTRAL[kind](processor)):
-            _refuse_turned_on(config, _PROCESSORS)
-            _refuse_turned_on(config, _SAMPLING_PROCESSORS if config.do_sample else {})
-            raise _refuse(f"{kind}, from logits_processor or prefix_allowed_tokens_fn")
-    # With a top_p of 0, transformers keeps the best token alone.
-    return {"do_sample": True, **settings} if config.do_sample and settings.get("top_p", 1) else {}
-
-
-def _is_plain(warper: Any) -> bool:
-    keeps_one = getattr(warper, "min_tokens_to_keep", 1) == 1
-    return keeps_one and getattr(warper, "filter_value", -torch.inf) == -torch.inf
+def _needs_whole_batch(
+    processors: list[Any], rows: int, given: CallArguments, cpu_group: CpuGroup
+) -> bool:
+    names = [type(each).__name__ for each in processors if not works_by_row(each)]
+    if rows == 1 or not names:
+        return False
+    what, remedy = f"a {names[0]} on a batch", "; pass one prompt, or call decoder.generate"
+    if cpu_group.size > 1:
+        raise _refuse(f"{what} with several ranks", remedy)
+    _refuse_own_settings(given, what, remedy)
+    caller.warn(
+        f"This call runs on transformers' own loop, and so slowly, because a {names[0]} may need "
+        f"all rows at once. decoder.generate gives each prompt its own, and keeps the drafts."
+    )
+    return True
 
 
 def _prompts(
@@ -214,6 +133,48 @@ def _columns(
             column += 1
 
 
+class _Rows:
+    """Gives each row's request its images and processors, and collects any scores and logits."""
+
+    def __init__(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        processors: list[Any],
+        config: Any,
+        own_images: list[PromptImages],
+        twins: CpuGroup,
+    ) -> None:
+        self._input_ids, self._processors, self._images = input_ids, processors, own_images
+        self._twins, self._vocabulary = twins, head_width(model)
+        wants = {"scores": config.output_scores, "logits": config.output_logits}
+        names = [name for name in wants if wants[name] and config.return_dict_in_generate]
+        self.columns: dict[str, tuple[Tensor, ...]] = dict.fromkeys(names, ())
+        self._kept: list[dict[str, Any]] = [{name: [] for name in names} for _ in input_ids]
+
+    def __call__(self, requests: list[Request]) -> None:
+        for request, own_images in zip(requests, self._images, strict=False):
+            request.images = own_images
+        for request, ids, kept in zip(requests, self._input_ids.tolist(), self._kept, strict=True):
+            processors = [for_row(each, request.index) for each in self._processors]
+            padding = ids[: -request.prompt_length]
+            host = HostProcessors(processors, self._input_ids.device, padding, self._twins, **kept)
+            host.give_to(request, self._vocabulary)
+
+    def noting(self, columns: Iterator[list[int]]) -> Iterator[list[int]]:
+        """Adds to ``columns`` as the tokens pass. A row that has ended gets zeros."""
+        for place, column in enumerate(columns):
+            for name in self.columns:
+                ended = self._input_ids.new_zeros(1, self._vocabulary, dtype=torch.float32)
+                rows = (kept[name] for kept in self._kept)
+                stacked = torch.cat([row[place] if place < len(row) else ended for row in rows])
+                self.columns[name] += (stacked,)
+                for kept in self._kept:
+                    if place < len(kept[name]):
+                        kept[name][place] = None  # Or the result would take twice its memory.
+            yield column
+
+
 def run(
     model: Any,
     stream: Callable[..., Generation],
@@ -221,10 +182,12 @@ def run(
     processors: list[Any],
     criteria: list[Any],
     config: Any,
-    seed: object,
+    given: CallArguments,
     inputs: dict[str, Any],
     cpu_group: CpuGroup,
+    twins: CpuGroup,
 ) -> Any:
+    """``given`` has the settings that are ours. ``twins`` are the ranks with the same requests."""
     dropped = _dropped_arguments()
     streamer = dropped["streamer"]
     try:
@@ -235,31 +198,41 @@ def run(
             if dropped["assistant_model"] is not None:
                 raise _refuse("assistant_model", "; the decoder has its own drafter")
             prompts, own_images = _prompts(model, input_ids, inputs)
-            sampling = _sampling_settings(config, processors, length)
+            _check_settings(config)
+            is_whole = _needs_whole_batch(processors, len(input_ids), given, cpu_group)
+            rows = _Rows(model, input_ids, processors, config, own_images, twins)
+            if "logits" in rows.columns:
+                _refuse_own_settings(given, "output_logits", "; use decoder.generate's logprobs")
+        if is_whole:
+            paddings = [length - len(row) for row in prompts["input_ids"]]
+            result = whole_batch.generate(
+                model, input_ids, paddings, processors, criteria, config, given.sampling.seed,
+                streamer=streamer, **inputs,
+            )  # fmt: skip
+            streamer = None  # That loop has ended it.
+            return result
         stops = [c for c in criteria if type(c) is transformers.EosTokenCriteria]
         limits = [c for c in criteria if type(c) is transformers.MaxLengthCriteria]
         others = transformers.StoppingCriteriaList(c for c in criteria if c not in stops + limits)
         stop_ids = [token for c in stops for token in c.eos_token_id.flatten().tolist()]
-        generation = stream(
-            prompts,
-            max_new_tokens=max(
-                min([c.max_length for c in limits] or [config.max_length]) - length, 1
-            ),
-            eos_token_id=stop_ids,
-            sampling=SamplingArguments(seed=seed, **sampling),
-            images=own_images,
-        )
+        limit = max(min([c.max_length for c in limits] or [config.max_length]) - length, 1)
+        given = given._replace(max_new_tokens=limit, eos_token_id=stop_ids)
+        generation = stream(prompts, given, rows)
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         with contextlib.closing(generation):
             steps = generation if others or streamer is not None else [generation.finish()]
-            columns = _columns(steps, generation.result, padding)
+            columns = rows.noting(_columns(steps, generation.result, padding))
             if others:
                 # Ranks must drop the same rows, which the caller's own criteria may not see to.
                 agree = cpu_group.size == 1 or all(
                     type(each) is transformers.StopStringCriteria for each in others
                 )
                 stop_row = generation.stop if agree and stop_ids else lambda _: None
-                columns = _until_stopped(columns, input_ids, others, stop_ids, padding, stop_row)
+
+                def judge(sequences: Tensor) -> list[bool]:
+                    return list(others(sequences, rows.columns.get("scores")).tolist())
+
+                columns = _until_stopped(columns, input_ids, judge, stop_ids, padding, stop_row)
             kept = []
             for column in columns:
                 kept.append(column)
@@ -270,13 +243,13 @@ def run(
             streamer.end()  # after an error too, or a reader in another thread would wait for ever
     sequences = torch.cat([input_ids, input_ids.new_tensor(kept).T], 1)
     wrap = config.return_dict_in_generate
-    return GenerateDecoderOnlyOutput(sequences=sequences) if wrap else sequences
+    return GenerateDecoderOnlyOutput(sequences=sequences, **rows.columns) if wrap else sequences
 
 
 def _until_stopped(
     columns: Iterator[list[int]],
     sequences: Tensor,
-    criteria: Any,
+    judge: Callable[[Tensor], list[bool]],
     stop_ids: list[int],
     padding: int,
     stop_row: Callable[[int], None],
@@ -290,7 +263,7 @@ def _until_stopped(
         ]
         yield column
         sequences = torch.cat([sequences, sequences.new_tensor(column)[:, None]], 1)
-        verdicts = zip(stopped, criteria(sequences, None).tolist(), column, strict=True)
+        verdicts = zip(stopped, judge(sequences), column, strict=True)
         stopped = [before or now or token in stop_ids for before, now, token in verdicts]
         if all(stopped):
             return

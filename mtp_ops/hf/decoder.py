@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,19 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.config.speculative import AUTO_SCREEN, SpeculativeConfig
 from mtp_ops.engine import auto_screen
-from mtp_ops.engine.arguments import SamplingArguments, make_requests, match_requests
+from mtp_ops.engine.arguments import (
+    CallArguments,
+    PenaltyArguments,
+    SamplingArguments,
+    make_requests,
+    match_requests,
+)
 from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import GenerationResult, Statistics
-from mtp_ops.engine.request import PromptImages
+from mtp_ops.engine.request import Request
 from mtp_ops.engine.settings import EngineSettings
 from mtp_ops.hf import (
     adapter,
@@ -38,13 +44,13 @@ from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.families import text_config
 from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.generation_config import ConfiguredProcessors, with_defaults
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.hf.text import TextCodec
 from mtp_ops.hf.thinking import with_think_ids
-from mtp_ops.parallel.cpu_group import cpu_group_of
+from mtp_ops.parallel.cpu_group import ALONE, cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
 from mtp_ops.runtime import caller, checks
-from mtp_ops.runtime.compiling import AUTO_SCREEN
 
 _PROGRESS_DELAY_SECONDS = 2
 Chat = Sequence[Mapping[str, Any]]
@@ -83,6 +89,8 @@ class SpeculativeDecoder:
         self._wrapper, model = model, peft_models.unwrap(model)
         self._sharding = Sharding.of(model)
         self._cpu_group = cpu_group_of(self._sharding.group)
+        # These ranks run the same requests.
+        self._twins = self._cpu_group if self._sharding.mode is Mode.TENSOR_PARALLEL else ALONE
         with self._cpu_group.sharing_errors():
             config = arguments.check_config(config)
             peft_models.check(self._wrapper)
@@ -177,20 +185,14 @@ class SpeculativeDecoder:
     def generate(
         self,
         prompts: Prompts,
-        max_new_tokens: int | Sequence[int] = 64,
+        max_new_tokens: int | Sequence[int] | None = None,
         eos_token_id: int | Sequence[int] | None = None,
         do_sample: bool = False,
         *,
-        temperature: float | Sequence[float] = 1.0,
-        top_k: int | Sequence[int] = 0,
-        top_p: float | Sequence[float] = 1.0,
-        seed: int | Sequence[int | None] | None = None,
-        n: int = 1,
-        stop_strings: str | Sequence[str] | None = None,
-        record_trees: bool = False,
         progress: bool | None = None,
+        **settings: Any,
     ) -> GenerationResult:
-        """Runs :meth:`stream` to its end.
+        """Runs :meth:`stream`, which names the ``settings``, to its end.
 
         ``progress`` shows a bar of the finished prompts. By default a batch gets one on a terminal,
         once it has taken a few seconds.
@@ -198,11 +200,8 @@ class SpeculativeDecoder:
         with self._call_lock:
             with self._cpu_group.sharing_errors():
                 is_asked = progress is not None and checks.flag("progress", progress)
-            generation = self.stream(
-                prompts, max_new_tokens, eos_token_id, do_sample, temperature=temperature,
-                top_k=top_k, top_p=top_p, seed=seed, n=n, stop_strings=stop_strings,
-                record_trees=record_trees,
-            )  # fmt: skip
+                arguments.check_names("generate", settings, self.stream)
+            generation = self.stream(prompts, max_new_tokens, eos_token_id, do_sample, **settings)
             total = generation.unfinished
             if not is_asked and not (progress is None and total > 1 and _has_terminal()):
                 return generation.finish()
@@ -213,69 +212,83 @@ class SpeculativeDecoder:
     def stream(
         self,
         prompts: Prompts,
-        max_new_tokens: int | Sequence[int] = 64,
+        max_new_tokens: int | Sequence[int] | None = None,
         eos_token_id: int | Sequence[int] | None = None,
         do_sample: bool = False,
         *,
-        temperature: float | Sequence[float] = 1.0,
-        top_k: int | Sequence[int] = 0,
-        top_p: float | Sequence[float] = 1.0,
+        temperature: float | Sequence[float] | None = None,
+        top_k: int | Sequence[int] | None = None,
+        top_p: float | Sequence[float] | None = None,
+        min_p: float | Sequence[float] | None = None,
         seed: int | Sequence[int | None] | None = None,
         n: int = 1,
+        repetition_penalty: float | Sequence[float] | None = None,
+        frequency_penalty: float | Sequence[float] | None = None,
+        presence_penalty: float | Sequence[float] | None = None,
+        min_new_tokens: int | Sequence[int] | None = None,
+        logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None = None,
+        suppress_tokens: Sequence[int] | None = None,
+        bad_words_ids: Sequence[Sequence[int]] | None = None,
+        no_repeat_ngram_size: int | None = None,
+        prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None,
+        logits_processor: Sequence[Any] | None = None,
+        json_schema: Any = None,
+        regex: str | Sequence[str | None] | None = None,
         stop_strings: str | Sequence[str] | None = None,
+        logprobs: int | None = None,
         record_trees: bool = False,
     ) -> Generation:
         """An iterator over steps. Each item has a list of new ids for each reply, maybe empty.
 
         Prompts are strings, chats or lists of ids without padding, or a tokenizer's output with its
-        mask. Each gets ``n`` replies. ``eos_token_id`` and ``stop_strings`` default to the model's,
-        and ``[]`` means none. Other settings take one value, or one for each prompt; a single
-        ``seed`` gives each reply a stream of its own.
+        mask. Each gets ``n`` replies. A setting that is None comes from the model's
+        ``generation_config``, and ``[]`` turns a list off. Most take one value, or one for each
+        prompt; a single ``seed`` gives each reply a stream of its own. docs/sampling.md has them.
         With ``record_trees``, the result keeps what each step checked and accepted.
         """
+        given = CallArguments(
+            max_new_tokens, eos_token_id,
+            SamplingArguments(do_sample, temperature, top_k, top_p, min_p, seed, n),
+            PenaltyArguments(
+                repetition_penalty, frequency_penalty, presence_penalty, min_new_tokens, logit_bias
+            ),
+            None, logprobs, stop_strings, json_schema, regex, record_trees,
+        )  # fmt: skip
         with self._cpu_group.sharing_errors():
-            custom_generate.refuse_unapplied(self._wrapper.generation_config)
-        if stop_strings is None:
-            stop_strings = self._wrapper.generation_config.stop_strings
-        sampling = SamplingArguments(do_sample, temperature, top_k, top_p, seed, n)
-        return self._stream(
-            prompts, max_new_tokens, eos_token_id, sampling, record_trees, stop_strings=stop_strings
-        )
+            given = with_defaults(given, config := self._wrapper.generation_config)
+            processors = ConfiguredProcessors(
+                self._model, config, logits_processor, prefix_allowed_tokens_fn, self._twins,
+                suppress_tokens=suppress_tokens, bad_words_ids=bad_words_ids,
+                no_repeat_ngram_size=no_repeat_ngram_size,
+                # As in transformers, min_new_tokens takes the place of min_length.
+                min_length=None if given.penalties.min_new_tokens is None else 0,
+            )  # fmt: skip
+        return self._stream(prompts, given, processors)
 
     def _stream(
-        self,
-        prompts: Prompts,
-        max_new_tokens: object,
-        eos_token_id: object,
-        sampling: SamplingArguments,
-        record_trees: object = False,
-        images: Sequence[PromptImages] = (),
-        stop_strings: object = None,
+        self, prompts: Prompts, given: CallArguments, complete: Callable[[list[Request]], None]
     ) -> Generation:
-        """Both entry points come here, once they have dealt with the model's other settings."""
-        if eos_token_id is None:
-            eos_token_id = self._wrapper.generation_config.eos_token_id
-        stop_ids = [] if eos_token_id is None else eos_token_id
+        """Both entry points come here. ``complete`` adds what is their own to the requests."""
         with self._lock:
             engine = self._engine()
             with self._cpu_group.sharing_errors():
                 vocabulary = len(self._model.get_input_embeddings().weight)
                 rows, tokenized = self._text.encoded(padding.unpadded(prompts))
-                requests = make_requests(rows, max_new_tokens, stop_ids, sampling, vocabulary)
-                for request, own_images in zip(requests, images, strict=False):
-                    request.images = own_images
-                stop_rule = self._text.stop_rule(stop_strings)
+                requests = make_requests(rows, given, vocabulary)
+                stop_rule = self._text.stop_rule(given.stop_strings)
                 for request in requests:
                     request.stop_rule = stop_rule
+                self._text.give_grammars(requests, given, adapter.head_width(self._model))
+                complete(requests)
                 if not padding.has_mask(prompts):
                     as_ids = [each for each in requests if each.prompt_index not in tokenized]
                     padding.refuse_padding(as_ids, self._model)
                 arguments.check_requests(requests, self._model, self._config)
                 engine.check_fits(requests)
-                record = checks.flag("record_trees", record_trees)
+                record = checks.flag("record_trees", given.record_trees)
             if self._sharding.mode is Mode.TENSOR_PARALLEL:
-                stops = {"stop_strings": stop_rule and stop_rule.strings}
-                match_requests(requests, sampling.seed, stops, self._cpu_group)
+                given = given._replace(stop_strings=stop_rule and stop_rule.strings)
+                match_requests(requests, given, self._cpu_group)
             else:
                 self._cpu_group.exchange("starting a generation", None)  # Another may have failed.
             detokenizers = [self._text.detokenizer_after(request.tokens) for request in requests]
@@ -292,6 +305,11 @@ class SpeculativeDecoder:
         generation_config: Any,
         seed: int | Sequence[int | None] | None = None,
         stop_strings: str | Sequence[str] | None = None,
+        frequency_penalty: float | Sequence[float] | None = None,
+        presence_penalty: float | Sequence[float] | None = None,
+        logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None = None,
+        json_schema: Any = None,
+        regex: str | Sequence[str | None] | None = None,
         **model_kwargs: Any,
     ) -> Any:
         """What ``model.generate(..., custom_generate=decoder)`` calls.
@@ -301,13 +319,19 @@ class SpeculativeDecoder:
         """
         if model is not self._model:
             raise ValueError("this decoder belongs to another model; call decoder.model.generate")
+        given = CallArguments(
+            None, None, SamplingArguments(bool(generation_config.do_sample), seed=seed),
+            PenaltyArguments(None, frequency_penalty, presence_penalty, None, logit_bias),
+            json_schema=json_schema, regex=regex,
+        )  # fmt: skip
         with self._call_lock:
             with self._cpu_group.sharing_errors():
                 if rule := self._text.stop_rule(stop_strings):
                     stopping_criteria = [*stopping_criteria, rule.criteria_copy()]
+            self.last_stats = None
             return custom_generate.run(
                 model, self._stream, input_ids, logits_processor, stopping_criteria,
-                generation_config, seed, model_kwargs, self._cpu_group,
+                generation_config, given, model_kwargs, self._cpu_group, self._twins,
             )  # fmt: skip
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -372,8 +396,9 @@ class SpeculativeDecoder:
             self._mtp_modules = tuple(weights.converted(each, model) for each in self._mtp_modules)
             target, drafter = adapter.adapt(model, self._mtp_modules)
             pays = is_auto and auto_screen.pays_here(target, drafter, config, settings, options)
-        if is_auto and not all(self._cpu_group.exchange("choosing a draft screen", pays)):
-            config = dataclasses.replace(config, draft_screen=None)
+        if is_auto:
+            pays = all(self._cpu_group.exchange("choosing a draft screen", pays))
+            config = dataclasses.replace(config, draft_screen="int4" if pays else None)
         with self._cpu_group.sharing_errors():
             fingerprint = Fingerprint(model, self._mtp_modules)
             engine = Engine(target, drafter, fingerprint.tensors, config, settings, options)

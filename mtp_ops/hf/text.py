@@ -1,4 +1,4 @@
-"""Turns strings and chats into ids, and replies into text."""
+"""Does all that needs a tokenizer: prompts' ids, replies' texts, stop strings and grammars."""
 
 import copy
 import functools
@@ -7,9 +7,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from mtp_ops.engine.arguments import listed
+from mtp_ops.engine.arguments import CallArguments, for_each, listed
 from mtp_ops.engine.outputs import BROKEN_CHARACTER
+from mtp_ops.engine.request import Request
 from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.grammar import GrammarCompiler
 from mtp_ops.hf.stop_strings import StopStrings, check_stop_strings
 
 # A tokenizer may drop a text's first space, so a reply is decoded after the end of its prompt.
@@ -27,6 +29,7 @@ class TextCodec:
             )
         self._open_folder, self._tokenizer = open_folder, tokenizer
         self._stop_rules: dict[tuple[str, ...], StopStrings] = {}
+        self._grammars: dict[int, GrammarCompiler] = {}  # by the width of the head
         self._copy: tuple[object, Any] = None, None
 
     def find_tokenizer(self) -> Any:
@@ -49,7 +52,7 @@ class TextCodec:
         tokenizer = self.tokenizer
         edits = tokenizer.get_added_vocab(), tokenizer.num_special_tokens_to_add()
         if edits != self._copy[0]:
-            self._copy, self._stop_rules = (edits, copy.deepcopy(tokenizer)), {}
+            self._copy, self._stop_rules, self._grammars = (edits, copy.deepcopy(tokenizer)), {}, {}
         return self._copy[1]
 
     def encoded(self, prompts: object) -> tuple[object, set[int]]:
@@ -108,6 +111,24 @@ class TextCodec:
         rule = self._stop_rules.get(strings) or StopStrings(tokenizer, strings)
         self._stop_rules = dict([*self._stop_rules.items(), (strings, rule)][-_KEPT_STOP_RULES:])
         return rule
+
+    def give_grammars(self, requests: list[Request], given: CallArguments, vocabulary: int) -> None:
+        """Each schema or regex is checked and compiled once, however many replies follow it."""
+        if not requests or (given.json_schema is None and given.regex is None):
+            return
+        tokenizer, prompts = self._own_tokenizer(), requests[-1].prompt_index + 1
+        if vocabulary not in self._grammars:
+            self._grammars = {vocabulary: GrammarCompiler(tokenizer, vocabulary)}
+        compile = functools.partial(self._grammars[vocabulary].compile, requests[0].stop_ids)
+        schemas = for_each("json_schema", given.json_schema, prompts, lambda schema: schema)
+        regexes = for_each("regex", given.regex, prompts, lambda regex: regex)
+        compiled = {}
+        for request in requests:
+            schema, regex = schemas[request.prompt_index], regexes[request.prompt_index]
+            if schema is not None or regex is not None:
+                if (key := (id(schema), id(regex))) not in compiled:
+                    compiled[key] = compile(json_schema=schema, regex=regex)
+                request.grammar = compiled[key]()
 
 
 def _is_text(prompt: object) -> bool:

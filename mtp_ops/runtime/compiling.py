@@ -4,7 +4,6 @@ Each part is compiled alone, with its weights as arguments, so that all layers o
 compilation. The engine then captures the parts together.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -14,8 +13,6 @@ from torch import Tensor
 from mtp_ops.runtime import torch_compat
 
 Result = TypeVar("Result")
-# This draft screen is int4, but only in steps whose text does not depend on the drafts.
-AUTO_SCREEN = "auto"
 
 
 class CompileWrapper:
@@ -36,10 +33,6 @@ class CompileWrapper:
         """Calls a decoder layer."""
         return self(_call_layer, layer, *args)
 
-    def for_greedy_text(self) -> "CompileWrapper":
-        """Returns the wrapper for a step in which a wrong draft can only cost time."""
-        return self
-
 
 class StepCompiler(CompileWrapper):
     """Compiles every part, for any size of its tensors' first dimensions."""
@@ -51,10 +44,7 @@ class StepCompiler(CompileWrapper):
         draft_screen: str | None = None,
         verify_screen: str | None = None,
     ) -> None:
-        is_auto = draft_screen == AUTO_SCREEN
-        self._draft_screen = None if is_auto else draft_screen
-        self._greedy_draft_screen = "int4" if is_auto else draft_screen
-        self._verify_screen = verify_screen
+        self._draft_screen, self._verify_screen = draft_screen, verify_screen
         # Combo kernels join a layer's rotations and cache writes into one launch.
         self._options = {"combo_kernels": on_gpu, **options}
         self._compiled: dict[tuple[Callable[..., Any], str | None], Callable[..., Any]] = {}
@@ -67,11 +57,6 @@ class StepCompiler(CompileWrapper):
 
     def verifying(self, part: Callable[..., Result], *args: Any) -> Result:
         return self._run(part, args, self._verify_screen)
-
-    def for_greedy_text(self) -> "StepCompiler":
-        twin = copy.copy(self)  # It shares the compiled parts.
-        twin._draft_screen = self._greedy_draft_screen
-        return twin
 
     def _run(self, part: Callable[..., Result], args: Any, screen: str | None) -> Result:
         if (part, screen) not in self._compiled:

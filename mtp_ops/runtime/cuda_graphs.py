@@ -49,8 +49,9 @@ def is_capturing() -> bool:
 
 
 def run_between_pieces(function: Callable[..., None], *args: Any) -> None:
-    """Splits the graph that is being captured. Each replay calls the function at this point."""
-    assert _CAPTURING.split is not None
+    """Calls the function. During a capture it splits the graph instead, for each replay to call."""
+    if _CAPTURING.split is None:
+        return function(*args)
     # Tensors that owned their memory would keep it from every later piece and graph in the pool.
     aliases = [torch_compat.unowned_alias(a) if isinstance(a, torch.Tensor) else a for a in args]
     _CAPTURING.split(functools.partial(function, *aliases))

@@ -1,5 +1,6 @@
 """How much memory a device has left."""
 
+import numpy as np
 import psutil
 import torch
 
@@ -12,3 +13,9 @@ def available_bytes(device: torch.device) -> int:
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     ours = min(free + torch.cuda.memory_reserved(device), allowed)
     return max(ours - torch.cuda.memory_allocated(device), 0)
+
+
+def pinned(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy to a GPU from memory that is not pinned would wait for the work before it."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.cache.state_cache import StateSpec
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise, add_gumbel_noise
 from mtp_ops.parallel.cpu_group import ALONE, CpuGroup
 
 
@@ -18,14 +19,18 @@ class Scores(NamedTuple):
 
     head: Callable[[Tensor], Tensor]
     hidden: Tensor
+    d2t: Tensor | None = None  # A reduced head's rows get the noise of their tokens.
 
-    def logits(self) -> Tensor:
-        return self.head(self.hidden)
+    def logits(self, noise: Noise | None = None) -> Tensor:
+        logits = self.head(self.hidden)
+        if noise is None:
+            return logits
+        return add_gumbel_noise(logits, Noise(noise.counters, noise.temperatures, self.d2t))
 
-    def best(self) -> Tensor:
-        if hasattr(self.head, "argmax"):
+    def best(self, noise: Noise | None = None) -> Tensor:
+        if noise is None and hasattr(self.head, "argmax"):
             return self.head.argmax(self.hidden)
-        return torch.ops.mtp.argmax(self.logits())
+        return torch.ops.mtp.argmax(self.logits(noise))
 
 
 class Layer(Protocol):
@@ -47,6 +52,7 @@ class Target:
     head: Callable[[Tensor], Tensor]
     head_weights: Sequence[Tensor]  # A screen may copy these.
     hidden_size: int
+    vocabulary: int  # The head gives so many logits.
     dtype: torch.dtype
     device: torch.device
     why_not_captured: str | None = None
@@ -81,7 +87,7 @@ class DraftModule:
     def read(self, hidden: Tensor) -> tuple[Tensor, Scores]:
         """From the last layer's output, returns the state to draft on from, and the scores."""
         normed = self.norm(hidden)
-        return normed if self.feeds_normed else hidden, Scores(self.head, normed)
+        return normed if self.feeds_normed else hidden, Scores(self.head, normed, self.d2t)
 
     def in_target_vocabulary(self, rows: Tensor) -> Tensor:
         return rows if self.d2t is None else rows + self.d2t[rows]

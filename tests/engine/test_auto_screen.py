@@ -72,12 +72,12 @@ def test_the_cpu_is_not_screened(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "screen"),
     [
-        ({}, "auto"),
+        ({}, "int4"),
         ({"draft_screen": None}, None),
         ({"compile": False}, None),
         ({"drafts": 0}, None),
         # A token takes 256 bytes in each of three layers, or of five in vanilla mode.
-        ({"max_cache_tokens": 8 * 10**6}, "auto"),
+        ({"max_cache_tokens": 8 * 10**6}, "int4"),
         ({"max_cache_tokens": 8 * 10**6, "use_mtp_vanilla": True}, None),
         ({"max_cache_tokens": 12 * 10**6}, None),
         ({"max_cache_tokens": 12 * 10**6, "draft_screen": "int4"}, "int4"),
@@ -93,14 +93,14 @@ def test_the_drafters_own_head_counts(tiny_heads, monkeypatch):
     assert own < targets
     monkeypatch.setattr(auto_screen, "_MIN_HEAD_BYTES", targets)
     assert screen_of(decoder) is None
-    assert screen_of(load(checkpoint("llama"), compile=True)) == "auto"
+    assert screen_of(load(checkpoint("llama"), compile=True)) == "int4"
 
 
 @pytest.mark.parametrize("change", ["two matrices", "inference tensor"])
 def test_the_choice_follows_a_head_that_cannot_be_screened(tiny_heads, change):
     decoder = load(checkpoint("llama"), compile=True)
     head = decoder.model.lm_head
-    assert screen_of(decoder) == "auto"
+    assert screen_of(decoder) == "int4"
     if change == "two matrices":
         head.adapter = torch.nn.Linear(head.in_features, 2)
     else:
@@ -110,7 +110,7 @@ def test_the_choice_follows_a_head_that_cannot_be_screened(tiny_heads, change):
 
 
 def _one_rank_is_full(mesh, folder):
-    for free, screen in ((10 * GB, "auto"), (10 * GB * mesh.get_local_rank(), None)):
+    for free, screen in ((10 * GB, "int4"), (10 * GB * mesh.get_local_rank(), None)):
         allow_tiny_cpu_heads(setattr, free)
         decoder = SpeculativeDecoder.from_pretrained(folder, device="cpu", device_mesh=mesh)
         assert screen_of(decoder) == screen
@@ -128,20 +128,17 @@ def drafts_of(result):
 def test_a_bad_guess_changes_neither_greedy_nor_sampled_text(tiny_heads, monkeypatch):
     survivors = screen_bound.survivors
     monkeypatch.setattr(screen_bound, "survivors", lambda *args: ~survivors(*args))
-    auto, off, int4 = (
-        load(checkpoint("llama"), compile=True, draft_screen=screen)
-        for screen in ("auto", None, "int4")
-    )
+    auto, off = (load(checkpoint("llama"), compile=True, draft_screen=s) for s in ("auto", None))
     ours, plain = (each.generate(PROMPTS, COUNT, record_trees=True) for each in (auto, off))
     assert ours.tokens == plain.tokens
     assert drafts_of(ours) != drafts_of(plain)
 
     # The greedy request leaves last, so the batch goes from one kind of step to the other.
     settings = {"do_sample": True, "temperature": [1.0, 0.0, 1.0], "seed": 5}
-    ours, plain, guessed = (
-        each.generate(PROMPTS, [COUNT, 2 * COUNT, COUNT], **settings) for each in (auto, off, int4)
-    )
-    assert ours.tokens == plain.tokens != guessed.tokens
+    settings["record_trees"], limits = True, [COUNT, 2 * COUNT, COUNT]
+    ours, plain = (each.generate(PROMPTS, limits, **settings) for each in (auto, off))
+    assert ours.tokens == plain.tokens
+    assert drafts_of(ours)[0] != drafts_of(plain)[0]
 
 
 def test_the_default_screens_and_follows_a_write_through_data(tmp_path, monkeypatch, device):

@@ -72,14 +72,7 @@ def test_sampling_settings_reach_the_decoder():
     ("settings", "name"),
     [
         ({"num_beams": 2}, "num_beams"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty"),
-        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
-        ({"bad_words_ids": [[4]]}, "bad_words_ids"),
-        ({"min_new_tokens": 2, "eos_token_id": 1}, "min_new_tokens"),
-        ({"do_sample": True, "min_p": 0.1}, "min_p"),
-        ({"output_scores": True, "return_dict_in_generate": True}, "output_scores"),
-        ({"logits_processor": [lambda ids, scores: scores]}, "logits_processor"),
-        ({"prefix_allowed_tokens_fn": lambda row, ids: [1]}, "prefix_allowed_tokens_fn"),
+        ({"output_attentions": True, "return_dict_in_generate": True}, "output_attentions"),
         ({"position_ids": torch.arange(5, 28).expand(3, -1)}, "position_ids"),
         ({"inputs_embeds": torch.zeros(3, 23, 64)}, "inputs_embeds"),
         (padded(side="right"), "right padding"),
@@ -123,10 +116,8 @@ def test_neutral_settings_and_unusual_ids_give_transformers_result(settings):
 @pytest.mark.parametrize(
     ("name", "value", "off"),
     [
-        ("repetition_penalty", 1.5, 1.0),
-        ("suppress_tokens", [4], []),
-        ("min_new_tokens", 3, 0),
-        ("min_length", 9, 1),
+        ("max_time", 5.0, None),
+        ("token_healing", True, False),
         ("num_beams", 2, 1),
         ("penalty_alpha", 0.6, None),
     ],

@@ -33,6 +33,10 @@ RELAXED = {
     "use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 40, "relaxed_delta": 0.5,
     "begin_thinking_phase_token": 9, "end_thinking_phase_token": 10,
 }  # fmt: skip
+EVERYTHING = {
+    "do_sample": True, "seed": 3, "min_p": 0.1, "presence_penalty": 0.5, "logprobs": 2,
+    "no_repeat_ngram_size": 2,
+}  # fmt: skip
 # By rank: unequal in number, in length and in when they end. One rank has none.
 REQUESTS = [
     ([*PROMPTS, *([token, 3] for token in range(9))], [20, 3, 14, 0, *[2] * 8]),
@@ -64,6 +68,7 @@ def _tensor_parallel(mesh, cases):
         if settings != RELAXED:
             assert tokens == [plain(alone.model, prompt, COUNT) for prompt in PROMPTS]
             assert_as_alone(ours, alone, PROMPTS, COUNT, do_sample=True, top_k=20, seed=3)
+            assert_as_alone(ours, alone, PROMPTS, COUNT, **EVERYTHING)
         assert plain(ours.model, PROMPTS[0], 4) == plain(alone.model, PROMPTS[0], 4)
         sizes = [
             sum(weight.numel() for weight in each.model.model.layers.parameters())
@@ -112,7 +117,7 @@ def _data_parallel(mesh, cases):
         for turn in range(2):
             assert_as_alone(ours, alone, *REQUESTS[(rank + turn) % 4])
         if settings != RELAXED:  # the other ranks stay greedy
-            sampling = {"do_sample": True, "top_p": 0.9, "seed": 5} if rank == 0 else {}
+            sampling = EVERYTHING if rank == 0 else {}
             assert_as_alone(ours, alone, *REQUESTS[[2, 0, 1, 3][rank]], **sampling)
         assert ours.generate([]).tokens == []
 
@@ -314,6 +319,9 @@ def _mismatches(mesh, folder, experts, narrow, drafter):
         "max_new_tokens": {"max_new_tokens": 1 + rank},
         "do_sample": {"do_sample": bool(rank)},
         "seed": {"do_sample": True, "seed": rank},
+        "penalties": {"presence_penalty": rank},
+        "logprobs": {"logprobs": rank},
+        "logits_processor's result": {"logits_processor": [lambda ids, scores: scores + rank]},
     }.items():
         with pytest.raises(ValueError, match=f"{name} must be the same on every rank"):
             decoder.generate(**{"prompts": PROMPTS} | arguments)

@@ -10,7 +10,8 @@ from torch import Tensor
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.gemm.rms_norm import DEFAULT_STYLE, Eps, Norm, NormStyle
-from mtp_ops.ops.sampling import argmax
+from mtp_ops.ops.sampling import add_gumbel_noise, argmax
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime import bindings, checks, registry
 
 
@@ -74,6 +75,7 @@ class HeadCall(NamedTuple):
     values: bool = False
     logits: bool = False
     normed: bool = False
+    noise: Noise | None = None  # With it, the tokens are the argmax of the noisy logits.
 
     def checked(self) -> "HeadCall":
         hidden, weight = self.norm.input, self.linear.weight
@@ -84,7 +86,21 @@ class HeadCall(NamedTuple):
         if self.normed and self.norm.weight is None:
             raise ValueError("normed=True needs a norm_weight, got None")
         checks.within_limit(tokens=math.prod(hidden.shape[:-1]))
+        if self.noise is not None:
+            self.noise.checked(hidden, weight.shape[0])
+            if self.values or self.logits:
+                raise ValueError("a head with counters gives neither values nor logits")
         return self
+
+
+def noise_of(
+    counters: Tensor | None, temperatures: Tensor | None, d2t: Tensor | None
+) -> Noise | None:
+    if counters is not None and temperatures is not None:
+        return Noise(counters, temperatures, d2t)
+    if any(each is not None for each in (counters, temperatures, d2t)):
+        raise ValueError("noise needs both counters and temperatures")
+    return None
 
 
 def shaped(call: HeadCall, flat: HeadOutputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -115,8 +131,9 @@ def allocate(call: HeadCall, *, logits: bool) -> HeadOutputs:
 def reference(call: HeadCall) -> HeadOutputs:
     normed = call.norm.reference()
     logits = call.linear.matmul(normed)
-    values, tokens = logits.max(dim=-1)
-    return HeadOutputs(tokens, values, logits, normed)
+    scores = logits if call.noise is None else call.noise.flat().reference(logits)
+    values, tokens = scores.max(dim=-1)
+    return HeadOutputs(tokens, values, scores, normed)
 
 
 def kernel(call: HeadCall) -> HeadOutputs:
@@ -124,7 +141,7 @@ def kernel(call: HeadCall) -> HeadOutputs:
     count = math.prod(hidden.shape[:-1])
     if count == 0:
         return allocate(call, logits=call.logits)
-    linear = call.linear.with_contiguous_bias()
+    linear, noise = call.linear.with_contiguous_bias(), call.noise and call.noise.flat()
     with bindings.launching(hidden) as stream:
         plan = planning.for_head(bindings.device_of(hidden), count, linear.weight)
         outputs = allocate(call, logits=call.logits and plan is not None)
@@ -137,6 +154,8 @@ def kernel(call: HeadCall) -> HeadOutputs:
             else:
                 rms_norm.launch(stream, [call.norm], normed)
             logits = linear.aligned_matmul(normed)
+            if noise is not None:
+                logits = add_gumbel_noise.launch(stream, logits, noise)
             argmax.launch(stream, logits, outputs.tokens, outputs.values)
             return outputs._replace(logits=logits)
 
@@ -145,31 +164,35 @@ def kernel(call: HeadCall) -> HeadOutputs:
             stream, [call.norm], normed, planning.prefetch(linear.weight), clear=scratch
         )
         addresses = map(bindings.address, (outputs.tokens, outputs.values, outputs.logits, scratch))
-        bindings.extension.lm_head_argmax(
-            stream,
-            linear.product(normed),
-            bindings.extension.StreamPlan(*plan),
-            bindings.extension.HeadOutputs(*addresses),
-        )
+        head = stream, linear.product(normed), bindings.extension.StreamPlan(*plan)
+        results = bindings.extension.HeadOutputs(*addresses)
+        if noise is None:
+            bindings.extension.lm_head_argmax(*head, results)
+        else:
+            bindings.extension.noisy_head_argmax(*head, add_gumbel_noise.native(noise), results)
         return outputs
 
 
 class _Head(registry.Op):
-    """Declares the arguments that the two ops share."""
+    """Declares the arguments that the two ops share. The last three tensors are a ``Noise``."""
 
     hidden: Tensor
     weight: Tensor
     norm_weight: Tensor | None = None
     bias: Tensor | None = None
+    counters: Tensor | None = None
+    temperatures: Tensor | None = None
+    d2t: Tensor | None = None
     _: KW_ONLY
     eps: Eps = 1e-6
     norm_style: NormStyle = DEFAULT_STYLE
     round_before_bias: bool = False
 
-    def _head(self, *wanted: bool) -> HeadCall:
+    def _head(self, values: bool = False, logits: bool = False, normed: bool = False) -> HeadCall:
         norm = Norm(self.hidden, self.norm_weight, self.eps, self.norm_style)
         linear = Linear(self.weight, self.bias, self.round_before_bias)
-        return HeadCall(norm, linear, *wanted).checked()
+        noise = noise_of(self.counters, self.temperatures, self.d2t)
+        return HeadCall(norm, linear, values, logits, normed, noise).checked()
 
 
 @registry.register("lm_head_argmax")

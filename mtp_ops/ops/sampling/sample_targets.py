@@ -110,12 +110,9 @@ class _SampleTargets(registry.Op):
         logits = flatten_rows(self.logits)
         owners = torch.arange(len(logits), device=logits.device) // max(self.request_rows, 1)
         weights = self.filters.probabilities(logits, owners, COLDEST)
-        entropy = torch.special.entr(weights).sum(1, keepdim=True)
-        least = torch.minimum(
-            sampling_settings.column(self.thresholds, self.threshold, owners),
-            sampling_settings.column(self.alphas, self.alpha, owners) * (-entropy).exp(),
-        )
-        weights = weights.where(~(weights < least.minimum(weights.amax(1, keepdim=True))), 0.0)
+        alphas = sampling_settings.column(self.alphas, self.alpha, owners)
+        thresholds = sampling_settings.column(self.thresholds, self.threshold, owners)
+        weights = sampling_settings.typical(weights, alphas, thresholds)
         running = weights.cumsum(1)
         shares = self.uniforms.reshape(-1, 1).double().nan_to_num(0.0).clamp(0, 1)
         reached = (weights > 0) & (running >= shares * running[:, -1:])

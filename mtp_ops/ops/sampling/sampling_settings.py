@@ -114,7 +114,7 @@ class Filters(NamedTuple):
             temperatures=dense_floats(self.temperatures), top_ps=dense_floats(self.top_ps)
         )
 
-    def native(self, uniforms: Tensor, draft_rows: Tensor | None = None) -> Any:
+    def native(self, uniforms: Tensor | None, draft_rows: Tensor | None = None) -> Any:
         return bindings.extension.Sampling(
             bindings.values(uniforms),
             bindings.values(draft_rows),
@@ -149,6 +149,13 @@ class Filters(NamedTuple):
         one_hot = torch.zeros_like(weights).scatter_(1, best, 1.0)
         sampled = (temperature > 0) & (temperature.float() >= coldest) & top.isfinite()
         return torch.where(sampled, weights / weights.sum(1, keepdim=True), one_hot)
+
+
+def typical(weights: Tensor, alpha: Tensor | float, threshold: Tensor | float) -> Tensor:
+    """Zeroes the probabilities below ``min(threshold, alpha * exp(-entropy))``, but not the top."""
+    entropy = torch.special.entr(weights).sum(1, keepdim=True)
+    least = (alpha * (-entropy).exp()).clamp(max=threshold)
+    return weights.where(~(weights < least.minimum(weights.amax(1, keepdim=True))), 0.0)
 
 
 def column(each: Tensor | None, number: float, owners: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.lm_head_argmax import HeadCall
 from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.gemm.rms_norm import Eps, Norm, NormStyle
+from mtp_ops.ops.sampling import add_gumbel_noise
 from mtp_ops.ops.screening import screen_bound, screen_store
 from mtp_ops.ops.screening.screen_copy import LowBitCopy
 from mtp_ops.runtime import bindings, checks, registry
@@ -65,13 +66,16 @@ class _ScreenedArgmax(registry.Op):
     """Returns the tokens, the winning logits, the normed states and the counts of survivors.
 
     The counts are int64 ``[tokens + 1]``: one for each token, and then their union's. A result that
-    was not asked for has no elements.
+    was not asked for has no elements. Noise is added only to the rows that a 4-bit copy has chosen.
     """
 
     hidden: Tensor
     weight: Tensor
     norm_weight: Tensor | None = None
     bias: Tensor | None = None
+    counters: Tensor | None = None
+    temperatures: Tensor | None = None
+    d2t: Tensor | None = None
     _: dataclasses.KW_ONLY
     bits: Annotated[int, Integer(static=True)] = 8
     eps: Eps = 1e-6
@@ -84,9 +88,14 @@ class _ScreenedArgmax(registry.Op):
     def check(self) -> None:
         norm = Norm(self.hidden, self.norm_weight, self.eps, self.norm_style)
         linear = Linear(self.weight, self.bias, self.round_before_bias)
-        self.head = HeadCall(norm, linear, values=self.values, normed=self.normed).checked()
+        noise = head.noise_of(self.counters, self.temperatures, self.d2t)
+        self.head = HeadCall(norm, linear, self.values, False, self.normed, noise).checked()
         self.tokens = math.prod(self.hidden.shape[:-1])
         check_bits(self.bits)
+        if noise is not None and self.bits != 4:
+            raise ValueError(
+                f"a screen with counters only guesses, so needs bits=4, got {self.bits}"
+            )
 
     def fake(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self._results(head.allocate(self.head, logits=False), None)
@@ -114,6 +123,7 @@ class _ScreenedArgmax(registry.Op):
             return self._results(head.kernel(self.head), None)
 
         linear = self.head.linear.with_contiguous_bias()
+        noise = self.head.noise and self.head.noise.flat()
         flat = head.allocate(self.head, logits=False)
         assert flat.normed is not None
         counts = flat.tokens.new_empty(self.tokens + 1) if self.survivors else None
@@ -140,15 +150,19 @@ class _ScreenedArgmax(registry.Op):
                 screen,
                 bindings.extension.StreamPlan(*plan),
                 screen_bound.GUESSES,
+                add_gumbel_noise.native(noise),
                 outputs,
             )
         return self._results(flat, counts)
 
     def _in_two_passes(self) -> tuple[Tensor, ...]:
         """The unions of the halves are added, since each rescores its own, up to all rows."""
-        halves = []
-        for rows in rms_norm.flatten_rows(self.hidden).chunk(2):
-            half = dataclasses.replace(self, hidden=rows)
+        wholes, halves = {"hidden": rms_norm.flatten_rows(self.hidden)}, []
+        if self.head.noise is not None:
+            wholes["counters"], wholes["temperatures"], _ = self.head.noise.flat()
+        for index in range(2):
+            parts: dict[str, Any] = {name: whole.chunk(2)[index] for name, whole in wholes.items()}
+            half = dataclasses.replace(self, **parts)
             half.check()
             halves.append(half.kernel())
         *pairs, (first, second) = zip(*halves, strict=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mtp_ops.cache.state_cache import ModelCache
 from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
 
@@ -25,6 +26,8 @@ class Verified(NamedTuple):
     tokens: Tensor  # [B, at most K + 1]: the accepted ones, padded with -1
     counts: Tensor  # [B]
     nodes: Tensor | None = None  # In a tree, the input that gave each accepted token.
+    # [B, 1]: the target will sample the first draft's place with it. None if all are greedy.
+    noise: Noise | None = None
 
 
 class Drafts(NamedTuple):

@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
 from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
 from mtp_ops.spec_decode.proposers.module_calls import (
     fill_cache,
     last_rows,
+    later,
     project,
     run_layers,
     take_rows,
@@ -51,13 +53,17 @@ class ChainProposer(Proposer):
         positions = metadata.positions[:, : verified.tokens.shape[1]]
         path = metadata._replace(positions=positions, tree=None)
         hidden, path = self._forward(run, verified.tokens, states, path)
-        return self._draft(run, hidden, path._replace(finite=None))
+        return self._draft(run, hidden, path._replace(finite=None), verified.noise)
 
-    def _draft(self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata) -> Drafts:
+    def _draft(
+        self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata, noise: Noise | None
+    ) -> Drafts:
         """Goes on from the module's output at each request's last position."""
         drafts = []
         while True:
-            token, state, positions = run.drafting(_pick, self.module, hidden, metadata.positions)
+            token, state, positions, noise = run.drafting(
+                _pick, self.module, hidden, metadata.positions, noise
+            )
             drafts.append(token)
             if len(drafts) == self.depth:
                 return Drafts(drafts)
@@ -88,8 +94,11 @@ def _prepare(
     return project(module, tokens, states, positions), positions, metadata.entries_at(positions)
 
 
-def _pick(module: DraftModule, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each request's draft, the state to draft on from, and that state's position."""
+def _pick(
+    module: DraftModule, hidden: Tensor, positions: Tensor, noise: Noise | None
+) -> tuple[Tensor, Tensor, Tensor, Noise | None]:
+    """Returns each request's draft, the state to draft on from, its position and the next noise."""
     hidden, positions = last_rows(hidden, positions)
     state, scores = module.read(hidden)
-    return module.in_target_vocabulary(scores.best()), state, positions + (positions >= 0)
+    draft = module.in_target_vocabulary(scores.best(noise))
+    return draft, state, positions + (positions >= 0), later(noise)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mtp_ops.cache.state_cache import ModelCache
 from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Layer
 
@@ -73,6 +74,10 @@ def project(
     """Returns the input of the module's layers, and their rotary embedding."""
     hidden = module.project(module.embed(tokens.clamp(min=0)), hidden)
     return hidden, module.rotary(hidden, positions.clamp(min=0))
+
+
+def later(noise: Noise | None, places: Tensor | int = 1) -> Noise | None:
+    return None if noise is None else noise.after(places)
 
 
 def last_rows(hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,16 +2,24 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.ops.tree.topk_logprobs import topk_logprobs
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
 from mtp_ops.spec_decode.proposers.base import Drafts
 from mtp_ops.spec_decode.proposers.chain import ChainProposer
-from mtp_ops.spec_decode.proposers.module_calls import last_rows, project, run_layers, take_rows
+from mtp_ops.spec_decode.proposers.module_calls import (
+    last_rows,
+    later,
+    project,
+    run_layers,
+    take_rows,
+)
 from mtp_ops.spec_decode.proposers.tree_shapes import Frontier, TreeShape
 
 
@@ -20,36 +28,40 @@ class TreeProposer(ChainProposer):
         super().__init__(target, module, depth)
         self.shape, self.lookahead_entries = shape, shape.cached_nodes
 
-    def _draft(self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata) -> Drafts:
+    def _draft(
+        self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata, noise: Noise | None
+    ) -> Drafts:
         module, roots = self.module, metadata.positions
 
         def expand(frontier: Frontier | None, k: int) -> tuple[Tensor, Tensor]:
             nonlocal hidden, roots
             if frontier is None:
-                hidden, roots, logprobs, ids = run(_expand_root, module, hidden, roots, k)
+                hidden, roots, logprobs, ids = run(_expand_root, module, hidden, roots, k, noise)
                 return logprobs, ids
             inputs, positions, entries = run(_prepare, module, frontier, hidden, roots, metadata)
             tree = TreeMask(frontier.mask, roots[:, 0])
             level = metadata._replace(positions=positions, entries=entries, tree=tree)
             hidden = run_layers(run, module, self.cache, *inputs, level)
-            hidden, logprobs, ids = run(_expand, module, hidden, k)
+            hidden, logprobs, ids = run(_expand, module, hidden, k, noise, frontier.depth)
             return logprobs, ids
 
         return self.shape.draft(expand, len(hidden))
 
 
-def _expand(module: DraftModule, hidden: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the states to draft on from, and each node's k best children."""
+def _expand(
+    module: DraftModule, hidden: Tensor, k: int, noise: Noise | None, depth: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the states to draft on from, and each node's k best children under the noise."""
     state, scores = module.read(hidden)
-    logprobs, ids = topk_logprobs(scores.logits(), k)
+    logprobs, ids = topk_logprobs(scores.logits(later(noise, depth.expand(hidden.shape[:2]))), k)
     return state, logprobs, module.in_target_vocabulary(ids)
 
 
 def _expand_root(
-    module: DraftModule, hidden: Tensor, positions: Tensor, k: int
+    module: DraftModule, hidden: Tensor, positions: Tensor, k: int, noise: Noise | None
 ) -> tuple[Tensor, ...]:
     hidden, roots = last_rows(hidden, positions)
-    state, logprobs, ids = _expand(module, hidden, k)
+    state, logprobs, ids = _expand(module, hidden, k, noise, torch.zeros_like(roots))
     return state, roots, logprobs, ids
 
 

@@ -8,10 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
 from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
-from mtp_ops.spec_decode.proposers.module_calls import fill_cache, last_rows, project, run_layers
+from mtp_ops.spec_decode.proposers.module_calls import (
+    fill_cache,
+    last_rows,
+    later,
+    project,
+    run_layers,
+)
 
 
 class VanillaMtpProposer(Proposer):
@@ -42,13 +49,13 @@ class VanillaMtpProposer(Proposer):
         self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata
     ) -> Drafts:
         tokens, states, firsts, ends = run(_pairs, verified, metadata.positions, self.depth - 1)
-        drafts = []
+        drafts, noise = [], verified.noise
         for j, module in enumerate(self.modules):
             inputs, positions, entries = run(_prepare, module, tokens, states, firsts, metadata)
             own = metadata._replace(positions=positions, entries=entries, finite=None)
             hidden = run_layers(run, module, self.cache, *inputs, own, j)
-            draft, tokens, states, firsts, ends = run.drafting(
-                _pick_and_append, module, hidden, positions, tokens, states, firsts, ends
+            draft, tokens, states, firsts, ends, noise = run.drafting(
+                _pick_and_append, module, hidden, positions, tokens, states, firsts, ends, noise
             )
             drafts.append(draft)
         return Drafts(drafts)
@@ -78,10 +85,11 @@ def _pick_and_append(
     states: Tensor,
     firsts: Tensor,
     ends: Tensor,
-) -> tuple[Tensor, ...]:
-    """Returns the module's draft, and the next module's pairs."""
+    noise: Noise | None,
+) -> tuple[Any, ...]:
+    """Returns the module's draft, and the next module's pairs and noise."""
     state, scores = module.read(last_rows(hidden, positions)[0])
-    draft = scores.best()
+    draft = scores.best(noise)
     is_new = torch.arange(tokens.shape[1], device=tokens.device) == ends
     tokens, states = draft.where(is_new, tokens), state.where(is_new[..., None], states)
-    return draft, tokens, states, firsts - 1, ends + 1
+    return draft, tokens, states, firsts - 1, ends + 1, later(noise)
