@@ -26,6 +26,7 @@ SEQUENCES, SEQUENCE_TOKENS = 64, 512
 LEARNING_RATE, WARM_UP_SHARE = 1.5e-3, 0.05
 HELD_OUT_EVERY = 12
 DRAFTS, PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 3, 96, 128, 128
+WARM_UP_TOKENS = 20000
 
 
 def read_corpus() -> tuple[Tensor, list[list[int]]]:
@@ -112,7 +113,10 @@ def measure(
         for drafts in (0, DRAFTS)
     ]
     for decoder in decoders:
-        decoder.generate(prompts[:1], 2 * NEW_TOKENS, **settings)
+        # The cache grows to its lasting size here, since each growth has the graphs captured again.
+        decoder.generate([[0] * WARM_UP_TOKENS], 1, **settings)
+        for token in (1, 2):
+            decoder.generate([[token] * PROMPT_TOKENS], token * NEW_TOKENS, **settings)
     runs = []
     for prompt in prompts:
         seconds, outputs = [], []

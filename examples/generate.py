@@ -91,7 +91,6 @@ def main() -> None:
             ids,
             attention_mask=torch.ones_like(ids),
             do_sample=False,
-            repetition_penalty=1.0,
             **{"max_new_tokens": arguments.max_new_tokens, **settings},
         )
 

@@ -75,7 +75,6 @@ def plain_tokens(model: Any, prompt: list[int], count: int) -> list[int]:
         attention_mask=torch.ones_like(ids),
         max_new_tokens=count,
         do_sample=False,
-        repetition_penalty=1.0,
     )
     return sequences[0, len(prompt) :].tolist()
 
@@ -96,7 +95,6 @@ def run(arguments: argparse.Namespace, checkpoint: str, mesh: DeviceMesh) -> lis
         prompts, show = [chat_prompts.encode(tokenizer, q) for q in QUESTIONS], tokenizer.decode
     if shared:
         prompts = prompts[rank :: mesh.size()]
-    decoder.model.generation_config.repetition_penalty = None  # the decoder applies none
     result = decoder.generate(prompts, arguments.max_new_tokens)
     decoder.close()  # NCCL does not shut down while the decoder's CUDA graphs exist
 

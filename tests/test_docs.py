@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import json
 import os
 import re
 import shutil
@@ -16,7 +17,17 @@ import ranks
 import releases
 import surface
 import torch
-from checkpoints import PROMPTS, VOCABULARY, WIDTH, checkpoint, edited, greedy, load
+from checkpoints import (
+    PROMPTS,
+    VOCABULARY,
+    WIDTH,
+    checkpoint,
+    checkpoint_for_json,
+    edited,
+    greedy,
+    load,
+    plain,
+)
 from eagles import eagle
 from safetensors.torch import load_file
 from test_readme import COMPILING
@@ -132,6 +143,25 @@ def test_generating_and_streaming_give_transformers_tokens(code, folder):
     decoder, steps, expected = load(folder), [], greedy(folder, "cpu", 64)
     assert run(code, decoder=decoder, prompts=PROMPTS, print=steps.append).result.tokens == expected
     assert [[t for new in each for t in new] for each in zip(*steps, strict=True)] == expected
+
+
+@runs("result.top_logprobs[0]")
+def test_sampling_gives_logprobs(code):
+    chosen, best = run(code, decoder=load(checkpoint("llama")), prompts=PROMPTS).values
+    assert [len(each) for each in best] == [2] * len(chosen) == [2] * 32
+
+
+@runs("json_schema=schema")
+def test_a_schema_gives_json(code):
+    result = run(code, decoder=load(checkpoint_for_json())).result
+    assert set(json.loads(result.texts[0])) <= {"red", "green"}
+
+
+@runs("def no_repeats")
+def test_a_function_is_a_processor(code):
+    names = run(code, decoder=(decoder := load(checkpoint("llama"))), prompts=PROMPTS)
+    expected = [plain(decoder.model, p, 32, logits_processor=[names.no_repeats]) for p in PROMPTS]
+    assert names.result.tokens == expected != greedy(checkpoint("llama"), "cpu", 32)
 
 
 @runs("progress=True")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import VOCABULARY, checkpoint, edited
+from checkpoints import VOCABULARY, checkpoint, checkpoint_for_json, edited
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -17,7 +17,7 @@ import compile_passes
 import mtp_ops
 
 ROOT = Path(__file__).parents[1]
-ONE_LINE, GENERATING, TREE, COMPILING, SCREENING, INDEXING = re.findall(
+ONE_LINE, GENERATING, SAMPLING, TREE, COMPILING, SCREENING, INDEXING = re.findall(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
 )
 
@@ -77,6 +77,24 @@ def test_the_decoder_example_gives_transformers_tokens(folder):
     expected = names["decoder"].model.generate(**names["inputs"], max_new_tokens=32)
     assert torch.equal(names["sequences"], expected)
     assert names["result"].tokens == expected[:, -32:].tolist()
+
+
+def test_the_sampling_example_gives_logprobs_and_json(capsys):
+    with torch.compiler.set_stance("force_eager"):
+        names = run(
+            GENERATING.replace("./results/smollm2-mtp", str(checkpoint_for_json())) + SAMPLING
+        )
+    assert [*map(len, names["result"].logprobs)] == [*map(len, names["result"].tokens)]
+    assert re.match(r"\[['\"]\[", capsys.readouterr().out.splitlines()[-1])
+
+
+def test_rollouts_follow_the_weights_as_they_are_trained(monkeypatch, capsys):
+    options = "--updates", 8, "--learning-rate", 0.01
+    run_example(monkeypatch, "rl_rollouts.py", checkpoint_for_json(), *options)
+    _, *lines = capsys.readouterr().out.splitlines()
+    _, rewards, _, gaps = zip(*(map(float, line.split()) for line in lines), strict=True)
+    assert max(gaps) < 1e-3
+    assert rewards[-1] > rewards[0] + 0.1
 
 
 def test_the_tree_example_gives_the_same_tokens(folder, capsys):

@@ -68,7 +68,7 @@ class InputBuilder:
         self._tables, self._depth, self._persistent = tables, depth, persistent
         self._device = tables.marks.device
         self._buffers: dict[tuple[object, ...], Tensor] = {}
-        self._contents: dict[tuple[object, ...], np.ndarray] = {}
+        self._contents: dict[tuple[object, ...], bytes] = {}
 
     def batch(
         self, sequences: list[Sequence], rows: int, width: int, nodes: int, needs: Needs
@@ -221,14 +221,14 @@ class InputBuilder:
 
     def _upload(self, name: object, values: np.ndarray) -> Tensor:
         """Copies nothing if the tensor holds those values already, as it does in most steps."""
-        key = name, values.shape
-        if key in self._contents and np.array_equal(self._contents[key], values):
+        key, contents = (name, values.shape), values.tobytes()
+        if self._contents.get(key) == contents:
             return self._buffers[key]
         self._contents.pop(key, None)
         source = pinned(values, self._device)
         buffer = self._buffer(*key, source.dtype).copy_(source, non_blocking=True)
         if self._persistent:
-            self._contents[key] = values
+            self._contents[key] = contents
         return buffer
 
 

@@ -163,12 +163,14 @@ class ModelRunner:
         return max([self._size.slots, *map(bucket, used)])
 
     def _shape(self, sequences: list[Sequence]) -> _BatchShape:
-        rows, width = len(sequences), max((len(s.blocks) for s in sequences), default=0)
+        if not sequences:
+            return _BatchShape(0, 0, Needs())
+        rows, width = len(sequences), max(len(s.blocks) for s in sequences)
         # A size of 1 is compiled apart, which only a call with one prompt is worth.
         if rows == 1 and sequences[0].request.call_size > 1 and self._run_step is not EAGER:
             rows = 2
         if self.captures:
-            rows, width = rows and bucket(rows), max(next_power_of_two(width), MIN_TABLE_WIDTH)
+            rows, width = bucket(rows), max(next_power_of_two(width), MIN_TABLE_WIDTH)
         return _BatchShape(rows, max(width, 2), self._needs(sequences))
 
     def _needs(self, sequences: list[Sequence]) -> Needs:

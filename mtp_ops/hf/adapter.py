@@ -90,8 +90,7 @@ def _pads_contexts(model: PreTrainedModel, layers: Sequence[nn.Module]) -> bool:
 
 
 def head_width(model: PreTrainedModel) -> int:
-    head = family_of(model.config).parts(model).head
-    return getattr(head, "out_features", text_config(model).vocab_size)
+    return getattr(model.lm_head, "out_features", None) or text_config(model).vocab_size
 
 
 def _matrices(head: nn.Module) -> list[Tensor]:

@@ -175,3 +175,14 @@ def test_trees(random):
         yield from mtp_ops.tree_grow(scores[:, None], tokens[:, None], root, root.float(), 0)[1:5]
 
     assert_tails(list(use(far_apart(tokens))), list(use(tokens)))
+
+
+def test_noise_and_samples(random):
+    logits = random.normal(2, 1, 4096)
+    counters = random.integers(0, 2**40, 2, 1, dtype=torch.int64)
+    settings = [torch.full((2,), each, device=DEVICE) for each in (0.7, 50, 0.9, 0.01)]
+    sample = torch.ops.mtp.gumbel_sample
+    assert_same(sample(far_apart(logits), counters, *settings), sample(logits, counters, *settings))
+    arguments = logits[:, 0], counters[:, 0], settings[0]
+    noisy = torch.ops.mtp.add_gumbel_noise(*(after_zeros(each, 4096) for each in arguments))
+    assert_tails(noisy, torch.ops.mtp.add_gumbel_noise(*arguments))

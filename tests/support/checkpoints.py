@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from tiny_tokenizers import byte_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import mtp_ops
@@ -80,6 +81,15 @@ def edited(source, folder, edit=lambda tensors: None, **settings):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config = json.loads((source / "config.json").read_text()) | settings
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@functools.cache
+def checkpoint_for_json():
+    """It has a stop id, and a tokenizer that spells any text."""
+    source = checkpoint("llama", vocab_size=260)
+    folder = edited(source, Path(tempfile.mkdtemp(dir=_ROOT.name)), eos_token_id=1)
+    byte_tokenizer().save_pretrained(folder)
     return folder
 
 
