@@ -5,6 +5,7 @@ next call, so nothing is copied or reloaded.
 """
 
 import argparse
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from mtp_ops import SpeculativeDecoder
 
 PROMPTS = ["The sea is salty because", "To bake bread,", "My favourite tree is", "Last week we"]
 # The loss below holds for the model's own distribution, so its generation_config must not alter it.
-UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+UNFILTERED: dict[str, Any] = dict(temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
 CLIP = 0.2
 
 

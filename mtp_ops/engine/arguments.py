@@ -77,7 +77,7 @@ class PenaltyArguments(NamedTuple):
         check_bias = functools.partial(_check_bias, vocabulary)
         check_least = functools.partial(checks.integer, "min_new_tokens", most=MAX_CONTEXT)
         rows = zip(
-            for_each("logit_bias", self.logit_bias, prompts, check_bias, {}),
+            for_each("logit_bias", self.logit_bias, prompts, check_bias),
             penalty("repetition_penalty", 1 / _MAX_PENALTY, 1.0),
             penalty("frequency_penalty", -_MAX_PENALTY, 0.0),
             penalty("presence_penalty", -_MAX_PENALTY, 0.0),
@@ -165,7 +165,7 @@ def listed(value: Any) -> Any:
 def for_each(
     name: str, value: object, prompts: int, check: Callable[[object], Any], unset: object = None
 ) -> list[Any]:
-    """Takes one value or one for each prompt, and returns the latter. ``unset`` stands for None."""
+    """Takes one value or one for each prompt, and returns the latter. None means ``unset``."""
     values = listed(value)
     if not isinstance(values, list):
         return [check(unset if values is None else values)] * prompts
@@ -173,7 +173,7 @@ def for_each(
         raise ValueError(
             f"{name} must be one value or one for each of the {prompts} prompts, got {len(values)}"
         )
-    return [check(unset if each is None else each) for each in values]
+    return [check(each) for each in values]
 
 
 def _within(name: str, least: float, most: float) -> Callable[[object], float]:
@@ -186,12 +186,12 @@ def _within(name: str, least: float, most: float) -> Callable[[object], float]:
 
 
 def _check_bias(vocabulary: int, bias: object) -> tuple[tuple[int, float], ...]:
-    if not isinstance(bias, Mapping):
+    if not isinstance(bias, Mapping | None):
         raise TypeError(f"logit_bias must be a dict from token id to number, got {bias!r}")
     check = _within("each value in logit_bias", -torch.inf, _MAX_PENALTY)
     return tuple(
         (checks.integer("each id in logit_bias", token, most=vocabulary - 1), check(listed(value)))
-        for token, value in bias.items()
+        for token, value in (bias or {}).items()
     )
 
 

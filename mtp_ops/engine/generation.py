@@ -27,6 +27,7 @@ class Generation:
         engine: Engine,
         requests: list[Request],
         record_trees: bool,
+        has_logprobs: bool,
         lock: contextlib.AbstractContextManager[Any],
         detokenizers: Sequence[outputs.Detokenizer],
     ) -> None:
@@ -39,7 +40,6 @@ class Generation:
         self._on_finished: Callable[[], object] | None = None
         stats = Statistics([0] * engine.config.max_draft_len)
         stats.prompt_tokens = sum(request.prompt_length for request in requests)
-        has_logprobs = any(request.logprobs is not None for request in requests)
         self.result = GenerationResult(
             [[] for _ in requests],
             stats,

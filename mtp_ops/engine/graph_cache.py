@@ -28,10 +28,9 @@ class GraphCache:
 
         A key starts with the kind of the work. The same key must mean the same tensors.
         """
-        stream_graphs, kind = cuda_graphs.of_current_stream(self._device.index), key[0]
         if key in self.graphs:
-            with stream_graphs.lock:
-                return self.graphs[key].replay()
+            return self.graphs[key].replay()
+        stream_graphs, kind = cuda_graphs.of_current_stream(self._device.index), key[0]
         if kind in self._failed_kinds or key in self._too_large:
             return work()
         # New kernels are tuned in this run, whose waits would spoil another thread's capture. Ranks

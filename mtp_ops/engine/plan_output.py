@@ -73,6 +73,10 @@ class PlanOutput:
         """Wraps the request's own code, whose failure should end its call and no other."""
         try:
             yield
+        except StopIteration as error:  # A stream's caller would take this for its end.
+            wrapped = RuntimeError("a logits processor raised StopIteration")
+            wrapped.__cause__ = error
+            self.errors.setdefault(request.call_id, wrapped)
         except Exception as error:
             self.errors.setdefault(request.call_id, error)
 

@@ -132,8 +132,9 @@ class Request:
         """A row in which everything is forbidden still gives some token."""
         if self.grammar is not None and not self.grammar.accepts(self.reply + tokens):
             raise ValueError(
-                f"the reply to prompts[{self.prompt_index}] cannot go on: the other settings, such "
-                f"as min_new_tokens, forbid every token that its json_schema or regex allows"
+                f"the reply to prompts[{self.prompt_index}] cannot go on: every token that its "
+                f"json_schema or regex allows is forbidden by another setting, such as "
+                f"min_new_tokens, a logits processor or the model's forced_eos_token_id"
             )
 
     def reason_to_end(self, tokens: list[int]) -> str | None:
@@ -149,3 +150,5 @@ class Request:
         self.finish_reason = "stop" if self.stop_requested else self.reason_to_end(tokens)
         self.tokens += tokens
         self.steps += 1
+        if self.finished:  # The engine keeps it until the next call, and these may be large.
+            self.grammar = self.processor = None

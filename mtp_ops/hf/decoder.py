@@ -5,7 +5,6 @@ import dataclasses
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +13,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from mtp_ops.config.speculative import AUTO_SCREEN, SpeculativeConfig
-from mtp_ops.engine import auto_screen
+from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.arguments import (
     CallArguments,
     PenaltyArguments,
     SamplingArguments,
+    listed,
     make_requests,
     match_requests,
 )
@@ -38,19 +37,19 @@ from mtp_ops.hf import (
     peft_models,
     saving,
     sharding,
-    weights,
 )
 from mtp_ops.hf.adapter import DrafterModule
+from mtp_ops.hf.engine_keeper import EngineKeeper
 from mtp_ops.hf.families import text_config
-from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.generation_config import ConfiguredProcessors, with_defaults
+from mtp_ops.hf.grammar import as_schema
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.hf.text import TextCodec
 from mtp_ops.hf.thinking import with_think_ids
 from mtp_ops.parallel.cpu_group import ALONE, cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
-from mtp_ops.runtime import caller, checks
+from mtp_ops.runtime import checks
 
 _PROGRESS_DELAY_SECONDS = 2
 Chat = Sequence[Mapping[str, Any]]
@@ -100,26 +99,24 @@ class SpeculativeDecoder:
             config = with_think_ids(
                 config, text_config(model).vocab_size, self._text.find_tokenizer
             )
-            self._options = arguments.check_options(compile, compile_options)
-            self._settings = EngineSettings.checked(
+            options = arguments.check_options(compile, compile_options)
+            settings = EngineSettings.checked(
                 prefill_chunk_size, max_batch_size, max_cache_tokens, enable_prefix_caching
             )
             if mtp_modules is None:
                 mtp_modules = loading.load_drafter(model, config)
             arguments.check_drafter(mtp_modules, model, config)
         if self._cpu_group.size > 1:
-            own = {"compile": compile, **dataclasses.asdict(self._settings)}
-            own |= {f"the compile option {k}": v for k, v in (self._options or {}).items()}
+            own = {"compile": compile, **dataclasses.asdict(settings)}
+            own |= {f"the compile option {k}": v for k, v in (options or {}).items()}
             own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
             self._cpu_group.agree("making a decoder", own)
-        self._model, self._config, self._mtp_modules = model, config, tuple(mtp_modules)
+        self._model, self._config = model, config
+        self._engines = EngineKeeper(self._wrapper, mtp_modules, config, settings, options)
         self.last_stats = None
         self._lock = threading.RLock()
         # Ranks must send their messages in one order, so there the calls take turns.
         self._call_lock = self._lock if self._cpu_group.size > 1 else contextlib.nullcontext()
-        self._built: tuple[Fingerprint, Engine] | None = None
-        self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # Streams keep earlier ones.
-        self._closed = False
 
     @classmethod
     def from_pretrained(
@@ -180,7 +177,7 @@ class SpeculativeDecoder:
 
     @property
     def mtp_modules(self) -> tuple[DrafterModule, ...]:
-        return self._mtp_modules
+        return self._engines.modules
 
     def generate(
         self,
@@ -242,8 +239,8 @@ class SpeculativeDecoder:
 
         Prompts are strings, chats or lists of ids without padding, or a tokenizer's output with its
         mask. Each gets ``n`` replies. A setting that is None comes from the model's
-        ``generation_config``, and ``[]`` turns a list off. Most take one value, or one for each
-        prompt; a single ``seed`` gives each reply a stream of its own. docs/sampling.md has them.
+        ``generation_config``. Most take one value, or one for each prompt; a single ``seed`` gives
+        each reply a stream of its own. docs/sampling.md has them all.
         With ``record_trees``, the result keeps what each step checked and accepted.
         """
         given = CallArguments(
@@ -287,12 +284,17 @@ class SpeculativeDecoder:
                 engine.check_fits(requests)
                 record = checks.flag("record_trees", given.record_trees)
             if self._sharding.mode is Mode.TENSOR_PARALLEL:
-                given = given._replace(stop_strings=stop_rule and stop_rule.strings)
+                schemas = listed(given.json_schema)
+                schemas = [*map(as_schema, schemas if isinstance(schemas, list) else [schemas])]
+                strings = stop_rule and stop_rule.strings
+                given = given._replace(stop_strings=strings, json_schema=schemas)
                 match_requests(requests, given, self._cpu_group)
             else:
                 self._cpu_group.exchange("starting a generation", None)  # Another may have failed.
             detokenizers = [self._text.detokenizer_after(request.tokens) for request in requests]
-            generation = Generation(engine, requests, record, self._call_lock, detokenizers)
+            generation = Generation(
+                engine, requests, record, given.logprobs is not None, self._call_lock, detokenizers
+            )
         self.last_stats = generation.result.stats
         return generation
 
@@ -337,73 +339,15 @@ class SpeculativeDecoder:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model and this decoder's drafter, for :meth:`from_pretrained` to load."""
         with self._lock:
-            saving.save_checkpoint(self._model, self._mtp_modules, folder)
+            saving.save_checkpoint(self._model, self.mtp_modules, folder)
 
     def close(self) -> None:
         """Frees the caches and CUDA graphs for good. ``model`` can still be used."""
         with self._lock:
-            for engine in list(self._engines):
-                engine.close()
-            self._built, self._closed = None, True
+            self._engines.close()
 
     def _engine(self) -> Engine:
-        """Built again if the model has changed, since it holds views of layers, and graphs."""
-        stage, model = "starting a generation", self._model
-        with self._cpu_group.sharing_errors():
-            if self._closed:
-                raise RuntimeError("this decoder has been closed")
-            peft_models.check(self._wrapper)
-            self._sharding.check_adapters(getattr(model, "peft_config", None))
-            model_checks.check_outer_calls(model)
-        # Ranks must send the same kind of message, and capture their graphs at the same steps.
-        if self._cpu_group.size > 1:
-            heads = sharding.heads_of(model, self._mtp_modules)
-            altered = [not sharding.picks_from_keys(head) for head in heads]
-            shared = {"whether each LM head has a hook or a wrapper": altered}
-            self._cpu_group.agree(stage, shared | sharding.replicated(model, self._mtp_modules))
-        [changed] = self._cpu_group.most(
-            stage, self._built is None or not self._built[0].still_holds()
-        )
-        if changed or self._built is None:
-            self._built = None  # Its caches are freed first, unless a stream still needs them.
-            options = self._usable_options(stage)
-            altered_by = adapter.alteration_in(model, self._mtp_modules)
-            is_altered = any(self._cpu_group.exchange(stage, altered_by))
-            self._built = self._build(stage, options, is_altered)
-        return self._built[1]
-
-    def _usable_options(self, stage: str) -> dict[str, Any] | None:
-        """None, to compile and capture nothing, if some rank's model cannot be compiled."""
-        reasons = self._cpu_group.exchange(
-            stage, adapter.why_not_compiled(self._model, self._mtp_modules)
-        )
-        if self._options is not None and (reason := next(filter(None, reasons), None)):
-            caller.warn(f"Steps will run uncompiled, and so slowly, because {reason}.")
-            return None
-        return self._options
-
-    def _build(
-        self, stage: str, options: dict[str, Any] | None, is_altered: bool
-    ) -> tuple[Fingerprint, Engine]:
-        model, config, settings = self._model, self._config, self._settings
-        if is_altered:  # A hook can depend on anything, so no checksum shows what is stale.
-            settings = dataclasses.replace(settings, enable_prefix_caching=False)
-        is_auto = config.draft_screen == AUTO_SCREEN
-        with self._cpu_group.sharing_errors():
-            model_checks.check_model(model)
-            if Sharding.of(model) != self._sharding:
-                raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
-            self._mtp_modules = tuple(weights.converted(each, model) for each in self._mtp_modules)
-            target, drafter = adapter.adapt(model, self._mtp_modules)
-            pays = is_auto and auto_screen.pays_here(target, drafter, config, settings, options)
-        if is_auto:
-            pays = all(self._cpu_group.exchange("choosing a draft screen", pays))
-            config = dataclasses.replace(config, draft_screen="int4" if pays else None)
-        with self._cpu_group.sharing_errors():
-            fingerprint = Fingerprint(model, self._mtp_modules)
-            engine = Engine(target, drafter, fingerprint.tensors, config, settings, options)
-        self._engines.add(engine)
-        return fingerprint, engine
+        return self._engines.current()
 
 
 def _has_terminal() -> bool:

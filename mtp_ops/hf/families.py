@@ -188,7 +188,8 @@ def family_named(model_type: object, settings: Mapping[str, Any]) -> Family:
     if stateful or any(setting in text for setting in _RECURRENT_SETTINGS):
         raise ValueError(
             f"{model_type} has {', '.join(stateful) or 'recurrent'} layers, whose state cannot be "
-            f"rewound after a rejected draft"
+            f"rewound after a rejected draft unless the decoder knows the family, and it knows "
+            f"only {', '.join(families())}"
         )
     raise ValueError(
         f"model_type {model_type!r} is not supported; use one of {', '.join(families())}"

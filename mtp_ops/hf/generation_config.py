@@ -1,6 +1,8 @@
 """Fills in what a caller leaves out from the model's ``generation_config``."""
 
 import copy
+import gc
+import types
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -13,9 +15,11 @@ from mtp_ops.engine.request import GREEDY, Penalties, Request
 from mtp_ops.hf.adapter import head_width
 from mtp_ops.hf.logits_processors import HostProcessors, for_prompt, works_by_row
 from mtp_ops.parallel.cpu_group import CpuGroup
+from mtp_ops.runtime import checks
 
 _DEFAULT_NEW_TOKENS = 64
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
+_NEVER_COPIED = type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 # Each table has settings with the value that turns them off, besides None and an empty list.
 SEARCHES: dict[str, Any] = {
     "num_beams": 1,
@@ -103,6 +107,14 @@ class ConfiguredProcessors:
         if prefix_allowed_tokens_fn is not None and not callable(prefix_allowed_tokens_fn):
             got = type(prefix_allowed_tokens_fn).__name__
             raise TypeError(f"prefix_allowed_tokens_fn must be a function, got {got}")
+        if (size := overrides.get("no_repeat_ngram_size")) is not None:
+            overrides["no_repeat_ngram_size"] = checks.integer("no_repeat_ngram_size", size)
+        if (ids := listed(overrides.get("suppress_tokens"))) is not None:
+            if not isinstance(ids, list):
+                raise TypeError(f"suppress_tokens must be a list of ids, got {ids!r}")
+            overrides["suppress_tokens"] = [
+                checks.integer("each id in suppress_tokens", i) for i in ids
+            ]
         self._model, self._twins, self._allowed = model, twins, prefix_allowed_tokens_fn
         self._given, self._config = logits_processor, copy.copy(config)
         vars(self._config).update({k: listed(v) for k, v in overrides.items() if v is not None})
@@ -172,12 +184,23 @@ def _for_each(given: object, requests: list[Request]) -> list[list[Any]]:
 def _copied(processor: Any) -> Any:
     if works_by_row(processor):
         return processor
-    parts = getattr(processor, "__dict__", {}).values()
-    shared = (part for part in parts if isinstance(part, nn.Module | PreTrainedTokenizerBase))
     try:
-        return copy.deepcopy(processor, {id(part): part for part in shared})
+        return copy.deepcopy(processor, _models_and_tokenizers_in(processor))
     except Exception as error:  # An object can refuse in any way that it likes.
         raise ValueError(
             f"each reply needs its own {type(processor).__name__}, and copying it failed: {error}. "
             f"Pass logits_processor a list for each prompt, with n=1"
         ) from error
+
+
+def _models_and_tokenizers_in(processor: object) -> dict[int, object]:
+    """Returns them by their ids. Copies share them, since they are large."""
+    found: dict[int, object] = {}
+    seen, waiting = {id(processor)}, gc.get_referents(processor)
+    while waiting:
+        if isinstance(part := waiting.pop(), nn.Module | PreTrainedTokenizerBase):
+            found[id(part)] = part
+        elif id(part) not in seen and not isinstance(part, _NEVER_COPIED):
+            seen.add(id(part))
+            waiting += gc.get_referents(part)
+    return found

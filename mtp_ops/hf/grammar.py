@@ -144,9 +144,20 @@ def _cause(matcher: Any) -> str:
     return cause.replace("NoExtensionBias", "no tokens can continue the text to a match")
 
 
+def as_schema(given: Any) -> Any:
+    """Turns a pydantic class into its schema, and leaves anything else as it is."""
+    if not (isinstance(given, type) and hasattr(given, "model_json_schema")):
+        return given
+    schema = given.model_json_schema()
+    # pydantic would drop other keys, and a small model goes on inventing them.
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 def _schema_rule(schema: Any) -> str:
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+    schema = as_schema(schema)
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         schema = {"allOf": [schema]} if isinstance(schema, bool) else schema

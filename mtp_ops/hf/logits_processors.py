@@ -6,6 +6,7 @@ far as they can. They then run inside the step's graph. The rest run on the host
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,6 +99,12 @@ class HostProcessors:
             if (more := self._folded(penalties, rest[0], request, vocabulary)) is None:
                 break
             penalties, rest = more, rest[1:]
+        kinds = [*map(_kind, rest)]
+        if _REPETITION in kinds and penalties.repetition == 1 and (own.frequency or own.presence):
+            # These two come after the repetition penalty, so they must follow it to the host.
+            start = len(self.padding) + request.prompt_length
+            rest.insert(kinds.index(_REPETITION) + 1, functools.partial(_by_counts, own, start))
+            penalties = penalties._replace(frequency=0.0, presence=0.0)
         if rest and not records and _kind(rest[-1]) == "LogitNormalization":
             rest.pop()
         if request.sampling is not None and request.sampling.temperature:
@@ -136,6 +143,11 @@ class HostProcessors:
                 least = processor.prompt_length_to_skip + processor.min_new_tokens
                 return _with_least(penalties, processor, least - length)
         return None
+
+
+def _by_counts(penalties: Penalties, start: int, ids: Tensor, scores: Tensor) -> Tensor:
+    counts = ids[0, start:].bincount(minlength=scores.shape[1])
+    return scores - penalties.frequency * counts - penalties.presence * (counts > 0)
 
 
 def _checked(result: object, shape: torch.Size, processor: object) -> Tensor:

@@ -133,7 +133,7 @@ class StreamGraphs:
             while begun:
                 graph = begun.pop()
                 self._end(graph, pool)
-                pieces.append(graph.replay)
+                pieces.append(functools.partial(_replay, self.lock, graph))
 
         def split(call: Callable[[], None]) -> None:
             end()
@@ -186,6 +186,12 @@ class StreamGraphs:
             # Now, because the random generator refuses to run until some capture has ended well.
             self._start(pool)
             raise
+
+
+def _replay(lock: contextlib.AbstractContextManager[Any], graph: torch.cuda.CUDAGraph) -> None:
+    """The calls between pieces go without the lock, since a user's code there may compile."""
+    with lock:
+        graph.replay()
 
 
 def _begin(graph: torch.cuda.CUDAGraph, pool: Pool) -> None:

@@ -6,7 +6,7 @@ import pytest
 import releases
 import torch
 from checkpoints import PROMPTS, load, plain
-from engines import Detour, Script, runner_of, scheduler_of
+from engines import Detour, Script, resumed_in, runner_of, scheduler_of
 from transformers import AutoModelForCausalLM
 
 from mtp_ops.cache.recurrent import RecurrentCache
@@ -72,8 +72,9 @@ def test_no_state_passes_between_chunks_of_other_prompts_or_to_a_slots_next_requ
 @pytest.mark.parametrize("caching", [False, True])
 def test_a_preempted_request_goes_on_with_its_text(capturing, device, caching):
     decoder = capturing(folder(), max_cache_tokens=100, enable_prefix_caching=caching)
-    prompts = [PROMPTS[0], PROMPTS[2]]
+    prompts, resumed = [PROMPTS[0], PROMPTS[2]], resumed_in(decoder)
     assert decoder.generate(prompts, 60).tokens == texts(device, prompts, 60)
+    assert resumed
 
 
 def test_a_next_turn_and_a_system_prompt_start_from_snapshots(capturing, device):

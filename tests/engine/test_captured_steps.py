@@ -1,5 +1,6 @@
 """What changes when steps are replayed: padded prompts, running a step ahead, and kept graphs."""
 
+import concurrent.futures
 import faulthandler
 import sys
 
@@ -10,6 +11,7 @@ from engines import Script, buffers_of, graphs_of, runner_of, scheduler_of
 
 from mtp_ops.engine import model_runner, scheduler
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
+from mtp_ops.runtime import cuda_graphs
 
 COUNT = 14
 RELAXED = {
@@ -145,3 +147,18 @@ def test_a_padding_row_writes_to_no_requests_blocks(no_hang, capturing, config):
     assert decoder.generate(prompts, 6).tokens == [plain(decoder.model, p, 6) for p in prompts]
     assert len(cached) >= 18 and graphs.items() <= graphs_of(decoder).items()
     torch.testing.assert_close(contents(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_replay_holds_no_lock_while_a_processor_runs(capturing, device):
+    """Another thread's capture takes the compile lock first, which a processor may need."""
+
+    def processor(ids, scores):
+        lock = cuda_graphs.of_current_stream(scores.device.index).lock
+        with concurrent.futures.ThreadPoolExecutor() as other:
+            free.append(other.submit(lambda: lock.acquire(False) and not lock.release()).result())
+        return scores
+
+    free = []
+    capturing(checkpoint("llama")).generate(PROMPTS[:1], 8, logits_processor=[processor])
+    assert free == [True] * 8

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, greedy, load, plain
-from engines import Script, graphs_of, runner_of
+from engines import Script, finish_by_replays, graphs_of
 
 import compile_passes
 from mtp_ops.engine import model_runner
@@ -101,15 +101,7 @@ def test_a_replay_is_the_eager_step_and_never_waits(mode, vanilla):
     expected = load(checkpoint("llama"), "cuda", **config).generate(PROMPTS, 70, **settings)
     assert decoder.generate(PROMPTS, 70, **settings) == expected
 
-    stream = decoder.stream(PROMPTS, 70, **settings)
-    next(stream)
-    runner_of(decoder).model.step = lambda *args: pytest.fail("a step was not replayed")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        list(stream)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert stream.result == expected
+    assert finish_by_replays(decoder, decoder.stream(PROMPTS, 70, **settings)) == expected
 
 
 @pytest.mark.cuda

@@ -53,7 +53,7 @@ def test_ctrl_c_anywhere_in_a_call(monkeypatch, capturing, device, settings):
     expected = greedy(checkpoint("llama"), device, COUNT)
 
     def interrupted(chosen):
-        decoder._built = None
+        decoder._engines._built = None
         bystander = set_capture(decoder).stream(PROMPTS[:1], COUNT)
         next(bystander)
         with ctrl_c_at(chosen) as seen, contextlib.suppress(KeyboardInterrupt):
@@ -179,6 +179,6 @@ def test_a_step_that_cannot_be_captured_runs_plainly(monkeypatch):
         sum("capture failed" in str(each.message) for each in warned) == 3
     )  # the kinds with layers
 
-    decoder._built = None
+    decoder._engines._built = None
     assert set_capture(decoder).generate(PROMPTS, COUNT).tokens == expected
     assert graphs_of(decoder)

@@ -1,17 +1,20 @@
 """A model's generation_config, and processors that run on the host, against transformers."""
 
+import functools
 import threading
+import weakref
 
 import pytest
 import torch
 import transformers
 from checkpoints import PROMPTS, VOCABULARY, checkpoint, greedy, load
-from engines import runner_of
+from engines import resumed_in, runner_of
 from sampling import SHAPES, reference, steered
 from test_custom_generate import Recorder, padded
 
 COUNT = 16
 BIAS = {(7,): 2.5, (11,): 2.0, (0,): 2.0}  # It makes repeats, stops and the pad id likely.
+SURE = {(7,): 12.0, (11,): 12.0}  # These come again and again, despite penalties.
 STOPS = [11, 9]
 SETTINGS = [
     {"repetition_penalty": 1.7},
@@ -147,15 +150,15 @@ def assert_saw_each_place_once(processor, prompt, reply):
 @pytest.mark.parametrize("seed", [None, 4])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_processor_with_state_sees_no_rejected_draft(capturing, device, shape, seed):
-    decoder, follow = steered(device, shape, capturing, max_cache_tokens=128)
+    decoder, follow = steered(device, shape, capturing, max_cache_tokens=80)
     texts = [reference(decoder.model, prompt, 44, seed, [Counting()]) for prompt in PROMPTS]
     stop = texts[0][35]
     expected = [text[: [*text, stop].index(stop) + 1] for text in texts]
     follow(PROMPTS, texts)
     sampled = {} if seed is None else {"do_sample": True, "seed": [seed] * 3}
-    own = [[Counting()] for _ in PROMPTS]
+    own, resumed = [[Counting()] for _ in PROMPTS], resumed_in(decoder)
     result = decoder.generate(PROMPTS, 44, stop, logits_processor=own, **sampled)
-    assert result.tokens == expected
+    assert result.tokens == expected and resumed
     assert 1.5 < result.stats.tokens_per_step < 4
     for [processor], prompt, reply in zip(own, PROMPTS, expected, strict=True):
         assert_saw_each_place_once(processor, prompt, reply)
@@ -192,12 +195,28 @@ def test_a_processors_error_ends_its_own_call_alone(capturing, device, length):
     assert calls == list(range(1, length + 1))
 
 
+def test_copies_of_a_processor_share_its_model_and_none_outlasts_its_reply():
+    def noting(models, seen, ids, scores):
+        seen.append(ids), met.append((id(models[0]), id(seen)))
+        return scores
+
+    decoder, met = load(checkpoint("llama")), []
+    processor = functools.partial(noting, [decoder.model], [])
+    decoder.generate(PROMPTS, 2, logits_processor=[processor])
+    models, states = map(set, zip(*met, strict=True))
+    assert (models, len(states)) == ({id(decoder.model)}, 3)
+    left = weakref.ref(processor)
+    del processor
+    assert left() is None
+
+
 def test_bad_processors_are_named():
     decoder, locked = load(checkpoint("llama")), Counting()
     locked.lock = threading.Lock()
     for processors, error, message in (
         ([lambda ids, scores: None], TypeError, r"shape \[1, 96\], but .* returned NoneType"),
         ([lambda ids, scores: scores[0]], TypeError, r"returned \[96\]"),
+        ([lambda ids, scores: next(iter(()))], RuntimeError, "raised StopIteration"),
         ([3], TypeError, "must be a list of callables"),
         ([[], []], ValueError, "one for each of the 3 prompts, got 2"),
         ([locked], ValueError, "each reply needs its own Counting"),
@@ -267,8 +286,9 @@ def test_asking_for_scores_leaves_a_seeds_text_as_it_is():
     decoder = load(checkpoint("llama"))
     arguments = padded() | {"max_new_tokens": COUNT, "custom_generate": decoder, "seed": 1}
     arguments |= {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "presence_penalty": 2.0}
+    arguments |= {"repetition_penalty": 3.0, "frequency_penalty": 0.5, "sequence_bias": SURE}
     scored = decoder.model.generate(**arguments, return_dict_in_generate=True, output_scores=True)
     assert torch.equal(scored.sequences, decoder.model.generate(**arguments))
     assert scored.logits is None
-    with pytest.raises(ValueError, match="presence_penalty beside output_logits"):
+    with pytest.raises(ValueError, match="_penalty beside output_logits"):
         decoder.model.generate(**arguments, return_dict_in_generate=True, output_logits=True)

@@ -5,10 +5,10 @@ import re
 
 import pytest
 import torch
-from checkpoints import PROMPTS, checkpoint, greedy
-from engines import graphs_of
+from checkpoints import PROMPTS, checkpoint, checkpoint_for_json, greedy, load
+from engines import graphs_of, resumed_in
 from sampling import SHAPES, reference, steered
-from tiny_tokenizers import tokenizer_of
+from tiny_tokenizers import byte_tokenizer, tokenizer_of
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.drafters.mtp_module import MtpModule
@@ -44,20 +44,31 @@ class OnlyPrefixesOfWords:
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_regex_gives_the_masked_models_text_and_keeps_drafts(capturing, device, shape, seed):
-    decoder, follow = steered(device, shape, capturing, max_cache_tokens=128)
+    decoder, follow = steered(device, shape, capturing)
     expected = [
-        reference(decoder.model, p, 60, seed, [OnlyPrefixesOfWords(p)], eos_token_id=STOP)
+        reference(decoder.model, p, 41, seed, [OnlyPrefixesOfWords(p)], eos_token_id=STOP)
         for p in PROMPTS
     ]
     follow(PROMPTS, expected)
     sampled = {} if seed is None else {"do_sample": True, "seed": [seed] * 3}
     for _ in range(2):  # The second call replays the graphs.
-        result = with_tokenizer(decoder).generate(PROMPTS, 60, STOP, regex=WORDS, **sampled)
+        result = with_tokenizer(decoder).generate(PROMPTS, 41, STOP, regex=WORDS, **sampled)
         assert result.tokens == expected
     assert all(re.fullmatch(WORDS, text) for text in result.texts)
     assert result.finish_reasons == ["stop"] * 3
     assert result.stats.tokens_per_step > 1.5
     assert any(key[0] == "step" and key[-1].masks for key in graphs_of(decoder))
+
+
+def test_a_grammar_goes_on_after_a_preemption(capturing):
+    tight, roomy = (capturing(checkpoint("llama"), max_cache_tokens=n) for n in (112, 4096))
+    resumed = resumed_in(with_tokenizer(tight))
+    result = tight.generate(PROMPTS, 70, STOP, regex="(a[xyz]){30}")
+    assert (
+        result.tokens
+        == with_tokenizer(roomy).generate(PROMPTS, 70, STOP, regex="(a[xyz]){30}").tokens
+    )
+    assert resumed and [*map(len, result.texts)] == [60] * 3
 
 
 @pytest.mark.slow
@@ -100,6 +111,19 @@ def test_settings_that_forbid_all_that_it_allows_raise(capturing, limit):
     decoder = with_tokenizer(capturing(checkpoint("llama")))
     with pytest.raises(ValueError, match=r"prompts\[0\] cannot go on: .*min_new_tokens"):
         decoder.generate([[8]], limit, STOP, regex="a", min_new_tokens=5)
+
+
+def test_a_pydantic_class_gets_no_keys_that_it_would_drop():
+    class Pet:
+        @classmethod
+        def model_json_schema(cls):
+            owner = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"]}
+            fields = {"properties": {"owner": {"$ref": "#/$defs/Owner"}}, "required": ["owner"]}
+            return {"type": "object", "$defs": {"Owner": owner}, **fields}
+
+    decoder, comma = load(checkpoint_for_json()), byte_tokenizer().convert_tokens_to_ids(",")
+    [text] = decoder.generate([[8]], 200, json_schema=Pet, logit_bias={comma: 99}).texts
+    assert json.loads(text) == {"owner": {"ok": 1}}
 
 
 SCHEMAS = [

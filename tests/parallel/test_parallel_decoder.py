@@ -288,9 +288,9 @@ def test_hooks_and_wrappers_on_a_sharded_head_are_followed():
 def _mismatches(mesh, folder, experts, narrow, drafter):
     rank = mesh.get_local_rank()
     with_eagle = sharded(mesh, folder, speculative_model=str(drafter))
-    with_eagle._mtp_modules[0].d2t[0] += rank
+    with_eagle.mtp_modules[0].d2t[0] += rank
     with pytest.raises(ValueError, match="d2t must be the same on every rank"):
-        SpeculativeDecoder(with_eagle.model, mtp_modules=with_eagle._mtp_modules)
+        SpeculativeDecoder(with_eagle.model, mtp_modules=with_eagle.mtp_modules)
     for name, settings in {
         "max_draft_len": {"max_draft_len": 1 + rank},
         "enable_attention_dp": {"enable_attention_dp": bool(rank)},

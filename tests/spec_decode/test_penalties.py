@@ -4,9 +4,8 @@ import math
 import random
 
 import pytest
-import torch
 from checkpoints import PROMPTS, VOCABULARY, checkpoint, greedy, load
-from engines import graphs_of, runner_of
+from engines import finish_by_replays, graphs_of, resumed_in
 from sampling import SHAPES, OpenAiPenalties, reference, steered
 
 COUNT = 20
@@ -102,13 +101,7 @@ def test_counts_outlast_a_preemption_and_do_not_outlast_a_request(capturing):
     decoder = capturing(checkpoint("llama"), max_cache_tokens=144, max_batch_size=3)
     prompts, settings = PROMPTS * 2, {"frequency_penalty": 0.3, "repetition_penalty": 1.2}
     expected = [expected_reply(decoder.model, p, 60, **settings) for p in PROMPTS]
-    resumed, execute = [], runner_of(decoder).execute
-
-    def watch(plan, *args):
-        resumed.extend(chunk for chunk in plan.chunks if chunk.sequence.resumes)
-        return execute(plan, *args)
-
-    runner_of(decoder).execute = watch
+    resumed = resumed_in(decoder)
     assert decoder.generate(prompts, 60, **settings).tokens == expected * 2
     assert resumed
 
@@ -142,6 +135,10 @@ def test_relaxed_acceptance_never_passes_a_suppressed_draft():
         ({"presence_penalty": math.nan}, ValueError, "presence_penalty must be from"),
         ({"frequency_penalty": "1"}, TypeError, "frequency_penalty must be a number"),
         ({"frequency_penalty": [1, 2]}, ValueError, "one for each of the 3 prompts"),
+        ({"repetition_penalty": [1, None, 2]}, TypeError, "must be a number, got None"),
+        ({"suppress_tokens": 5}, TypeError, "suppress_tokens must be a list of ids"),
+        ({"suppress_tokens": [[1], [2], [3]]}, TypeError, "each id in suppress_tokens"),
+        ({"no_repeat_ngram_size": [2, 2, 3]}, TypeError, "no_repeat_ngram_size must be an integer"),
         ({"min_new_tokens": -1}, ValueError, "min_new_tokens must be at least 0"),
         ({"logit_bias": {VOCABULARY: 1}}, ValueError, "each id in logit_bias must be at most 95"),
         ({"logit_bias": {"the": 1}}, TypeError, "each id in logit_bias must be an integer"),
@@ -164,12 +161,4 @@ def test_a_replay_with_every_setting_never_waits():
     decoder = load(checkpoint("llama"), "cuda", compile=True, enable_prefix_caching=False)
     settings = {"do_sample": True, "seed": 1, "min_p": 0.1, "presence_penalty": 1, "logprobs": 2}
     expected = decoder.generate(PROMPTS, 40, **settings)
-    stream = decoder.stream(PROMPTS, 40, **settings)
-    next(stream)
-    runner_of(decoder).model.step = lambda *args: pytest.fail("a step was not replayed")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        list(stream)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert stream.result == expected
+    assert finish_by_replays(decoder, decoder.stream(PROMPTS, 40, **settings)) == expected

@@ -4,7 +4,7 @@ import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, edited, load
 from eagles import eagle
-from engines import PROPOSERS
+from engines import PROPOSERS, resumed_in
 from frequencies import assert_follows
 from sampling import SHAPES, TREE, reference, steered
 
@@ -141,6 +141,7 @@ def assert_raw_logprobs(model, result, k):
 def test_logprobs_are_the_raw_rows_whatever_the_settings(capturing, device, shape):
     decoder, follow = steered(device, shape, capturing)
     assert decoder.generate(PROMPTS, 2).logprobs is None
+    assert decoder.generate([], logprobs=0).logprobs == []
     sampled = {"do_sample": True, "temperature": 0.6, "top_k": 9, "seed": 2}
     for k, settings in (
         (0, {}),
@@ -158,10 +159,12 @@ def test_logprobs_are_the_raw_rows_whatever_the_settings(capturing, device, shap
 
 def test_streams_with_other_counts_of_logprobs_share_a_batch_through_preemptions(capturing):
     decoder = capturing(checkpoint("llama"), max_cache_tokens=256)
+    resumed = resumed_in(decoder)
     streams = {k: decoder.stream(PROMPTS, 40, logprobs=k) for k in (2, None, 5)}
     for _ in zip(*streams.values(), strict=False):
         assert [*map(len, streams[2].result.logprobs)] == [*map(len, streams[2].result.tokens)]
     assert streams[None].finish().top_logprobs is None
+    assert resumed
     for k in (2, 5):
         assert_raw_logprobs(decoder.model, streams[k].finish(), k)
 

@@ -5,7 +5,7 @@ import torch
 import trees
 from checkpoints import FAMILIES, PROMPTS, checkpoint, greedy, load, plain
 from eagles import NaiveDrafter, eagle
-from engines import Detour, cached_entries, runner_of, set_capture
+from engines import Detour, cached_entries, finish_by_replays, set_capture
 from frequencies import assert_follows
 from hypothesis import given, settings
 
@@ -252,15 +252,7 @@ def test_compiled_steps_are_the_eager_ones_and_never_wait(device, shape, drafter
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
     if device == "cuda":
         decoder.generate(prompts, COUNT)
-        stream = decoder.stream(prompts, COUNT)
-        next(stream)
-        runner_of(decoder).model.step = lambda *args: pytest.fail("a step was not replayed")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            list(stream)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert stream.result.tokens[1:] == expected
+        assert finish_by_replays(decoder, decoder.stream(prompts, COUNT)).tokens[1:] == expected
 
 
 @pytest.mark.cuda

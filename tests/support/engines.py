@@ -1,5 +1,6 @@
 """Ways to steer a decoder's engine, and to look inside it."""
 
+import pytest
 import torch
 from checkpoints import VOCABULARY
 from eagles import eagle
@@ -34,6 +35,31 @@ def set_capture(decoder, captures=True):
     """Also for a decoder that compiles nothing. With capture, the device is a step ahead."""
     runner_of(decoder).captures = captures
     return decoder
+
+
+def resumed_in(decoder):
+    """Returns a list, which gets each sequence that is prefilled again after a preemption."""
+    resumed, runner = [], runner_of(decoder)
+    execute = runner.execute
+
+    def watch(plan, *args):
+        resumed.extend(chunk.sequence for chunk in plan.chunks if chunk.sequence.resumes)
+        return execute(plan, *args)
+
+    runner.execute = watch
+    return resumed
+
+
+def finish_by_replays(decoder, stream):
+    """Fails if a step after the stream's first item is not replayed, or waits for the GPU."""
+    next(stream)
+    runner_of(decoder).model.step = lambda *args: pytest.fail("a step was not replayed")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        list(stream)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return stream.result
 
 
 def buffers_of(decoder):
