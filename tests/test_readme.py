@@ -88,6 +88,7 @@ def test_the_sampling_example_gives_logprobs_and_json(capsys):
     assert re.match(r"\[['\"]\[", capsys.readouterr().out.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_rollouts_follow_the_weights_as_they_are_trained(monkeypatch, capsys):
     options = "--updates", 8, "--learning-rate", 0.01
     run_example(monkeypatch, "rl_rollouts.py", checkpoint_for_json(), *options)

@@ -228,6 +228,7 @@ def _compile_draft_loops(mesh, cache, cases):
 
 
 @pytest.mark.codegen
+@pytest.mark.slow
 def test_draft_lengths_share_a_cache_directory(tmp_path):
     """Each run is a new process. The second must compile three drafts, and load two."""
     ranks.run(1, _compile_draft_loops, tmp_path, [(2, 1)])

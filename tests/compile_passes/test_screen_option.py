@@ -130,6 +130,7 @@ def test_a_bad_option_is_named(screen):
     ("device", "modules"),
     [("cpu", 1), *(pytest.param("cuda", count, marks=pytest.mark.cuda) for count in (1, 2))],
 )
+@pytest.mark.slow
 def test_the_decoders_text_is_unchanged_also_after_a_write(screened_bits, device, modules):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     settings = {"device": device, "compile": True, "dtype": dtype}

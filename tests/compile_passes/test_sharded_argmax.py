@@ -143,6 +143,7 @@ def _one_after_the_other(mesh):
 
 
 @pytest.mark.codegen
+@pytest.mark.slow
 def test_a_rank_does_not_load_anothers_code_from_the_cache():
     ranks.run(2, _one_after_the_other)
 

@@ -103,7 +103,10 @@ MODELS = {
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("family", "ratio"), [("deepseek_v32", 1), ("deepseek_v4", 4)])
+@pytest.mark.parametrize(
+    ("family", "ratio"),
+    [("deepseek_v32", 1), pytest.param("deepseek_v4", 4, marks=pytest.mark.slow)],
+)
 def test_transformers_indexers_are_rewritten_and_routers_are_not(device, family, ratio, dynamic):
     config = AutoConfig.for_model(family, **_COMMON, **MODELS[family])
     models = [AutoModelForCausalLM.from_config(config).to(device).eval() for _ in range(2)]

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.codegen_optional
     [
         pytest.param("deepseek_v3", 1, False, {}, marks=pytest.mark.compat),
         ("glm4_moe", 1, False, {"mtp_hidden_states_first": True}),
-        ("llama", 2, True, {"unpadded_vocab_size": 80}),
+        pytest.param("llama", 2, True, {"unpadded_vocab_size": 80}, marks=pytest.mark.slow),
     ],
 )
 def test_mtp_model(device, family, layers, dynamic, settings):

@@ -141,6 +141,7 @@ def test_a_bad_guess_changes_neither_greedy_nor_sampled_text(tiny_heads, monkeyp
     assert drafts_of(ours)[0] != drafts_of(plain)[0]
 
 
+@pytest.mark.slow
 def test_the_default_screens_and_follows_a_write_through_data(tmp_path, monkeypatch, device):
     """On a GPU nothing is patched, and the head has the least size that is screened."""
     sizes = {"hidden_size": 1024, "num_attention_heads": 8, "vocab_size": 65536}

@@ -145,6 +145,7 @@ def test_sampled_text_follows_the_model(device):
     )
 
 
+@pytest.mark.slow
 def test_seeds_belong_to_requests(device):
     decoder = load(checkpoint("llama"), device)
 

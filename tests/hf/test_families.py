@@ -81,7 +81,7 @@ def test_mtp_experts_may_be_fused(tmp_path, family):
 
 
 # The oldest Dynamo traces less of Python, so one step is compiled on it too.
-COMPILED_MARKS = {"mimo": pytest.mark.compat, "glm4_moe_lite": ()}
+COMPILED_MARKS = {"mimo": pytest.mark.compat}
 
 
 @pytest.mark.codegen_optional

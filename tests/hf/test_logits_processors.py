@@ -102,7 +102,6 @@ def allowed(row, ids):
     return [token for token in range(VOCABULARY) if (token + row + len(ids)) % 3 == 0]
 
 
-@pytest.mark.compat
 @pytest.mark.filterwarnings("ignore:This call runs on transformers' own loop")
 def test_custom_generate_applies_them_to_a_padded_batch(device):
     decoder, follow = steered(device)

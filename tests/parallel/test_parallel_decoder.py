@@ -19,7 +19,11 @@ from mtp_ops.engine import scheduler
 from mtp_ops.runtime import cuda_graphs
 
 COUNT = 14
-COUNTS = [(2, "cpu"), (3, "cpu"), pytest.param(4, "cpu", marks=pytest.mark.slow), ranks.on_gpu(2)]
+COUNTS = [
+    (2, "cpu"),
+    *(pytest.param(n, "cpu", marks=pytest.mark.slow) for n in (3, 4)),
+    ranks.on_gpu(2),
+]
 # Nothing here divides by 3, nor the vocabulary by 2 or 4.
 UNEVEN = {
     "vocab_size": 97,
@@ -191,9 +195,10 @@ def _compiled(mesh, folder, settings, captured=False):
 @pytest.mark.codegen_optional
 @pytest.mark.parametrize(
     "settings",
-    [{"draft_screen": "int8"}, pytest.param(SHARED_HEAD, marks=pytest.mark.slow)],
+    [{"draft_screen": "int8"}, SHARED_HEAD],
     ids=["tp", "dp"],
 )
+@pytest.mark.slow
 def test_compiled_steps_send_keys_and_no_logits(settings):
     ranks.run(2, _compiled, checkpoint("llama", **UNEVEN), settings)
 
@@ -225,8 +230,8 @@ def _through_transformers(mesh, folder):
         ours = plain(decoder.model, PROMPTS[rank], COUNT, custom_generate=decoder, **settings)
         assert ours == plain(model, PROMPTS[rank], COUNT, **settings)
         assert len(ours) == [2, COUNT][rank]
-    with pytest.raises([RuntimeError, ValueError][rank], match="repetition_penalty"):
-        plain(decoder.model, [1], 2, custom_generate=decoder, repetition_penalty=1.0 + rank)
+    with pytest.raises([RuntimeError, ValueError][rank], match="presence_penalty"):
+        plain(decoder.model, [1], 2, custom_generate=decoder, presence_penalty=1e99 * rank)
 
 
 def test_a_rank_that_stops_early_still_serves_the_others():

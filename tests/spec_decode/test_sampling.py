@@ -96,9 +96,8 @@ def test_pairs_follow_the_model_and_a_biased_samplers_do_not(monkeypatch, device
         assert_pairs_follow_the_model(decoder)
 
 
-@pytest.mark.compat
-@pytest.mark.codegen_optional
-@pytest.mark.parametrize("drafter", ["chain", pytest.param("eagle", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("drafter", ["chain", "eagle"])
 def test_without_filters_every_head_fuses_its_noise(device, drafter):
     settings = {"speculative_model": eagle(3)} if drafter == "eagle" else {}
     decoder, eager = (

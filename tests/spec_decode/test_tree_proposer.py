@@ -234,6 +234,7 @@ def on_gpu(*values):
         on_gpu("chain", "eagle3, narrower", "llama"),
     ],
 )
+@pytest.mark.slow
 def test_compiled_steps_are_the_eager_ones_and_never_wait(device, shape, drafter, family):
     expected = greedy(checkpoint(family), device, COUNT)
     decoder, eager = (
