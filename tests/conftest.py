@@ -1,6 +1,8 @@
+import collections
 import gc
 import importlib.util
 import inspect
+import itertools
 import os
 
 import pytest
@@ -18,7 +20,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick",
         action="store_true",
-        help="draw fewer examples; on the CPU, leave out slow tests and optional code generation",
+        help="run fewer examples; on the CPU, also fewer cases, no slow test and less codegen",
     )
 
 
@@ -54,8 +56,13 @@ def _is_shortened(item, marker):
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if _is_shortened(item, "slow")])
-    items[:] = [item for item in items if not _is_shortened(item, "slow")]
+    cases, left_out = collections.defaultdict(itertools.count), set()
+    for item in items:
+        is_thinned = _is_shortened(item, "many_cases")
+        if _is_shortened(item, "slow") or (is_thinned and next(cases[item.function]) % 3):
+            left_out.add(item)
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -24,6 +24,7 @@ def cached_tokens(decoder, fresh, prompts, count=COUNT):
 @pytest.mark.parametrize(
     ("family", "proposer"), [*(("llama", name) for name in PROPOSERS), ("deepseek_v3", "chain")]
 )
+@pytest.mark.many_cases
 def test_turns_system_prompts_and_samples(capturing, device, family, proposer):
     config = PROPOSERS[proposer]()
     decoder = capturing(checkpoint(family), **config)

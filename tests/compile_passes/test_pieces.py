@@ -127,6 +127,7 @@ def _data_dependent(x, scale):
         (lambda x, scale: ops.counted(x), 0),
     ],
 )
+@pytest.mark.many_cases
 def test_awkward_splits(device, model, pieces, dynamic):
     ours = compiled(model, dynamic, split_ops=[*SPLIT, "aten::scaled_dot_product_attention"])
     calls = [(5, 2.0)] * 3 + [(7, 2.0), (5, 3.0)] * (3 if dynamic else 0)
@@ -337,6 +338,7 @@ def _two_equal_temporaries(x, state):
     "model",
     [_scales_by_one, _keeps_the_old_state, _scales_a_copy_of_the_state, _two_equal_temporaries],
 )
+@pytest.mark.many_cases
 def test_a_split_makes_no_new_aliases(device, model):
     ours, x = compiled(model, split_ops=SPLIT), torch.randn(4, device=device)
     our_state, state = torch.ones_like(x), torch.ones_like(x)

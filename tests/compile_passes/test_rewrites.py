@@ -107,6 +107,7 @@ def test_generated_heads(
 
 
 @pytest.mark.parametrize("norm", heads.NORMS)
+@pytest.mark.many_cases
 def test_each_spelling_rounds_as_eager_does(device, norm):
     head = Head(norm).to(device, torch.bfloat16)
 
@@ -166,6 +167,7 @@ def _two_picks(head, hidden):
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.many_cases
 def test_head_variants(device, model, dynamic):
     report = check(
         model, Head(bias=True).to(device), inputs(2, 3, device=device)[1], dynamic=dynamic
@@ -292,6 +294,7 @@ NEAR_MISSES = [
 
 
 @pytest.mark.parametrize(("reason", "model", "fusions"), NEAR_MISSES)
+@pytest.mark.many_cases
 def test_near_misses_stay_correct_and_say_why(reason, model, fusions):
     # Square, so that a mistaken axis still has the right size.
     report = check(model, Head(), inputs(WIDTH)[1])
@@ -429,6 +432,7 @@ def test_a_compiled_head_rounds_before_it_compares(device):
 @pytest.mark.parametrize(
     "norm", [heads.LlamaNorm, heads.GemmaNorm, heads.TorchNorm, heads.FunctionalNorm]
 )
+@pytest.mark.many_cases
 def test_a_spelling_fuses_with_any_dimensions_and_eps(norm):
     models = [Head(norm, [eps] * 3) for eps in (1e-5, 1e-6)]
 

@@ -77,6 +77,7 @@ def _hand_written(mesh, cases):
         ranks.on_gpu(2, [(by_cat, 5, (1,), False), (by_movedim, 9001, (4, 2), True)]),
     ],
 )
+@pytest.mark.many_cases
 def test_hand_written_gathers_give_one_devices_token(count, cases, device):
     ranks.run(count, _hand_written, cases, device=device)
 
@@ -119,6 +120,7 @@ def _variants(mesh):
     assert ranks.traffic(run, half)[1] == [("all_gather", 2 * 8)]
 
 
+@pytest.mark.slow
 def test_trimmed_parts_padding_own_rows_and_a_large_id():
     ranks.run(2, _variants)
 
@@ -211,7 +213,7 @@ def _dtensor(mesh, vocabulary, by_input):
 @pytest.mark.parametrize(
     ("count", "vocabulary", "by_input", "device"),
     [
-        pytest.param(2, 132, True, "cpu", marks=pytest.mark.compat),
+        (2, 132, True, "cpu"),
         pytest.param(3, 131, False, "cpu", marks=pytest.mark.slow),
         ranks.on_gpu(2, 131, True),
     ],
@@ -259,6 +261,7 @@ def _as_on_a_gpu(mesh, nccl):
 
 
 @pytest.mark.parametrize("nccl", [True, False])
+@pytest.mark.many_cases
 def test_the_gpus_handling_of_collectives_simulated(nccl):
     ranks.run(2, _as_on_a_gpu, nccl)
 

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.codegen_optional
         pytest.param("llama", 2, True, {"unpadded_vocab_size": 80}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.many_cases
 def test_mtp_model(device, family, layers, dynamic, settings):
     model = AutoModelForCausalLM.from_pretrained(checkpoint(family, layers))
     model.config.update(settings)

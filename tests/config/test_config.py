@@ -230,6 +230,7 @@ def test_layers_may_be_written_as_a_set(tmp_path):
     assert config.eagle3_layers_to_capture == (1, 4, 9)
 
 
+@pytest.mark.slow
 def test_the_largest_tree_is_within_the_limits(tmp_path):
     choices = [[0] * depth for depth in range(1, 49)]
     choices += [[0] * 48 + [rank] + [0] * below for rank in range(61) for below in range(16)]

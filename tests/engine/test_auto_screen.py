@@ -125,6 +125,7 @@ def drafts_of(result):
     return [[step.tokens[1:] for step in steps] for steps in result.trees]
 
 
+@pytest.mark.slow
 def test_a_bad_guess_changes_neither_greedy_nor_sampled_text(tiny_heads, monkeypatch):
     survivors = screen_bound.survivors
     monkeypatch.setattr(screen_bound, "survivors", lambda *args: ~survivors(*args))

@@ -60,6 +60,7 @@ def test_requests_join_as_others_leave(capturing, device):
     ("proposer", "sampling"),
     [*((name, {"do_sample": True, "seed": 3}) for name in PROPOSERS), ("relaxed", {})],
 )
+@pytest.mark.many_cases
 def test_a_preempted_request_goes_on_with_the_same_text(capturing, proposer, sampling, caching):
     """Sampled and relaxed text depend on the drafts, so those must be the same too."""
     config = PROPOSERS.get(proposer, RELAXED.copy)()

@@ -26,6 +26,7 @@ def padded_lengths(decoder):
 
 @pytest.mark.parametrize("modules", [1, 2])
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "glm4_moe"])
+@pytest.mark.many_cases
 def test_a_padded_prompt_gives_the_same_text_and_drafts(capturing, device, family, modules):
     folder = checkpoint(family, modules)
     decoder, eager = (
@@ -45,6 +46,7 @@ def test_a_padded_prompt_gives_the_same_text_and_drafts(capturing, device, famil
 @pytest.mark.parametrize(
     ("config", "settings"), [({}, {"do_sample": True, "top_k": 20}), (RELAXED, {})]
 )
+@pytest.mark.many_cases
 def test_padded_prompts_with_the_other_acceptors(capturing, device, config, settings):
     decoder = capturing(checkpoint("llama"), **config)
     eager = load(checkpoint("llama"), device, **config)

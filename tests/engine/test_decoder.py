@@ -31,6 +31,7 @@ def load(folder, device="cpu", *args, **settings):
     "family",
     [*FAMILIES[:2], *(pytest.param(family, marks=pytest.mark.slow) for family in FAMILIES[2:])],
 )
+@pytest.mark.many_cases
 def test_greedy_text_is_transformers(device, family, vanilla):
     folder = checkpoint(family, 1 + vanilla)
     expected = greedy(folder, device, COUNT)
@@ -125,6 +126,7 @@ def test_statistics_and_the_warning():
     )
 
 
+@pytest.mark.slow
 def test_sampled_text_follows_the_model(device):
     folder = checkpoint("llama", vocab_size=6)
     decoder, prompt, draws = load(folder, device, 2, chunk=4096), [1, 2], 3000

@@ -46,6 +46,7 @@ def ctrl_c_at(chosen, files=PACKAGE):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("settings", [{"use_mtp_vanilla": True}, {"use_dynamic_tree": True}])
+@pytest.mark.many_cases
 def test_ctrl_c_anywhere_in_a_call(monkeypatch, capturing, device, settings):
     monkeypatch.setattr(model_runner, "MIN_TABLE_WIDTH", 2)
     monkeypatch.setattr(scheduler, "_FIRST_NEW_TOKENS", 0)

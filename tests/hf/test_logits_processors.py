@@ -148,6 +148,7 @@ def assert_saw_each_place_once(processor, prompt, reply):
 
 @pytest.mark.parametrize("seed", [None, 4])
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.many_cases
 def test_a_processor_with_state_sees_no_rejected_draft(capturing, device, shape, seed):
     decoder, follow = steered(device, shape, capturing, max_cache_tokens=80)
     texts = [reference(decoder.model, prompt, 44, seed, [Counting()]) for prompt in PROMPTS]

@@ -61,6 +61,7 @@ def assert_followed(adapter, family="llama", **options):
 
 
 @pytest.mark.parametrize("method", sorted(peft_models.WITHIN_LAYERS))
+@pytest.mark.many_cases
 def test_a_method_within_the_layers_is_followed(monkeypatch, method):
     monkeypatch.setattr("peft.tuners.boft.layer.get_fbd_cuda", lambda: None)  # it runs nvcc
     assert_followed(config(method, **LAYERS | SETTINGS.get(method, {})))
@@ -77,6 +78,7 @@ def test_a_method_within_the_layers_is_followed(monkeypatch, method):
     ],
     ids=" ".join,
 )
+@pytest.mark.many_cases
 def test_loras_variants_are_followed(settings):
     assert_followed(config(**LAYERS | settings))
 

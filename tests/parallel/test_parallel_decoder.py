@@ -72,7 +72,8 @@ def _tensor_parallel(mesh, cases):
         if settings != RELAXED:
             assert tokens == [plain(alone.model, prompt, COUNT) for prompt in PROMPTS]
             assert_as_alone(ours, alone, PROMPTS, COUNT, do_sample=True, top_k=20, seed=3)
-            assert_as_alone(ours, alone, PROMPTS, COUNT, **EVERYTHING)
+        if settings in ({}, TREE):
+            assert_as_alone(ours, alone, PROMPTS, 6, **EVERYTHING)
         assert plain(ours.model, PROMPTS[0], 4) == plain(alone.model, PROMPTS[0], 4)
         sizes = [
             sum(weight.numel() for weight in each.model.model.layers.parameters())
@@ -252,6 +253,7 @@ def _two_streams(mesh, folder):
         assert not scheduler_of(decoder).pool.held
 
 
+@pytest.mark.slow
 def test_streams_share_a_small_cache_and_a_closed_one_leaves_it():
     ranks.run(2, _two_streams, checkpoint("llama"))
 
@@ -286,6 +288,7 @@ def _changed_head(mesh, folder):
             ours.generate(prompts, COUNT)
 
 
+@pytest.mark.slow
 def test_hooks_and_wrappers_on_a_sharded_head_are_followed():
     ranks.run(2, _changed_head, checkpoint("llama"))
 

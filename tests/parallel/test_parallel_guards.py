@@ -138,6 +138,7 @@ def _dense_families(mesh, folders):
     assert ours.generate(PROMPTS, 8).tokens == alone.generate(PROMPTS, 8).tokens
 
 
+@pytest.mark.slow
 def test_mimo_smollm3_and_dummy_weights_run_tensor_parallel(tmp_path):
     qwen2, mimo = checkpoint("qwen2"), {"model_type": "mimo", "num_nextn_predict_layers": 1}
     names = {

@@ -125,6 +125,7 @@ def test_each_rank_gets_its_own_rows(count, device):
 
 @pytest.mark.codegen_optional
 @pytest.mark.parametrize(("count", "device"), [(2, "cpu"), ranks.on_gpu(2)])
+@pytest.mark.slow
 def test_a_compiled_head_serves_empty_ranks(count, device):
     ranks.run(count, _own_rows, True, device=device)
 
@@ -163,6 +164,7 @@ def _fused_head(mesh, split, captured):
 @pytest.mark.codegen_optional
 @pytest.mark.parametrize("split", ["input", "output"])
 @pytest.mark.parametrize(("count", "device"), [(3, "cpu"), ranks.on_gpu(2)])
+@pytest.mark.many_cases
 def test_a_sharded_head_is_fused_with_two_collectives(count, device, split):
     ranks.run(count, _fused_head, split, False, device=device)
 

@@ -50,6 +50,7 @@ def from_scratch(model, head, text, vanilla):
 
 @pytest.mark.parametrize("modules", [1, 2])
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "glm4_moe"])
+@pytest.mark.many_cases
 def test_drafts_and_cache_equal_those_rebuilt_from_scratch(device, family, modules):
     folder = checkpoint(family, modules)
     decoder = load(folder, device, DRAFTS)

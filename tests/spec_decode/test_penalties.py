@@ -36,6 +36,7 @@ EACH = [
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.many_cases
 def test_each_setting_gives_transformers_tokens(device, shape):
     decoder, follow = steered(device, shape)
     for own in EACH:

@@ -17,6 +17,7 @@ DRAFTERS = PROPOSERS | {"one draft": lambda: {"drafts": 1}, "static tree": lambd
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.many_cases
 def test_a_seed_gives_one_text_with_any_drafter(capturing, drafter):
     decoder = capturing(checkpoint("llama"), **DRAFTERS[drafter]())
     for settings in ({"temperature": 3.0}, {"top_k": 30, "top_p": 0.9}):

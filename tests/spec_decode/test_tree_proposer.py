@@ -114,6 +114,7 @@ def naive_tree(drafter, text, shape):
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.many_cases
 def test_drafts_equal_those_made_from_scratch(device, shape, drafter):
     decoder = load_tree(device, shape, drafter)
     set_capture(decoder, False)  # or the device would be a step ahead
@@ -172,6 +173,7 @@ def test_a_drafter_that_gives_nan_does_no_harm(device):
         ),
     ],
 )
+@pytest.mark.many_cases
 def test_sampled_text_follows_the_model(device, config, top_k):
     decoder, prompt = (
         load(checkpoint("llama", vocab_size=6), device, 2, chunk=4096, **config),

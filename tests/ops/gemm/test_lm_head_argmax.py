@@ -83,6 +83,7 @@ def test_exact_sums_give_eagers_token(
 
 @pytest.mark.parametrize("count", [1, 20, 64, 65, 96, 127, 128])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.many_cases
 def test_equal_rows_tie_across_blocks_and_waves(op_device, dtype, count):
     random = Random(1, dtype, op_device)
     hidden = random.integers(-8, 8, count, 136)

@@ -87,6 +87,7 @@ WRITES = [
 @pytest.mark.parametrize("rows", [ROWS, ROWS - 7])
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.codegen_optional
+@pytest.mark.many_cases
 def test_each_write_rebuilds_the_copy_once(monkeypatch, builds, device, use, rows):
     if device == "cpu":
         simulated_graphs.install(monkeypatch)

@@ -131,6 +131,7 @@ def test_a_guess_comes_with_its_exact_logit(screening_device, case):
 
 @pytest.mark.parametrize("width", [8, 264, 576, 8200, 16424])
 @pytest.mark.parametrize("tokens", [1, 9, 16])
+@pytest.mark.many_cases
 def test_guesses_are_right_from_few_rows(screening_device, tokens, width):
     hidden, weight = gaussian(screening_device, tokens, 1200 if width > 1000 else 9000, width)
     head = ScreenedHead(weight, bits=4)
@@ -185,6 +186,7 @@ def test_every_row_can_survive(screening_device, cause, rows):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("rows", [300, 40000])
+@pytest.mark.many_cases
 def test_rescoring_sums_in_the_unscreened_order(screening_device, dtype, rows):
     """Each row is the first one shuffled, so the true logits tie and rounding decides."""
     random = Random(0, dtype, "cpu")
