@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mtp_ops.engine.request import MAX_LOGPROBS, Penalties, Request, SamplingParams
+from mtp_ops.engine.request import FILTERS, MAX_LOGPROBS, Penalties, Request, SamplingParams
 from mtp_ops.ops.sampling.sampling_settings import check_temperature, check_top_k, check_top_p
 from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import checks
@@ -144,7 +144,7 @@ def match_requests(requests: list[Request], given: CallArguments, cpu_group: Cpu
     for name in ("logprobs", "stop_strings", "json_schema", "regex"):
         settings[name] = listed(getattr(given, name))
     if sampled:
-        for name in ("temperature", "top_k", "top_p", "min_p"):
+        for name in FILTERS:
             settings[name] = [getattr(params, name) for params in sampled]
         settings["seed"] = listed(given.sampling.seed)
     cpu_group.agree(stage, settings)

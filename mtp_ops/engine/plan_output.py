@@ -27,10 +27,8 @@ class Trees:
     """The tokens ``[B, N]`` that a step will check, and their parents, on their way to the host."""
 
     def __init__(self, tokens: Tensor, parents: Tensor, cpu_group: CpuGroup) -> None:
-        (self._both, self._copied), self._cpu_group = (
-            _copy(torch.stack([tokens, parents])),
-            cpu_group,
-        )
+        self._both, self._copied = _copy(torch.stack([tokens, parents]))
+        self._cpu_group = cpu_group
 
     def read(self) -> list[list[list[int]]]:
         if self._copied is not None:

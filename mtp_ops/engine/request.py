@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 MAX_LOGPROBS = 64
+FILTERS = ("temperature", "top_k", "top_p", "min_p")  # These are fields of SamplingParams.
 
 
 class SamplingParams(NamedTuple):

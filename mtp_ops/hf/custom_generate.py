@@ -17,7 +17,7 @@ from mtp_ops.engine.outputs import GenerationResult
 from mtp_ops.engine.request import PromptImages, Request
 from mtp_ops.hf import images, whole_batch
 from mtp_ops.hf.adapter import head_width
-from mtp_ops.hf.generation_config import SEARCHES, greedy_searches, turned_on
+from mtp_ops.hf.generation_config import searches, turned_on
 from mtp_ops.hf.logits_processors import HostProcessors, for_row, works_by_row
 from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import caller
@@ -45,7 +45,7 @@ def _refuse(what: str, remedy: str = "") -> ValueError:
 
 
 def _check_settings(config: Any) -> None:
-    off_values = (SEARCHES if config.do_sample else greedy_searches(config)) | _ASSISTANTS
+    off_values = searches(config, config.do_sample) | _ASSISTANTS
     off_values |= _OUTPUTS if config.return_dict_in_generate else {}
     for name, value in turned_on(config, off_values).items():
         raise _refuse(f"{name}={value!r}", f"; pass {name}={off_values[name]!r}")

@@ -11,17 +11,16 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mtp_ops.engine.arguments import CallArguments, listed
-from mtp_ops.engine.request import GREEDY, Penalties, Request
+from mtp_ops.engine.request import FILTERS, GREEDY, Penalties, Request
 from mtp_ops.hf.adapter import head_width
 from mtp_ops.hf.logits_processors import HostProcessors, for_prompt, works_by_row
 from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import checks
 
 _DEFAULT_NEW_TOKENS = 64
-_FILTERS = ("temperature", "top_k", "top_p", "min_p")
 _NEVER_COPIED = type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 # Each table has settings with the value that turns them off, besides None and an empty list.
-SEARCHES: dict[str, Any] = {
+_SEARCHES: dict[str, Any] = {
     "num_beams": 1,
     "dola_layers": None,
     "constraints": None,
@@ -62,15 +61,15 @@ def turned_on(config: Any, off_values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def greedy_searches(config: Any) -> dict[str, Any]:
-    """Contrastive search needs several candidates, and transformers' default is 50."""
-    return SEARCHES if config.top_k in (0, 1) else SEARCHES | {"penalty_alpha": 0}
+def searches(config: Any, samples: bool) -> dict[str, Any]:
+    """Contrastive search is greedy, and needs several candidates; transformers' default is 50."""
+    return _SEARCHES if samples or config.top_k in (0, 1) else _SEARCHES | {"penalty_alpha": 0}
 
 
 def with_defaults(given: CallArguments, config: Any) -> CallArguments:
     """Raises ValueError if the model's settings ask for another kind of generation."""
-    searches = SEARCHES if given.sampling.do_sample is True else greedy_searches(config)
-    if found := turned_on(config, searches | _AROUND_THE_LOOP):
+    samples = given.sampling.do_sample is True
+    if found := turned_on(config, searches(config, samples) | _AROUND_THE_LOOP):
         settings = ", ".join(f"{name}={value!r}" for name, value in found.items())
         remedy = " and ".join(f"decoder.model.generation_config.{name} = None" for name in found)
         raise ValueError(
@@ -86,7 +85,7 @@ def with_defaults(given: CallArguments, config: Any) -> CallArguments:
     if given.max_new_tokens is None and given.max_length is None:
         given = given._replace(max_new_tokens=_DEFAULT_NEW_TOKENS)
     return given._replace(
-        sampling=filled(given.sampling, *(_FILTERS if given.sampling.do_sample is True else ())),
+        sampling=filled(given.sampling, *(FILTERS if samples else ())),
         penalties=filled(given.penalties, "repetition_penalty", "min_new_tokens"),
     )
 
@@ -140,7 +139,7 @@ class ConfiguredProcessors:
     def _config_for(self, request: Request, settings: dict[str, Any]) -> Any:
         sampling, penalties = request.sampling or GREEDY, request.penalties or Penalties()
         own = dict.fromkeys(_PROCESSORS | _OTHER_FILTERS) | settings
-        own |= {name: getattr(sampling, name) for name in _FILTERS}
+        own |= {name: getattr(sampling, name) for name in FILTERS}
         own |= {
             "do_sample": sampling.temperature > 0,
             "repetition_penalty": penalties.repetition,

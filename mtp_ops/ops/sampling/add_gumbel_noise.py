@@ -33,9 +33,7 @@ def first_counter(seed: int, stream: int) -> int:
 class Noise(NamedTuple):
     """Has an entry for each row of logits. A temperature of 0 adds nothing."""
 
-    counters: (
-        Tensor  # int64: a `first_counter`, moved to the position of the row's token by `after`
-    )
+    counters: Tensor  # int64: a `first_counter`, which `after` moves to the row's position
     temperatures: Tensor  # fp32
     d2t: Tensor | None = None  # int64 [V]: column c stands for token c + d2t[c].
 
