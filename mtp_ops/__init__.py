@@ -13,6 +13,9 @@ from mtp_ops.ops.drafting.update_history import update_history
 from mtp_ops.ops.gemm import linear as _linear  # noqa: F401  (only the backend calls it)
 from mtp_ops.ops.gemm.eh_proj import eh_proj
 from mtp_ops.ops.gemm.lm_head_argmax import lm_head_argmax, lm_head_outputs
+from mtp_ops.ops.quantized.matrix import QuantizedMatrix
+from mtp_ops.ops.quantized.packed_weight import PackedWeight
+from mtp_ops.ops.quantized.quantized_linear import quantized_linear
 from mtp_ops.ops.recurrent.gated_delta import gated_delta
 from mtp_ops.ops.recurrent.gated_delta_commit import gated_delta_commit
 from mtp_ops.ops.sampling.accept_drafts import accept_drafts, accept_tokens
@@ -37,6 +40,8 @@ if TYPE_CHECKING:
 __all__ = [
     "DraftTree",
     "GenerationResult",
+    "PackedWeight",
+    "QuantizedMatrix",
     "ScreenedHead",
     "SpeculativeConfig",
     "Statistics",
@@ -58,6 +63,7 @@ __all__ = [
     "lm_head_outputs",
     "parallel",
     "prepare_drafter_inputs",
+    "quantized_linear",
     "refresh_screens",
     "sample_targets",
     "topk_logprobs",

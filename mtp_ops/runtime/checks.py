@@ -54,6 +54,10 @@ def integer(name: str, value: object, least: int = 0, most: int = MAX_INTEGER) -
     return checked
 
 
+def integer_list(name: str, values: Sequence[object]) -> list[int]:
+    return [integer(f"{name}[{index}]", value) for index, value in enumerate(values)]
+
+
 def dimensions(name: str, tensor: Tensor, *sizes: str) -> None:
     if tensor.dim() != len(sizes):
         raise ValueError(f"{name} must have shape [{', '.join(sizes)}], got {list(tensor.shape)}")

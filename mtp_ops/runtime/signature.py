@@ -1,7 +1,7 @@
 """Derives an op's schema and argument checks from the annotated fields of its class.
 
-A field is a ``Tensor``, ``Sequence[Tensor]``, ``int``, ``float``, ``bool`` or ``str``, or one of
-those or None. ``Annotated`` may add one declaration::
+A field is a ``Tensor``, ``Sequence[Tensor]``, ``int``, ``Sequence[int]``, ``float``, ``bool`` or
+``str``, or one of those or None. ``Annotated`` may add one declaration::
 
     logits: Annotated[Tensor, Values("rows", "V")]
     hint: Annotated[Tensor | None, Ids("rows", "k")] = None
@@ -33,6 +33,7 @@ _TYPES: dict[Any, tuple[str, Check | None]] = {
     Tensor: ("Tensor", checks.tensor),
     Sequence[Tensor]: ("Tensor[]", checks.tensor_list),
     int: ("SymInt", checks.integer),
+    Sequence[int]: ("int[]", checks.integer_list),
     float: ("float", checks.number),
     bool: ("bool", checks.flag),
     str: ("str", None),  # A string declares a check that knows its choices.

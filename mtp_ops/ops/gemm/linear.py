@@ -1,6 +1,5 @@
 """Projects a few tokens through a decoder layer's weights, for the backend's ``linear`` rewrite."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -17,8 +16,7 @@ from mtp_ops.runtime.signature import SameDtype, Values
 MAX_WEIGHTS = 4  # kMaxWeights in csrc/gemm/weight_stream/tile.cuh
 
 
-@registry.register("linear")
-class _Linear(registry.Op):
+class Projections(registry.Op):
     """Computes ``linear(x, weight, bias)`` as ``[..., out]`` for each of the weights.
 
     x is ``input`` ``[..., H]`` or its RMSNorm, times the ``activation`` of any ``gate``. A gated
@@ -52,30 +50,49 @@ class _Linear(registry.Op):
                 f"weights must hold 1 to {MAX_WEIGHTS} tensors, and biases as many or none, "
                 f"got {len(weights)} and {len(biases)}"
             )
-        self.linears = [Linear(*pair) for pair in itertools.zip_longest(weights, biases)]
-        for linear in self.linears:
-            linear.check(input.dtype, input.shape[-1], "input")
+        self.each_bias: list[Tensor | None] = [*biases] or [None] * len(weights)
+        self.heights = self.check_weights()
         if self.gate is not None:
             checks.shape("gate", self.gate, input.shape, "to match input")
         if self.residual is not None:
             if len(weights) > 1:
                 raise ValueError(f"a residual needs a single weight, got {len(weights)}")
-            shape = (*input.shape[:-1], weights[0].shape[0])
+            shape = (*input.shape[:-1], self.heights[0])
             checks.shape("residual", self.residual, shape, "to match the product")
         checks.within_limit(tokens=math.prod(input.shape[:-1]))
 
+    def check_weights(self) -> list[int]:
+        """Checks the weights and their biases, and returns the number of each one's outputs."""
+        raise NotImplementedError
+
+    def matmul(self, index: int, activations: Tensor) -> Tensor:
+        """Returns a weight's product ``[tokens, out]``, with its bias, by torch's matmul."""
+        raise NotImplementedError
+
     def fake(self) -> list[Tensor]:
         leading = self.input.shape[:-1]
-        return [self.input.new_empty(*leading, weight.shape[0]) for weight in self.weights]
+        return [self.input.new_empty(*leading, height) for height in self.heights]
 
     def reference(self) -> list[Tensor]:
         return self._by_matmul(self.norm.reference())
 
     def _by_matmul(self, activations: Tensor) -> list[Tensor]:
         leading = self.input.shape[:-1]
-        products = [linear.aligned_matmul(activations).contiguous() for linear in self.linears]
+        products = [self.matmul(i, activations).contiguous() for i in range(len(self.weights))]
         products = [product.view(*leading, product.shape[1]) for product in products]
         return products if self.residual is None else [products[0].add_(self.residual)]
+
+
+@registry.register("linear")
+class _Linear(Projections):
+    def check_weights(self) -> list[int]:
+        self.linears = list(map(Linear, self.weights, self.each_bias))
+        for linear in self.linears:
+            linear.check(self.input.dtype, self.input.shape[-1], "input")
+        return [weight.shape[0] for weight in self.weights]
+
+    def matmul(self, index: int, activations: Tensor) -> Tensor:
+        return self.linears[index].aligned_matmul(activations)
 
     def kernel(self) -> list[Tensor]:
         norm, input = self.norm, self.input

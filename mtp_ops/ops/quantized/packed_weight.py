@@ -1,0 +1,121 @@
+"""Packs a quantised matrix for ``quantized_linear``, and unpacks it again."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mtp_ops.ops.quantized import records
+from mtp_ops.ops.quantized.matrix import SYMMETRIC_ZERO_POINT, QuantizedMatrix, groups_of
+from mtp_ops.ops.quantized.records import COLUMNS, GROUP_SIZES, ROWS, Scheme, Sections
+
+
+class PackedWeight(NamedTuple):
+    """Holds a quantised ``[out_features, in_features]`` matrix, in a layout that may change.
+
+    Where groups are shuffled or of odd sizes, the columns are sorted by group. ``order`` then has
+    each packed column's place in the matrix, or -1 for a column of zeros that fills a group up.
+    """
+
+    records: Tensor
+    order: Tensor | None
+    scheme: str
+    out_features: int
+    in_features: int
+
+    @classmethod
+    def pack(cls, matrix: QuantizedMatrix) -> "PackedWeight":
+        """Packs on the matrix's device, and shares no memory with it."""
+        if not isinstance(matrix, QuantizedMatrix):
+            raise TypeError(f"matrix must be a QuantizedMatrix, got {type(matrix).__name__}")
+        codes, groups, order = matrix.codes, matrix.groups.long(), None
+        if not _group_size(groups):
+            order, groups = _sorted_by_group(groups)
+            zero = _zero_codes(matrix, groups)
+            codes = torch.where(order < 0, zero, codes[:, order])
+        group_size = _group_size(groups)
+
+        # The padding repeats the last scales, and its products are never used.
+        rows = _padded(torch.arange(len(codes), device=codes.device), ROWS)
+        groups = _padded(groups, COLUMNS)[::group_size]
+        codes = F.pad(codes, [0, -codes.shape[1] % COLUMNS, 0, -len(codes) % ROWS])
+        scales, zero_points = matrix.scales[rows][:, groups], matrix.zero_points
+        if zero_points is not None and (zero_points != SYMMETRIC_ZERO_POINT).any():
+            zero_points = zero_points[rows][:, groups]
+        else:
+            zero_points = None
+        by_tile = scales.float().unflatten(0, (len(rows) // ROWS, ROWS))
+        scheme = Scheme(
+            matrix.code_type,
+            scales.dtype,
+            ROWS if (by_tile == by_tile[:, :1]).all() else 1,
+            group_size,
+            zero_points is not None,
+            matrix.global_scale is not None,
+        )
+        packed = records.write(scheme, Sections(codes, scales, zero_points, matrix.global_scale))
+        return cls(packed, order, scheme.name, *matrix.codes.shape)
+
+    def unpack(self) -> QuantizedMatrix:
+        """Returns a matrix of the same weights. Its groups may be parts of the original ones."""
+        scheme, rows = records.scheme_named(self.scheme), self.out_features
+        device = self.records.device
+        if not self.records.numel():
+            codes = self.records.new_zeros(rows, self.in_features)
+            scales = torch.zeros(rows, 1, dtype=scheme.scale_dtype, device=device)
+            groups = torch.zeros(self.in_features, dtype=torch.int64, device=device)
+            return QuantizedMatrix(scheme.code_type, codes, scales, groups)
+        codes, scales, zero_points, global_scale = records.read(scheme, self.records)
+        columns = self._places()
+        return QuantizedMatrix(
+            scheme.code_type,
+            codes[:rows, columns],
+            scales[:rows],
+            groups_of(codes.shape[1], scheme.group_size, device)[columns],
+            None if zero_points is None else zero_points[:rows],
+            global_scale,
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns what the matrix's own ``dequantize`` does, without waiting for the device."""
+        padded = records.expand(records.scheme_named(self.scheme), self.records, dtype)
+        return padded[: self.out_features, self._places()].contiguous()
+
+    def to(self, device: torch.device | str | int) -> "PackedWeight":
+        place = torch.device(device)
+        order = None if self.order is None else self.order.to(place)
+        return self._replace(records=self.records.to(place), order=order)
+
+    def _places(self) -> Tensor | slice:
+        """Returns where each of the matrix's columns lies among the packed ones."""
+        if self.order is None:
+            return slice(self.in_features)
+        return self.order.argsort()[len(self.order) - self.in_features :]
+
+
+def _padded(values: Tensor, multiple: int) -> Tensor:
+    return torch.cat([values, values[-1:].repeat(-len(values) % multiple)])
+
+
+def _group_size(groups: Tensor) -> int:
+    """Returns the largest size of which each run of columns lies in one group, or else 0."""
+    for size in GROUP_SIZES:
+        runs = _padded(groups, size).view(-1, size)
+        if (runs == runs[:, :1]).all():
+            return size
+    return 0
+
+
+def _sorted_by_group(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the ``order`` and its columns' groups. Each group is filled up to whole runs."""
+    counts = groups.bincount()
+    fillers = torch.repeat_interleave(-counts % min(GROUP_SIZES))
+    filled, order = torch.cat([groups, fillers]).sort(stable=True)
+    return order.masked_fill(order >= len(groups), -1), filled
+
+
+def _zero_codes(matrix: QuantizedMatrix, groups: Tensor) -> Tensor | int:
+    if matrix.code_type != "uint4":
+        return 0
+    return SYMMETRIC_ZERO_POINT if matrix.zero_points is None else matrix.zero_points[:, groups]

@@ -1,0 +1,101 @@
+"""Projects tokens through weights that stay quantised."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from mtp_ops.ops.gemm.linear import Projections
+from mtp_ops.ops.gemm.projection import Linear
+from mtp_ops.ops.quantized import records
+from mtp_ops.ops.quantized.packed_weight import PackedWeight
+from mtp_ops.runtime import checks, registry
+from mtp_ops.runtime.sizes import ceil_div
+
+
+def quantized_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """Returns ``F.linear(input, weight.dequantize(input.dtype), bias)``, as ``[..., out]``.
+
+    Those very weights are multiplied, and the sums are fp32, in a fixed order. A NaN stays within
+    its token's row. Gradients reach ``input`` and ``bias``.
+    """
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(f"weight must be a PackedWeight, got {type(weight).__name__}")
+    checks.rows("input", checks.tensor("input", input))
+    checks.optional_tensors(bias=bias)
+    checks.shape("input", input, (*input.shape[:-1], weight.in_features), "to match weight")
+    checks.same_device("input", input, weight=weight.records, bias=bias)
+    tracked = input.requires_grad or (bias is not None and bias.requires_grad)
+    if tracked and torch.is_grad_enabled():
+        return _WithGradients.apply(input, bias, *weight)
+    return _product(input, weight, bias)
+
+
+def _product(input: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    return _QuantizedLinear.dispatch(
+        input if weight.order is None else input[..., weight.order],
+        [weight.records],
+        [] if bias is None else [bias],
+        scheme=weight.scheme,
+        out_features=[weight.out_features],
+    )[0]
+
+
+class _WithGradients(torch.autograd.Function):
+    """Keeps only the packed weight for the backward pass, so that an adapter can be trained."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+        context.weight = PackedWeight(*weight)
+        return _product(input, context.weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        for_input, for_bias, *others = context.needs_input_grad
+        return (
+            gradient @ context.weight.dequantize(gradient.dtype) if for_input else None,
+            gradient.sum_to_size(gradient.shape[-1:]) if for_bias else None,
+            *[None] * len(others),
+        )
+
+
+def _check_scheme(name: str, scheme: object) -> str:
+    if not isinstance(scheme, str):
+        raise TypeError(f"{name} must be a string, got {scheme!r}")
+    return scheme
+
+
+@registry.register("quantized_linear")
+class _QuantizedLinear(Projections):
+    """This is ``linear`` for the ``records`` of packed weights that share a ``scheme``."""
+
+    _: KW_ONLY
+    scheme: Annotated[str, _check_scheme]
+    out_features: Sequence[int]
+
+    def check_weights(self) -> list[int]:
+        self._scheme, width = records.scheme_named(self.scheme), self.input.shape[-1]
+        if len(self.out_features) != len(self.weights) or min(self.out_features) < 0:
+            raise ValueError(
+                f"out_features must have a size for each weight, got {self.out_features}"
+            )
+        for weight, rows, bias in zip(self.weights, self.out_features, self.each_bias, strict=True):
+            checks.dtype_in("weight", weight, (torch.uint8,))
+            grid = ceil_div(rows, records.ROWS), ceil_div(width, records.COLUMNS)
+            reason = f"for {rows} by {width} weights in {self.scheme}"
+            checks.shape("weight", weight, (*grid, self._scheme.record_bytes), reason)
+            checks.within_limit(weight_rows=rows, weight_columns=width)
+            if bias is not None:
+                checks.dtype_in("bias", bias, (self.input.dtype,))
+                checks.shape("bias", bias, (rows,), "to match weight")
+        return list(self.out_features)
+
+    def matmul(self, index: int, activations: Tensor) -> Tensor:
+        padded = records.expand(self._scheme, self.weights[index], activations.dtype)
+        weight = padded[: self.heights[index], : activations.shape[1]]
+        return Linear(weight, self.each_bias[index]).aligned_matmul(activations)
+
+    def kernel(self) -> list[Tensor]:
+        return self.reference()
