@@ -14,6 +14,7 @@ from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import attention_of, family_of, text_config
 from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
 from mtp_ops.hf.sharding import Sharding, picks_from_keys
+from mtp_ops.layers.quantization.experts import QuantizedExperts
 from mtp_ops.ops.attention.cached_attention import HEAD_SIZES, has_kernel
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
@@ -132,6 +133,9 @@ def adapt(
     config = with_our_attention(text_config(model))
     config._experts_implementation, limits = _choose_experts(model)
     parts, sharding = family_of(config).parts(model), Sharding.of(model)
+    owners = nn.ModuleList([model, *modules])
+    if any(isinstance(part, QuantizedExperts) for part in owners.modules()):
+        limits = {"why_not_captured": "quantised experts wait for the device"}
     if sharding.group is not None and not uses_nccl(sharding.group):
         limits["why_not_captured"] = "only NCCL's collectives can be captured"
     target = Target(

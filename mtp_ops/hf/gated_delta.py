@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mtp_ops.cache.recurrent import RecurrentSpec
 from mtp_ops.hf.alterations import alteration
 from mtp_ops.layers.gated_delta import RecurrentState
-from mtp_ops.layers.quantization.registry import shard_linear
+from mtp_ops.layers.quantization.linear import shard_linear
 from mtp_ops.parallel.layers import copy_of
 
 
@@ -52,27 +52,25 @@ def keep_key_heads(mixer: Any, heads: slice) -> list[str]:
 
     Returns the paths of the modules whose own weights it has cut.
     """
-    projection, conv = mixer.in_proj_qkv, mixer.conv1d
-    if type(projection) is not nn.Linear:
-        raise ValueError("tensor parallelism cannot cut an in_proj_qkv that stays quantised")
+    conv = mixer.conv1d
 
-    def own(*wholes: Tensor) -> Any:
+    def own(*wholes: Tensor) -> Tensor:
         parts = [whole.unflatten(0, (mixer.num_k_heads, -1))[heads] for whole in wholes]
-        return copy_of(torch.cat([part.flatten(0, 1) for part in parts]))
+        return torch.cat([part.flatten(0, 1) for part in parts])
 
     # The channels are all queries, all keys and then all values, so a rank has three ranges.
     ranges = [mixer.key_dim, mixer.key_dim, mixer.value_dim]
-    projection.weight = own(*projection.weight.split(ranges))
-    conv.weight = own(*conv.weight.split(ranges))
-    mixer.A_log, mixer.dt_bias = own(mixer.A_log), own(mixer.dt_bias)
+    channels = own(*torch.arange(mixer.conv_dim, device=conv.weight.device).split(ranges))
+    mixer.in_proj_qkv = shard_linear(mixer.in_proj_qkv, channels, slice(None))
+    conv.weight = copy_of(conv.weight[channels])
+    mixer.A_log, mixer.dt_bias = copy_of(own(mixer.A_log)), copy_of(own(mixer.dt_bias))
 
     # transformers' own forward reads these sizes too.
     mixer.num_k_heads, mixer.num_v_heads = heads.stop - heads.start, len(mixer.A_log)
     mixer.key_dim = mixer.num_k_heads * mixer.head_k_dim
     mixer.value_dim = mixer.num_v_heads * mixer.head_v_dim
-    mixer.conv_dim = projection.out_features = len(conv.weight)
+    mixer.conv_dim = len(channels)
     conv.in_channels = conv.out_channels = conv.groups = mixer.conv_dim
-    mixer.in_proj_qkv = shard_linear(projection, slice(None), slice(None))
     return ["", "conv1d", "in_proj_qkv"]
 
 

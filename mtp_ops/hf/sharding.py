@@ -17,7 +17,8 @@ from mtp_ops.hf import plain_generate
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import families, family_of
-from mtp_ops.layers.quantization.registry import shard_linear
+from mtp_ops.layers.quantization.linear import PackedModule, is_quantized, shard_linear
+from mtp_ops.ops.quantized.records import GROUP_SIZES
 from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import check_own_gpus
@@ -176,9 +177,9 @@ class Sharding:
         return kind(linear, self.group)
 
     def _cut_layer(self, layer: nn.Module, config: Any) -> None:
-        """Parts with heads are cut between those, and the MLP between the kernels' vectors."""
+        """Parts with heads are cut between those, and the MLP between its ``_unit``s."""
         family = family_of(config)
-        counts = {}
+        counts, quantized = {}, is_quantized(layer)
         for name, heads in family.sharded_heads().items():
             counts[name] = getattr(config, heads.setting)
             if heads.is_recurrent and hasattr(layer, name):
@@ -189,11 +190,16 @@ class Sharding:
             linear: Any = layer.get_submodule(name)
             size = linear.out_features if style == "colwise" else linear.in_features
             count = counts.get(name.partition(".")[0])
-            own = self._part(size, size // count if count else COLUMN_MULTIPLE)
+            own = self._part(size, size // count if count else self._unit(size, quantized))
             if style == "rowwise":
                 layer.set_submodule(name, _RowShardedLinear(linear, own, self.group))
             else:
                 layer.set_submodule(name, shard_linear(linear, own, slice(None)))
+
+    def _unit(self, size: int, quantized: bool) -> int:
+        """Returns the largest group that leaves no rank empty, or else the kernels' vector."""
+        fitting = [unit for unit in GROUP_SIZES if quantized and size >= unit * self.group.size()]
+        return max(fitting, default=COLUMN_MULTIPLE)
 
     def _part(self, size: int, unit: int) -> slice:
         """As even as whole units allow."""
@@ -280,6 +286,11 @@ def replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str
         for owner in (model, *modules)
         for part in owner.modules()
         if not (part in cut or _IS_CUT in vars(part) or isinstance(part, OutputShardedLinear))
-        for weight in part.parameters(recurse=False)
+        for weight in _own_weights(part)
     ]
     return {"the checksum of the weights that are not sharded": checksum(whole)}
+
+
+def _own_weights(module: nn.Module) -> list[Tensor]:
+    packed = module.buffers(recurse=False) if isinstance(module, PackedModule) else ()
+    return [*module.parameters(recurse=False), *packed]
