@@ -15,12 +15,13 @@ from mtp_ops.engine.settings import EngineSettings
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.families import attention_windows, text_config
-from mtp_ops.hf.loading import LOAD_FORMATS
+from mtp_ops.hf.loading import LOAD_FORMATS, QUANTIZATIONS
 from mtp_ops.runtime import checks
 
 _OWN_WAY = "to load a model your own way, pass it to SpeculativeDecoder(model, config)"
 _REMEDIES = {
     "torch_dtype": "use dtype",
+    "quantization_config": "use quantization='fp8' or 'int4'",
     "device_map": "use device, or device_mesh for several",
     **{field.name: "set it in the config" for field in dataclasses.fields(SpeculativeConfig)},
 }
@@ -76,6 +77,14 @@ def check_load_format(load_format: object) -> None:
     if load_format not in LOAD_FORMATS:
         raise ValueError(
             f"load_format must be {' or '.join(map(repr, LOAD_FORMATS))}, got {load_format!r}"
+        )
+
+
+def check_quantization(quantization: object) -> None:
+    if quantization not in QUANTIZATIONS:
+        raise ValueError(
+            f"quantization must be one of {', '.join(map(repr, QUANTIZATIONS))}, got "
+            f"{quantization!r}; a quantised checkpoint loads as it is stored with None"
         )
 
 

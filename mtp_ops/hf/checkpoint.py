@@ -18,6 +18,12 @@ INDEX_FILE = "model.safetensors.index.json"
 _LFS_POINTER_START = b"version https://git-lfs"
 _DOWNLOADS_AT_ONCE = 8
 _TRUNK_PREFIXES = ("model.", "", "model.model.", "model.language_model.")
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
+    "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
 
 
 class Checkpoint:
@@ -95,7 +101,10 @@ class Checkpoint:
 
     def stored_dtype(self, name: str) -> torch.dtype:
         with self._file_of(name) as file:
-            return file.get_slice(name)[:1].dtype
+            label = file.get_slice(name).get_dtype()
+        if label not in _DTYPES:
+            raise ValueError(f"{name} in {self.source} has the unsupported dtype {label}")
+        return _DTYPES[label]
 
     def integers(self, name: str) -> Tensor:
         if (stored := self.read(name)).dtype not in (torch.int16, torch.int32, torch.int64):

@@ -129,11 +129,16 @@ class SpeculativeDecoder:
         *,
         device_mesh: Ranks | None = None,
         load_format: str = "auto",
+        quantization: str | None = None,
         **options: Any,
     ) -> "SpeculativeDecoder":
         """From safetensors, with no remote code. By default in the stored dtype, on a GPU if any.
 
         ``load_format="dummy"`` reads only config.json and makes random weights, for timing.
+        A quantised checkpoint stays quantised, unless ``quantization="none"`` expands it to floats.
+        ``"fp8"`` or ``"int4"`` quantises the layers that are stored as floats, which changes the
+        text.
+
         ``options`` are the constructor's, or the hub's ``revision``, ``subfolder``, ``token``,
         ``cache_dir`` and ``local_files_only``. With a ``device_mesh``, all of its ranks must call
         this. They run tensor-parallel, or data-parallel if the config has ``enable_attention_dp``.
@@ -144,9 +149,12 @@ class SpeculativeDecoder:
         with cpu_group.sharing_errors():
             arguments.check_loading(name_or_folder, options)
             arguments.check_load_format(load_format)
+            arguments.check_quantization(quantization)
             dtype = arguments.check_dtype(dtype)
             config = arguments.check_config(config)
-        cpu_group.agree("loading a model", _shared_settings(config))
+        cpu_group.agree(
+            "loading a model", _shared_settings(config) | {"quantization": quantization}
+        )
         with cpu_group.sharing_errors():
             folder = Folder(os.path.expanduser(name_or_folder), hub_options)
             # The model would not remember a subfolder, a token or a cache.
@@ -156,7 +164,7 @@ class SpeculativeDecoder:
             config = with_think_ids(config, loading.vocabulary_in(folder), text.find_tokenizer)
             model, modules = loading.load(
                 folder, config, dtype, device_for(device_mesh, device),
-                Sharding.asked_for(config, group), load_format,
+                Sharding.asked_for(config, group), load_format, quantization,
             )  # fmt: skip
         cpu_group.exchange("finishing the load", None)
         decoder = cls(model, config, mtp_modules=modules, compile=compile, **options)

@@ -16,9 +16,11 @@ from mtp_ops.hf.drafters.source import random_drafter, stored_drafter
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import ADAPTER_FILE, Folder
 from mtp_ops.hf.sharding import Sharding
+from mtp_ops.ops.quantized.quantize import METHODS
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 LOAD_FORMATS = ("auto", "dummy")
+QUANTIZATIONS = (None, *METHODS, weights.EXPAND)
 _DEFAULT_DTYPE = torch.bfloat16
 _CPU = torch.device("cpu")
 
@@ -30,6 +32,7 @@ def load(
     device: torch.device,
     sharding: Sharding,
     load_format: str = "auto",
+    quantization: str | None = None,
 ) -> tuple[PreTrainedModel, Sequence[DrafterModule]]:
     """All that the configs and the files' headers can show is checked before a weight is read."""
     family = target.family_in(folder)
@@ -37,7 +40,7 @@ def load(
     fill: weights.Fill
     if load_format == "dummy":
         model = target.blank_model(folder, dtype or _DEFAULT_DTYPE)
-        fill = weights.Random()
+        fill = target.random_weights(folder)
         load_drafter = random_drafter(folder, model, family, config, fill)
     else:
         checkpoint = Checkpoint(folder)
@@ -49,11 +52,13 @@ def load(
     # transformers applies an adapter that lies beside the weights, so we do too.
     has_adapter = load_format != "dummy" and folder.has_file(ADAPTER_FILE)
     sharding.check_adapters(has_adapter)
-    target.materialise(model, fill, device, lambda layer: sharding.shard_layer(layer, model.config))
+    target.materialise(
+        model, fill, device, lambda layer: sharding.shard_layer(layer, model.config), quantization
+    )
     if has_adapter:
         model.load_adapter(folder.source, adapter_kwargs=dict(folder.hub_options))
     sharding.shard_model(model)
-    modules = load_drafter(model)
+    modules = load_drafter(model, quantization)
     sharding.shard_drafter(modules, model.config)
     return model, modules
 
@@ -70,7 +75,8 @@ def load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[
     """Loads the drafter of a model that is already loaded, and shards it as that model is."""
     options = _hub_options_of(model)
     open_own = functools.partial(_own_checkpoint, model.name_or_path, options)
-    modules = stored_drafter(open_own, options, model, family_of(model.config), config)(model)
+    load_modules = stored_drafter(open_own, options, model, family_of(model.config), config)
+    modules = load_modules(model, None)
     Sharding.of(model).shard_drafter(modules, model.config)
     return modules
 

@@ -15,8 +15,8 @@ from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.families import Family, family_of
 from mtp_ops.hf.folder import GENERATION_FILE, Folder
-from mtp_ops.layers.quantization.base import FLOAT_DTYPES
 from mtp_ops.layers.quantization.registry import check_declared
+from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # No causal LM reads these: tables that older releases stored, and heads for other tasks.
@@ -80,11 +80,21 @@ def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Famil
     return fill
 
 
+def random_weights(folder: Folder) -> weights.Random:
+    """A multimodal release's config names the layers as they lie within its text model."""
+
+    def spellings(name: str) -> list[str]:
+        return [name, name.replace("model.", "model.language_model.", 1)]
+
+    return weights.Random(check_declared(folder.source, folder.quantization), spellings)
+
+
 def materialise(
     model: PreTrainedModel,
     fill: weights.Fill,
     device: torch.device,
     finish_layer: Callable[[nn.Module], object],
+    quantization: str | None,
 ) -> None:
     """Gives a blank model its weights. ``finish_layer`` gets each layer before the next is read."""
     trunk, dtype = model.get_decoder(), model.dtype
@@ -100,7 +110,8 @@ def materialise(
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
     for index, layer in enumerate(logging.tqdm(trunk.layers, desc="Loading layers")):
-        weights.materialise(layer, fill, model, dtype, device, f"model.layers.{index}.")
+        prefix = f"model.layers.{index}."
+        weights.materialise(layer, fill, model, dtype, device, prefix, quantization)
         finish_layer(layer)
     # Its frequencies are computed, not stored.
     trunk.rotary_emb = type(trunk.rotary_emb)(model.config).to(device).eval()

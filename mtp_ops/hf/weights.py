@@ -1,41 +1,66 @@
 """Gives a module that was built on the meta device its weights, from a checkpoint or at random.
 
-Each tensor is made on its device and filled there, so the host never holds more than one.
+Each tensor is made on its device and filled there, so the host never holds more than one. Weights
+are quantised and packed one at a time, so no device ever holds a quantised model as floats.
 """
 
+import abc
 import copy
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.layers.quantization.base import Names, WeightFormat, check_shape, parts_of
+from mtp_ops.layers.quantization.base import WeightFormat
+from mtp_ops.layers.quantization.experts import quantized_experts
+from mtp_ops.layers.quantization.linear import QuantizedLinear
+from mtp_ops.layers.quantization.stored_layer import check_shape
+from mtp_ops.ops.quantized.matrix import QuantizedMatrix
+from mtp_ops.ops.quantized.packed_weight import PackedWeight
+from mtp_ops.ops.quantized.quantize import METHODS, Recipe, quantize_as
 
+EXPAND = "none"  # With this ``quantization``, stored codes become floats.
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-# Latent attention and the sharded MTP input projection read these linears' weights as floats.
-_READ_AS_FLOATS = ("kv_b_proj", "eh_proj")
+_ALWAYS_FLOATS = (
+    # Latent attention, the sharded MTP input projection and the heads read these as floats.
+    *("kv_b_proj", "eh_proj", "lm_head"),
+    # Routers and gates have so few rows that they would save nothing, and are sensitive.
+    *("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba"),
+)
 _RANDOM_STD = 0.02  # This is transformers' initializer_range.
 
-# A fill writes the values of the state_dict entry with that name.
-Fill = Callable[[str, Tensor], object]
+
+class Fill(abc.ABC):
+    """Gives the values of the entries of a ``state_dict``."""
+
+    @abc.abstractmethod
+    def __call__(self, name: str, tensor: Tensor) -> None:
+        """Writes the entry into the tensor."""
+
+    def matrices(
+        self, name: str, blank: Tensor, device: torch.device
+    ) -> Iterator[QuantizedMatrix] | None:
+        """Returns a quantised entry's matrices, as ``_row_parts`` cuts it, and None for floats.
+
+        Nothing is read before the result is iterated.
+        """
+        return None
+
+    def rounded(
+        self, name: str, blank: Tensor, device: torch.device, recipe: Recipe
+    ) -> Iterator[QuantizedMatrix]:
+        """Yields the matrices of an entry of floats, quantised."""
+        self(name, floats := torch.empty_like(blank, device=device))
+        try:
+            yield from (quantize_as(part, recipe) for part in _row_parts(name, floats))
+        except ValueError as error:
+            raise ValueError(f"cannot quantise {name}: {error}") from error
 
 
-class _StoredLayer(NamedTuple):
-    """A linear or a block of experts is stored in one format, which makes its module."""
-
-    weight_format: WeightFormat
-    names: dict[str, Names]  # These are the stored weights of each parameter.
-
-    def load(self, blank: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
-        if isinstance(blank, nn.Linear):
-            return self.weight_format.load_linear(blank, str(self.names["weight"]), dtype, device)
-        return self.weight_format.load_experts(blank, self.names, dtype, device)
-
-
-class Stored:
+class Stored(Fill):
     """Fills from a checkpoint. ``stored_name`` maps a ``state_dict`` key to its name there."""
 
     def __init__(self, checkpoint: Checkpoint, stored_name: Callable[[str], str]) -> None:
@@ -43,55 +68,51 @@ class Stored:
 
     def check(self, kind: str, blanks: dict[str, Tensor], candidates: list[str]) -> None:
         """Checks by the headers that each blank is stored in its shape, and each candidate used."""
-        parts = [
-            part
-            for name, blank in blanks.items()
-            for part in parts_of(blank, self._weights_of(name, blank))
-        ]
+        parts = [part for name, blank in blanks.items() for part in self._parts(name, blank)]
         self._checkpoint.check_names(kind, [stored for stored, _ in parts], candidates)
         for stored, part in parts:
+            self._checkpoint.weights.check_floats(stored)
             shape = self._checkpoint.weights.shape(stored)
             check_shape(stored, shape, part.shape, "the model's config")
 
     def __call__(self, name: str, tensor: Tensor) -> None:
-        for stored, part in parts_of(tensor, self._weights_of(name, tensor)):
-            part.copy_(self._checkpoint.weights.dequantize(stored, tensor.device))
+        if not tensor.is_floating_point():
+            tensor.copy_(self._checkpoint.integers(self._stored_name(name)))
+            return
+        for stored, part in self._parts(name, tensor):
+            self._checkpoint.weights.read_into(stored, part)
 
-    def layers_in(self, module: nn.Module, prefix: str) -> dict[str, _StoredLayer]:
-        """Returns the linears and experts below the module that a format loads, by their paths."""
-        layers = {}
-        for path, layer in module.named_modules():
-            names, stored = {}, []
-            for leaf in _matrices_of(path, layer):
-                blank = layer.get_parameter(leaf)
-                names[leaf] = self._weights_of(f"{prefix}{path}.{leaf}", blank)
-                stored += [name for name, _ in parts_of(blank, names[leaf])]
-            if weight_format := self._checkpoint.weights.format_of(stored):
-                layers[path] = _StoredLayer(weight_format, names)
-        return layers
+    def matrices(
+        self, name: str, blank: Tensor, device: torch.device
+    ) -> Iterator[QuantizedMatrix] | None:
+        weights, names = self._checkpoint.weights, [each for each, _ in self._parts(name, blank)]
+        if not all(map(weights.is_quantized, names)):
+            return None
+        matrices = (matrix for each in names for matrix in weights.matrices(each, device))
+        is_fused = len(names) == 1 and name.endswith(".experts.gate_up_proj")
+        return _halves(matrices) if is_fused else matrices
 
-    def _weights_of(self, name: str, tensor: Tensor) -> Names:
-        """transformers stacks the experts' matrices, which released checkpoints keep apart."""
+    def _parts(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
+        """Pairs each stored weight with its view of the entry."""
         stored = self._stored_name(name)
-        owner, _, leaf = stored.rpartition(".")
-        if not owner.endswith(".experts") or stored in self._checkpoint.weights:
-            return stored
-        experts = range(len(tensor))
-        return [f"{owner}.{e}.{part}.weight" for e in experts for part in _EXPERT_PARTS[leaf]]
+        if stored in self._checkpoint.weights:
+            return [(stored, tensor)]
+        return list(zip(_names_apart(stored, tensor), _row_parts(stored, tensor), strict=True))
 
 
-def _matrices_of(path: str, layer: nn.Module) -> list[str]:
-    """Names the parameters that a format may keep quantised. A root, such as the head, has none."""
-    if path.endswith(".experts"):
-        return list(_EXPERT_PARTS)
-    is_linear = type(layer) is nn.Linear and path and not path.endswith(_READ_AS_FLOATS)
-    return ["weight"] if is_linear else []
+class Random(Fill):
+    """Fills with the same values in every process, and leaves torch's own generator alone.
 
+    Layers are quantised as the ``declared`` format's config says. ``spellings`` gives the names
+    that a ``state_dict`` key may have in a checkpoint, and a config skips a layer by any of them.
+    """
 
-class Random:
-    """Fills with the same values in every process, and leaves torch's own generator alone."""
-
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        declared: WeightFormat | None = None,
+        spellings: Callable[[str], list[str]] = lambda name: [name],
+    ) -> None:
+        self._declared, self._spellings = declared, spellings
         self._seeds = itertools.count()
 
     def __call__(self, name: str, tensor: Tensor) -> None:
@@ -100,6 +121,58 @@ class Random:
             tensor.normal_(std=_RANDOM_STD, generator=generator)
         else:
             tensor.fill_(name.endswith("weight"))  # A norm's weight is 1, and the rest are 0.
+
+    def matrices(
+        self, name: str, blank: Tensor, device: torch.device
+    ) -> Iterator[QuantizedMatrix] | None:
+        stored = (_names_apart(each, blank)[0] for each in self._spellings(name))
+        modules = [each.removesuffix(".weight") for each in stored]
+        if self._declared is None or any(map(self._declared.skips, modules)):
+            return None
+        recipe = next(filter(None, map(self._declared.recipe, modules)), None)
+        return None if recipe is None else self.rounded(name, blank, device, recipe)
+
+    def respelled(
+        self, declared: WeightFormat | None, spellings: Callable[[str], list[str]]
+    ) -> "Random":
+        """Returns a fill for a drafter, which goes on with this one's seeds."""
+        other = Random(declared, spellings)
+        other._seeds = self._seeds
+        return other
+
+
+class _Copied(Fill):
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
+        self._state = state
+
+    def __call__(self, name: str, tensor: Tensor) -> None:
+        tensor.copy_(self._state[name])
+
+
+def _expert_parts(name: str) -> tuple[str, ...]:
+    owner, _, leaf = name.rpartition(".")
+    return _EXPERT_PARTS[leaf] if owner.endswith(".experts") else ()
+
+
+def _names_apart(name: str, tensor: Tensor) -> list[str]:
+    """transformers stacks the experts' matrices, which released checkpoints keep apart."""
+    if not (parts := _expert_parts(name)):
+        return [name]
+    owner = name.rpartition(".")[0]
+    return [f"{owner}.{expert}.{part}.weight" for expert in range(len(tensor)) for part in parts]
+
+
+def _row_parts(name: str, tensor: Tensor) -> list[Tensor]:
+    """Cuts a stack expert by expert, with the gate and then the up projection of each."""
+    if not (parts := _expert_parts(name)):
+        return [tensor]
+    return list(tensor.flatten(0, 1).chunk(len(tensor) * len(parts)))
+
+
+def _halves(matrices: Iterable[QuantizedMatrix]) -> Iterator[QuantizedMatrix]:
+    for matrix in matrices:
+        half = len(matrix.codes) // 2
+        yield from (matrix.part(rows, slice(None)) for rows in (slice(half), slice(half, None)))
 
 
 def dtype_of(name: str, tensor: Tensor, model: Any, dtype: torch.dtype) -> torch.dtype:
@@ -120,31 +193,64 @@ def materialise(
     dtype: torch.dtype,
     device: torch.device,
     prefix: str = "",
+    quantization: str | None = None,
 ) -> None:
     """Replaces the module's ``state_dict`` with new tensors. ``model`` is its family's model."""
-    layers = fill.layers_in(module, prefix) if isinstance(fill, Stored) else {}
-    of_layers = {f"{path}.{leaf}" for path, layer in layers.items() for leaf in layer.names}
+
+    def matrices(key: str) -> Iterator[QuantizedMatrix] | None:
+        name, blank = prefix + key, module.get_parameter(key).to(dtype)
+        found = None if quantization == EXPAND else fill.matrices(name, blank, device)
+        if found is None and quantization in METHODS:
+            return fill.rounded(name, blank, device, METHODS[quantization])
+        return found
+
+    packed: dict[str, list[PackedWeight]] = {}
+    layers = {path: _matrix_keys(path, layer) for path, layer in module.named_modules()}
+    for keys in layers.values():
+        found = {key: each for key in keys if (each := matrices(key))}
+        if len(found) == len(keys):
+            packed |= {key: list(map(PackedWeight.pack, each)) for key, each in found.items()}
     state = {}
     for name, blank in module.state_dict().items():
-        if name in of_layers:
-            continue
-        own_dtype = dtype_of(prefix + name, blank, model, dtype)
-        state[name] = torch.empty(blank.shape, dtype=own_dtype, device=device)
-        fill(prefix + name, state[name])
+        if name not in packed:
+            own_dtype = dtype_of(prefix + name, blank, model, dtype)
+            state[name] = torch.empty(blank.shape, dtype=own_dtype, device=device)
+            fill(prefix + name, state[name])
     module.load_state_dict(state, strict=False, assign=True)
-    for path, layer in layers.items():
-        module.set_submodule(path, layer.load(module.get_submodule(path), dtype, device).eval())
+    for path, keys in layers.items():
+        if keys and keys[0] in packed:
+            layer = _quantized(module.get_submodule(path), dtype, *map(packed.__getitem__, keys))
+            module.set_submodule(path, layer.eval())
 
 
-def materialise_drafter(module: nn.Module, fill: Fill, model: Any) -> None:
+def _matrix_keys(path: str, layer: nn.Module) -> list[str]:
+    """Names the layer's parameters that may be quantised. A root, such as the head, has none."""
+    leaf = path.rpartition(".")[2]
+    if leaf == "experts":
+        own = dict(layer.named_parameters(recurse=False))
+        return [f"{path}.{stack}" for stack in _EXPERT_PARTS if stack in own]
+    is_linear = type(layer) is nn.Linear and path and leaf not in _ALWAYS_FLOATS
+    return [f"{path}.weight"] if is_linear else []
+
+
+def _quantized(blank: nn.Module, dtype: torch.dtype, *weights: list[PackedWeight]) -> nn.Module:
+    if isinstance(blank, nn.Linear):
+        return QuantizedLinear(weights[0][0], blank.bias, dtype)
+    gate_up, down = weights
+    return quantized_experts(blank, gate_up[::2], gate_up[1::2], down)
+
+
+def materialise_drafter(
+    module: nn.Module, fill: Fill, model: Any, quantization: str | None = None
+) -> None:
     """Gives a drafter its weights, on the model's device and in its dtype."""
-    materialise(module, fill, model, model.dtype, model.device)
+    materialise(module, fill, model, model.dtype, model.device, quantization=quantization)
     # Layers share a compilation only if they agree in this.
     module.eval().requires_grad_(model.get_decoder().norm.weight.requires_grad)
 
 
 def converted(module: nn.Module, model: Any) -> Any:
-    """Returns the drafter on the model's device and in its dtype.
+    """Returns the drafter on the model's device and in its dtype. Packed weights are only moved.
 
     The module may be another decoder's, so it is copied if it has to be moved or cast.
     """
@@ -155,7 +261,7 @@ def converted(module: nn.Module, model: Any) -> Any:
     # With these for its tensors, the copy takes no memory of its own.
     blanks = {id(tensor): _on_meta(tensor) for tensor in state.values()}
     duplicate = copy.deepcopy(module, blanks)
-    materialise_drafter(duplicate, lambda name, tensor: tensor.copy_(state[name]), model)
+    materialise_drafter(duplicate, _Copied(state), model)
     return duplicate
 
 

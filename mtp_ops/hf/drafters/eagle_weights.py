@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.eagle_config import EAGLE3_MARK, implied_shapes, read_layout, settings_of
 from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
-from mtp_ops.layers.quantization.base import check_shape
+from mtp_ops.layers.quantization.stored_layer import check_shape
 
 # These are used only in training, or are derived from the config.
 _IGNORED = ("t2d", "verifier_", "rotary_emb.")
@@ -82,28 +83,25 @@ class EagleSource:
             self._check_shape("t2d", [target.vocab_size], "the model's vocabulary")
         for name, blank in blanks.items():
             self._check_shape(name, blank.shape, "the drafter's config")
+        if self._layout.has_d2t:
+            self._check_d2t()
 
-    def load(self, model: PreTrainedModel) -> list[EagleModule]:
-        layout, state = self._layout, {}
-        for name in _blank(layout).state_dict().keys() - {"d2t"}:
-            weight = self._checkpoint.weights.dequantize(self._stored[name], model.device)
-            state[name] = weight.to(model.device, model.dtype, copy=True)
-        if layout.has_d2t:
-            state["d2t"] = self._read_d2t().to(model.device)
-        shared = model.get_input_embeddings().weight
-        if layout.has_embedding and torch.equal(state["embed_tokens.weight"], shared):
-            del state["embed_tokens.weight"]
-            layout = dataclasses.replace(layout, has_embedding=False)
-        module = _blank(layout)
-        module.load_state_dict(state, assign=True)
-        return [module.eval().requires_grad_(shared.requires_grad)]
+    def load(self, model: PreTrainedModel, quantization: str | None) -> list[EagleModule]:
+        module = _blank(self._layout)
+        fill = weights.Stored(self._checkpoint, self._stored.__getitem__)
+        weights.materialise_drafter(module, fill, model, quantization)
+        own, shared = module.embed_tokens, model.get_input_embeddings()
+        if own is not None and torch.equal(own.weight, shared.weight):
+            module.embed_tokens = None
+            module.layout = dataclasses.replace(module.layout, has_embedding=False)
+        return [module]
 
     def _check_shape(self, name: str, expected: Any, reason: str) -> None:
         stored = self._stored[name]
         where = f"{stored} in {self._checkpoint.source}"
         check_shape(where, self._checkpoint.weights.shape(stored), expected, reason)
 
-    def _read_d2t(self) -> torch.Tensor:
+    def _check_d2t(self) -> None:
         d2t = self._checkpoint.integers(self._stored["d2t"])
         vocabulary = self._layout.config.vocab_size
         ids = d2t + torch.arange(len(d2t), device="cpu")
@@ -112,4 +110,3 @@ class EagleSource:
                 f"d2t in {self._checkpoint.source} leads to id {outside[0]}, outside the model's "
                 f"vocabulary of {vocabulary}; it must hold offsets, not ids"
             )
-        return d2t

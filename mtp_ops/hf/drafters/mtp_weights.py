@@ -11,7 +11,7 @@ from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import Family, Layout
 from mtp_ops.hf.folder import Folder
-from mtp_ops.layers.quantization.base import check_shape
+from mtp_ops.layers.quantization.stored_layer import check_shape
 
 # Checkpoints store these tensors of the target again.
 _VOCABULARY_COPIES = ("embed_tokens.weight", "shared_head.head.weight", "lm_head.weight")
@@ -28,8 +28,7 @@ def find_modules(checkpoint: Checkpoint, family: Family) -> list[StoredModule]:
     for layout in family.layouts:
         # A fixed prefix must be there, since an EAGLE drafter also calls its projection fc.
         fixed = "" if layout.is_numbered else re.escape(layout.prefix)
-        # A qweight is in a format that we do not read, which the checks then name.
-        projection = re.compile(rf"((?:.*\.)?{fixed}){layout.eh_proj}\.q?weight")
+        projection = re.compile(rf"((?:.*\.)?{fixed}){layout.eh_proj}\.weight")
         prefixes = {match[1] for match in map(projection.fullmatch, checkpoint.weights) if match}
         if prefixes:
             in_order = sorted(prefixes, key=lambda prefix: (len(prefix), prefix))
@@ -59,11 +58,11 @@ class MtpSource:
                 reason = "sharing the model's vocabulary"
                 check_shape(name, checkpoint.weights.shape(name), vocabulary_shape, reason)
 
-    def load(self, model: PreTrainedModel) -> list[MtpModule]:
+    def load(self, model: PreTrainedModel, quantization: str | None) -> list[MtpModule]:
         """Loads the modules on the model's device, and in its dtype."""
         modules = [blank_module(model, layout) for layout, _ in self._stored]
         for module, (_, prefix) in zip(modules, self._stored, strict=True):
-            weights.materialise_drafter(module, self._fill(module, prefix), model)
+            weights.materialise_drafter(module, self._fill(module, prefix), model, quantization)
         return modules
 
     def _fill(self, module: MtpModule, prefix: str) -> weights.Stored:

@@ -1,28 +1,31 @@
 """Finds the drafter that a config asks for. That is quick, so a fault shows before a long load."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import weights
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.eagle_weights import EagleSource, blank_eagle, holds_eagle
+from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.mtp_weights import MtpSource, blank_module, declared_count, find_modules
 from mtp_ops.hf.families import Family, text_config
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
+from mtp_ops.layers.quantization.registry import check_declared
 from mtp_ops.runtime import caller
 
 # ``save_pretrained`` puts an EAGLE drafter here, within the model's folder.
 EAGLE_FOLDER = "eagle"
 _FINAL_NORM = "model.norm.weight"
 
-# This gives the drafter's modules for the model, once that has its weights.
-LoadDrafter = Callable[[PreTrainedModel], Sequence[DrafterModule]]
+# This gives the drafter's modules, for a model that has its weights and a ``quantization``.
+LoadDrafter = Callable[[PreTrainedModel, str | None], Sequence[DrafterModule]]
 
 
 def stored_drafter(
@@ -34,7 +37,7 @@ def stored_drafter(
 ) -> LoadDrafter:
     """``open_own`` gives the model's checkpoint. The model may still be on the meta device."""
     if not config.max_draft_len:
-        return lambda model: []
+        return lambda model, quantization: []
     if config.speculative_model:
         checkpoint, declared = Checkpoint(_named(config.speculative_model, hub_options)), 0
     else:
@@ -79,6 +82,7 @@ def random_drafter(
 ) -> LoadDrafter:
     """Builds the drafter from configs alone. A model that declares no MTP module gets one."""
     blanks: list[DrafterModule] = []
+    folder = own
     if config.max_draft_len:
         named = config.speculative_model
         other = _named(named, own.hub_options) if named else _saved_eagle(own)
@@ -88,13 +92,25 @@ def random_drafter(
         else:
             count = _used_modules(declared_count(folder, family) or 1, config)
             blanks = [blank_module(model, family.layouts[0]) for _ in range(count)]
+    declared = check_declared(folder.source, folder.quantization)
 
-    def load(model: PreTrainedModel) -> list[DrafterModule]:
+    def load(model: PreTrainedModel, quantization: str | None) -> list[DrafterModule]:
         for module in blanks:
-            weights.materialise_drafter(module, fill, model)
+            spellings = functools.partial(_spellings, module, family, model.config)
+            own_fill = fill.respelled(declared, spellings)
+            weights.materialise_drafter(module, own_fill, model, quantization)
         return blanks
 
     return load
+
+
+def _spellings(
+    module: DrafterModule, family: Family, config: PreTrainedConfig, name: str
+) -> list[str]:
+    """Without tensors, nothing shows which of its family's layouts an MTP module would have."""
+    if not isinstance(module, MtpModule):
+        return [name]
+    return [layout.module_prefix(config, 0) + module.stored_name(name) for layout in family.layouts]
 
 
 def _used_modules(count: int, config: SpeculativeConfig) -> int:
@@ -116,9 +132,9 @@ def _saved_eagle(folder: Folder) -> Folder | None:
 
 def _warn_if_for_another(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
     """A model does not remember its ``subfolder``, so its name may lead to other weights."""
-    if (name := checkpoint.spelling_of(_FINAL_NORM)) not in checkpoint.weights:
+    if (name := checkpoint.spelling_of(_FINAL_NORM)) not in checkpoint.files:
         return
-    stored = checkpoint.weights.dequantize(name, torch.device("cpu")).float()
+    stored = checkpoint.read(name).float()
     loaded = model.get_decoder().norm.weight.float().cpu()
     rounding = torch.finfo(torch.bfloat16).eps
     if stored.shape != loaded.shape or not torch.allclose(stored, loaded, rounding, rounding):

@@ -1,141 +1,118 @@
 """The interface of a weight format.
 
-A weight is what a model's ``state_dict`` names: a linear's matrix, one expert's, a stack of
-experts, a norm's scale. A format stores it as one or more tensors, under any names.
-
-Every format finds its weights and dequantises them, and that is enough to run a model. To stay
-quantised in memory, it also overrides ``load_linear``, ``load_experts`` and ``shard_linear``. These
-return modules, whose ``forward`` applies the weights. Such a module keeps its codes and scales in
-buffers, since transformers takes a model's dtype from its parameters.
+A format reads one ``quant_method``'s config, and turns a layer's tensors into a QuantizedMatrix.
+It makes no modules, since the same ones multiply by, shard and save every such matrix.
 """
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-from mtp_ops.parallel.layers import copy_of
-
-FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-# A string names a whole tensor's weight. A list names the matrices that share a stack's rows
-# equally, expert by expert: the gate and then the up projection of each, for example.
-Names = str | list[str]
-
-
-class Tensors(Protocol):
-    """Gives the tensors of a checkpoint, by their stored names."""
-
-    source: str
-
-    def shape(self, name: str) -> list[int]:
-        """Reads only a header."""
-
-    def read(self, name: str) -> Tensor:
-        """Returns the tensor on the CPU, as it is stored."""
+from mtp_ops.layers.quantization.stored_layer import StoredLayer
+from mtp_ops.ops.quantized.matrix import QuantizedMatrix
+from mtp_ops.ops.quantized.quantize import WHOLE, Recipe
 
 
 class WeightFormat(abc.ABC):
-    """Reads those weights of one checkpoint that are in this format.
+    """``settings`` is the ``quantization_config`` if that names this format, and is else empty.
 
-    ``settings`` is the ``quantization_config`` if that declares this format, and is otherwise
-    empty. The format may still hold weights then, since formats mix in a file and a drafter's
-    folder may have no config.
+    The format may still hold layers then, since formats mix in a file and a drafter's folder may
+    have no config. The constructor raises ValueError, by name, for a setting that it cannot honour.
     """
 
-    description: ClassVar[str]  # Errors list the supported formats by this.
-    linear_class: ClassVar[type[nn.Module]] = nn.Linear  # load_linear returns one of these.
+    quant_method: ClassVar[str]
+    parts: ClassVar[tuple[str, ...]]  # These are all the tensors of a layer that it may read.
 
-    def __init__(self, tensors: Tensors, settings: Mapping[str, Any]) -> None:
-        self.tensors, self.settings = tensors, settings
-
-    @staticmethod
-    @abc.abstractmethod
-    def is_declared_by(settings: Mapping[str, Any]) -> bool:
-        """Says whether a ``quantization_config`` names this format, in a variant that it reads."""
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = settings
 
     @abc.abstractmethod
-    def find(self, names: Collection[str]) -> dict[str, list[str]]:
-        """Maps each weight that the stored names show in this format to the tensors it needs."""
+    def recipe(self, module: str) -> Recipe | None:
+        """Says how the config would quantise the module with this stored name, unless skipped."""
 
     @abc.abstractmethod
-    def shape(self, name: str) -> list[int]:
-        """Returns the weight's shape, from headers. Raises ValueError if its tensors disagree.
-
-        The loader calls this before it reads the weight, and only if all of its tensors are there.
-        """
+    def skips(self, module: str) -> bool:
+        """Says whether the config lists the module as unquantised. Such lists can be wrong."""
 
     @abc.abstractmethod
-    def dequantize(self, name: str, device: torch.device) -> Tensor:
-        """Returns the weight as floats. Any arithmetic runs on ``device``."""
+    def holds(self, layer: StoredLayer) -> bool:
+        """Says whether the names of the layer's parts show this format."""
 
-    def load_linear(
-        self, linear: nn.Linear, name: str, dtype: torch.dtype, device: torch.device
-    ) -> nn.Module:
-        """Returns the module to run for ``linear``, whose weight is blank and whose bias is loaded.
+    @abc.abstractmethod
+    def shape(self, layer: StoredLayer) -> list[int]:
+        """Returns ``[N, K]``. Raises ValueError if the parts disagree, or the config with them."""
 
-        Like a linear, the module has ``in_features``, ``out_features`` and ``bias``.
-        """
-        linear.weight = self._parameter(linear.weight.shape, name, dtype, device)
-        return linear
+    @abc.abstractmethod
+    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
+        """Moves the parts to the device and unpacks them there. ``shape`` has checked them."""
 
-    def load_experts(
-        self,
-        experts: nn.Module,
-        names: Mapping[str, Names],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> nn.Module:
-        """Returns the module to run for ``experts``, whose stacks ``[E, N, K]`` are blank.
-
-        ``names`` gives the stored weights of each stack, such as ``gate_up_proj``.
-        """
-        for stack, stored in names.items():
-            shape = experts.get_parameter(stack).shape
-            setattr(experts, stack, self._parameter(shape, stored, dtype, device))
-        return experts
-
-    @staticmethod
-    def shard_linear(linear: Any, outputs: slice, inputs: slice) -> nn.Module:
-        """Returns a module for these features of a ``linear_class``, with those outputs' bias.
-
-        It shares no memory with the whole. A cut that the format cannot make raises ValueError.
-        """
-        return _ShardedLinear(linear, outputs, inputs)
-
-    def _parameter(
-        self, shape: torch.Size, names: Names, dtype: torch.dtype, device: torch.device
-    ) -> nn.Parameter:
-        whole = torch.empty(shape, dtype=dtype, device=device)
-        for name, part in parts_of(whole, names):
-            part.copy_(self.dequantize(name, device))
-        return nn.Parameter(whole)
+    def declared(self, layer: StoredLayer, code_type: str) -> Recipe | None:
+        """Returns the config's recipe, if any, for a layer that is stored with such codes."""
+        recipe = self.recipe(layer.module)
+        if recipe is None or recipe.code_type == code_type:
+            return recipe
+        if self.skips(layer.module):
+            return None
+        raise ValueError(
+            f"{layer.module} is stored with {code_type} codes, but the quantization_config gives "
+            f"it {recipe.code_type}"
+        )
 
 
-class _ShardedLinear(nn.Module):
-    """This is not an ``nn.Linear``, which peft would take for a whole layer."""
-
-    def __init__(self, linear: nn.Linear, outputs: slice, inputs: slice) -> None:
-        super().__init__()
-        self.weight: Any = copy_of(linear.weight, outputs, inputs)
-        self.bias = copy_of(linear.bias, outputs)
-        self.out_features = len(range(linear.out_features)[outputs])
-        self.in_features = len(range(linear.in_features)[inputs])
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight, self.bias)
+def check_setting(
+    settings: Mapping[str, Any], key: str, allowed: Collection[Any], default: Any = None
+) -> Any:
+    """Returns the setting, or the default if it is absent or null. Text is put in lower case."""
+    given = default if settings.get(key) is None else settings[key]
+    value = given.lower() if isinstance(given, str) else given
+    if value not in tuple(allowed):
+        expected = " or ".join(repr(each) for each in allowed if each is not None)
+        raise ValueError(f"{key} must be {expected or 'absent'}, got {given!r}")
+    return value
 
 
-def parts_of(whole: Tensor, names: Names) -> list[tuple[str, Tensor]]:
-    """Pairs each stored weight with its view of ``whole``."""
-    if isinstance(names, str):
-        return [(names, whole)]
-    return list(zip(names, whole.flatten(0, 1).chunk(len(names)), strict=True))
+def group_size_in(settings: Mapping[str, Any], default: int | None = None) -> int:
+    size = settings.get("group_size", default)
+    if not isinstance(size, int) or (size < 1 and size != -1):
+        raise ValueError(f"group_size must be a positive integer or -1, got {size!r}")
+    return WHOLE if size == -1 else size
 
 
-def check_shape(name: str, shape: Sequence[int], expected: Sequence[int], reason: str) -> None:
-    if list(shape) != list(expected):
-        raise ValueError(f"{name} has shape {list(shape)}, but {reason} needs {list(expected)}")
+def block_in(settings: Mapping[str, Any], key: str) -> tuple[int, int]:
+    match block := settings.get(key):
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return rows, columns
+    raise ValueError(f"{key} must be two positive integers, got {block!r}")
+
+
+def names_in(settings: Mapping[str, Any], *keys: str) -> list[str]:
+    """Joins the lists of modules under these keys."""
+    names = []
+    for key in keys:
+        given = settings.get(key) or []
+        if not isinstance(given, list) or not all(isinstance(name, str) for name in given):
+            raise ValueError(f"{key} must be a list of names, got {given!r}")
+        names += given
+    return names
+
+
+def mappings_in(settings: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
+    given = settings.get(key) or {}
+    if not isinstance(given, dict) or not all(isinstance(each, dict) for each in given.values()):
+        raise ValueError(f"{key} must map names to mappings, got {given!r}")
+    return given
+
+
+def pattern_of(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from error
+
+
+def lies_in(module: str, names: Collection[str]) -> bool:
+    """A name stands for each module that has it as whole parts of its path."""
+    return any(f".{name.strip('.')}." in f".{module}." for name in names)

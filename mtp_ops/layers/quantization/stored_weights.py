@@ -1,5 +1,12 @@
-"""Presents a checkpoint's tensors as weights, each in the format that its tensors show."""
+"""Presents a checkpoint's tensors as weights, each in the format that its tensors show.
 
+A weight is what a checkpoint of floats would name: a linear's matrix, one expert's, a stack of
+experts, a norm's scale.
+"""
+
+import collections
+import functools
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,57 +14,143 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers.quantization import registry
-from mtp_ops.layers.quantization.base import Tensors, WeightFormat
+from mtp_ops.layers.quantization.base import WeightFormat
+from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, Tensors
+from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 
 # Formats that we do not read have these in the names of their tensors.
 _QUANTISED_PARTS = ("qweight", "qzeros", "scale", "g_idx", "packed", "absmax", "quant", "zero")
+# These serve engines that round activations or the cache, which we keep in the model's dtype.
+_ACTIVATION_SCALES = re.compile(
+    r".*[._](input_(global_scale|scale|zero_point)|activation_scale)"
+    r"|.*_attn\.(.*\.)?(q|k|v|kv|prob)_(scale|zero_point)"
+)
+_STACK = re.compile(r"(.*\.experts\.[a-z_]+_proj)(_.+)?")
 
 
 class StoredWeights:
-    """Iterates over the weights' names, which are those that a checkpoint of floats would have.
+    """Iterates over the weights' names.
 
     ``names`` are the stored tensors', and ``settings`` is the ``quantization_config``. Its lists
-    of unquantised layers can be wrong, so they play no part.
+    of unquantised layers can be wrong, so each layer's tensors say whether it is quantised.
     """
 
     def __init__(
         self, tensors: Tensors, names: Collection[str], settings: Mapping[str, Any]
     ) -> None:
-        self._source = tensors.source
-        self._formats: dict[str, WeightFormat] = {}
-        self._missing: dict[str, list[str]] = {}
-        unclaimed = dict.fromkeys(names)
-        for kind in registry.weight_formats().values():
-            weight_format = kind(tensors, settings if kind.is_declared_by(settings) else {})
-            for name, parts in weight_format.find(unclaimed).items():
-                if name in self._formats:
+        self._tensors = tensors
+        declared = registry.check_declared(tensors.source, settings)
+        # Formats share some names of tensors, so the declared one goes first.
+        formats = [declared] if declared else []
+        formats += [k({}) for k in registry.weight_formats().values() if k is not type(declared)]
+        self._names = dict.fromkeys(n for n in names if not _ACTIVATION_SCALES.fullmatch(n))
+        self._quantized: dict[str, tuple[WeightFormat, StoredLayer]] = {}
+        for name, layer in _layers(tensors, self._names).items():
+            if found := next((each for each in formats if each.holds(layer)), None):
+                for part in set(found.parts).intersection(layer.names):
+                    del self._names[layer.name(part)]
+                if name in self._names:
                     raise ValueError(f"{tensors.source} holds {name} in two formats")
-                self._formats[name] = weight_format
-                self._missing[name] = [part for part in parts if part not in names]
-                for part in parts:
-                    unclaimed.pop(part, None)
+                self._names[name], self._quantized[name] = None, (found, layer)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._formats)
+        return iter(self._names)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._formats
+        return name in self._names
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self._quantized
 
     def shape(self, name: str) -> list[int]:
-        """Reads only headers. Raises ValueError if the weight's tensors do not fit together."""
-        if missing := self._missing[name]:
-            raise ValueError(f"weights are missing from {self._source}: {missing[0]}")
-        return self._formats[name].shape(name)
+        """Reads no weights. Raises ValueError if the weight's tensors do not fit together."""
+        if name not in self._quantized:
+            return self._tensors.shape(name)
+        weight_format, layer = self._quantized[name]
+        if not _STACK.fullmatch(name):
+            return weight_format.shape(layer)
+        stack = _Stack(layer)
+        return [stack.count, *weight_format.shape(stack.expert(0))]
 
-    def format_of(self, names: Iterable[str]) -> WeightFormat | None:
-        """Returns the format that these weights share, or None if they mix formats."""
-        formats = {self._formats[name] for name in names}
-        return formats.pop() if len(formats) == 1 else None
+    def check_floats(self, name: str) -> None:
+        """Raises ValueError if the weight has neither floats nor the tensors of a format."""
+        if name in self._quantized:
+            return
+        if (dtype := self._tensors.stored_dtype(name)) not in FLOAT_DTYPES:
+            raise ValueError(
+                f"{name} is quantised as {dtype}, but has no weight_scale or weight_scale_inv; "
+                f"weights must be {registry.supported()}"
+            )
 
-    def dequantize(self, name: str, device: torch.device) -> Tensor:
-        """Returns the weight as floats, on the CPU or on ``device``."""
+    def matrices(self, name: str, device: torch.device) -> Iterator[QuantizedMatrix]:
+        """Yields a quantised weight's matrix, or each expert's if it is a stack."""
         self.shape(name)
-        return self._formats[name].dequantize(name, device)
+        weight_format, layer = self._quantized[name]
+        layers: Iterable[StoredLayer] = [layer]
+        if _STACK.fullmatch(name):
+            stack = _Stack(layer)
+            layers = map(stack.expert, range(stack.count))
+        try:
+            yield from (weight_format.matrix(each, device) for each in layers)
+        except ValueError as error:
+            raise ValueError(f"{name} in {self._tensors.source} is not valid: {error}") from error
+
+    def read_into(self, name: str, tensor: Tensor) -> None:
+        """Writes the weight as floats. Codes are expanded on the tensor's device."""
+        if name not in self._quantized:
+            self.check_floats(name)
+            tensor.copy_(self._tensors.read(name))
+            return
+        parts = tensor.view(-1, *tensor.shape[-2:])
+        for part, matrix in zip(parts, self.matrices(name, tensor.device), strict=True):
+            part.copy_(matrix.dequantize())
+
+
+class _Stack:
+    """Shows each expert of a stack as a layer. The first dimension of every part counts them."""
+
+    def __init__(self, layer: StoredLayer) -> None:
+        self._layer = layer
+        self.read = functools.cache(layer.tensors.read)
+        counts = {tuple(layer.shape(part)[:1]) for part in layer.names}
+        if len(counts) > 1 or counts == {()}:
+            shapes = ", ".join(f"{name} {layer.shape(part)}" for part, name in layer.names.items())
+            raise ValueError(f"the tensors of a stack must count the same experts, got {shapes}")
+        [(self.count,)] = counts
+
+    def expert(self, index: int) -> StoredLayer:
+        tensors = _Expert(self._layer.tensors, self, index)
+        return StoredLayer(tensors, self._layer.module, self._layer.names)
+
+
+class _Expert:
+    def __init__(self, tensors: Tensors, stack: _Stack, index: int) -> None:
+        self._tensors, self._stack, self._index = tensors, stack, index
+        self.source = tensors.source
+
+    def shape(self, name: str) -> list[int]:
+        return self._tensors.shape(name)[1:]
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self._tensors.stored_dtype(name)
+
+    def read(self, name: str) -> Tensor:
+        return self._stack.read(name)[self._index]
+
+
+def _layers(tensors: Tensors, names: Iterable[str]) -> dict[str, StoredLayer]:
+    """Groups the tensors by the weight that they would be parts of."""
+    parts: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name in names:
+        if stack := _STACK.fullmatch(name):
+            parts[stack[1]][f"weight{stack[2] or ''}"] = name
+        else:
+            module, _, part = name.rpartition(".")
+            parts[f"{module}.weight"][part] = name
+    return {
+        weight: StoredLayer(tensors, weight.removesuffix(".weight"), stored)
+        for weight, stored in parts.items()
+    }
 
 
 def in_unknown_formats(unused: Iterable[str]) -> list[str]:

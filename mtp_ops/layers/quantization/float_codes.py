@@ -1,0 +1,45 @@
+"""Reads FP8 and NVFP4, which several formats store alike under different names."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, in_blocks, nibbles
+from mtp_ops.ops.quantized.matrix import QuantizedMatrix
+from mtp_ops.ops.quantized.quantize import NVFP4, WHOLE
+
+
+def fp8_shape(layer: StoredLayer) -> list[int]:
+    """A tool that casts a whole file leaves the codes in wider floats."""
+    return layer.matrix_shape("weight", (torch.float8_e4m3fn, *FLOAT_DTYPES))
+
+
+def fp8_matrix(
+    layer: StoredLayer, scales: Tensor, block: Sequence[int], device: torch.device
+) -> QuantizedMatrix:
+    stored = layer.read("weight", device)
+    codes = stored.to(torch.float8_e4m3fn)
+    if stored.dtype != codes.dtype and not torch.equal(codes.to(stored.dtype), stored):
+        raise ValueError(
+            f"it has scales, but its {stored.dtype} values are not FP8 codes; if they are already "
+            f"scaled, remove the scales"
+        )
+    return in_blocks("e4m3", codes.view(torch.uint8), scales, block)
+
+
+def nvfp4_shape(layer: StoredLayer, codes: str, global_scale: str) -> list[int]:
+    rows, pairs = layer.matrix_shape(codes, (torch.uint8,))
+    shape = [rows, 2 * pairs]
+    layer.check_dtype("weight_scale", (torch.float8_e4m3fn, *FLOAT_DTYPES))
+    layer.check_scales("weight_scale", shape, NVFP4.block)
+    layer.check_dtype(global_scale, FLOAT_DTYPES)
+    layer.check_scales(global_scale, shape, (WHOLE, WHOLE))
+    return shape
+
+
+def nvfp4_matrix(
+    layer: StoredLayer, codes: str, global_scale: Tensor, device: torch.device
+) -> QuantizedMatrix:
+    unpacked, scales = nibbles(layer.read(codes, device)), layer.read("weight_scale", device)
+    return in_blocks("e2m1", unpacked, scales, NVFP4.block, global_scale=global_scale)

@@ -1,0 +1,206 @@
+"""compressed-tensors stores FP8, packed 4-bit integers and NVFP4, for groups of layers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from mtp_ops.layers.quantization.base import (
+    WeightFormat,
+    block_in,
+    check_setting,
+    group_size_in,
+    mappings_in,
+    names_in,
+    pattern_of,
+)
+from mtp_ops.layers.quantization.float_codes import fp8_matrix, fp8_shape, nvfp4_matrix, nvfp4_shape
+from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, in_blocks, nibbles
+from mtp_ops.ops.quantized.matrix import QuantizedMatrix
+from mtp_ops.ops.quantized.quantize import NVFP4, WHOLE, Recipe
+from mtp_ops.runtime.sizes import ceil_div
+
+_CODE_TYPES = {("float", 8): "e4m3", ("int", 4): "uint4", ("float", 4): "e2m1"}
+_PACKINGS = {
+    "e4m3": ["float-quantized", "naive-quantized"],
+    "uint4": ["pack-quantized"],
+    "e2m1": ["nvfp4-pack-quantized"],
+}
+_PACKED, _SCALE, _GLOBAL_SCALE = "weight_packed", "weight_scale", "weight_global_scale"
+_SHAPE, _ZERO_POINT, _GROUPS = "weight_shape", "weight_zero_point", "weight_g_idx"
+_INTEGERS = (torch.int32, torch.int64)
+_CLASS = "Linear"
+
+
+class CompressedTensors(WeightFormat):
+    quant_method = "compressed-tensors"
+    parts = ("weight", _PACKED, _SCALE, _GLOBAL_SCALE, _SHAPE, _ZERO_POINT, _GROUPS)
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        _check_only_weights_change(settings)
+        self._ignored = names_in(settings, "ignore")
+        groups = {
+            target: {"format": settings.get("format")} | {k: v for k, v in group.items() if v}
+            for group in mappings_in(settings, "config_groups").values()
+            for target in names_in(group, "targets")
+            if group.get("weights")
+        }
+        # As in the library, a module's name goes before a pattern, and that before a class.
+        targets = sorted(groups, key=lambda name: (name == _CLASS, name.startswith("re:"), name))
+        self._groups = {target: groups[target] for target in targets}
+        self._recipes = {target: _recipe_of(groups[target]) for target in targets}
+
+    def recipe(self, module: str) -> Recipe | None:
+        return self._recipes.get(self._target_of(module))
+
+    def skips(self, module: str) -> bool:
+        return any(_matches(name, module) for name in self._ignored)
+
+    def holds(self, layer: StoredLayer) -> bool:
+        return _PACKED in layer or (_SCALE in layer and "weight_scale_2" not in layer)
+
+    def shape(self, layer: StoredLayer) -> list[int]:
+        code_type = _code_type(layer)
+        recipe = self.declared(layer, code_type)
+        for part in _unused_parts(code_type):
+            if part in layer:
+                raise ValueError(f"{layer.name(part)} has no meaning beside {code_type} codes")
+        if code_type == "e2m1":
+            return nvfp4_shape(layer, _PACKED, _GLOBAL_SCALE)
+        shape = fp8_shape(layer) if code_type == "e4m3" else _packed_shape(layer)
+        layer.check_dtype(_SCALE, FLOAT_DTYPES)
+        block = self._block(layer, shape)
+        layer.check_scales(_SCALE, shape, block)
+        if code_type == "uint4":
+            self._check_integers(layer, shape, block, recipe)
+        return shape
+
+    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
+        code_type = _code_type(layer)
+        if code_type == "e2m1":
+            divisor = layer.read(_GLOBAL_SCALE, device).float()
+            return nvfp4_matrix(layer, _PACKED, divisor.reciprocal(), device)
+        rows, columns = shape = self.shape(layer)
+        scales, block = layer.read(_SCALE, device), self._block(layer, shape)
+        if code_type == "e4m3":
+            return fp8_matrix(layer, scales, block, device)
+        codes, zero_points, groups = nibbles(layer.read(_PACKED, device))[:, :columns], None, None
+        if _ZERO_POINT in layer:
+            zero_points = nibbles(layer.read(_ZERO_POINT, device).T).T[:rows]
+        if _GROUPS in layer:
+            groups = layer.read(_GROUPS, device)
+            groups = None if (groups == -1).all() else groups  # The library starts them at -1.
+        return in_blocks("uint4", codes, scales, block, zero_points=zero_points, groups=groups)
+
+    def _target_of(self, module: str) -> str:
+        return next((target for target in self._groups if _matches(target, module)), "")
+
+    def _block(self, layer: StoredLayer, shape: list[int]) -> tuple[int, int]:
+        recipe = self.declared(layer, _code_type(layer))
+        return recipe.block if recipe else _evident_block(layer, shape)
+
+    def _check_integers(
+        self, layer: StoredLayer, shape: list[int], block: tuple[int, int], recipe: Recipe | None
+    ) -> None:
+        rows, columns = shape
+        if recipe and recipe.has_zero_points != (_ZERO_POINT in layer):
+            raise ValueError(
+                f"the quantization_config has symmetric={not recipe.has_zero_points}, but "
+                f"{layer.module}.{_ZERO_POINT} is {'stored' if _ZERO_POINT in layer else 'missing'}"
+            )
+        if _ZERO_POINT in layer:
+            layer.check_dtype(_ZERO_POINT, [torch.int32])
+            grid = ceil_div(rows, 8), ceil_div(columns, block[1])
+            layer.check_shape(_ZERO_POINT, grid, "packing a zero point for each row and group")
+        weights = self._groups[self._target_of(layer.module)]["weights"] if recipe else {}
+        if _GROUPS in layer or weights.get("actorder") in ("group", "dynamic", True):
+            layer.check_dtype(_GROUPS, _INTEGERS)
+            layer.check_shape(_GROUPS, [columns], "a group for each column")
+
+
+def _check_only_weights_change(settings: Mapping[str, Any]) -> None:
+    for key, what in (("transform_config", "rotations"), ("sparsity_config", "sparse weights")):
+        if settings.get(key):
+            raise ValueError(f"it has a {key}, and {what} are not supported")
+    if settings.get("kv_cache_scheme"):
+        raise ValueError(
+            "it has a kv_cache_scheme, and the cache is never quantised; to run with the model's "
+            "dtype there, remove that key from config.json"
+        )
+
+
+def _recipe_of(group: Mapping[str, Any]) -> Recipe:
+    if not isinstance(weights := group["weights"], dict):
+        raise ValueError(f"weights must be a mapping, got {weights!r}")
+    number, bits = check_setting(weights, "type", ["int", "float"], "int"), weights.get("num_bits")
+    if not isinstance(bits, int) or (number, bits) not in _CODE_TYPES:
+        raise ValueError(
+            f"weights of type {number!r} with num_bits={bits!r} are not supported; they must be "
+            f"FP8, 4-bit integers or NVFP4"
+        )
+    code_type = _CODE_TYPES[number, bits]
+    check_setting(group, "format", [*_PACKINGS[code_type], "mixed-precision", None])
+    allowed = [True, False] if code_type == "uint4" else [True]
+    is_symmetric = check_setting(weights, "symmetric", allowed, True)
+    if code_type == "e2m1":
+        check_setting(weights, "group_size", NVFP4.block[1:])
+        return NVFP4
+    strategies = ["tensor", "channel", "group", *["block"] * (code_type == "e4m3")]
+    implied = "tensor" if weights.get("group_size") is None else "group"
+    strategy = check_setting(weights, "strategy", strategies, implied)
+    if strategy == "block":
+        return Recipe(code_type, block_in(weights, "block_structure"))
+    width = group_size_in(weights) if strategy == "group" else WHOLE
+    return Recipe(code_type, (WHOLE if strategy == "tensor" else 1, width), not is_symmetric)
+
+
+def _matches(target: str, module: str) -> bool:
+    if target.startswith("re:"):
+        return pattern_of(target.removeprefix("re:")).match(module) is not None
+    return target in (module, _CLASS)
+
+
+def _code_type(layer: StoredLayer) -> str:
+    if _PACKED not in layer:
+        return "e4m3"
+    return "e2m1" if layer.dtype(_PACKED) == torch.uint8 else "uint4"
+
+
+def _unused_parts(code_type: str) -> list[str]:
+    return {
+        "e4m3": [_GLOBAL_SCALE, _ZERO_POINT, _GROUPS],
+        "uint4": ["weight", _GLOBAL_SCALE],
+        "e2m1": ["weight", _ZERO_POINT, _GROUPS],
+    }[code_type]
+
+
+def _packed_shape(layer: StoredLayer) -> list[int]:
+    """The last word of a row may be part empty, so only ``weight_shape`` has the width."""
+    layer.check_dtype(_PACKED, [torch.int32])
+    layer.check_dtype(_SHAPE, _INTEGERS)
+    layer.check_shape(_SHAPE, [2], "a matrix")
+    rows, columns = shape = layer.read(_SHAPE, torch.device("cpu")).tolist()
+    layer.check_shape(_PACKED, [rows, ceil_div(columns, 8)], f"a {_SHAPE} of {shape} in 4 bits")
+    return shape
+
+
+def _evident_block(layer: StoredLayer, shape: list[int]) -> tuple[int, int]:
+    """Without a config, the scales must divide the matrix evenly, into sizes of a power of two."""
+    grid = [*layer.shape(_SCALE), 1, 1][:2]
+    height, width = (
+        WHOLE if count <= 1 else size // count for size, count in zip(shape, grid, strict=True)
+    )
+    if any(
+        step != WHOLE and (step * count != size or math.log2(step) % 1)
+        for step, count, size in zip((height, width), grid, shape, strict=True)
+    ):
+        raise ValueError(
+            f"{layer.name(_SCALE)} has shape {layer.shape(_SCALE)}, and no quantization_config "
+            f"says how that divides {shape}"
+        )
+    return height, width
+
+
+FORMAT = CompressedTensors
