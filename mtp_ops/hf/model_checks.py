@@ -24,8 +24,8 @@ def check_model(model: PreTrainedModel) -> None:
     """Looks at all of the model's parts, so call it only for a new or changed model."""
     if not isinstance(model, PreTrainedModel) or not hasattr(model, "lm_head"):
         raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
+    _check_floats(model)  # This goes first, since a quantiser may also put a hook on the model.
     check_outer_calls(model)
-    _check_floats(model)
     _check_place(model)
     _check_attention(model)
 
@@ -85,13 +85,15 @@ def check_outer_calls(model: PreTrainedModel) -> None:
 def _check_floats(model: PreTrainedModel) -> None:
     settings = getattr(model.config, "quantization_config", None) or {}
     settings = settings if isinstance(settings, dict) else settings.to_dict()
-    if any(weight.element_size() == 1 for weight in model.parameters()):
+    has_codes = any(w.element_size() == 1 or not w.is_floating_point() for w in model.parameters())
+    # The layers of GPTQ and AWQ keep their codes in buffers.
+    if has_codes or any(name.endswith(".qweight") for name, _ in model.named_buffers()):
         if not settings:
-            raise refuse_quantised("the model", "8-bit weights")
+            raise refuse_quantised("the model", "weights of integers or of 8 bits")
         check_declared("the model", settings)
         raise ValueError(
-            "the model is quantised; load it with SpeculativeDecoder.from_pretrained, which reads "
-            "its format"
+            "the model is quantised in another library's layers; load its checkpoint with "
+            "SpeculativeDecoder.from_pretrained, which reads that format and keeps it quantised"
         )
     # Their scale comes from all tokens in a batch, so drafts and other requests would change it.
     if any(type(module).__module__.startswith("torch.ao.") for module in model.modules()):

@@ -2,16 +2,19 @@
 
 import copy
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from mtp_ops.hf import weights
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, first_few
+from mtp_ops.hf.compressing import compress, weights_of
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.eagle_weights import save_eagle
 from mtp_ops.hf.drafters.mtp_module import MtpModule
@@ -20,6 +23,10 @@ from mtp_ops.hf.drafters.source import EAGLE_FOLDER
 from mtp_ops.hf.families import family_of, text_config
 from mtp_ops.hf.folder import ADAPTER_FILE, GENERATION_FILE, Folder
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
+from mtp_ops.layers.quantization.linear import is_quantized
+
+# Experts are stacked as floats, and lie apart when they are quantised.
+_OF_EXPERTS = re.compile(r"(?<=\.experts)\.(\d+\.)?\w+_proj(\.weight)?$")
 
 
 def save_checkpoint(
@@ -70,10 +77,18 @@ def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> s
 
 
 def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -> None:
-    state = model.state_dict()
+    state = weights_of(model)
     for index, module in enumerate(modules):
-        for name, tensor in module.stored_state(model.config, index).items():
-            state[name] = tensor.to(weights.dtype_of(name, tensor, model, model.dtype))
+        for name, each in module.stored_state(model.config, index).items():
+            state[name] = each
+            if isinstance(each, Tensor):
+                state[name] = each.to(weights.dtype_of(name, each, model, model.dtype))
+    # transformers stores a multimodal family's text model under the names of the whole model.
+    is_renamed = family_of(model.config).multimodal and text_config(model) is model.config
+    trunks = ("model.", "model.language_model.") if is_renamed else ("model.",)
+    tensors, settings = compress(
+        state, model.dtype, lambda name: sorted({name.replace("model.", t, 1) for t in trunks})
+    )
 
     # Saving changes the config, and refuses generation settings that loading accepts.
     twin = copy.copy(model)
@@ -81,7 +96,9 @@ def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -
     text_config(twin).update(
         dict.fromkeys(family_of(model.config).mtp_count_settings, len(modules))
     )
-    twin.save_pretrained(folder, state_dict=state)
+    twin.config.update(settings)
+    # A quantised model's own attribute of this name only raises.
+    type(twin).save_pretrained(twin, folder, state_dict=tensors)
     model.generation_config.to_json_file(folder / GENERATION_FILE, use_diff=True)
 
 
@@ -92,8 +109,14 @@ def _check_model(model: PreTrainedModel) -> None:
     model_class = family_of(model.config).plain_classes(model.config)[""]
     with torch.device("meta"):
         blank = model_class(copy.deepcopy(model.config))
-    if others := sorted(model.state_dict().keys() ^ blank.state_dict().keys()):
+    own, expected = ({_OF_EXPERTS.sub("", n) for n in weights_of(each)} for each in (model, blank))
+    if others := sorted(own ^ expected):
+        remedy = "merge its adapters before saving, as with peft's merge_and_unload()"
+        if is_quantized(model):
+            remedy = (
+                "save its adapters apart and take them off, as with peft's unload(), or load it "
+                'with quantization="none" to merge them'
+            )
         raise ValueError(
-            f"the model's tensors are not those of its config ({first_few(others)}); merge its "
-            f"adapters before saving, as with peft's merge_and_unload()"
+            f"the model's tensors are not those of its config ({first_few(others)}); {remedy}"
         )

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.compressing import compress, weights_of
 from mtp_ops.hf.drafters.eagle_config import EAGLE3_MARK, implied_shapes, read_layout, settings_of
 from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
 from mtp_ops.layers.quantization.stored_layer import check_shape
@@ -54,9 +55,11 @@ def blank_eagle(
 def save_eagle(module: EagleModule, folder: Path) -> None:
     """Writes config.json and model.safetensors, which load as an equal module."""
     folder.mkdir(parents=True, exist_ok=True)
-    state = {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
+    tensors, settings = compress(weights_of(module), next(module.parameters()).dtype)
+    state = {name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(settings_of(module.layout), indent=2) + "\n")
+    settings = settings_of(module.layout) | settings
+    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 class EagleSource:

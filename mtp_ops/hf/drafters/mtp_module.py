@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from mtp_ops.hf.compressing import weights_of
 from mtp_ops.hf.families import Layout, family_of, text_config
 
 
@@ -46,10 +47,10 @@ class MtpModule(nn.Module):
         """Runs whole sequences ``[B, T, H]``, for training. With SDPA, attention is causal."""
         return self.norm(self.layer(self.stem(embeds, hidden), position_embeddings=rotary))
 
-    def stored_state(self, config: PreTrainedConfig, index: int = 0) -> dict[str, Tensor]:
-        """Returns the ``state_dict`` under the names that module ``index`` has in a checkpoint."""
+    def stored_state(self, config: PreTrainedConfig, index: int = 0) -> dict[str, Any]:
+        """Returns the tensors and any packed weights, by module ``index``'s stored names."""
         prefix = self.layout.module_prefix(config, index)
-        return {prefix + self.stored_name(name): each for name, each in self.state_dict().items()}
+        return {prefix + self.stored_name(name): each for name, each in weights_of(self).items()}
 
     def stored_name(self, name: str) -> str:
         """Returns a ``state_dict`` key's name in a checkpoint, without the module's prefix."""
