@@ -59,25 +59,27 @@ def make_op(launch: str, heights: tuple[int, ...], width: int, tokens: int) -> O
 
     if launch == "head":
         return head
-    biases = [normal(height) for height in heights if launch == "qkv"]
-    residual = normal(tokens, heights[0])
+    arguments = fused_arguments(launch, heights, width, tokens)
+    return lambda weights: torch.ops.mtp.linear(rows, weights.split(heights), **arguments)
+
+
+def fused_arguments(
+    launch: str, heights: tuple[int, ...], width: int, tokens: int
+) -> dict[str, object]:
+    """Returns what the backend passes to a projection, beside its input and weights."""
+    scale, residual = normal(width), normal(tokens, heights[0])
     fused: dict[str, dict[str, object]] = {
-        "qkv": {"norm_weight": scale},
+        "qkv": {"norm_weight": scale, "biases": [normal(height) for height in heights]},
         "o": {"residual": residual, "settled": True},
         "gate_up": {"norm_weight": scale},
         "down": {"gate": normal(tokens, width), "residual": residual},
     }
-    return lambda weights: torch.ops.mtp.linear(
-        rows, weights.split(heights), biases, **fused[launch]
-    )
+    return {"biases": [], **fused[launch]}
 
 
 def by_matmul(op: Op, weights: Tensor) -> list[Tensor]:
-    os.environ[bindings.PATH_VARIABLE] = "matmul"
-    try:
+    with mock.patch.dict(os.environ, {bindings.PATH_VARIABLE: "matmul"}):
         return op(weights)
-    finally:
-        del os.environ[bindings.PATH_VARIABLE]
 
 
 def by_plan(op: Op, plan: Plan, weights: Tensor) -> list[Tensor]:

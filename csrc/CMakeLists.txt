@@ -52,9 +52,11 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   gemm/linear.cu
   gemm/lm_head_argmax.cu
   gemm/noisy_head_argmax.cu
+  gemm/portable_linear.cu
   gemm/rms_norm.cu
   gemm/weight_stream/tensor_map.cpp
   probe/probe.cu
+  quantized/quantized_linear.cu
   recurrent/gated_delta.cu
   recurrent/gated_delta_commit.cu
   recurrent/gated_delta_prefill.cu

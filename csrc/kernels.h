@@ -52,7 +52,7 @@ struct NormPart {
   int head_size;         // With a gate, the norm is of each run of so many columns.
 };
 
-// rms_norm prefetches the start of the next kernel's weight into L2 (sm_90 and later). Memory would
+// rms_norm prefetches the start of the next kernel's weights into L2 (sm_90 and later). Memory would
 // otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
 struct Prefetch {
   Address data;
@@ -100,7 +100,7 @@ struct Noise {
 // Writes one or two normalised parts side by side into `output`, and clears `scratch_words`
 // uint64s.
 void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
-              const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch);
+              const Matrix& output, Address scratch, int scratch_words, const std::vector<Prefetch>& prefetches);
 
 // These three must directly follow the rms_norm that wrote their activations: they read the weight
 // before that launch has ended, which is safe only because it has waited for all earlier work.

@@ -15,6 +15,7 @@ from mtp_ops.ops.gemm.eh_proj import eh_proj
 from mtp_ops.ops.gemm.lm_head_argmax import lm_head_argmax, lm_head_outputs
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
+from mtp_ops.ops.quantized.quantize import quantize
 from mtp_ops.ops.quantized.quantized_linear import quantized_linear
 from mtp_ops.ops.recurrent.gated_delta import gated_delta
 from mtp_ops.ops.recurrent.gated_delta_commit import gated_delta_commit
@@ -63,6 +64,7 @@ __all__ = [
     "lm_head_outputs",
     "parallel",
     "prepare_drafter_inputs",
+    "quantize",
     "quantized_linear",
     "refresh_screens",
     "sample_targets",

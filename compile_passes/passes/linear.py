@@ -1,13 +1,15 @@
 """Projections of a few tokens become ``mtp.linear``, which streams their weights.
 
 Up to four that share an input, such as q, k and v, become one call. It also takes the RMSNorm and
-the gate before them, and the residual add after a single one. This rewrite is only a choice
-of kernel, so what it leaves to torch's matmul is not reported as a miss.
+the gate before them, and the residual add after a single one. Calls of
+``mtp.quantized_linear`` are joined in the same way. This rewrite is only a choice of kernel, so
+what it leaves to torch's matmul is not reported as a miss.
 """
 
 import contextlib
+import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -15,7 +17,7 @@ from torch.fx import Graph, Node
 from compile_passes import torch_compat as compat
 from compile_passes.patterns import row_views
 from compile_passes.patterns.gate import Gate, match_gate, match_gated_norm
-from compile_passes.patterns.linear import Linear, left_operand, match_linear
+from compile_passes.patterns.linear import match_linear
 from compile_passes.patterns.nodes import (
     Builder,
     Miss,
@@ -31,38 +33,78 @@ from compile_passes.patterns.norm import Norm, match_norm
 from compile_passes.reporting import findings
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.linear import MAX_WEIGHTS
+from mtp_ops.ops.quantized import quantized_linear
 
 NAME = "linear"
 MIN_WEIGHT_BYTES = 1 << 19
 # A dynamic batch that is this small now is likely to be streamed in other calls. The op chooses
 # again each time, which keeps a guard out of the graph.
 MAX_DYNAMIC_TOKENS = 2 * planning.MAX_TOKENS
-_MATMULS = (aten.mm.default, aten.addmm.default)
+_QUANTIZED = torch.ops.mtp.quantized_linear.default
+_CALLS = (aten.mm.default, aten.addmm.default, _QUANTIZED)
+
+
+class _Projection(NamedTuple):
+    """A call that multiplies by one stored weight."""
+
+    input: Node
+    product: Node
+    weight: Node
+    bias: Node | None
+    scheme: str | None  # of a quantised weight
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Only projections of one kind can share a call."""
+        return self.scheme, self.bias is None
 
 
 def apply(graph: Graph) -> None:
-    compat.for_each_call(graph, _MATMULS, _try_rewrite)
+    compat.for_each_call(graph, _CALLS, _try_rewrite)
 
 
-def _streamed(matmul: Node) -> Linear | None:
+def _streamed(call: Node) -> _Projection | None:
     """Returns the layer, if its weight and bias are graph inputs that the skinny GEMM takes."""
-    try:
-        linear = match_linear(matmul)
-    except Miss:
+    if not is_call(call, *_CALLS):
         return None
-    transposed = linear.transposed_weight
-    if not is_call(transposed, aten.permute.default) or argument(transposed, 1) != [1, 0]:
+    projection = _quantized(call) if is_call(call, _QUANTIZED) else _of_floats(call)
+    if projection is None:
         return None
-    stored = [argument(transposed, 0), *filter(None, [linear.bias])]
-    weight, tokens = value(stored[0]), value(matmul).shape[0]
-    limit = planning.MAX_TOKENS if isinstance(tokens, int) else MAX_DYNAMIC_TOKENS
+    weight, tokens = value(projection.weight), math.prod(value(projection.product).shape[:-1])
+    limit = quantized_linear.MAX_TOKENS if projection.scheme else planning.MAX_TOKENS
+    stored = filter(None, [projection.weight, projection.bias])
     fits = (
         all(node.op in ("placeholder", "get_attr") for node in stored)
         and all(isinstance(size, int) for size in (*weight.shape, *weight.stride()))
-        and 0 < compat.size_hint(tokens) <= limit
-        and planning.streams_projections(weight)
+        and 0
+        < compat.size_hint(tokens)
+        <= (limit if isinstance(tokens, int) else MAX_DYNAMIC_TOKENS)
+        and (projection.scheme or planning.streams_projections(weight))
     )
-    return linear if fits else None
+    return projection if fits else None
+
+
+def _of_floats(matmul: Node) -> _Projection | None:
+    try:
+        input, transposed, bias = match_linear(matmul)
+    except Miss:
+        return None
+    if not is_call(transposed, aten.permute.default) or argument(transposed, 1) != [1, 0]:
+        return None
+    return _Projection(input, matmul, argument(transposed, 0), bias, None)
+
+
+def _quantized(call: Node) -> _Projection | None:
+    """Takes the op only as ``quantized_linear`` calls it, and so not this rewrite's own calls."""
+    if len(call.args) != 3 or set(call.kwargs) != {"scheme", "out_features"}:
+        return None
+    input, weights, biases = (argument(call, position) for position in range(3))
+    if len(weights) != 1 or len(call.users) != 1:
+        return None
+    [product] = call.users
+    return _Projection(
+        input, product, weights[0], next(iter(biases), None), str(call.kwargs["scheme"])
+    )
 
 
 def _through_reshapes(node: Node) -> list[Node]:
@@ -78,8 +120,8 @@ def _is_reshape(node: Node) -> bool:
     return is_call(node, *row_views.RESHAPES) and row_views.is_row_view(node)
 
 
-def _source(matmul: Node) -> Node:
-    source = left_operand(matmul)
+def _source(projection: _Projection) -> Node:
+    source = projection.input
     while _is_reshape(source):
         source = argument(source, 0)
     return source
@@ -88,22 +130,27 @@ def _source(matmul: Node) -> Node:
 def _try_rewrite(anchor: Node) -> None:
     if (first := _streamed(anchor)) is None:
         return
-    source = _source(anchor)
+    source = _source(first)
     users = _through_reshapes(source)
     group = {anchor: first}
     for user in users:
-        linear = _streamed(user) if is_call(user, *_MATMULS) and _source(user) is source else None
-        if linear and (linear.bias is None) == (first.bias is None) and len(group) < MAX_WEIGHTS:
-            group[user] = linear
-    group = dict(sorted(group.items()))
-    if sum(value(each.transposed_weight).nbytes for each in group.values()) >= MIN_WEIGHT_BYTES:
-        _rewrite(anchor, group, source, sole_reader=all(user in group for user in users))
+        other = _streamed(user)
+        if (
+            other
+            and _source(other) is source
+            and other.kind == first.kind
+            and len(group) < MAX_WEIGHTS
+        ):
+            group[user] = other
+    projections = [group[call] for call in sorted(group)]
+    if first.scheme or sum(value(each.weight).nbytes for each in projections) >= MIN_WEIGHT_BYTES:
+        _rewrite(anchor, projections, source, sole_reader=all(user in group for user in users))
         findings.note_fusion(NAME)
 
 
-def _match_residual(matmul: Node) -> tuple[Node, Node, list[Node]] | None:
+def _match_residual(product: Node) -> tuple[Node, Node, list[Node]] | None:
     """Returns the add that alone reads the product, its other operand, and the reshapes between."""
-    product, reshapes = matmul, []
+    reshapes = []
     while len(readers(product)) == 1 and _is_reshape(readers(product)[0]):
         product = readers(product)[0]
         reshapes.append(product)
@@ -136,7 +183,7 @@ def _match_gate(source: Node) -> Gate | None:
     return match_gate(source)
 
 
-def _rewrite(anchor: Node, group: dict[Node, Linear], source: Node, *, sole_reader: bool) -> None:
+def _rewrite(anchor: Node, group: list[_Projection], source: Node, *, sole_reader: bool) -> None:
     builder = Builder(anchor)
 
     def as_rows(node: Node, like: Node) -> Node:
@@ -155,19 +202,29 @@ def _rewrite(anchor: Node, group: dict[Node, Linear], source: Node, *, sole_read
         input = norm.input
         settings |= {"eps": norm.eps, "norm_style": norm.style}
 
-    added = _match_residual(anchor) if len(group) == 1 else None
+    first = group[0]
+    added = _match_residual(first.product) if len(group) == 1 else None
+    if first.scheme:
+        heights = [int(value(each.product).shape[-1]) for each in group]
+        settings |= {"scheme": first.scheme, "out_features": heights}
     op = builder.call(
-        torch.ops.mtp.linear.default,
+        _QUANTIZED if first.scheme else torch.ops.mtp.linear.default,
         as_rows(input, source),
-        [linear.weight(builder) for linear in group.values()],
-        [linear.bias for linear in group.values() if linear.bias is not None],
+        [each.weight for each in group],
+        [each.bias for each in group if each.bias is not None],
         norm.weight if norm else None,
         gate,
-        as_rows(added[1], anchor) if added else None,
+        as_rows(added[1], first.product) if added else None,
         **settings,
     )
-    products = {matmul: builder.call(operator.getitem, op, i) for i, matmul in enumerate(group)}
+    products = {}
+    for index, each in enumerate(group):
+        product = builder.call(operator.getitem, op, index)
+        if value(each.product).dim() != 2:
+            shape = [*builder.sizes(each.input)[:-1], value(each.product).shape[-1]]
+            product = builder.call(aten.reshape.default, product, shape)
+        products[each.product] = product
     if added:
         add, _, reshapes = added
-        products = {add: row_views.replay(builder, reshapes, products[anchor])}
+        products = {add: row_views.replay(builder, reshapes, products[first.product])}
     builder.replace(products)

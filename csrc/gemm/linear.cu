@@ -14,18 +14,9 @@ constexpr int kMaxSplits = 8;
 constexpr int kGroupQuads = kGroupRows / kQuad;
 
 template <typename T>
-struct Destination {
-  Bias<T> bias;
-  T* output;
-  float* sums;        // if given, it takes the unrounded sums, and the output nothing
-  const T* residual;  // optional, laid out as the output
-  int rows;
-  bool whole_quads;  // every quad is full and aligned, so it moves with one instruction
-};
-
-template <typename T>
 struct ProjectionParams {
   Destination<T> of_weight[kMaxWeights];
+  bool raw_sums;  // the outputs are then the unrounded fp32 sums
 };
 
 #if __CUDA_ARCH__ >= 900
@@ -60,6 +51,7 @@ class ProjectionEpilogue {
 
   __device__ ProjectionEpilogue(const Params& params, const Tiling& tiling, uint8_t* shared)
       : to_(params.of_weight[tiling.weight()]),
+        raw_sums_(params.raw_sums),
         tiling_(tiling),
         partial_(reinterpret_cast<float*>(shared)) {}
 
@@ -84,25 +76,18 @@ class ProjectionEpilogue {
     const int row = tiling_.first_row_in_weight(0) + first;
     const int count = min(tiling_.tile_rows - first, to_.rows - row);
     const int tokens = count > 0 ? tiling_.tokens : 0;
-    const auto biases = count > 0 ? load(to_.bias.values, row, count) : Pack<T, kQuad>{};
+    const auto biases = count > 0 ? to_.load(to_.bias.values, row, count) : Pack<T, kQuad>{};
     sync_splits();
     for (int token = threadIdx.x % kGroupThreads / kGroupQuads * gridDim.x + blockIdx.x;
          token < tokens; token += kGroupThreads / kGroupQuads * gridDim.x) {
       const int64_t at = int64_t{token} * to_.rows + row;
-      const auto residuals = load(to_.residual, at, count);
+      const auto residuals = to_.load(to_.residual, at, count);
       const Quad sums = sum_splits(partial_ + token * pitch(tiling_) + first);
-      if (to_.sums) {
-        store(sums, to_.sums + at, count);
-        continue;
+      if (raw_sums_) {
+        to_.store(sums, reinterpret_cast<float*>(to_.output) + at, count);
+      } else {
+        to_.store(to_.finish(sums, biases, residuals), to_.output + at, count);
       }
-      Pack<T, kQuad> results;
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        const T product = to_.bias.add(sums.get(i), biases.get(i));
-        const float residual = residuals.get(i);
-        results.set(i, to_.residual ? T(static_cast<float>(product) + residual) : product);
-      }
-      store(results, to_.output + at, count);
     }
     await_other_readers();
   }
@@ -111,30 +96,6 @@ class ProjectionEpilogue {
   // The padding spreads a warp's stores over all banks.
   __host__ __device__ static int pitch(const Tiling& tiling) {
     return tiling.groups * kGroupRows + kQuad;
-  }
-
-  // Gives zeros past `count` values, and where there is no source.
-  __device__ Pack<T, kQuad> load(const T* source, int64_t at, int count) const {
-    Pack<T, kQuad> values{};
-    if (!source) return values;
-    if (to_.whole_quads) return *reinterpret_cast<const Pack<T, kQuad>*>(source + at);
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      if (i < count) values.set(i, source[at + i]);
-    }
-    return values;
-  }
-
-  template <typename Value>
-  __device__ void store(const Pack<Value, kQuad>& values, Value* destination, int count) const {
-    if (to_.whole_quads) {
-      *reinterpret_cast<Pack<Value, kQuad>*>(destination) = values;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      if (i < count) destination[i] = values.get(i);
-    }
   }
 
   __device__ static void sync_splits() {
@@ -165,6 +126,7 @@ class ProjectionEpilogue {
   }
 
   const Destination<T>& to_;
+  const bool& raw_sums_;
   const Tiling& tiling_;
   float* partial_;
 };
@@ -187,18 +149,10 @@ void linear(const CudaStream& stream, const Products& products, const StreamPlan
       "linear needs a block for each tile, and clusters of 1, 2, 4 or 8");
   dispatch_16_bits(products[0].dtype, [&](auto element) {
     using T = decltype(element);
-    ProjectionParams<T> params{};
+    ProjectionParams<T> params{{}, raw_sums};
     for (size_t i = 0; i < products.size(); ++i) {
-      const int rows = products[i].weight.rows;
-      const Address added = i == 0 ? residual : 0;
-      const bool whole_quads = (rows | plan.tile_rows) % kQuad == 0 &&
-                               (outputs[i] | added | products[i].bias) % kVectorBytes == 0;
-      params.of_weight[i] = {Bias<T>(products[i]),
-                             pointer<T>(outputs[i]),
-                             pointer<float>(raw_sums ? outputs[i] : 0),
-                             pointer<T>(added),
-                             rows,
-                             whole_quads};
+      params.of_weight[i] = {Bias<T>(products[i]), outputs[i], i == 0 ? residual : 0,
+                             static_cast<int>(products[i].weight.rows), plan.tile_rows};
     }
     launch_weight_stream<T, ProjectionEpilogue>(stream, products, plan, params);
   });

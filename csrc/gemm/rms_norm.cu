@@ -5,6 +5,7 @@
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 #include "common/row_batches.cuh"
+#include "gemm/destination.cuh"
 
 // This comes last, so that only this file's assertion stays in a release build.
 #undef NDEBUG
@@ -26,7 +27,7 @@ struct NormParams {
   Matrix output;
   Address scratch;
   int scratch_words;
-  Prefetch prefetch;
+  Prefetch prefetches[kMaxWeights];
 };
 
 // A prefetch is harmless before the previous launch ends, because L2 is coherent.
@@ -40,9 +41,10 @@ __host__ __device__ int pieces_per_row(const Prefetch& prefetch) {
   return ceil_div(prefetch.row_bytes, kPieceBytes);
 }
 
-// Each thread prefetches one piece.
+// Each thread prefetches one piece of each weight.
 __device__ void prefetch_piece(const Prefetch& prefetch, int block) {
 #if __CUDA_ARCH__ >= 900
+  if (prefetch.rows == 0) return;
   const int piece = block * kThreads + threadIdx.x;
   const int row = piece / pieces_per_row(prefetch);
   const int offset = piece % pieces_per_row(prefetch) * kPieceBytes;
@@ -195,8 +197,9 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     rms_norm_kernel(const __grid_constant__ NormParams p) {
   using Row = Pack<T, kPack>;
   if (blockIdx.x >= p.output.rows) {
-    if (blockIdx.y == 0)
-      prefetch_piece(p.prefetch, (blockIdx.x - p.output.rows) * gridDim.z + blockIdx.z);
+    if (blockIdx.y > 0) return;
+    for (const Prefetch& prefetch : p.prefetches)
+      prefetch_piece(prefetch, (blockIdx.x - p.output.rows) * gridDim.z + blockIdx.z);
     return;
   }
 
@@ -209,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     const int64_t scales = part.gate ? part.head_size : part.input.columns;
     prefetch_to_l2(part.weight, scales * (part.weight_is_fp32 ? 4 : sizeof(T)));
   }
-  if (kPack > 1 && p.prefetch.rows > 0 && blockIdx.z == 0) {
+  if (kPack > 1 && p.prefetches[0].rows > 0 && blockIdx.z == 0) {
     if (const T* likely_row = source_row<T>(part, token)) {
       prefetch_to_l2(reinterpret_cast<Address>(likely_row), part.input.columns * sizeof(T));
     }
@@ -249,15 +252,20 @@ bool has_vector_rows(const Matrix& matrix) {
 }  // namespace
 
 void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
-              const Matrix& output, Address scratch, int scratch_words, const Prefetch& prefetch) {
+              const Matrix& output, Address scratch, int scratch_words, const std::vector<Prefetch>& prefetches) {
   require(!parts.empty() && parts.size() <= kMaxParts, "rms_norm takes one or two parts");
-  const NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words, prefetch};
+  require(prefetches.size() <= kMaxWeights, "rms_norm prefetches up to four weights");
+  NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words};
+  std::copy(prefetches.begin(), prefetches.end(), params.prefetches);
+  int pieces = 0;
+  for (const Prefetch& prefetch : prefetches)
+    pieces = std::max(pieces, prefetch.rows * pieces_per_row(prefetch));
   const NormPart& first = parts[0];
   const bool divides = parts.size() == 1 && (first.gate || !first.weight) && !first.ids;
   const int shares =
       divides ? std::clamp<int64_t>(ceil_div<int64_t>(output.columns, kShareColumns), 1, kMaxShares)
               : 1;
-  const int prefetch_blocks = ceil_div(prefetch.rows * pieces_per_row(prefetch), kThreads * shares);
+  const int prefetch_blocks = ceil_div(pieces, kThreads * shares);
   const LaunchShape shape{dim3(output.rows + prefetch_blocks, parts.size(), shares), kThreads};
   dispatch_dtype(dtype, [&](auto element) {
     using T = decltype(element);

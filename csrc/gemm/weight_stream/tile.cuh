@@ -14,7 +14,8 @@
 // falls in, so equal rows give equal logits.
 #pragma once
 
-#include "common/numeric.cuh"
+#include "common/async_copy.cuh"
+#include "gemm/destination.cuh"
 
 namespace mtp {
 
@@ -23,7 +24,6 @@ constexpr int kWarpRows = 16;
 constexpr int kGroupRows = 64;
 constexpr int kGroupThreads = 128;
 
-constexpr int kMaxWeights = 4;
 // With this token tile, the activations take as much of L2 and of the pipeline as a 16-bit weight.
 constexpr int kWideTokens = 128;
 
@@ -90,26 +90,6 @@ constexpr bool kIsPacked = cuda::std::is_same_v<T, Nibbles>;
 template <typename T, int kTokens>
 using SumsOf = TileSums<kIsPacked<T> ? kTokens / 2 : kTokens,
                         cuda::std::conditional_t<sizeof(T) == 1, int32_t, float>>;
-
-template <typename T>
-struct Bias {
-  const T* values;
-  bool round_first;  // as a matmul followed by an add does; addmm rounds once
-
-  Bias() = default;
-  explicit Bias(const Product& product)
-      : values(pointer<const T>(product.bias)),
-        round_first(product.bias && product.round_before_bias) {}
-
-  __device__ float of_row(int row) const { return values ? static_cast<float>(values[row]) : 0.0f; }
-  __device__ T add(float sum, float bias) const {
-    return static_cast<T>((round_first ? round_to<T>(sum) : sum) + bias);
-  }
-};
-
-__device__ inline uint32_t shared_address(const void* location) {
-  return __cvta_generic_to_shared(location);
-}
 
 // This barrier leaves out the loading warp.
 __device__ inline void sync_multiplying_threads(const Tiling& tiling) {

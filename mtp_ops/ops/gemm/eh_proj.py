@@ -132,7 +132,7 @@ class _NormsAndProjection(registry.Op):
                     return self._partial_sums(joined)
                 return linear.aligned_matmul(joined).contiguous().view(self.shape)
             output = self.fake()
-            rms_norm.launch(stream, self.norms, joined, planning.prefetch(weight))
+            rms_norm.launch(stream, self.norms, joined, planning.prefetch_rows(weight))
             bindings.extension.linear(
                 stream,
                 [linear.product(activations)],

@@ -1,19 +1,37 @@
 """Projects a few tokens through a decoder layer's weights, for the backend's ``linear`` rewrite."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm import planning, rms_norm
+from mtp_ops.ops.gemm import planning, portable_planning, rms_norm
+from mtp_ops.ops.gemm.planning import Prefetch
+from mtp_ops.ops.gemm.portable_planning import Work
 from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.gemm.rms_norm import Activation, Eps, Norm, NormStyle
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.bindings import Device
 from mtp_ops.runtime.signature import SameDtype, Values
 
-MAX_WEIGHTS = 4  # kMaxWeights in csrc/gemm/weight_stream/tile.cuh
+MAX_WEIGHTS = 4  # kMaxWeights in csrc/gemm/destination.cuh
+
+
+class Launch(NamedTuple):
+    """``run`` takes the stream, the activations, the outputs, and whether no norm came before."""
+
+    prefetches: list[Prefetch]
+    run: Callable[[Any, Tensor, list[Tensor], bool], None]
+
+
+def portable_weight(weight: Tensor, rows: int, bias: Tensor | None, output: Tensor) -> Any:
+    pitch_bytes = weight.stride(0) * weight.element_size()
+    return bindings.extension.PortableWeight(
+        weight.data_ptr(), pitch_bytes, rows, bindings.address(bias), output.data_ptr()
+    )
 
 
 class Projections(registry.Op):
@@ -69,12 +87,65 @@ class Projections(registry.Op):
         """Returns a weight's product ``[tokens, out]``, with its bias, by torch's matmul."""
         raise NotImplementedError
 
+    def plan(self, device: Device, tokens: int) -> Launch | None:
+        """Returns None if torch's matmul should run instead of a weight stream."""
+        raise NotImplementedError
+
+    def portable_launch(
+        self, device: Device, work: Work, prefetches: list[Prefetch], kernel: Any, *layout: Any
+    ) -> Launch:
+        """``kernel`` is the extension's portable loop for these weights."""
+        plan = portable_planning.choose(device, work)
+        if device.overlaps_launches:
+            plan = plan._replace(early_stages=plan.stages - 1)
+        else:
+            prefetches = []
+
+        def run(stream: Any, activations: Tensor, outputs: list[Tensor], _: bool) -> None:
+            shape = plan.splits, work.tokens, work.tiles * portable_planning.TILE_ROWS
+            scratch = activations.new_empty(shape, dtype=torch.float32) if plan.splits > 1 else None
+            products = bindings.extension.PortableProducts(
+                bindings.dtype(activations),
+                bindings.matrix(activations),
+                list(map(portable_weight, self.weights, self.heights, self.each_bias, outputs)),
+                bindings.address(self.residual),
+                bindings.address(scratch),
+            )
+            kernel(stream, products, bindings.extension.PortablePlan(*plan), *layout)
+
+        return Launch(prefetches, run)
+
     def fake(self) -> list[Tensor]:
         leading = self.input.shape[:-1]
         return [self.input.new_empty(*leading, height) for height in self.heights]
 
     def reference(self) -> list[Tensor]:
         return self._by_matmul(self.norm.reference())
+
+    def kernel(self) -> list[Tensor]:
+        norm, input = self.norm, self.input
+        if not input.numel() or not norm.fits_the_kernel():
+            return self.reference()
+        # Nothing may run between the norm and the product, so any copies come first.
+        self.each_bias = [bindings.contiguous(bias) for bias in self.each_bias]
+        self.residual = bindings.contiguous(self.residual)
+        launch = self.plan(bindings.device_of(input), math.prod(input.shape[:-1]))
+        unchanged = norm.weight is None and norm.gate is None
+        if launch is None and unchanged:
+            return self.reference()
+
+        with bindings.launching(input) as stream:
+            activations = rms_norm.flatten_rows(input)
+            in_place = unchanged and planning.can_stream(activations)
+            # Without overlapping launches, every kernel starts after all earlier writes.
+            if not (in_place and (self.settled or not bindings.device_of(input).overlaps_launches)):
+                activations, in_place = activations.new_empty(activations.shape), False
+                rms_norm.launch(stream, [norm], activations, launch.prefetches if launch else ())
+            if launch is None:
+                return self._by_matmul(activations)
+            outputs = self.fake()
+            launch.run(stream, activations, outputs, in_place)
+            return outputs
 
     def _by_matmul(self, activations: Tensor) -> list[Tensor]:
         leading = self.input.shape[:-1]
@@ -86,45 +157,35 @@ class Projections(registry.Op):
 @registry.register("linear")
 class _Linear(Projections):
     def check_weights(self) -> list[int]:
-        self.linears = list(map(Linear, self.weights, self.each_bias))
-        for linear in self.linears:
+        for linear in self._linears():
             linear.check(self.input.dtype, self.input.shape[-1], "input")
         return [weight.shape[0] for weight in self.weights]
 
     def matmul(self, index: int, activations: Tensor) -> Tensor:
-        return self.linears[index].aligned_matmul(activations)
+        return self._linears()[index].aligned_matmul(activations)
 
-    def kernel(self) -> list[Tensor]:
-        norm, input = self.norm, self.input
-        if not input.numel() or not norm.fits_the_kernel():
-            return self.reference()
-        tokens = math.prod(input.shape[:-1])
-        linears = [linear.with_contiguous_bias() for linear in self.linears]
-        residual = bindings.contiguous(self.residual)
-        plan = planning.for_projection(
-            bindings.device_of(input), tokens, [each.weight for each in linears]
-        )
-        unchanged = norm.weight is None and norm.gate is None
-        if plan is None and unchanged:
-            return self.reference()
+    def plan(self, device: Device, tokens: int) -> Launch | None:
+        if not device.hopper:
+            if not planning.streams_portably(tokens, self.weights):
+                return None
+            work = Work.of(tokens, self.heights, self.input.shape[-1])
+            return self.portable_launch(device, work, [], bindings.extension.portable_linear)
+        if (plan := planning.for_projection(device, tokens, self.weights)) is None:
+            return None
 
-        with bindings.launching(input) as stream:
-            activations = rms_norm.flatten_rows(input)
-            if plan and unchanged and self.settled and planning.can_stream(activations):
-                plan = plan._replace(early_stages=plan.stages)
-            else:
-                activations = activations.new_empty(activations.shape)
-                prefetch = planning.prefetch(linears[0].weight) if plan else planning.NO_PREFETCH
-                rms_norm.launch(stream, [norm], activations, prefetch)
-            if plan is None:
-                return self._by_matmul(activations)
-            outputs = self.fake()
+        def run(stream: Any, activations: Tensor, outputs: list[Tensor], alone: bool) -> None:
             bindings.extension.linear(
                 stream,
-                [linear.product(activations) for linear in linears],
-                bindings.extension.StreamPlan(*plan),
+                [linear.product(activations) for linear in self._linears()],
+                bindings.extension.StreamPlan(
+                    *(plan._replace(early_stages=plan.stages) if alone else plan)
+                ),
                 [output.data_ptr() for output in outputs],
-                bindings.address(residual),
+                bindings.address(self.residual),
                 False,
             )
-            return outputs
+
+        return Launch(planning.prefetch_rows(self.weights[0]), run)
+
+    def _linears(self) -> list[Linear]:
+        return list(map(Linear, self.weights, self.each_bias))

@@ -161,7 +161,7 @@ def kernel(call: HeadCall) -> HeadOutputs:
 
         scratch = outputs.tokens.new_empty(count + 1)
         rms_norm.launch(
-            stream, [call.norm], normed, planning.prefetch(linear.weight), clear=scratch
+            stream, [call.norm], normed, planning.prefetch_rows(linear.weight), clear=scratch
         )
         addresses = map(bindings.address, (outputs.tokens, outputs.values, outputs.logits, scratch))
         head = stream, linear.product(normed), bindings.extension.StreamPlan(*plan)

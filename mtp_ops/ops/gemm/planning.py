@@ -70,9 +70,6 @@ class Prefetch(NamedTuple):
     row_bytes: int
 
 
-NO_PREFETCH = Prefetch(0, 0, 0, 0)
-
-
 def for_head(device: Device, tokens: int, weight: Tensor) -> Plan | None:
     """Returns None if torch's matmul should run instead."""
     if not can_stream(weight) or not _fits_hopper(device, tokens, weight):
@@ -126,13 +123,23 @@ def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Pl
     """The weights share their K. Returns None if torch's matmul should run instead."""
     heights = tuple(weight.shape[0] for weight in weights)
     weight = weights[0]
-    if not all(map(can_stream, weights)) or 0 in heights or sum(heights) > _MAX_PROJECTION_ROWS:
-        return None
-    if not _fits_hopper(device, tokens, weight):
+    if not _can_project(weights) or not _fits_hopper(device, tokens, weight):
         return None
     if tokens > MAX_NARROW_TOKENS:
         return _wide_projection_plan(device, heights, weight.shape[1])
     return _projection_plan(device, tokens, heights, weight.shape[1])
+
+
+def streams_portably(tokens: int, weights: Sequence[Tensor]) -> bool:
+    """Says whether a GPU without Hopper's instructions streams these float weights."""
+    return _can_project(weights) and weights[0].element_size() == 2 and tokens <= MAX_TOKENS
+
+
+def _can_project(weights: Sequence[Tensor]) -> bool:
+    heights = [weight.shape[0] for weight in weights]
+    return (
+        all(map(can_stream, weights)) and 0 not in heights and sum(heights) <= _MAX_PROJECTION_ROWS
+    )
 
 
 def wide_projection_plans(device: Device, heights: tuple[int, ...]) -> list[Plan]:
@@ -148,19 +155,26 @@ def wide_projection_plans(device: Device, heights: tuple[int, ...]) -> list[Plan
 
 def streams_projections(weight: Tensor) -> bool:
     """Tells whether a weight gets our GEMM. It reads no address, since the weight may be fake."""
-    return (
-        weight.is_cuda
-        and bindings.device_of(weight).hopper
-        and weight.element_size() == 2
-        and _has_vector_strides(weight)
-    )
+    return weight.is_cuda and weight.element_size() == 2 and _has_vector_strides(weight)
 
 
-def prefetch(weight: Tensor) -> Prefetch:
+def prefetch_rows(weight: Tensor) -> list[Prefetch]:
+    """Describes the first rows of a weight."""
     row_bytes = weight.shape[1] * weight.element_size()
     rows = min(weight.shape[0], _PREFETCH_BYTES // row_bytes)
     pitch_bytes = weight.stride(0) * weight.element_size()
-    return Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes) if rows else NO_PREFETCH
+    return [Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes)] if rows else []
+
+
+def prefetch_columns(weights: Sequence[Tensor]) -> list[Prefetch]:
+    """Describes the start of every row of contiguous weights, for blocks that all begin there."""
+    share = _PREFETCH_BYTES // sum(map(len, weights)) // _VECTOR_BYTES * _VECTOR_BYTES
+    pitch_bytes = weights[0].nbytes // len(weights[0])
+    return [
+        Prefetch(weight.data_ptr(), len(weight), pitch_bytes, min(share, pitch_bytes))
+        for weight in weights
+        if share
+    ]
 
 
 def can_stream(weight: Tensor) -> bool:

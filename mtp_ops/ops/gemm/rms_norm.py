@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp_ops.ops.gemm.planning import NO_PREFETCH, Prefetch
+from mtp_ops.ops.gemm.planning import Prefetch
 from mtp_ops.runtime import bindings, checks
 
 
@@ -128,7 +128,7 @@ def launch(
     stream: Any,
     norms: Sequence[Norm],
     output: Tensor,
-    prefetch: Prefetch = NO_PREFETCH,
+    prefetches: Sequence[Prefetch] = (),
     clear: Tensor | None = None,
 ) -> None:
     """Writes the norms side by side into ``output``, and zeroes the int64 tensor ``clear``."""
@@ -165,5 +165,5 @@ def launch(
         bindings.matrix(output),
         bindings.address(clear),
         0 if clear is None else clear.numel(),
-        bindings.extension.Prefetch(*prefetch),
+        [bindings.extension.Prefetch(*each) for each in prefetches],
     )

@@ -41,7 +41,7 @@ class QuantizedMatrix:
         """Returns ``[N, K]``. The products are taken in fp32, and then rounded to ``dtype``."""
         zero_points = None if self.zero_points is None else self.zero_points[:, self.groups]
         values = code_values(self.code_type, self.codes, zero_points)
-        return values.mul_(self._whole_scales()[:, self.groups]).to(dtype)
+        return values.mul_(self.whole_scales()[:, self.groups]).to(dtype)
 
     def part(self, rows: slice | Tensor, columns: slice) -> Self:
         """Returns these rows and columns. A cut may fall inside a group."""
@@ -53,7 +53,8 @@ class QuantizedMatrix:
             zero_points=None if self.zero_points is None else self.zero_points[rows],
         )
 
-    def _whole_scales(self) -> Tensor:
+    def whole_scales(self) -> Tensor:
+        """Returns the scales times any global one, as fp32 ``[N, G]``."""
         scales = self.scales.float()
         return scales if self.global_scale is None else scales * self.global_scale
 
@@ -93,7 +94,7 @@ class QuantizedMatrix:
             raise ValueError(f"{self.code_type} codes must be at most 15, got {self.codes.max()}")
         if self.zero_points is not None and (self.zero_points > 15).any():
             raise ValueError(f"zero_points must be at most 15, got {self.zero_points.max()}")
-        if not ((sizes := self._whole_scales().abs()) <= _MAX_SCALE).all():
+        if not ((sizes := self.whole_scales().abs()) <= _MAX_SCALE).all():
             raise ValueError(f"scales must be finite and at most 2^100, got {sizes.max()}")
 
 

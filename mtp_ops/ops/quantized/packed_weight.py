@@ -40,7 +40,10 @@ class PackedWeight(NamedTuple):
         rows = _padded(torch.arange(len(codes), device=codes.device), ROWS)
         groups = _padded(groups, COLUMNS)[::group_size]
         codes = F.pad(codes, [0, -codes.shape[1] % COLUMNS, 0, -len(codes) % ROWS])
-        scales, zero_points = matrix.scales[rows][:, groups], matrix.zero_points
+        scales, zero_points, global_scale = matrix.scales, matrix.zero_points, matrix.global_scale
+        if matrix.code_type == "e4m3":  # Beside 8-bit codes, wider scales cost little.
+            scales, global_scale = matrix.whole_scales(), None
+        scales = scales[rows][:, groups]
         if zero_points is not None and (zero_points != SYMMETRIC_ZERO_POINT).any():
             zero_points = zero_points[rows][:, groups]
         else:
@@ -52,9 +55,9 @@ class PackedWeight(NamedTuple):
             ROWS if (by_tile == by_tile[:, :1]).all() else 1,
             group_size,
             zero_points is not None,
-            matrix.global_scale is not None,
+            global_scale is not None,
         )
-        packed = records.write(scheme, Sections(codes, scales, zero_points, matrix.global_scale))
+        packed = records.write(scheme, Sections(codes, scales, zero_points, global_scale))
         return cls(packed, order, scheme.name, *matrix.codes.shape)
 
     def unpack(self) -> QuantizedMatrix:

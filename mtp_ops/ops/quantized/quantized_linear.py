@@ -1,5 +1,7 @@
 """Projects tokens through weights that stay quantised."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
@@ -7,12 +9,19 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm.linear import Projections
+from mtp_ops.ops.gemm import planning
+from mtp_ops.ops.gemm.linear import Launch, Projections, portable_weight
+from mtp_ops.ops.gemm.portable_planning import Work
 from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.quantized import records
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
-from mtp_ops.runtime import checks, registry
+from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.bindings import Device
 from mtp_ops.runtime.sizes import ceil_div
+
+# Past this many tokens, it is faster to expand the weight for torch's matmul.
+MAX_TOKENS = 256
+_VECTOR_COLUMNS = 8
 
 
 def quantized_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -77,6 +86,7 @@ class _QuantizedLinear(Projections):
 
     def check_weights(self) -> list[int]:
         self._scheme, width = records.scheme_named(self.scheme), self.input.shape[-1]
+        self._has_kernels = False
         if len(self.out_features) != len(self.weights) or min(self.out_features) < 0:
             raise ValueError(
                 f"out_features must have a size for each weight, got {self.out_features}"
@@ -93,9 +103,64 @@ class _QuantizedLinear(Projections):
         return list(self.out_features)
 
     def matmul(self, index: int, activations: Tensor) -> Tensor:
-        padded = records.expand(self._scheme, self.weights[index], activations.dtype)
-        weight = padded[: self.heights[index], : activations.shape[1]]
-        return Linear(weight, self.each_bias[index]).aligned_matmul(activations)
+        weight, rows = self.weights[index], self.heights[index]
+        if self._has_kernels and weight.numel():
+            weight = _dense(weight)
+            tiles, steps, _ = weight.shape
+            padded = activations.new_empty(tiles * records.ROWS, steps * records.COLUMNS)
+            with bindings.launching(weight) as stream:
+                described = portable_weight(weight, rows, None, padded)
+                bindings.extension.expand_records(
+                    stream, bindings.dtype(padded), described, steps, _layout_of(self._scheme)
+                )
+        else:
+            padded = records.expand(self._scheme, weight, activations.dtype)
+        linear = Linear(padded[:rows, : activations.shape[1]], self.each_bias[index])
+        return linear.aligned_matmul(activations)
 
     def kernel(self) -> list[Tensor]:
-        return self.reference()
+        self._has_kernels = self.input.element_size() == 2
+        return super().kernel()
+
+    def plan(self, device: Device, tokens: int) -> Launch | None:
+        width = self.input.shape[-1]
+        is_whole = width % _VECTOR_COLUMNS == 0 and 0 not in self.heights
+        if not (self._has_kernels and is_whole and tokens <= MAX_TOKENS):
+            return None
+        if bindings.requested_path() == "matmul":
+            return None
+        self.settled &= all(map(_is_dense, self.weights))
+        self.weights = [_dense(weight) for weight in self.weights]
+        return self.portable_launch(
+            device,
+            Work.of(tokens, self.heights, width, self._scheme.record_bytes),
+            planning.prefetch_columns(self.weights),
+            bindings.extension.quantized_linear,
+            _layout_of(self._scheme),
+        )
+
+
+def _is_dense(weight: Tensor) -> bool:
+    """The kernels copy aligned vectors, which a packed weight has unless it is a view."""
+    _, steps, size = weight.shape
+    return weight.stride() == (steps * size, size, 1) and weight.data_ptr() % 16 == 0
+
+
+def _dense(weight: Tensor) -> Tensor:
+    return weight if _is_dense(weight) else weight.new_empty(weight.shape).copy_(weight)
+
+
+@functools.cache
+def _layout_of(scheme: records.Scheme) -> Any:
+    extension = bindings.extension
+    _, zero_points_at, global_scale_at, record_bytes = itertools.accumulate(scheme.section_bytes)
+    return extension.RecordLayout(
+        getattr(extension.CodeType, scheme.code_type),
+        getattr(extension.ScaleType, str(scheme.scale_dtype).removeprefix("torch.")),
+        scheme.group_size.bit_length() - 1,
+        scheme.section_bytes[1] * scheme.group_size // records.COLUMNS,
+        scheme.scale_dtype.itemsize if scheme.group_rows == 1 else 0,
+        zero_points_at * scheme.has_zero_points,
+        global_scale_at * scheme.has_global_scale,
+        record_bytes,
+    )

@@ -1,4 +1,4 @@
-"""Lays a quantised matrix out in the records that csrc/gemm/portable/packed_weights.cuh reads.
+"""Lays a quantised matrix out in the records that csrc/quantized/packed_weights.cuh reads.
 
 A record holds 16 rows by 128 columns, so that a warp copies all that it needs in one piece:
 
@@ -66,10 +66,16 @@ class Scheme(NamedTuple):
 @functools.cache
 def scheme_named(name: str) -> Scheme:
     match = _NAME.fullmatch(name)
-    if not match or (match[5] and match[1] != "uint4"):
+    if not match or not _can_be_packed(match[1], match[2], bool(match[5]), bool(match[6])):
         raise ValueError(f"scheme must be that of a PackedWeight, got {name!r}")
     code_type, scale_type, rows, columns, *extras = match.groups()
     return Scheme(code_type, _SCALE_TYPES[scale_type], int(rows), int(columns), *map(bool, extras))
+
+
+def _can_be_packed(code_type: str, scale_type: str, zero_points: bool, global_scale: bool) -> bool:
+    if code_type == "e4m3":
+        return scale_type == "float32" and not zero_points and not global_scale
+    return code_type == "uint4" or not zero_points
 
 
 class Sections(NamedTuple):

@@ -142,8 +142,8 @@ class _ScreenedArgmax(registry.Op):
             *map(bindings.address, (flat.tokens, flat.values, None, keys))
         )
         with bindings.launching(weight) as stream:
-            prefetch = planning.prefetch(copy.codes)
-            rms_norm.launch(stream, [self.head.norm], flat.normed, prefetch, clear=keys)
+            prefetches = planning.prefetch_rows(copy.codes)
+            rms_norm.launch(stream, [self.head.norm], flat.normed, prefetches, clear=keys)
             bindings.extension.screened_argmax(
                 stream,
                 linear.product(flat.normed),

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from quantized import random_matrix
 from transformers import Qwen2Config
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
@@ -13,6 +14,8 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 import compile_passes
 from compile_passes.passes import fusion_pass
 from compile_passes.passes import linear as rewrite
+from mtp_ops import PackedWeight
+from mtp_ops.layers.quantization.linear import QuantizedLinear
 from mtp_ops.ops.gemm import linear as linear_op
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.rms_norm import STYLES
@@ -211,29 +214,34 @@ def compiled_calls(monkeypatch, function, *args):
     """Checks the results. Returns, for each call of the op, its weights and what else it took."""
     compiled = torch.compile(function, backend="mtp", fullgraph=True, options={"cudagraphs": False})
     compiled(*args)
-    calls, check = [], linear_op._Linear.check
+    expected = function(*args)
+    calls, check = [], linear_op.Projections.check
 
     def spy(call):
         check(call)
-        norm, linears, residual = call.norm, call.linears, call.residual
-        options = {"norm": norm.weight, "gate": norm.gate, "bias": linears[0].bias, "add": residual}
-        calls.append(
-            (len(linears), *(name for name, given in options.items() if given is not None))
-        )
+        norm, bias = call.norm, call.each_bias[0]
+        options = {"norm": norm.weight, "gate": norm.gate, "bias": bias, "add": call.residual}
+        given = (name for name, option in options.items() if option is not None)
+        calls.append((len(call.weights), *given))
 
-    monkeypatch.setattr(linear_op._Linear, "check", spy)
-    torch.testing.assert_close(compiled(*args), function(*args), rtol=0.03, atol=0.03)
+    monkeypatch.setattr(linear_op.Projections, "check", spy)
+    torch.testing.assert_close(compiled(*args), expected, rtol=0.03, atol=0.03)
     return calls
 
 
 @pytest.mark.compat
 @pytest.mark.usefixtures("anywhere")
-def test_a_decoder_layer_compiles_to_four_calls(monkeypatch, device):
+@pytest.mark.parametrize("kind", [None, pytest.param("int4", marks=pytest.mark.codegen_optional)])
+def test_a_decoder_layer_compiles_to_four_calls(monkeypatch, device, kind):
     config = Qwen2Config(
         hidden_size=64, intermediate_size=96, num_attention_heads=4, num_key_value_heads=2
     )
     config._attn_implementation = "eager"
     layer = Qwen2DecoderLayer(config, 0).to(device, torch.bfloat16)
+    for name, linear in list(layer.named_modules()):
+        if kind and isinstance(linear, torch.nn.Linear):
+            packed = PackedWeight.pack(random_matrix(kind, *linear.weight.shape, device))
+            layer.set_submodule(name, QuantizedLinear(packed, linear.bias, torch.bfloat16))
     hidden, rotary = (
         torch.randn(2, 3, 64).to(device, torch.bfloat16),
         torch.rand(2, 1, 3, 16).to(device, torch.bfloat16),
@@ -318,8 +326,7 @@ def test_what_others_read_is_still_computed(monkeypatch, device):
 def test_it_compiles_in_only_where_it_streams(device, tokens, dtype):
     layer = torch.nn.Linear(1024, 1024, device=device, dtype=dtype)
     report = compile_passes.explain(layer, torch.randn(tokens, 1024, device=device, dtype=dtype))
-    hopper = device == "cuda" and bindings.device_of(layer.weight).hopper
     assert report.fusions == (
-        {"linear": 1} if hopper and tokens <= 128 and dtype == torch.bfloat16 else {}
+        {"linear": 1} if device == "cuda" and tokens <= 128 and dtype == torch.bfloat16 else {}
     )
     assert not report.misses

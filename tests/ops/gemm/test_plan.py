@@ -44,7 +44,7 @@ def test_plans_cover_the_weight_and_fit_the_device(tokens, rows, vectors):
         assert plan.stages * plan.k_tiles_per_stage * k_tile_rows * 128 + 2048 <= H100.shared_bytes
         assert tokens <= plan.token_tile
         assert 2 <= plan.stages <= 32
-        ahead = planning.prefetch(matrix)
+    for ahead in (*planning.prefetch_rows(matrix), *planning.prefetch_columns([matrix])):
         assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
 
 

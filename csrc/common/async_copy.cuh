@@ -1,0 +1,51 @@
+// Shared memory by its 32-bit addresses, and copies of 16 bytes into it that need no register.
+#pragma once
+
+#include "common/numeric.cuh"
+
+namespace mtp {
+
+__device__ inline uint32_t shared_address(const void* location) {
+  return __cvta_generic_to_shared(location);
+}
+
+template <typename Value>
+__device__ Value load_shared(uint32_t address) {
+  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+}
+
+// What is read only once should not push anything else out of L2.
+__device__ inline uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void copy_async(uint32_t destination, const void* source, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "l"(policy)
+               : "memory");
+}
+
+// Without `present`, this writes zeros and reads nothing.
+__device__ inline void copy_or_clear_async(uint32_t destination, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(present ? kVectorBytes : 0)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest few commits.
+template <int kPending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace mtp
