@@ -64,7 +64,7 @@ class Checkpoint:
     def check_names(self, kind: str, needed: list[str], stored: list[str]) -> None:
         """Every needed weight must be there, and every one of ``stored`` must be needed."""
         known = set(needed)
-        extra = [name for name in stored if name not in known]
+        extra = [name for name in stored if name not in known and not self._is_idle_bias(name)]
         if quantised := in_unknown_formats(extra):
             raise ValueError(
                 f"weights in {self.source} are quantised ({first_few(quantised)}); they must be "
@@ -114,6 +114,12 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         with self._file_of(name) as file:
             return file.get_tensor(name)
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ gave every quantised linear a bias, of zeros if the model has none."""
+        module, _, part = name.rpartition(".")
+        is_packed = part == "bias" and self.weights.is_quantized(f"{module}.weight")
+        return is_packed and not self.read(name).any()
 
     def _read_index(self) -> dict[str, str]:
         files = self.folder.read_json(self.main_file).get("weight_map")

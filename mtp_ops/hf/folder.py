@@ -11,11 +11,14 @@ from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file
 
 from mtp_ops.hf.families import Family, family_named
+from mtp_ops.layers.quantization.registry import settings_of
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 ADAPTER_FILE = "adapter_config.json"
 WEIGHTS_SETTING = "transformers_weights"  # With this key, a config names its file of weights.
+# Early releases of compressed-tensors wrote the second.
+_QUANTIZATION_SETTINGS = ("quantization_config", "compression_config")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -30,14 +33,17 @@ class Folder:
         self.source, self.hub_options = source, hub_options
         self.settings = self.read_json(CONFIG_FILE) if self.has_file(CONFIG_FILE) else {}
 
-    @property
+    @functools.cached_property
     def quantization(self) -> Mapping[str, Any]:
-        """This is the ``quantization_config``, which is empty if there is none."""
-        if not isinstance(settings := self.settings.get("quantization_config") or {}, dict):
+        """This is the ``quantization_config``, wherever it lies. It is empty if there is none."""
+        levels = self.settings, self.text_settings
+        given = (level.get(key) for level in levels for key in _QUANTIZATION_SETTINGS)
+        settings: object = next(filter(None, given), {})
+        if not isinstance(settings, dict):
             raise ValueError(
                 f"quantization_config in {self.source} must be a mapping, got {settings!r}"
             )
-        return settings
+        return settings_of(settings, lambda f: self.read_json(f) if self.has_file(f) else {})
 
     @property
     def text_settings(self) -> Mapping[str, Any]:
@@ -57,7 +63,7 @@ class Folder:
         """The text model's config, with no remote code, nor quantisation, which we handle."""
         is_multimodal = self.family.is_multimodal(self.settings.get("model_type"))
         given = self._inner_settings() if is_multimodal else self.settings
-        dropped = ("auto_map", "model_type", "quantization_config", WEIGHTS_SETTING)
+        dropped = ("auto_map", "model_type", *_QUANTIZATION_SETTINGS, WEIGHTS_SETTING)
         settings = {name: value for name, value in given.items() if name not in dropped}
         config_class = self.family.config_class
         try:

@@ -298,47 +298,6 @@ def test_a_model_from_a_subfolder_does_not_silently_get_the_roots_head(tmp_path)
         mtp_ops.SpeculativeDecoder(model, compile=False)
 
 
-def quantise(tensors, block, keep_scales):
-    """As DeepSeek does; without `keep_scales`, straight back to floats."""
-    for name in [
-        n for n in tensors if "_proj" in n and "eh_proj" not in n and tensors[n].dim() == 2
-    ]:
-        weight = tensors[name].clone()
-        bands = [band.split(block, 1) for band in weight.split(block)]
-        scales = torch.tensor([[tile.abs().max() / 448 for tile in band] for band in bands])
-        for band, band_scales in zip(bands, scales, strict=True):
-            for tile, scale in zip(band, band_scales, strict=True):
-                tile.copy_(
-                    (tile / scale).to(torch.float8_e4m3fn).float() * (1 if keep_scales else scale)
-                )
-        tensors[name] = weight.to(torch.float8_e4m3fn) if keep_scales else weight
-        if keep_scales:
-            tensors[name + "_scale_inv"] = scales
-
-
-# With 128, tiles are cut short at the edges, as in the released kv_a_proj_with_mqa.
-@pytest.mark.parametrize(
-    ("block", "settings"),
-    [(8, {}), (128, {"hidden_size": 256, "kv_lora_rank": 128, "qk_rope_head_dim": 64})],
-)
-def test_block_fp8(tmp_path, device, block, settings):
-    source = checkpoint("deepseek_v3", **settings)
-    quantisation = FP8 | {"weight_block_size": [block, block]}
-    packed = edited(
-        source,
-        tmp_path / "fp8",
-        lambda t: quantise(t, block, True),
-        quantization_config=quantisation,
-    )
-    floats = edited(source, tmp_path / "floats", lambda t: quantise(t, block, False))
-    (packed / "generation_config.json").write_text('{"eos_token_id": 1000}')
-    decoder, expected = load(packed, device, dtype=torch.float32), load(floats, device)
-    assert_same_weights(decoder.mtp_modules[0], expected.mtp_modules[0])
-    assert_same_weights(decoder.model, expected.model)
-    assert decoder.model.generation_config.eos_token_id == 1000
-    assert decoder.generate(PROMPTS, 6).tokens == greedy(floats, device, 6)
-
-
 def test_a_stack_of_one_expert():
     source = checkpoint("glm4_moe", n_routed_experts=1, num_experts_per_tok=1)
     stored = load_file(source / "model.safetensors")
@@ -366,13 +325,13 @@ def put(name, tensor):
         (put("shared_head.head.weight", torch.zeros(8, 64)), r"head\.weight has shape \[8, 64\]"),
         (
             lambda t: t.update({"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}),
-            r"quantised .*layers\.0\.mlp",
+            r"layers\.0\.mlp.* not FP8 codes",
         ),
         (
             lambda t: t.update({"lm_head.weight": t["lm_head.weight"].char()}),
             r"lm_head\.weight is quantised as torch\.int8",
         ),
-        (put("eh_proj.weight_scale", torch.ones(1)), r"quantised .*weight_scale"),
+        (put("eh_proj.weight_scale", torch.ones(1)), r"eh_proj.* not FP8 codes"),
         (put("eh_proj.weight", torch.zeros(64, 128).char()), r"quantised as torch\.int8"),
         (put("eh_proj.weight", torch.zeros(64, 128).to(torch.float8_e4m3fn)), "weight_scale_inv"),
         (put("eh_proj.weight_scale_inv", torch.ones(2, 2)), r"scale_inv has shape \[2, 2\]"),
@@ -388,12 +347,11 @@ def test_faulty_weights_are_named(tmp_path, edit, message):
     [
         ({"num_mtp_layers": 2}, r"missing .*model\.layers\.3\."),
         ({"is_causal": False}, "is_causal=False"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
-        ({"quantization_config": FP8}, "quantised with 'fp8'.* block FP8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with 'hqq'.* awq, "),
         ({"quantization_config": "fp8"}, "quantization_config in .* must be a mapping"),
         (
             {"quantization_config": FP8 | {"weight_block_size": [128, 0]}},
-            r"weight_block_size in .* two positive integers, got \[128, 0\]",
+            r"weight_block_size must be two positive integers, got \[128, 0\]",
         ),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},

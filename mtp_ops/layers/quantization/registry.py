@@ -3,11 +3,13 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mtp_ops.layers.quantization import formats
 from mtp_ops.layers.quantization.base import WeightFormat
+
+_VERSION = "checkpoint_format"  # The tensors may not show which of two such claims is right.
 
 
 @functools.cache
@@ -16,6 +18,28 @@ def weight_formats() -> dict[str, type[WeightFormat]]:
     names = sorted(module.name for module in pkgutil.iter_modules(formats.__path__))
     kinds = [importlib.import_module(f"{formats.__name__}.{name}").FORMAT for name in names]
     return {kind.quant_method: kind for kind in kinds}
+
+
+def settings_of(
+    given: Mapping[str, Any], read_file: Callable[[str], Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Completes config.json's settings from the files that the formats' own tools write.
+
+    ``read_file`` gives a JSON file's contents, which are empty if there is no such file.
+    """
+    for method, kind in weight_formats().items():
+        if given.get("quant_method", method) != method:
+            continue
+        # Settings that name no method may be a copy of such a file.
+        files = [*map(read_file, kind.settings_files), {} if "quant_method" in given else given]
+        if own := next(filter(None, map(kind.settings_from, files)), None):
+            if len({each.get(_VERSION) for each in (own, given)} - {None}) > 1:
+                raise ValueError(
+                    f"config.json has the {_VERSION} {given[_VERSION]!r}, but the file of settings "
+                    f"beside it has {own[_VERSION]!r}"
+                )
+            return {**own, **given, "quant_method": method}
+    return dict(given)
 
 
 def supported() -> str:

@@ -11,6 +11,7 @@ from mtp_ops.ops.quantized.quantize import WHOLE
 from mtp_ops.runtime.sizes import ceil_div
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class Tensors(Protocol):
@@ -61,8 +62,11 @@ class StoredLayer:
             expected = " or ".join(map(str, dtypes))
             raise ValueError(f"{self.name(part)} is quantised as {dtype}, but must be {expected}")
 
-    def check_shape(self, part: str, expected: Sequence[int], reason: str) -> None:
-        check_shape(self.name(part), self.shape(part), expected, reason)
+    def check(
+        self, part: str, dtypes: Collection[torch.dtype], shape: Sequence[int], reason: str
+    ) -> None:
+        self.check_dtype(part, dtypes)
+        check_shape(self.name(part), self.shape(part), shape, reason)
 
     def matrix_shape(self, part: str, dtypes: Collection[torch.dtype]) -> list[int]:
         """Returns the shape of a part that must be a matrix of one of these dtypes."""
@@ -78,7 +82,8 @@ class StoredLayer:
             sizes = [
                 size if step == WHOLE else step for size, step in zip(shape, block, strict=True)
             ]
-            self.check_shape(part, grid, f"{list(shape)} in blocks of {sizes}")
+            reason = f"{list(shape)} in blocks of {sizes}"
+            check_shape(self.name(part), self.shape(part), grid, reason)
 
 
 def check_shape(name: str, shape: Sequence[int], expected: Sequence[int], reason: str) -> None:
@@ -106,7 +111,7 @@ def in_blocks(
     (rows, columns), (height, width) = codes.shape, block
     scales = scales.float() if scales.dtype == torch.float64 else scales
     scales = scales.reshape(ceil_div(rows, height), ceil_div(columns, width))
-    return QuantizedMatrix(
+    matrix = QuantizedMatrix(
         code_type,
         codes,
         scales[groups_of(rows, height, codes.device)],
@@ -114,3 +119,6 @@ def in_blocks(
         zero_points,
         None if global_scale is None else global_scale.float().reshape(()),
     )
+    if groups is not None and (most := int(matrix.groups.bincount().max())) > width:
+        raise ValueError(f"its g_idx puts {most} columns in a group, but group_size is {width}")
+    return matrix

@@ -40,18 +40,24 @@ class StoredWeights:
     ) -> None:
         self._tensors = tensors
         declared = registry.check_declared(tensors.source, settings)
-        # Formats share some names of tensors, so the declared one goes first.
+        # Formats share some names. The one that reads the most wins, or else the declared one.
         formats = [declared] if declared else []
         formats += [k({}) for k in registry.weight_formats().values() if k is not type(declared)]
         self._names = dict.fromkeys(n for n in names if not _ACTIVATION_SCALES.fullmatch(n))
         self._quantized: dict[str, tuple[WeightFormat, StoredLayer]] = {}
         for name, layer in _layers(tensors, self._names).items():
-            if found := next((each for each in formats if each.holds(layer)), None):
+            if holders := [each for each in formats if each.holds(layer)]:
+                found = max(holders, key=lambda each: len(layer.names.keys() & each.parts))
                 for part in set(found.parts).intersection(layer.names):
                     del self._names[layer.name(part)]
                 if name in self._names:
                     raise ValueError(f"{tensors.source} holds {name} in two formats")
                 self._names[name], self._quantized[name] = None, (found, layer)
+            elif "qweight" in layer:
+                raise ValueError(
+                    f"weights in {tensors.source} are quantised ({layer.name('qweight')}), but no "
+                    f"quantization_config says whether with 'awq' or 'gptq', which pack differently"
+                )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

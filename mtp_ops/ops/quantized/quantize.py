@@ -17,6 +17,7 @@ from mtp_ops.runtime import checks
 
 WHOLE = sys.maxsize  # A block with this many rows or columns has all of them.
 _E4M3_MAX, _E2M1_MAX, _UINT4_MAX = 448.0, 6.0, 15
+_INTEGERS_BY_BYTES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Recipe(NamedTuple):
@@ -88,10 +89,11 @@ def quantize_as(weight: Tensor, recipe: Recipe) -> QuantizedMatrix:
 
 
 def _rounded(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """No scale becomes zero, since the weights are divided by it."""
-    limits = torch.finfo(dtype)
-    least = max(limits.tiny * limits.eps, torch.finfo(torch.float32).tiny)
-    return scales.clamp(least, limits.max).to(dtype)
+    """Rounds up, so that the codes still reach the largest weight. No scale is zero."""
+    scales = scales.clamp(torch.finfo(torch.float32).tiny, torch.finfo(dtype).max)
+    nearest = scales.to(dtype)
+    bits = nearest.view(_INTEGERS_BY_BYTES[dtype.itemsize])
+    return (bits + (nearest.float() < scales)).view(dtype)
 
 
 def _uint4_codes(values: Tensor, scales: Tensor, zero_points: Tensor | int) -> Tensor:

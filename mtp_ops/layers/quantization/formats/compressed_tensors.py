@@ -1,13 +1,13 @@
 """compressed-tensors stores FP8, packed 4-bit integers and NVFP4, for groups of layers."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from mtp_ops.layers.quantization.base import (
-    WeightFormat,
+from mtp_ops.layers.quantization.base import WeightFormat
+from mtp_ops.layers.quantization.float_codes import fp8_matrix, fp8_shape, nvfp4_matrix, nvfp4_shape
+from mtp_ops.layers.quantization.settings import (
     block_in,
     check_setting,
     group_size_in,
@@ -15,8 +15,13 @@ from mtp_ops.layers.quantization.base import (
     names_in,
     pattern_of,
 )
-from mtp_ops.layers.quantization.float_codes import fp8_matrix, fp8_shape, nvfp4_matrix, nvfp4_shape
-from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, in_blocks, nibbles
+from mtp_ops.layers.quantization.stored_layer import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    StoredLayer,
+    in_blocks,
+    nibbles,
+)
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import NVFP4, WHOLE, Recipe
 from mtp_ops.runtime.sizes import ceil_div
@@ -29,8 +34,11 @@ _PACKINGS = {
 }
 _PACKED, _SCALE, _GLOBAL_SCALE = "weight_packed", "weight_scale", "weight_global_scale"
 _SHAPE, _ZERO_POINT, _GROUPS = "weight_shape", "weight_zero_point", "weight_g_idx"
-_INTEGERS = (torch.int32, torch.int64)
-_CLASS = "Linear"
+_FOREIGN_PARTS = {
+    "e4m3": [_GLOBAL_SCALE, _ZERO_POINT, _GROUPS],
+    "uint4": ["weight", _GLOBAL_SCALE],
+    "e2m1": ["weight", _ZERO_POINT, _GROUPS],
+}
 
 
 class CompressedTensors(WeightFormat):
@@ -41,16 +49,14 @@ class CompressedTensors(WeightFormat):
         super().__init__(settings)
         _check_only_weights_change(settings)
         self._ignored = names_in(settings, "ignore")
-        groups = {
+        self._groups: dict[str, Mapping[str, Any]] = {
             target: {"format": settings.get("format")} | {k: v for k, v in group.items() if v}
             for group in mappings_in(settings, "config_groups").values()
             for target in names_in(group, "targets")
             if group.get("weights")
         }
-        # As in the library, a module's name goes before a pattern, and that before a class.
-        targets = sorted(groups, key=lambda name: (name == _CLASS, name.startswith("re:"), name))
-        self._groups = {target: groups[target] for target in targets}
-        self._recipes = {target: _recipe_of(groups[target]) for target in targets}
+        self._recipes = {target: _recipe_of(group) for target, group in self._groups.items()}
+        self._patterns = sorted(target for target in self._groups if target.startswith("re:"))
 
     def recipe(self, module: str) -> Recipe | None:
         return self._recipes.get(self._target_of(module))
@@ -64,7 +70,7 @@ class CompressedTensors(WeightFormat):
     def shape(self, layer: StoredLayer) -> list[int]:
         code_type = _code_type(layer)
         recipe = self.declared(layer, code_type)
-        for part in _unused_parts(code_type):
+        for part in _FOREIGN_PARTS[code_type]:
             if part in layer:
                 raise ValueError(f"{layer.name(part)} has no meaning beside {code_type} codes")
         if code_type == "e2m1":
@@ -95,7 +101,10 @@ class CompressedTensors(WeightFormat):
         return in_blocks("uint4", codes, scales, block, zero_points=zero_points, groups=groups)
 
     def _target_of(self, module: str) -> str:
-        return next((target for target in self._groups if _matches(target, module)), "")
+        """As in the library, a module's name goes before a pattern, and that before a class."""
+        if module in self._groups:
+            return module
+        return next((each for each in self._patterns if _matches(each, module)), _class_of(module))
 
     def _block(self, layer: StoredLayer, shape: list[int]) -> tuple[int, int]:
         recipe = self.declared(layer, _code_type(layer))
@@ -111,13 +120,11 @@ class CompressedTensors(WeightFormat):
                 f"{layer.module}.{_ZERO_POINT} is {'stored' if _ZERO_POINT in layer else 'missing'}"
             )
         if _ZERO_POINT in layer:
-            layer.check_dtype(_ZERO_POINT, [torch.int32])
             grid = ceil_div(rows, 8), ceil_div(columns, block[1])
-            layer.check_shape(_ZERO_POINT, grid, "packing a zero point for each row and group")
-        weights = self._groups[self._target_of(layer.module)]["weights"] if recipe else {}
+            layer.check(_ZERO_POINT, [torch.int32], grid, "a zero point for each row and group")
+        weights: Any = self._groups[self._target_of(layer.module)]["weights"] if recipe else {}
         if _GROUPS in layer or weights.get("actorder") in ("group", "dynamic", True):
-            layer.check_dtype(_GROUPS, _INTEGERS)
-            layer.check_shape(_GROUPS, [columns], "a group for each column")
+            layer.check(_GROUPS, INDEX_DTYPES, [columns], "a group for each column")
 
 
 def _check_only_weights_change(settings: Mapping[str, Any]) -> None:
@@ -126,8 +133,8 @@ def _check_only_weights_change(settings: Mapping[str, Any]) -> None:
             raise ValueError(f"it has a {key}, and {what} are not supported")
     if settings.get("kv_cache_scheme"):
         raise ValueError(
-            "it has a kv_cache_scheme, and the cache is never quantised; to run with the model's "
-            "dtype there, remove that key from config.json"
+            "it has a kv_cache_scheme, by which transformers rounds keys and values; to keep them "
+            "in the model's dtype instead, remove that key from config.json"
         )
 
 
@@ -159,7 +166,11 @@ def _recipe_of(group: Mapping[str, Any]) -> Recipe:
 def _matches(target: str, module: str) -> bool:
     if target.startswith("re:"):
         return pattern_of(target.removeprefix("re:")).match(module) is not None
-    return target in (module, _CLASS)
+    return target in (module, _class_of(module))
+
+
+def _class_of(module: str) -> str:
+    return "Embedding" if module.endswith("embed_tokens") else "Linear"
 
 
 def _code_type(layer: StoredLayer) -> str:
@@ -168,21 +179,12 @@ def _code_type(layer: StoredLayer) -> str:
     return "e2m1" if layer.dtype(_PACKED) == torch.uint8 else "uint4"
 
 
-def _unused_parts(code_type: str) -> list[str]:
-    return {
-        "e4m3": [_GLOBAL_SCALE, _ZERO_POINT, _GROUPS],
-        "uint4": ["weight", _GLOBAL_SCALE],
-        "e2m1": ["weight", _ZERO_POINT, _GROUPS],
-    }[code_type]
-
-
 def _packed_shape(layer: StoredLayer) -> list[int]:
     """The last word of a row may be part empty, so only ``weight_shape`` has the width."""
-    layer.check_dtype(_PACKED, [torch.int32])
-    layer.check_dtype(_SHAPE, _INTEGERS)
-    layer.check_shape(_SHAPE, [2], "a matrix")
+    layer.check(_SHAPE, INDEX_DTYPES, [2], "a matrix")
     rows, columns = shape = layer.read(_SHAPE, torch.device("cpu")).tolist()
-    layer.check_shape(_PACKED, [rows, ceil_div(columns, 8)], f"a {_SHAPE} of {shape} in 4 bits")
+    reason = f"a {_SHAPE} of {shape} in 4 bits"
+    layer.check(_PACKED, [torch.int32], [rows, ceil_div(columns, 8)], reason)
     return shape
 
 
@@ -193,7 +195,7 @@ def _evident_block(layer: StoredLayer, shape: list[int]) -> tuple[int, int]:
         WHOLE if count <= 1 else size // count for size, count in zip(shape, grid, strict=True)
     )
     if any(
-        step != WHOLE and (step * count != size or math.log2(step) % 1)
+        step != WHOLE and (step * count != size or step.bit_count() != 1)
         for step, count, size in zip((height, width), grid, shape, strict=True)
     ):
         raise ValueError(

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from mtp_ops.layers.quantization.base import (
-    WeightFormat,
+from mtp_ops.layers.quantization.base import WeightFormat
+from mtp_ops.layers.quantization.float_codes import fp8_matrix, fp8_shape
+from mtp_ops.layers.quantization.settings import (
     block_in,
     check_setting,
     lies_in,
     names_in,
 )
-from mtp_ops.layers.quantization.float_codes import fp8_matrix, fp8_shape
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import METHODS, WHOLE, Recipe
