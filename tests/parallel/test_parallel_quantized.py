@@ -11,7 +11,7 @@ from test_parallel_recurrence import written
 from mtp_ops import SpeculativeConfig
 from mtp_ops.layers.quantization.linear import PackedModule
 
-COUNTS = [(2, "cpu"), pytest.param(3, "cpu", marks=pytest.mark.slow), ranks.on_gpu(2)]
+COUNTS = [(2, "cpu"), (3, "cpu"), ranks.on_gpu(2)]
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
 
 
@@ -41,6 +41,7 @@ def _each(mesh, *checks):
         check(mesh, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "device"), COUNTS)
 def test_ranks_give_the_dequantised_models_text_and_drafts(tmp_path, count, device):
     dense = checkpoint("llama", attention_bias=True, mlp_bias=True, intermediate_size=200, **HEADS)
