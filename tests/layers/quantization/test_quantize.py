@@ -1,6 +1,7 @@
 """Floats are quantised by `quantize`, and while loading."""
 
 import pytest
+import ranks
 import releases
 import torch
 from checkpoints import PROMPTS, checkpoint, edited, greedy
@@ -117,3 +118,13 @@ def test_a_weight_that_cannot_be_quantised_is_named(tmp_path):
 def test_an_unknown_quantization_is_named():
     with pytest.raises(ValueError, match=r"quantization must be one of None, 'fp8', .* got 'awq'"):
         load(checkpoint("llama"), "awq")
+
+
+def _with_other_methods(mesh, folder):
+    with pytest.raises(ValueError, match="quantization must be the same on every rank"):
+        load(folder, list(METHODS)[mesh.get_local_rank()], device_mesh=mesh)
+
+
+@pytest.mark.slow
+def test_ranks_must_agree_on_the_quantization():
+    ranks.run(2, _with_other_methods, checkpoint("llama"))
