@@ -9,9 +9,27 @@ __device__ inline uint32_t shared_address(const void* location) {
   return __cvta_generic_to_shared(location);
 }
 
+// nvcc 13.0 can hang on the same loads when they go through __cvta_shared_to_generic.
 template <typename Value>
 __device__ Value load_shared(uint32_t address) {
-  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+  uint32_t words[ceil_div(sizeof(Value), sizeof(uint32_t))];
+  if constexpr (sizeof(Value) == 2) {
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(words[0]) : "r"(address));
+  } else if constexpr (sizeof(Value) == 4) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[0]) : "r"(address));
+  } else if constexpr (sizeof(Value) == 8) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof(Value) / sizeof(uint32_t); i += kQuad) {
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                   : "r"(address + i * 4));
+    }
+  }
+  Value value;
+  memcpy(&value, words, sizeof(Value));
+  return value;
 }
 
 // What is read only once should not push anything else out of L2.
