@@ -17,8 +17,8 @@ from linear import MODELS, by_matmul, fused_arguments, normal, shapes
 from torch import Tensor
 
 from mtp_ops import PackedWeight, QuantizedMatrix, quantize
-from mtp_ops.ops.gemm import portable_planning
-from mtp_ops.ops.gemm.portable_planning import TILE_ROWS, PortablePlan, Work
+from mtp_ops.ops.gemm import register_planning
+from mtp_ops.ops.gemm.register_planning import TILE_ROWS, RegisterPlan, Work
 from mtp_ops.ops.quantized.matrix import groups_of
 from mtp_ops.runtime import bindings
 
@@ -56,19 +56,19 @@ def make_op(
     return lambda records: torch.ops.mtp.quantized_linear(rows, records.split(tiles), **arguments)
 
 
-def by_plan(op: Callable[[Tensor], Any], plan: PortablePlan, weights: Tensor) -> Any:
-    with mock.patch.object(portable_planning, "choose", lambda *_: plan):
+def by_plan(op: Callable[[Tensor], Any], plan: RegisterPlan, weights: Tensor) -> Any:
+    with mock.patch.object(register_planning, "choose", lambda *_: plan):
         return op(weights)
 
 
 def fastest_plan(
     op: Callable[[Tensor], Any], copies: list[Tensor], work: Work
 ) -> dict[str, str | float]:
-    plans = portable_planning.candidates(bindings.device_of(copies[0]), work)
+    plans = register_planning.candidates(bindings.device_of(copies[0]), work)
     calls = [(copy,) for copy in copies]
     times = timing.graph_microseconds(
         {
-            str(plan[:-1]): timing.bound(functools.partial(by_plan, op, plan), calls)
+            str(tuple(plan)): timing.bound(functools.partial(by_plan, op, plan), calls)
             for plan in plans
         },
         rounds=1,

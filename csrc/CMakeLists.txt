@@ -56,7 +56,9 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   gemm/rms_norm.cu
   gemm/weight_stream/tensor_map.cpp
   probe/probe.cu
-  quantized/quantized_linear.cu
+  quantized/expand_records.cu
+  quantized/hopper_quantized.cu
+  quantized/portable_quantized.cu
   recurrent/gated_delta.cu
   recurrent/gated_delta_commit.cu
   recurrent/gated_delta_prefill.cu

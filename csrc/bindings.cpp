@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "common/device.h"
-#include "gemm/portable/portable.h"
+#include "gemm/register_stream/register_stream.h"
 #include "kernels.h"
 #include "recurrent/recurrent.h"
 #include "topk/topk.h"
@@ -19,8 +19,15 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .value("float32", DType::kFloat32)
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16);
-  py::enum_<CodeType>(module, "CodeType").value("e4m3", CodeType::kE4m3).value("uint4", CodeType::kUint4).value("e2m1", CodeType::kE2m1);
-  py::enum_<ScaleType>(module, "ScaleType").value("float32", ScaleType::kFloat32).value("float16", ScaleType::kFloat16).value("bfloat16", ScaleType::kBFloat16).value("float8_e4m3fn", ScaleType::kE4m3);
+  py::enum_<CodeType>(module, "CodeType")
+      .value("e4m3", CodeType::kE4m3)
+      .value("uint4", CodeType::kUint4)
+      .value("e2m1", CodeType::kE2m1);
+  py::enum_<ScaleType>(module, "ScaleType")
+      .value("float32", ScaleType::kFloat32)
+      .value("float16", ScaleType::kFloat16)
+      .value("bfloat16", ScaleType::kBFloat16)
+      .value("float8_e4m3fn", ScaleType::kE4m3);
   py::class_<CudaStream>(module, "CudaStream").def(py::init<int, Address, bool>());
   py::class_<Matrix>(module, "Matrix").def(py::init<Address, int64_t, int64_t, int64_t, int64_t>());
   py::class_<NormPart>(module, "NormPart")
@@ -29,10 +36,13 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<StreamPlan>(module, "StreamPlan")
       .def(py::init<int, int, int, int, int, int, int, bool>());
   py::class_<Product>(module, "Product").def(py::init<DType, Matrix, Matrix, Address, bool>());
-  py::class_<PortablePlan>(module, "PortablePlan").def(py::init<int, int, int, int, int, int, int>());
-  py::class_<PortableWeight>(module, "PortableWeight").def(py::init<Address, int64_t, int, Address, Address>());
-  py::class_<PortableProducts>(module, "PortableProducts").def(py::init<DType, Matrix, std::vector<PortableWeight>, Address, Address>());
-  py::class_<RecordLayout>(module, "RecordLayout").def(py::init<CodeType, ScaleType, int, int, int, int, int, int>());
+  py::class_<RegisterPlan>(module, "RegisterPlan").def(py::init<int, int, int, int, int, int>());
+  py::class_<StreamedWeight>(module, "StreamedWeight")
+      .def(py::init<Address, int64_t, int, Address, Address>());
+  py::class_<StreamedProducts>(module, "StreamedProducts")
+      .def(py::init<DType, Matrix, std::vector<StreamedWeight>, Address, Address>());
+  py::class_<RecordLayout>(module, "RecordLayout")
+      .def(py::init<CodeType, ScaleType, int, int, int, int, int, int>());
   py::class_<HeadOutputs>(module, "HeadOutputs")
       .def(py::init<Address, Address, Address, Address>());
   py::class_<Noise>(module, "Noise").def(py::init<Address, Address, Address>());
@@ -90,7 +100,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("rms_norm", &rms_norm);
   module.def("linear", &linear);
   module.def("portable_linear", &portable_linear);
-  module.def("quantized_linear", &quantized_linear);
+  module.def("portable_quantized_linear", &portable_quantized_linear);
+  module.def("hopper_quantized_linear", &hopper_quantized_linear);
   module.def("expand_records", &expand_records);
   module.def("lm_head_argmax", &lm_head_argmax);
   module.def("noisy_head_argmax", &noisy_head_argmax);

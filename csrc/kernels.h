@@ -52,8 +52,8 @@ struct NormPart {
   int head_size;         // With a gate, the norm is of each run of so many columns.
 };
 
-// rms_norm prefetches the start of the next kernel's weights into L2 (sm_90 and later). Memory would
-// otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
+// rms_norm prefetches the start of the next kernel's weights into L2 (sm_90 and later). Memory
+// would otherwise idle while one kernel drains and the next starts. Both sizes are multiples of 16.
 struct Prefetch {
   Address data;
   int rows;
@@ -98,9 +98,10 @@ struct Noise {
 };
 
 // Writes one or two normalised parts side by side into `output`, and clears `scratch_words`
-// uint64s.
+// uint64s. With `releases_early` the next kernel starts sooner, and must wait before any read.
 void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
-              const Matrix& output, Address scratch, int scratch_words, const std::vector<Prefetch>& prefetches);
+              const Matrix& output, Address scratch, int scratch_words,
+              const std::vector<Prefetch>& prefetches, bool releases_early);
 
 // These three must directly follow the rms_norm that wrote their activations: they read the weight
 // before that launch has ended, which is safe only because it has waited for all earlier work.

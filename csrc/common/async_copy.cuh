@@ -18,7 +18,9 @@ __device__ Value load_shared(uint32_t address) {
   } else if constexpr (sizeof(Value) == 4) {
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[0]) : "r"(address));
   } else if constexpr (sizeof(Value) == 8) {
-    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(address));
   } else {
 #pragma unroll
     for (int i = 0; i < sizeof(Value) / sizeof(uint32_t); i += kQuad) {
@@ -32,22 +34,9 @@ __device__ Value load_shared(uint32_t address) {
   return value;
 }
 
-// What is read only once should not push anything else out of L2.
-__device__ inline uint64_t evict_first_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-__device__ inline uint64_t evict_normal_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-__device__ inline void copy_async(uint32_t destination, const void* source, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(destination),
-               "l"(source), "l"(policy)
+// This takes no policy, with which ptxas 13.0 can emit an illegal instruction for sm_90.
+__device__ inline void copy_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");
 }
 

@@ -23,7 +23,7 @@ __device__ inline void release_next_launch() {
 
 struct LaunchShape {
   dim3 grid;
-  dim3 threads;
+  int threads;
   int shared_bytes = 0;
   dim3 cluster = {};
 };
@@ -82,7 +82,7 @@ void launch(const CudaStream& stream, const LaunchShape& shape, void (*kernel)(P
   if (shape.cluster.x * shape.cluster.y > 1) attributes[count++] = cluster_attribute(shape.cluster);
 
   const cudaLaunchConfig_t config{shape.grid,
-                                  shape.threads,
+                                  dim3(shape.threads),
                                   static_cast<size_t>(shape.shared_bytes),
                                   reinterpret_cast<cudaStream_t>(stream.handle),
                                   attributes,

@@ -27,6 +27,7 @@ struct NormParams {
   Matrix output;
   Address scratch;
   int scratch_words;
+  bool releases_early;
   Prefetch prefetches[kMaxWeights];
 };
 
@@ -196,6 +197,7 @@ template <typename T, int kPack>
 __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     rms_norm_kernel(const __grid_constant__ NormParams p) {
   using Row = Pack<T, kPack>;
+  if (p.releases_early) release_next_launch();
   if (blockIdx.x >= p.output.rows) {
     if (blockIdx.y > 0) return;
     for (const Prefetch& prefetch : p.prefetches)
@@ -217,8 +219,7 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
       prefetch_to_l2(reinterpret_cast<Address>(likely_row), part.input.columns * sizeof(T));
     }
   }
-  // The wait comes first, because the next kernel counts on everything before this launch having
-  // ended.
+  // The wait comes first if the next kernel counts on everything before this launch having ended.
   wait_for_previous_launch();
   release_next_launch();
 
@@ -252,10 +253,11 @@ bool has_vector_rows(const Matrix& matrix) {
 }  // namespace
 
 void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
-              const Matrix& output, Address scratch, int scratch_words, const std::vector<Prefetch>& prefetches) {
+              const Matrix& output, Address scratch, int scratch_words,
+              const std::vector<Prefetch>& prefetches, bool releases_early) {
   require(!parts.empty() && parts.size() <= kMaxParts, "rms_norm takes one or two parts");
   require(prefetches.size() <= kMaxWeights, "rms_norm prefetches up to four weights");
-  NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words};
+  NormParams params{{parts.front(), parts.back()}, output, scratch, scratch_words, releases_early};
   std::copy(prefetches.begin(), prefetches.end(), params.prefetches);
   int pieces = 0;
   for (const Prefetch& prefetch : prefetches)

@@ -4,6 +4,8 @@
 // kShortfall, where a float's bits are only moved under the larger bias of fp16's exponent.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "common/numeric.cuh"
 
 namespace mtp {
@@ -68,6 +70,17 @@ struct E4m3 {
         : "=r"(extended)
         : "r"(words[index / 2]), "r"(index % 2 ? 0xb3a2 : 0x9180));
     return pair_from<__half2>(extended << 7 & 0xbf80bf80);
+  }
+};
+
+// From sm_89 on, one instruction does that.
+struct ConvertedE4m3 {
+  static constexpr int kBits = 8;
+  static constexpr float kShortfall = 1;
+
+  template <typename T>
+  __device__ static __half2 pair(const uint32_t* words, int index, uint32_t) {
+    return __nv_cvt_fp8x2_to_halfraw2(words[index / 2] >> index % 2 * 16, __NV_E4M3);
   }
 };
 

@@ -4,37 +4,36 @@
 // weights for torch's matmul, and a step differ only in the order of their sums.
 #pragma once
 
-#include "gemm/portable/fragments.cuh"
+#include "gemm/register_stream/fragments.cuh"
 #include "quantized/codes.cuh"
 
-namespace mtp::portable {
+namespace mtp::registers {
 
 // Where the scales have the type T of the result, one 16-bit product makes a pair of weights.
-// Otherwise, without kShortProducts, the products are taken in fp32.
-template <typename T, typename Code, bool kShortProducts>
+// Otherwise, without kShortProducts, the products are taken in fp32. Without kSmallGroups, a row
+// has one scale in a step.
+template <typename T, typename Code, bool kSmallGroups, bool kShortProducts = false>
 struct PackedWeights {
   using Element = T;
   using Layout = RecordLayout;
 
-  static constexpr int kLaneBytes = kLaneColumns * Code::kBits / 8;
-  static constexpr int kCodeBytes = kHalves * kLaneRows * kWarpSize * kLaneBytes;
+  static constexpr int kCodeBytes = kTileRows * kStepColumns * Code::kBits / 8;
   static constexpr int kCopyBytes = kWarpSize * kVectorBytes;
 
   class Cursor {
    public:
-    __device__ Cursor(const Layout& layout, const PortableWeight& weight, int tile, int step,
+    __device__ Cursor(const Layout& layout, const StreamedWeight& weight, int tile, int step,
                       uint32_t destination)
         : source_(pointer<uint8_t>(weight.data) + tile * weight.pitch_bytes +
                   int64_t{step} * layout.step_bytes + lane() * kVectorBytes),
           destination_(kept(destination + lane() * kVectorBytes)),
           bytes_(kept(layout.step_bytes - lane() * kVectorBytes)) {}
 
-    __device__ void copy_next(const Layout& layout, int steps, uint32_t offset, uint64_t policy) {
+    __device__ void copy_next(const Layout& layout, int steps, uint32_t offset) {
       // What follows the codes never needs more than two copies.
 #pragma unroll
-      for (int at = 0; at < kCodeBytes + 2 * kCopyBytes; at += kCopyBytes) {
-        if (at < kCodeBytes || at < bytes_)
-          copy_async(destination_ + offset + at, source_ + at, policy);
+      for (int at = 0; at < kCodeBytes + (1 + kSmallGroups) * kCopyBytes; at += kCopyBytes) {
+        if (at < kCodeBytes || at < bytes_) copy_async(destination_ + offset + at, source_ + at);
       }
       source_ += steps * layout.step_bytes;
     }
@@ -49,63 +48,74 @@ struct PackedWeights {
    public:
     __device__ Reader(const Layout& layout, uint32_t record)
         : layout_(layout),
-          codes_(kept(record + lane() * kLaneBytes)),
-          global_scale_(record + layout.global_scale_at) {
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        const int group = lane_column(half) >> layout.log2_group_size;
-        const int row = lane_row() * kLaneRows;
-        scales_[half] = kept(record + kCodeBytes + group * layout.group_scale_bytes +
-                             row * layout.row_scale_bytes);
-        if constexpr (kHasZeroPoints)
-          zero_points_[half] = kept(record + layout.zero_points_at + group * kTileRows + row);
-      }
-    }
+          codes_(kept(record + lane() * kVectorBytes)),
+          scales_(kept(record + kCodeBytes + lane_row() * kLaneRows * layout.row_scale_bytes)),
+          zero_points_(kept(record + layout.zero_points_at + lane_row() * kLaneRows)),
+          global_scale_(record + layout.global_scale_at) {}
 
-    __device__ Fragments load(uint32_t offset, int half) const {
-      const Scales scales = load_scales(offset, half);
-      uint32_t zero_points = Uint4::kSymmetricZeroPoints;
-      if (kHasZeroPoints && layout_.zero_points_at)
-        zero_points = load_shared<uint16_t>(zero_points_[half] + offset);
+    __device__ Fragments load(uint32_t offset) const {
+      // A lane's vectors hold its upper row's codes, and then its lower row's.
+      constexpr int kVectors = kCodeBytes / kCopyBytes, kRowWords = kVectors * kQuad / kLaneRows;
+      Quad vectors[kVectors];
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i)
+        vectors[i] = load_shared<Quad>(codes_ + offset + i * kCopyBytes);
+      uint32_t codes[kLaneRows][kRowWords];
+      memcpy(codes, vectors, sizeof(codes));
+
+      float factor = Code::kShortfall;
+      if (cuda::std::is_same_v<Code, E2m1> && layout_.global_scale_at)
+        factor *= load_shared<float>(global_scale_ + offset);
+      Group group;
       Fragments weights;
 #pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        const auto codes = load_shared<Pack<uint8_t, kLaneBytes>>(
-            codes_ + offset + (half * kLaneRows + row) * kWarpSize * kLaneBytes);
-        const uint32_t zero_point = Uint4::zero_point<Value>(zero_points, row);
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const int column = slice * kStepColumns / kSlices;
+        if (slice == 0 || kSmallGroups)
+          group = load_group(offset, column >> layout_.log2_group_size, factor);
 #pragma unroll
-        for (int i = 0; i < kLaneColumns / 2; ++i) {
-          const auto values = Code::template pair<Value>(codes.words, i, zero_point);
-          weights.rows[row].words[i] = scaled(values, scales, row);
+        for (int i = 0; i < 4; ++i) {
+          const int row = i % kLaneRows, pair = i / kLaneRows;
+          const auto values =
+              Code::template pair<Value>(codes[row], 2 * slice + pair, group.zero_points[row]);
+          weights.at(slice, row, pair) = scaled(values, group.scales, row);
         }
       }
       return weights;
     }
 
    private:
-    static constexpr bool kHasZeroPoints = cuda::std::is_same_v<Code, Uint4>;
     using Value = cuda::std::conditional_t<kShortProducts, T, __half>;
     using Scales = cuda::std::conditional_t<kShortProducts, PairOf<T>, float2>;
 
-    // Returns the scales of the lane's two rows. Those of 8-bit codes are always plain fp32.
-    __device__ Scales load_scales(uint32_t offset, int half) const {
-      const uint32_t stored = scales_[half] + offset;
+    // These are for the lane's two rows.
+    struct Group {
+      Scales scales;
+      uint32_t zero_points[kLaneRows];
+    };
+
+    // The scales of 8-bit codes are always fp32.
+    __device__ Group load_group(uint32_t offset, int index, float factor) const {
+      uint32_t both = Uint4::kSymmetricZeroPoints;
+      if (cuda::std::is_same_v<Code, Uint4> && layout_.zero_points_at)
+        both = load_shared<uint16_t>(zero_points_ + offset + index * kTileRows);
+      Group group{{}, {Uint4::zero_point<Value>(both, 0), Uint4::zero_point<Value>(both, 1)}};
+      const uint32_t stored = scales_ + offset + index * layout_.group_scale_bytes;
       if constexpr (kShortProducts) {
-        return pair_from<Scales>(load_shared<uint32_t>(stored));
+        group.scales = pair_from<Scales>(load_shared<uint32_t>(stored));
       } else {
-        float factor = Code::kShortfall;
-        if (Code::kBits == 4 && layout_.global_scale_at)
-          factor *= load_shared<float>(global_scale_ + offset);
         const float2 scales = Code::kBits == 4 ? widened(stored) : load_shared<float2>(stored);
-        return {scales.x * factor, scales.y * factor};
+        group.scales = {scales.x * factor, scales.y * factor};
       }
+      return group;
     }
 
+    // Those of e2m1 codes are always e4m3.
     __device__ float2 widened(uint32_t scales) const {
-      if (layout_.scale_type == ScaleType::kE4m3) {
+      if constexpr (cuda::std::is_same_v<Code, E2m1>) {
         const uint32_t both = load_shared<uint16_t>(scales);
-        const float2 small = __half22float2(E4m3::pair<__half>(&both, 0, 0));
-        return {small.x * E4m3::kShortfall, small.y * E4m3::kShortfall};
+        const __half2 small = E4m3::pair<__half>(&both, 0, 0);
+        return __half22float2(small * __float2half2_rn(E4m3::kShortfall));
       }
       if (layout_.scale_type == ScaleType::kFloat32) return load_shared<float2>(scales);
       const uint32_t both = load_shared<uint32_t>(scales);
@@ -130,22 +140,27 @@ struct PackedWeights {
     }
 
     const Layout& layout_;
-    uint32_t codes_, global_scale_, scales_[kHalves], zero_points_[kHalves];  // addresses
+    uint32_t codes_, scales_, zero_points_, global_scale_;  // addresses
   };
 };
 
 // Calls `body` with a value of the PackedWeights that read such records into `dtype`.
-template <typename Body>
+template <typename Fp8, typename Body>
 void dispatch_records(DType dtype, const RecordLayout& layout, Body&& body) {
   dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);
-    if (layout.code_type == CodeType::kE4m3) return body(PackedWeights<T, E4m3, false>{});
-    if (layout.code_type == CodeType::kE2m1) return body(PackedWeights<T, E2m1, false>{});
+    if (layout.code_type == CodeType::kE2m1) return body(PackedWeights<T, E2m1, true>{});
     const auto own = dtype == DType::kFloat16 ? ScaleType::kFloat16 : ScaleType::kBFloat16;
-    if (layout.scale_type == own && !layout.global_scale_at)
-      return body(PackedWeights<T, Uint4, true>{});
-    body(PackedWeights<T, Uint4, false>{});
+    const auto with_groups = [&](auto small) {
+      if (layout.code_type == CodeType::kE4m3)
+        return body(PackedWeights<T, Fp8, decltype(small)::value>{});
+      if (layout.scale_type == own)
+        return body(PackedWeights<T, Uint4, decltype(small)::value, true>{});
+      body(PackedWeights<T, Uint4, decltype(small)::value>{});
+    };
+    1 << layout.log2_group_size < kStepColumns ? with_groups(std::true_type{})
+                                               : with_groups(std::false_type{});
   });
 }
 
-}  // namespace mtp::portable
+}  // namespace mtp::registers

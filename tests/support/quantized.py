@@ -16,7 +16,8 @@ KINDS = {
     "shared scales": ("uint4", BF16, {"group_rows": 16, "group_size": 64, "zero_points": True}),
     "shuffled": ("uint4", FP16, {"group_size": 64, "zero_points": True, "shuffled": True}),
     "nvfp4": ("e2m1", E4M3, {"group_size": 16, "global_scale": 0.0173}),
-    "global int4": ("uint4", BF16, {"global_scale": 0.37}),
+    "small groups": ("uint4", BF16, {"group_size": 32}),
+    "fp16 scales": ("uint4", FP16, {"zero_points": True}),
 }
 
 

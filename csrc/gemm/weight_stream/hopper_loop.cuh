@@ -14,8 +14,6 @@ template <int kTokens, typename Epilogue>
 constexpr int kMaxGroups = kTokens <= 64 ? 4 : 3;
 template <int kTokens, typename Epilogue>
 constexpr int kMaxThreads = kMaxGroups<kTokens, Epilogue> * kGroupThreads + kWarpSize;
-constexpr int kSwizzleAlignment = 8 * kKTileBytes;
-constexpr int kBarrierBytes = 8;
 
 // Shared memory holds the stages, and then their barriers. A stage has some K-tiles, each with
 // weight rows and then token rows.

@@ -9,6 +9,9 @@
 
 namespace mtp::hopper {
 
+constexpr int kSwizzleAlignment = 8 * kKTileBytes;
+constexpr int kBarrierBytes = 8;
+
 __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -40,8 +43,30 @@ __device__ inline void wait(uint32_t barrier, int parity) {
   } while (!done);
 }
 
+__device__ inline uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+__device__ inline void load_bytes(uint32_t destination, const void* source, int bytes,
+                                  uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
 }
 
 // Parts of the box outside the matrix arrive as zeros, and count towards the barrier's bytes.
@@ -134,6 +159,13 @@ __device__ inline void await_products() {
                " {" MTP_NAMES_##count "}, " operands ", 1;"                \
                : MTP_SUMS_##count("+r", 0) : __VA_ARGS__, "l"(activations))
 #define MTP_FRAGMENTS "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3])
+#define MTP_REGISTER_WGMMA(type, tokens, count, operands)                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type \
+               " {" MTP_NAMES_##count "}, " operands ", 1, 1, 1, 0;"                \
+               : MTP_SUMS_##count("+f", 0) : MTP_FRAGMENTS, "l"(activations))
+#define MTP_REGISTER_WGMMA_OF(type)                                                          \
+  if constexpr (kTokens == 64) MTP_REGISTER_WGMMA(type, 64, 32, "{%32, %33, %34, %35}, %36"); \
+  if constexpr (kTokens == 128) MTP_REGISTER_WGMMA(type, 128, 64, "{%64, %65, %66, %67}, %68")
 // clang-format on
 
 // sums += weights [64, 16] times activations [kTokens, 16] transposed, by the four warps of a
@@ -149,6 +181,19 @@ __device__ void multiply(TileSums<kTokens>& sums, uint64_t weights, uint64_t act
   }
 }
 
+// This form takes the weights in registers, which must not change until the product has ended.
+template <typename T, int kTokens>
+__device__ void multiply(TileSums<kTokens>& sums, const uint32_t (&weights)[4],
+                         uint64_t activations) {
+  static_assert(kTokens == 64 || kTokens == 128);
+  float* d = sums.value;
+  if constexpr (cuda::std::is_same_v<T, __half>) {
+    MTP_REGISTER_WGMMA_OF("f16");
+  } else {
+    MTP_REGISTER_WGMMA_OF("bf16");
+  }
+}
+
 // This is the same for int8 [64, 32] and [kTokens, 32].
 template <typename T, int kTokens>
 __device__ void multiply(TileSums<kTokens, int32_t>& sums, uint64_t weights, uint64_t activations) {
@@ -160,7 +205,7 @@ __device__ void multiply(TileSums<kTokens, int32_t>& sums, uint64_t weights, uin
   if constexpr (kTokens == 128) MTP_INTEGER_WGMMA(128, 64, "%64, %65", "l"(weights));
 }
 
-// This form takes the weights in registers, which must not change until the product has ended.
+// This is the form with registers for int8.
 template <int kTokens>
 __device__ void multiply(TileSums<kTokens, int32_t>& sums, const uint32_t (&weights)[4],
                          uint64_t activations) {

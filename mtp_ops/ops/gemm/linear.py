@@ -8,15 +8,16 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm import planning, portable_planning, rms_norm
+from mtp_ops.ops.gemm import planning, register_planning, rms_norm
 from mtp_ops.ops.gemm.planning import Prefetch
-from mtp_ops.ops.gemm.portable_planning import Work
+from mtp_ops.ops.gemm.register_planning import Work
 from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.gemm.rms_norm import Activation, Eps, Norm, NormStyle
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.bindings import Device
 from mtp_ops.runtime.signature import SameDtype, Values
 
+EARLY = True
 MAX_WEIGHTS = 4  # kMaxWeights in csrc/gemm/destination.cuh
 
 
@@ -25,11 +26,12 @@ class Launch(NamedTuple):
 
     prefetches: list[Prefetch]
     run: Callable[[Any, Tensor, list[Tensor], bool], None]
+    releases_early: bool = False
 
 
-def portable_weight(weight: Tensor, rows: int, bias: Tensor | None, output: Tensor) -> Any:
+def streamed_weight(weight: Tensor, rows: int, bias: Tensor | None, output: Tensor) -> Any:
     pitch_bytes = weight.stride(0) * weight.element_size()
-    return bindings.extension.PortableWeight(
+    return bindings.extension.StreamedWeight(
         weight.data_ptr(), pitch_bytes, rows, bindings.address(bias), output.data_ptr()
     )
 
@@ -91,29 +93,25 @@ class Projections(registry.Op):
         """Returns None if torch's matmul should run instead of a weight stream."""
         raise NotImplementedError
 
-    def portable_launch(
-        self, device: Device, work: Work, prefetches: list[Prefetch], kernel: Any, *layout: Any
-    ) -> Launch:
-        """``kernel`` is the extension's portable loop for these weights."""
-        plan = portable_planning.choose(device, work)
-        if device.overlaps_launches:
-            plan = plan._replace(early_stages=plan.stages - 1)
-        else:
-            prefetches = []
+    def register_launch(self, device: Device, work: Work, kernel: Any, *layout: Any) -> Launch:
+        """``kernel`` is the extension's loop of the register stream for these weights."""
+        plan = register_planning.choose(device, work)
+        prefetches = planning.prefetch_columns(self.weights) if device.overlaps_launches else []
 
-        def run(stream: Any, activations: Tensor, outputs: list[Tensor], _: bool) -> None:
-            shape = plan.splits, work.tokens, work.tiles * portable_planning.TILE_ROWS
+        def run(stream: Any, activations: Tensor, outputs: list[Tensor], alone: bool) -> None:
+            early = plan.stages if (alone or not EARLY) and device.overlaps_launches else 0
+            shape = plan.splits, work.tokens, work.tiles * register_planning.TILE_ROWS
             scratch = activations.new_empty(shape, dtype=torch.float32) if plan.splits > 1 else None
-            products = bindings.extension.PortableProducts(
+            products = bindings.extension.StreamedProducts(
                 bindings.dtype(activations),
                 bindings.matrix(activations),
-                list(map(portable_weight, self.weights, self.heights, self.each_bias, outputs)),
+                list(map(streamed_weight, self.weights, self.heights, self.each_bias, outputs)),
                 bindings.address(self.residual),
                 bindings.address(scratch),
             )
-            kernel(stream, products, bindings.extension.PortablePlan(*plan), *layout)
+            kernel(stream, products, bindings.extension.RegisterPlan(*plan, early), *layout)
 
-        return Launch(prefetches, run)
+        return Launch(prefetches, run, releases_early=EARLY)
 
     def fake(self) -> list[Tensor]:
         leading = self.input.shape[:-1]
@@ -140,7 +138,12 @@ class Projections(registry.Op):
             # Without overlapping launches, every kernel starts after all earlier writes.
             if not (in_place and (self.settled or not bindings.device_of(input).overlaps_launches)):
                 activations, in_place = activations.new_empty(activations.shape), False
-                rms_norm.launch(stream, [norm], activations, launch.prefetches if launch else ())
+                rms_norm.launch(
+                    stream,
+                    [norm],
+                    activations,
+                    *((launch.prefetches, None, launch.releases_early) if launch else ()),
+                )
             if launch is None:
                 return self._by_matmul(activations)
             outputs = self.fake()
@@ -169,7 +172,7 @@ class _Linear(Projections):
             if not planning.streams_portably(tokens, self.weights):
                 return None
             work = Work.of(tokens, self.heights, self.input.shape[-1])
-            return self.portable_launch(device, work, [], bindings.extension.portable_linear)
+            return self.register_launch(device, work, bindings.extension.portable_linear)
         if (plan := planning.for_projection(device, tokens, self.weights)) is None:
             return None
 

@@ -31,6 +31,8 @@ _MAX_PROJECTION_ROWS = 1 << 21  # a block for each tile, in a grid dimension of 
 _MIN_SPLIT_K = 512
 # Past this many tokens the tensor cores, not memory, set the pace, and cuBLAS multiplies faster.
 MAX_TOKENS = 128
+# Past this many, cuBLAS is faster than the portable loop on 16-bit weights.
+_MAX_PORTABLE_TOKENS = 16
 # Past this many, a plan is wide: its activations take as much of L2 and the pipeline as its weight.
 MAX_NARROW_TOKENS = 64
 _LOWEST_WIDE_TILE = 96  # below this, the activations cost more than another split's summing
@@ -132,7 +134,9 @@ def for_projection(device: Device, tokens: int, weights: Sequence[Tensor]) -> Pl
 
 def streams_portably(tokens: int, weights: Sequence[Tensor]) -> bool:
     """Says whether a GPU without Hopper's instructions streams these float weights."""
-    return _can_project(weights) and weights[0].element_size() == 2 and tokens <= MAX_TOKENS
+    return (
+        _can_project(weights) and weights[0].element_size() == 2 and tokens <= _MAX_PORTABLE_TOKENS
+    )
 
 
 def _can_project(weights: Sequence[Tensor]) -> bool:
@@ -167,11 +171,13 @@ def prefetch_rows(weight: Tensor) -> list[Prefetch]:
 
 
 def prefetch_columns(weights: Sequence[Tensor]) -> list[Prefetch]:
-    """Describes the start of every row of contiguous weights, for blocks that all begin there."""
+    """Describes the start of every row of the weights, for blocks that all begin there."""
     share = _PREFETCH_BYTES // sum(map(len, weights)) // _VECTOR_BYTES * _VECTOR_BYTES
-    pitch_bytes = weights[0].nbytes // len(weights[0])
+    row_bytes = min(share, weights[0].nbytes // len(weights[0]))
     return [
-        Prefetch(weight.data_ptr(), len(weight), pitch_bytes, min(share, pitch_bytes))
+        Prefetch(
+            weight.data_ptr(), len(weight), weight.stride(0) * weight.element_size(), row_bytes
+        )
         for weight in weights
         if share
     ]

@@ -130,8 +130,12 @@ def launch(
     output: Tensor,
     prefetches: Sequence[Prefetch] = (),
     clear: Tensor | None = None,
+    releases_early: bool = False,
 ) -> None:
-    """Writes the norms side by side into ``output``, and zeroes the int64 tensor ``clear``."""
+    """Writes the norms side by side into ``output``, and zeroes the int64 tensor ``clear``.
+
+    With ``releases_early`` the next kernel starts sooner, and may read nothing before it waits.
+    """
     # Any copies must stay alive until the launch is queued.
     norms = [
         norm
@@ -166,4 +170,5 @@ def launch(
         bindings.address(clear),
         0 if clear is None else clear.numel(),
         [bindings.extension.Prefetch(*each) for each in prefetches],
+        releases_early,
     )

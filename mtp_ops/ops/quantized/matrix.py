@@ -23,7 +23,8 @@ class QuantizedMatrix:
     ``codes`` is uint8 ``[N, K]``, with the bits of one ``code_type`` in each element. ``scales`` is
     ``[N, G]``, and ``groups`` ``[K]`` says which of them each column takes, in any order.
     Only uint4 has ``zero_points``, as uint8 ``[N, G]``; without them they are all 8.
-    ``global_scale`` is one fp32 value. A NaN, an infinity or a code out of range raises ValueError.
+    Only e2m1 has a ``global_scale``, which is one fp32 value, and its scales are float8_e4m3fn.
+    A NaN, an infinity or a code out of range raises ValueError.
     """
 
     code_type: str
@@ -41,7 +42,7 @@ class QuantizedMatrix:
         """Returns ``[N, K]``. The products are taken in fp32, and then rounded to ``dtype``."""
         zero_points = None if self.zero_points is None else self.zero_points[:, self.groups]
         values = code_values(self.code_type, self.codes, zero_points)
-        return values.mul_(self.whole_scales()[:, self.groups]).to(dtype)
+        return values.mul_(self._whole_scales()[:, self.groups]).to(dtype)
 
     def part(self, rows: slice | Tensor, columns: slice) -> Self:
         """Returns these rows and columns. A cut may fall inside a group."""
@@ -53,8 +54,7 @@ class QuantizedMatrix:
             zero_points=None if self.zero_points is None else self.zero_points[rows],
         )
 
-    def whole_scales(self) -> Tensor:
-        """Returns the scales times any global one, as fp32 ``[N, G]``."""
+    def _whole_scales(self) -> Tensor:
         scales = self.scales.float()
         return scales if self.global_scale is None else scales * self.global_scale
 
@@ -69,7 +69,10 @@ class QuantizedMatrix:
         checks.optional_tensors(**optional)
         checks.dtype_in("codes", codes, (torch.uint8,))
         checks.dimensions("codes", codes, "N", "K")
-        checks.dtype_in("scales", scales, SCALE_DTYPES)
+        is_nvfp4 = self.code_type == "e2m1"
+        checks.dtype_in(
+            "scales", scales, (torch.float8_e4m3fn,) if is_nvfp4 else checks.VALUE_DTYPES
+        )
         checks.dimensions("scales", scales, "N", "G")
         checks.shape("scales", scales, (len(codes), scales.shape[1]), "to match codes")
         checks.ids("groups", self.groups, codes.shape[1:], "to match codes")
@@ -79,6 +82,8 @@ class QuantizedMatrix:
             checks.dtype_in("zero_points", self.zero_points, (torch.uint8,))
             checks.shape("zero_points", self.zero_points, scales.shape, "to match scales")
         if self.global_scale is not None:
+            if not is_nvfp4:
+                raise ValueError(f"only e2m1 codes have a global_scale, not {self.code_type}")
             checks.dtype_in("global_scale", self.global_scale, (torch.float32,))
             checks.shape("global_scale", self.global_scale, (), "for one value")
         checks.same_device("codes", codes, scales=scales, groups=self.groups, **optional)
@@ -94,7 +99,7 @@ class QuantizedMatrix:
             raise ValueError(f"{self.code_type} codes must be at most 15, got {self.codes.max()}")
         if self.zero_points is not None and (self.zero_points > 15).any():
             raise ValueError(f"zero_points must be at most 15, got {self.zero_points.max()}")
-        if not ((sizes := self.whole_scales().abs()) <= _MAX_SCALE).all():
+        if not ((sizes := self._whole_scales().abs()) <= _MAX_SCALE).all():
             raise ValueError(f"scales must be finite and at most 2^100, got {sizes.max()}")
 
 

@@ -42,7 +42,7 @@ class PackedWeight(NamedTuple):
         codes = F.pad(codes, [0, -codes.shape[1] % COLUMNS, 0, -len(codes) % ROWS])
         scales, zero_points, global_scale = matrix.scales, matrix.zero_points, matrix.global_scale
         if matrix.code_type == "e4m3":  # Beside 8-bit codes, wider scales cost little.
-            scales, global_scale = matrix.whole_scales(), None
+            scales = scales.float()
         scales = scales[rows][:, groups]
         if zero_points is not None and (zero_points != SYMMETRIC_ZERO_POINT).any():
             zero_points = zero_points[rows][:, groups]

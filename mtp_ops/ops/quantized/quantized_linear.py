@@ -9,9 +9,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm import planning
-from mtp_ops.ops.gemm.linear import Launch, Projections, portable_weight
-from mtp_ops.ops.gemm.portable_planning import Work
+from mtp_ops.ops.gemm.linear import Launch, Projections, streamed_weight
+from mtp_ops.ops.gemm.register_planning import Work
 from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.quantized import records
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
@@ -27,7 +26,7 @@ _VECTOR_COLUMNS = 8
 def quantized_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """Returns ``F.linear(input, weight.dequantize(input.dtype), bias)``, as ``[..., out]``.
 
-    Those very weights are multiplied, and the sums are fp32, in a fixed order. A NaN stays within
+    Those very weights are multiplied, and only the order of the sums differs. A NaN stays within
     its token's row. Gradients reach ``input`` and ``bias``.
     """
     if not isinstance(weight, PackedWeight):
@@ -109,7 +108,7 @@ class _QuantizedLinear(Projections):
             tiles, steps, _ = weight.shape
             padded = activations.new_empty(tiles * records.ROWS, steps * records.COLUMNS)
             with bindings.launching(weight) as stream:
-                described = portable_weight(weight, rows, None, padded)
+                described = streamed_weight(weight, rows, None, padded)
                 bindings.extension.expand_records(
                     stream, bindings.dtype(padded), described, steps, _layout_of(self._scheme)
                 )
@@ -131,11 +130,13 @@ class _QuantizedLinear(Projections):
             return None
         self.settled &= all(map(_is_dense, self.weights))
         self.weights = [_dense(weight) for weight in self.weights]
-        return self.portable_launch(
+        extension = bindings.extension
+        return self.register_launch(
             device,
             Work.of(tokens, self.heights, width, self._scheme.record_bytes),
-            planning.prefetch_columns(self.weights),
-            bindings.extension.quantized_linear,
+            extension.hopper_quantized_linear
+            if device.hopper
+            else extension.portable_quantized_linear,
             _layout_of(self._scheme),
         )
 

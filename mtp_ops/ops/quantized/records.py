@@ -2,10 +2,11 @@
 
 A record holds 16 rows by 128 columns, so that a warp copies all that it needs in one piece:
 
-1. The codes, as two row-major tiles of 64 columns. A word of 4-bit codes has its even columns in
-   its low half, so that one mask picks two neighbours.
-2. For each group of columns, the rows' scales in the order 0, 8, 1, 9 and so on, since a thread
-   has two rows that are 8 apart. If the rows share a scale, it is repeated to fill 16 bytes.
+1. The codes, in 16-byte vectors for the 32 threads in turn. A thread has the tensor cores' two
+   rows, and of each 8 columns two. A word of 4-bit codes has the first of each such pair in its
+   low half, so that one mask picks both.
+2. For each group of columns, the rows' scales in the order 0, 8, 1, 9 and so on, since a thread's
+   rows are 8 apart. If the rows share a scale, it is repeated to fill 16 bytes.
 3. Any zero points, a byte each, in that order too.
 4. Any global scale, repeated to fill 16 bytes.
 """
@@ -20,9 +21,8 @@ from torch import Tensor
 from mtp_ops.ops.quantized.matrix import CODE_BITS, SCALE_DTYPES, code_values
 
 ROWS, COLUMNS = 16, 128
-GROUP_SIZES = (128, 64, 32, 16)  # A thread multiplies 16 neighbouring columns with one scale.
-_TILE_COLUMNS = 64
-_VECTOR_BYTES = 16
+GROUP_SIZES = (128, 64, 32, 16)  # One instruction multiplies 16 columns.
+_THREADS, _VECTOR_BYTES = 32, 16
 _SCALE_TYPES = {str(dtype).removeprefix("torch."): dtype for dtype in SCALE_DTYPES}
 _NAME = re.compile(
     rf"({'|'.join(CODE_BITS)}) ({'|'.join(_SCALE_TYPES)}) "
@@ -73,9 +73,11 @@ def scheme_named(name: str) -> Scheme:
 
 
 def _can_be_packed(code_type: str, scale_type: str, zero_points: bool, global_scale: bool) -> bool:
+    if code_type == "e2m1":
+        return scale_type == "float8_e4m3fn" and not zero_points
     if code_type == "e4m3":
         return scale_type == "float32" and not zero_points and not global_scale
-    return code_type == "uint4" or not zero_points
+    return scale_type != "float8_e4m3fn" and not global_scale
 
 
 class Sections(NamedTuple):
@@ -91,10 +93,13 @@ def write(scheme: Scheme, sections: Sections) -> Tensor:
     """Returns uint8 ``[rows / 16, columns / 128, record_bytes]``."""
     codes, scales, zero_points, global_scale = sections
     grid = len(codes) // ROWS, codes.shape[1] // COLUMNS
-    codes = codes.reshape(grid[0], ROWS, 2 * grid[1], _TILE_COLUMNS).transpose(1, 2)
+    # This gives [tile, step, row in 8, thread of that row, upper or lower row, its 32 columns].
+    codes = codes.reshape(grid[0], 2, 8, grid[1], 16, 4, 2).permute(0, 3, 2, 5, 1, 4, 6).flatten(5)
     if CODE_BITS[scheme.code_type] == 4:
-        words = codes.unflatten(-1, (8, 2, 2, 2))  # Column 4a + 2b + c is nibble 4c + 2a + b.
+        words = codes.unflatten(-1, (4, 2, 2, 2))  # Code 4a + 2b + c is nibble 4c + 2a + b.
         codes = (words[..., 0, :] | words[..., 1, :] << 4).mT
+    vectors = scheme.section_bytes[0] // (_THREADS * _VECTOR_BYTES)
+    codes = codes.reshape(*grid, _THREADS, vectors, _VECTOR_BYTES).transpose(2, 3)
     scales = _by_thread(scales)
     if scheme.group_rows > 1:
         scales = scales[..., :1].expand(-1, -1, _VECTOR_BYTES // scales.element_size())
@@ -118,15 +123,11 @@ def read(scheme: Scheme, records: Tensor) -> Sections:
     """Undoes :func:`write`, without waiting for the device. There must be at least one record."""
     tiles, steps, _ = records.shape
     codes, scales, zero_points, global_scale = records.split(list(scheme.section_bytes), dim=2)
-    codes = codes.unflatten(2, (2, ROWS, -1)).permute(0, 3, 1, 2, 4)
+    codes = codes.unflatten(2, (-1, _THREADS, _VECTOR_BYTES)).transpose(2, 3)
     if CODE_BITS[scheme.code_type] == 4:
-        # Each two bytes of a word hold four codes, which go to every second column.
-        words = codes.unflatten(-1, (8, 2, 2))
-        codes = records.new_empty(*words.shape, 2)
-        for half in range(2):
-            for byte in range(2):
-                codes[..., byte, 0, half] = words[..., half, byte] & 15
-                codes[..., byte, 1, half] = words[..., half, byte] >> 4
+        halves = codes.unflatten(-1, (-1, 2, 2))
+        codes = torch.stack([halves & 15, halves >> 4], -1).movedim(-3, -1)
+    codes = codes.reshape(tiles, steps, 8, 4, 2, 16, 2).permute(0, 4, 2, 1, 5, 3, 6)
     groups = steps * COLUMNS // scheme.group_size
     scales = scales.reshape(-1).clone().view(scheme.scale_dtype).view(tiles, groups, -1)
     if scheme.group_rows > 1:

@@ -17,7 +17,8 @@ sizes = st.sampled_from([64, 0, 1, 17, 128, 200, 384])
 def one_group(code_type, codes, scale=1.0, **others):
     codes = torch.tensor([codes], dtype=torch.uint8)
     groups = torch.zeros(codes.shape[1], dtype=torch.int64)
-    return QuantizedMatrix(code_type, codes, torch.tensor([[scale]]), groups, **others)
+    scales = torch.tensor([[scale]]).to(E4M3 if code_type == "e2m1" else torch.float32)
+    return QuantizedMatrix(code_type, codes, scales, groups, **others)
 
 
 def test_what_the_codes_mean():
@@ -59,11 +60,12 @@ def test_bits_for_a_weight(kind, bits):
         ({"codes": torch.tensor([[16, 0]], dtype=torch.uint8)}, "at most 15, got 16"),
         ({"code_type": "e4m3", "codes": torch.tensor([[255, 0]]).byte()}, "must not be NaN"),
         ({"scales": torch.tensor([[torch.nan]])}, "scales must be finite .* got nan"),
-        ({"global_scale": torch.tensor(2.0**101)}, r"at most 2\^100"),
+        ({"scales": torch.tensor([[2.0**101]])}, r"at most 2\^100"),
+        ({"global_scale": torch.tensor(2.0)}, "only e2m1 codes have a global_scale, not uint4"),
         ({"scales": torch.ones(2, 1)}, r"scales must have shape \[1, 1\] to match codes"),
         ({"groups": torch.tensor([0, 1])}, "groups must lie from 0 to 0"),
         ({"zero_points": torch.tensor([[16]]).byte()}, "zero_points must be at most 15, got 16"),
-        ({"code_type": "e2m1", "zero_points": torch.tensor([[1]]).byte()}, "only uint4 codes"),
+        ({"code_type": "e4m3", "zero_points": torch.tensor([[1]]).byte()}, "only uint4 codes"),
     ],
 )
 def test_a_bad_matrix_is_named(changes, message):

@@ -1,3 +1,5 @@
+import itertools
+
 import oracle
 import pytest
 import torch
@@ -7,10 +9,21 @@ from hypothesis import strategies as st
 from quantized import BF16, FP16, KINDS, random_matrix
 
 from mtp_ops import PackedWeight, quantized_linear
-from mtp_ops.ops.gemm import portable_planning
+from mtp_ops.ops.gemm import register_planning
 from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels_and_cublas
+
+
+@pytest.fixture(autouse=True)
+def _fp32_sums():
+    """By default, cuBLAS may round the partial sums of a long K to 16 bits."""
+    cublas = torch.backends.cuda.matmul
+    cublas.allow_fp16_reduced_precision_reduction = False
+    cublas.allow_bf16_reduced_precision_reduction = False
+    yield
+    cublas.allow_fp16_reduced_precision_reduction = True
+    cublas.allow_bf16_reduced_precision_reduction = True
 
 
 def packed_and_floats(kind, rows, columns, device, dtype, **settings):
@@ -51,11 +64,11 @@ def test_generated_calls(op_device, kind, seed, dtype, layout, bias, leading, wi
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("exponents", [(-7, -4), (-24, -10), (2, 7)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_multiplies_by_the_very_weights_of_the_floats(device, kind, exponents, dtype):
-    """Rows of the identity pick single weights, in the loop and from an expanded copy."""
-    packed, floats = packed_and_floats(kind, 72, 320, device, dtype, exponents=exponents)
-    identity = torch.eye(320, dtype=dtype, device=device)
-    for tokens in (8, 64, 320):
+def test_it_multiplies_by_the_very_weights_of_the_floats(op_device, kind, exponents, dtype):
+    """Rows of the identity pick single weights, in each loop and from an expanded copy."""
+    packed, floats = packed_and_floats(kind, 72, 320, op_device, dtype, exponents=exponents)
+    identity = torch.eye(320, dtype=dtype, device=op_device)
+    for tokens in (8, 16, 32, 64, 160, 320):
         picked = torch.cat([quantized_linear(part, packed) for part in identity.split(tokens)])
         oracle.assert_same(picked.T, floats)
 
@@ -98,20 +111,22 @@ def test_what_the_backend_joins_to_it(op_device, before, tokens):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("tokens", [1, 7, 13, 30, 64, 70, 200])
+@pytest.mark.parametrize("tokens", [1, 13, 30, 64, 200])
 @pytest.mark.parametrize(("heights", "width"), [((1200, 250, 16), 1928), ((4500,), 1024)])
-@pytest.mark.parametrize("kind", [None, "block fp8", "int4", "zero points", "nvfp4"])
-def test_every_plan_is_exact(monkeypatch, kind, heights, width, tokens):
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [*itertools.product(("auto", "portable"), ("block fp8", "int4", "nvfp4")), ("portable", None)],
+)
+def test_every_plan_is_exact(monkeypatch, path, kind, heights, width, tokens):
     """Without a kind, this is the same loop on 16-bit weights."""
-    if kind is None or tokens == 7:
-        monkeypatch.setenv(bindings.PATH_VARIABLE, "portable")
+    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
     dtype = FP16 if tokens == 13 else BF16
     random = oracle.Random(0, dtype, "cuda")
     pairs = [
         packed_and_floats(kind or "int4", n, width, "cuda", dtype, exact=True) for n in heights
     ]
     weights, floats = zip(*pairs, strict=True)
-    rows = random.integers(-1, 1, tokens if kind else min(tokens, 128), width)
+    rows = random.integers(-1, 1, tokens if kind else 1 + tokens % 16, width)
     biases = [random.integers(-9, 9, height) for height in heights]
     residual = random.integers(-9, 9, len(rows), heights[0]) if len(heights) == 1 else None
     expected = [
@@ -125,10 +140,10 @@ def test_every_plan_is_exact(monkeypatch, kind, heights, width, tokens):
 
     def next_plan(device, work):
         if not plans:
-            plans.extend([None, *portable_planning.candidates(device, work)])
+            plans.extend([None, *register_planning.candidates(device, work)])
         return plans.pop()
 
-    monkeypatch.setattr(portable_planning, "choose", next_plan)
+    monkeypatch.setattr(register_planning, "choose", next_plan)
     while plans != [None]:
         ours = op(
             rows, weights if kind else floats, biases, None, None, residual, settled=tokens > 8

@@ -86,7 +86,7 @@ class CompressedTensors(WeightFormat):
     def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
         code_type = _code_type(layer)
         if code_type == "e2m1":
-            divisor = layer.read(_GLOBAL_SCALE, device).float()
+            divisor = layer.read(_GLOBAL_SCALE, device).double()
             return nvfp4_matrix(layer, _PACKED, divisor.reciprocal(), device)
         rows, columns = shape = self.shape(layer)
         scales, block = layer.read(_SCALE, device), self._block(layer, shape)

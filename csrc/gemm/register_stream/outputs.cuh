@@ -1,11 +1,11 @@
-// Adds up the portable loop's partial sums, always in the same order, and stores the products.
+// Adds up the register stream's partial sums, always in the same order, and stores the products.
 #pragma once
 
 #include "common/launch.cuh"
 #include "gemm/destination.cuh"
-#include "gemm/portable/fragments.cuh"
+#include "gemm/register_stream/fragments.cuh"
 
-namespace mtp::portable {
+namespace mtp::registers {
 
 constexpr int kSummingThreads = 256;
 
@@ -81,4 +81,4 @@ __global__ void __launch_bounds__(kSummingThreads)
   quad.store(outputs, sum_parts(outputs.partial(0, blockIdx.y, row), splits, pitch));
 }
 
-}  // namespace mtp::portable
+}  // namespace mtp::registers

@@ -1,22 +1,21 @@
-// The host side of the weight stream that every GPU from sm_80 on runs.
+// The host side of the register stream, whose terms fragments.cuh defines.
 #pragma once
 
 #include "kernels.h"
 
 namespace mtp {
 
-// A tile is 16 rows of a weight. mtp_ops/ops/gemm/portable_planning.py makes these choices.
-struct PortablePlan {
+// mtp_ops/ops/gemm/register_planning.py makes these choices.
+struct RegisterPlan {
   int token_tile;    // tokens that a block multiplies, padded to a size that is compiled
-  int warp_tiles;    // tiles that a warp multiplies
   int team_warps;    // warps that share their activations, each with other tiles
   int teams;         // teams in a block, which have the same tiles and share K
   int splits;        // blocks that share K; a second kernel adds their sums
-  int stages;        // steps that a team keeps in shared memory, from 2 to 4
+  int stages;        // steps that a team keeps in shared memory
   int early_stages;  // steps whose weights are asked for before the last launch has ended
 };
 
-struct PortableWeight {
+struct StreamedWeight {
   Address data;
   int64_t pitch_bytes;  // from row to row, or for records from tile to tile
   int rows;
@@ -26,10 +25,10 @@ struct PortableWeight {
 
 // Up to four weights multiply the same activations [tokens, K], whose rows are contiguous and made
 // of aligned 16-byte vectors. With early stages, the launch must follow a kernel as `linear` must.
-struct PortableProducts {
+struct StreamedProducts {
   DType dtype;
   Matrix activations;
-  std::vector<PortableWeight> weights;
+  std::vector<StreamedWeight> weights;
   Address residual;  // optional, added to the first product
   Address scratch;   // with splits, fp32 [splits, tokens, 16 * tiles]
 };
@@ -49,12 +48,14 @@ struct RecordLayout {
   int step_bytes;
 };
 
-void portable_linear(const CudaStream& stream, const PortableProducts& products,
-                     const PortablePlan& plan);
-void quantized_linear(const CudaStream& stream, const PortableProducts& products,
-                      const PortablePlan& plan, const RecordLayout& layout);
+void portable_linear(const CudaStream& stream, const StreamedProducts& products,
+                     const RegisterPlan& plan);
+void portable_quantized_linear(const CudaStream& stream, const StreamedProducts& products,
+                               const RegisterPlan& plan, const RecordLayout& layout);
+void hopper_quantized_linear(const CudaStream& stream, const StreamedProducts& products,
+                             const RegisterPlan& plan, const RecordLayout& layout);
 // The weight's output takes its values, as a contiguous [16 * tiles, 128 * steps].
-void expand_records(const CudaStream& stream, DType dtype, const PortableWeight& weight, int steps,
+void expand_records(const CudaStream& stream, DType dtype, const StreamedWeight& weight, int steps,
                     const RecordLayout& layout);
 
 }  // namespace mtp
