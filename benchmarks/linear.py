@@ -70,11 +70,11 @@ def fused_arguments(
     scale, residual = normal(width), normal(tokens, heights[0])
     fused: dict[str, dict[str, object]] = {
         "qkv": {"norm_weight": scale, "biases": [normal(height) for height in heights]},
-        "o": {"residual": residual, "settled": True},
+        "o": {"residual": residual},
         "gate_up": {"norm_weight": scale},
         "down": {"gate": normal(tokens, width), "residual": residual},
     }
-    return {"biases": [], **fused[launch]}
+    return {"biases": [], "settled": True, **fused[launch]}
 
 
 def by_matmul(op: Op, weights: Tensor) -> list[Tensor]:

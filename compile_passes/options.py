@@ -19,7 +19,7 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"max_autotune": True},
     "max-autotune-no-cudagraphs": {"max_autotune": True, "cudagraphs": False},
 }
-_OWN_NAMES = ("fusions", "cudagraphs", "split_ops", "max_captures", "screen")
+_OWN_NAMES = ("fusions", "cudagraphs", "split_ops", "max_captures", "screen", "settled_weights")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Options:
     split_ops: tuple[str, ...] = ()  # as namespace::name
     max_captures: int = 32  # for each piece
     screen: str | None = None
+    settled_weights: bool = False
     inductor: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -52,8 +53,15 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     screen = given.pop("screen", None)
     if screen not in (None, *BITS):
         raise ValueError(f"option screen must be None, 'int8' or 'int4', got {screen!r}")
+    settled = _typed("settled_weights", given.pop("settled_weights", False), bool)
     return Options(
-        fusions, cudagraphs, tuple(sorted(split_ops)), max_captures, screen, _inductor(given)
+        fusions,
+        cudagraphs,
+        tuple(sorted(split_ops)),
+        max_captures,
+        screen,
+        settled,
+        _inductor(given),
     )
 
 

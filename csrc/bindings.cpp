@@ -36,7 +36,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<StreamPlan>(module, "StreamPlan")
       .def(py::init<int, int, int, int, int, int, int, bool>());
   py::class_<Product>(module, "Product").def(py::init<DType, Matrix, Matrix, Address, bool>());
-  py::class_<RegisterPlan>(module, "RegisterPlan").def(py::init<int, int, int, int, int, int>());
+  py::class_<RegisterPlan>(module, "RegisterPlan")
+      .def(py::init<int, int, int, int, int, int, int>());
   py::class_<StreamedWeight>(module, "StreamedWeight")
       .def(py::init<Address, int64_t, int, Address, Address>());
   py::class_<StreamedProducts>(module, "StreamedProducts")

@@ -10,7 +10,7 @@ from torch.fx import Graph
 import mtp_ops.ops
 from compile_passes import torch_compat as compat
 from compile_passes.options import Options
-from compile_passes.passes import REWRITES, collectives, screening
+from compile_passes.passes import REWRITES, collectives, linear, screening
 from compile_passes.patterns.nodes import fold_fixed_sizes
 from compile_passes.piecewise import hazards
 
@@ -26,6 +26,7 @@ def _source_hash() -> bytes:
 class FusionPass(compat.CustomGraphPass):
     def __init__(self, options: Options) -> None:
         self._fusions, self._screen = options.fusions, options.screen
+        self._settled_weights = options.settled_weights
         # Inductor puts its own options in the key.
         self._settings = repr(dataclasses.replace(options, inductor={}))
         self._users_passes = compat.users_pre_passes(options.inductor)
@@ -40,6 +41,8 @@ class FusionPass(compat.CustomGraphPass):
             users_pass(graph)
         for name in self._fusions:
             REWRITES[name](graph)
+        if self._settled_weights:
+            linear.settle(graph)
         if self._screen:
             screening.apply(graph, self._screen)
         collectives.replace_gloo_gathers(graph)

@@ -40,6 +40,7 @@ MIN_WEIGHT_BYTES = 1 << 19
 # A dynamic batch that is this small now is likely to be streamed in other calls. The op chooses
 # again each time, which keeps a guard out of the graph.
 MAX_DYNAMIC_TOKENS = 2 * planning.MAX_TOKENS
+_MARK = "mtp_stored_weights"
 _QUANTIZED = torch.ops.mtp.quantized_linear.default
 _CALLS = (aten.mm.default, aten.addmm.default, _QUANTIZED)
 
@@ -61,6 +62,13 @@ class _Projection(NamedTuple):
 
 def apply(graph: Graph) -> None:
     compat.for_each_call(graph, _CALLS, _try_rewrite)
+
+
+def settle(graph: Graph) -> None:
+    """Passes the option ``settled_weights`` on to this rewrite's calls, whose weights are inputs."""
+    for node in graph.nodes:
+        if node.meta.get(_MARK):
+            node.update_kwarg("settled", True)
 
 
 def _streamed(call: Node) -> _Projection | None:
@@ -217,6 +225,7 @@ def _rewrite(anchor: Node, group: list[_Projection], source: Node, *, sole_reade
         as_rows(added[1], first.product) if added else None,
         **settings,
     )
+    op.meta[_MARK] = True
     products = {}
     for index, each in enumerate(group):
         product = builder.call(operator.getitem, op, index)

@@ -38,7 +38,7 @@ class GroupProducts {
   uint32_t activations_;
 };
 
-// A stage has a step for each team: first all their K-tiles of tokens, and then each tile's
+// A stage has some steps for each team: first all their K-tiles of tokens, and then each tile's
 // records, which are neighbours in memory too. The barriers follow the stages.
 template <typename Weights, int kTokens>
 struct HopperLoop {
@@ -53,19 +53,20 @@ struct HopperLoop {
                                                       : 12) *
                                          kWarpSize +
                                      kLoadingThreads;
-  static constexpr int kMaxTeams = kWarpSize / kStepKTiles;  // A lane copies each K-tile.
+  static constexpr int kMaxTeams = kMaxThreads / kWarpSize;
+  static constexpr int kMaxTeamSteps = 8;
   static constexpr int kMaxStages = kWarpSize;
   static constexpr int kTokenBytes = kStepKTiles * kTokens * kKTileBytes;
 
   struct Extra {
     CUtensorMap activations;
 
-    explicit Extra(const Matrix& rows)
-        : activations(k_tile_map(rows, sizeof(T), std::min<int64_t>(rows.rows, kTokens))) {}
+    explicit Extra(const Params<Weights>& p)
+        : activations(k_tiles_map(p.activations, kTokens, p.stage_steps * kStepKTiles)) {}
   };
 
   static int stage_bytes(const Params<Weights>& p) {
-    const int bytes = p.plan.teams * (kTokenBytes + p.block_tiles * p.layout.step_bytes);
+    const int bytes = p.stage_steps * (kTokenBytes + p.block_tiles * p.layout.step_bytes);
     return ceil_div(bytes, hopper::kSwizzleAlignment) * hopper::kSwizzleAlignment;
   }
   static int pipeline_bytes(const Params<Weights>& p) {
@@ -97,37 +98,30 @@ struct HopperLoop {
     const Block<Weights, kTokens> block(p, shared);
     const uint32_t memory =
         shared_address(shared) + -shared_address(shared) % hopper::kSwizzleAlignment;
-    const bool loads = block.team == p.plan.teams;
-    if (loads && lane() < p.plan.stages) {
-      if (lane() == 0) hopper::prefetch_map(extra.activations);
-      Stage stage(p, memory);
-      stage.advance(p, lane());
-      hopper::init_barrier(stage.filled, 1);
-      hopper::init_barrier(stage.drained(), block.warp);
-      hopper::publish_shared_writes();
-    }
-    __syncthreads();
-
-    if (loads) {
+    if (block.warp == p.plan.teams * p.plan.team_warps) {
       load(p, block, extra.activations, memory);
       const OutputQuad<T> first_quad = block.first_quad();
       sync_block();
       sync_block();
       return block.store(first_quad);
     }
-    const int record = block.place * p.plan.teams + block.team;
+    sync_block();  // The loading warp goes first, and makes the barriers.
+    const int record = block.place * p.stage_steps + block.team;
     const typename Weights::Reader reader(
-        p.layout, memory + p.plan.teams * kTokenBytes + record * p.layout.step_bytes);
+        p.layout, memory + p.stage_steps * kTokenBytes + record * p.layout.step_bytes);
     Products products(memory + block.team * kTokenBytes);
     wait_for_previous_launch();
     const OutputQuad<T> first_quad = block.first_quad();
     Stage stage(p, memory);
-    // Only the last stage can lack a team's step, and nothing waits for that one to be drained.
+    // Only the last stage can lack a team's steps, and nothing waits for that one to be drained.
 #pragma unroll 1
-    for (int step = block.first_step() + block.team; step < p.steps; step += p.stride) {
+    for (int left = p.steps - block.first_step() - block.team; left > 0; left -= p.stride) {
       hopper::wait(stage.filled, stage.parity);
-      Fragments fragments[] = {reader.load(stage.offset)};
-      products.add(fragments, stage.offset);
+#pragma unroll 1
+      for (int step = 0; step < min(left, p.stage_steps); step += p.plan.teams) {
+        Fragments fragments[] = {reader.load(stage.offset + step * p.layout.step_bytes)};
+        products.add(fragments, stage.offset + step * kTokenBytes);
+      }
       __syncwarp();
       if (lane() == 0) hopper::arrive(stage.drained());
       stage.advance(p);
@@ -141,20 +135,28 @@ struct HopperLoop {
   // Unlike __syncthreads, this may be reached in different branches.
   __device__ static void sync_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
-  // A lane copies each tile's records.
+  // A lane copies each tile's records. Each copy takes some 100 cycles to issue, so a stage must
+  // be long enough for few of them.
   __device__ static void load(const Params<Weights>& p, const Block<Weights, kTokens>& block,
                               const CUtensorMap& activations, uint32_t memory) {
+    if (lane() < p.plan.stages) {
+      Stage stage(p, memory);
+      stage.advance(p, lane());
+      hopper::init_barrier(stage.filled, 1);
+      hopper::init_barrier(stage.drained(), block.warp);
+      hopper::publish_shared_writes();
+    }
+    __syncwarp();
     const auto tile = block.tile(lane());
     const uint8_t* records =
         pointer<uint8_t>(tile.weight.data) + tile.index * tile.weight.pitch_bytes;
-    const uint32_t own = memory + p.plan.teams * (kTokenBytes + lane() * p.layout.step_bytes);
+    const uint32_t own = memory + p.stage_steps * (kTokenBytes + lane() * p.layout.step_bytes);
     const uint64_t policy =
         gridDim.z == 1 ? hopper::evict_first_policy() : hopper::evict_normal_policy();
-    const int token_bytes = kStepKTiles * min(p.outputs.tokens, kTokens) * kKTileBytes;
     const auto load_weights = [&](int step, const Stage& stage) {
-      const int steps = min(p.plan.teams, p.steps - step), bytes = steps * p.layout.step_bytes;
+      const int bytes = min(p.stage_steps, p.steps - step) * p.layout.step_bytes;
       if (lane() == 0)
-        hopper::arrive_expecting(stage.filled, p.block_tiles * bytes + steps * token_bytes);
+        hopper::arrive_expecting(stage.filled, p.block_tiles * bytes + p.stage_steps * kTokenBytes);
       __syncwarp();
       if (lane() < p.block_tiles) {
         hopper::load_bytes(own + stage.offset, records + int64_t{step} * p.layout.step_bytes, bytes,
@@ -167,15 +169,15 @@ struct HopperLoop {
     const int early_end = min(p.steps, block.first_step() + p.plan.early_stages * p.stride);
     for (int step = block.first_step(); step < early_end; step += p.stride, early_stage.advance(p))
       load_weights(step, early_stage);
+    if (lane() == 0) hopper::prefetch_map(activations);
+    sync_block();
     wait_for_previous_launch();
     for (int step = block.first_step(); step < p.steps; step += p.stride, stage.advance(p)) {
       hopper::wait(stage.drained(), stage.parity ^ 1);  // This passes at once in the first round.
       if (step >= early_end) load_weights(step, stage);
-      if (lane() < kStepKTiles * min(p.plan.teams, p.steps - step)) {
-        hopper::load_box(memory + stage.offset + lane() * kTokens * kKTileBytes, activations,
-                         block.first_token(),
-                         step * kStepColumns + lane() * kKTileBytes / sizeof(T), stage.filled,
-                         hopper::evict_normal_policy());
+      if (lane() == 0) {
+        hopper::load_k_tiles(memory + stage.offset, activations, block.first_token(),
+                             step * kStepKTiles, stage.filled);
       }
     }
     // Memory is about to fall idle, so let the next kernel begin to ask for its data.

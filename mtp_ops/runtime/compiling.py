@@ -46,7 +46,8 @@ class StepCompiler(CompileWrapper):
     ) -> None:
         self._draft_screen, self._verify_screen = draft_screen, verify_screen
         # Combo kernels join a layer's rotations and cache writes into one launch.
-        self._options = {"combo_kernels": on_gpu, **options}
+        # A step starts with other kernels than a layer's, and writes no weight.
+        self._options = {"combo_kernels": on_gpu, "settled_weights": True, **options}
         self._compiled: dict[tuple[Callable[..., Any], str | None], Callable[..., Any]] = {}
 
     def __call__(self, part: Callable[..., Result], *args: Any) -> Result:

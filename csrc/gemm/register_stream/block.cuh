@@ -14,7 +14,8 @@ struct Params {
   RegisterPlan plan;
   int block_tiles;
   int steps;
-  int stride;  // from a team's step to its next
+  int stage_steps;  // of all a block's teams
+  int stride;       // in steps, from a block's stage to its next
   int stage_bytes;
 };
 
@@ -40,7 +41,7 @@ class Block {
         sums_(reinterpret_cast<float*>(shared)) {}
 
   __device__ static int first_token() { return blockIdx.z * kTokens; }
-  __device__ int first_step() const { return blockIdx.y * p_.plan.teams; }
+  __device__ int first_step() const { return blockIdx.y * p_.stage_steps; }
 
   struct Tile {
     const StreamedWeight& weight;

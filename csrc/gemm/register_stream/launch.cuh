@@ -36,9 +36,10 @@ template <typename Loop, int kTokens, typename Weights>
 bool launch_if_planned(const CudaStream& stream, Params<Weights> p) {
   const RegisterPlan& plan = p.plan;
   if (plan.token_tile != kTokens) return false;
-  require(plan.teams <= Loop::kMaxTeams && plan.stages >= 2 && plan.stages <= Loop::kMaxStages &&
+  require(plan.teams <= Loop::kMaxTeams && plan.team_steps <= Loop::kMaxTeamSteps &&
+              plan.stages >= 2 && plan.stages <= Loop::kMaxStages &&
               plan.early_stages <= plan.stages,
-          "the plan has too many teams, or too few or too many stages");
+          "the plan has too many teams or steps, or too few or too many stages");
   p.block_tiles = plan.team_warps * Loop::kWarpTiles;
   p.stage_bytes = Loop::stage_bytes(p);
   const int sums_bytes = plan.teams * kTokens * sums_pitch(p.block_tiles) * sizeof(float);
@@ -47,7 +48,7 @@ bool launch_if_planned(const CudaStream& stream, Params<Weights> p) {
   const int threads = plan.teams * plan.team_warps * kWarpSize + Loop::kLoadingThreads;
   select_device(stream.device);
   launch(stream, {grid, threads, std::max(Loop::pipeline_bytes(p), sums_bytes)},
-         register_stream_kernel<Loop, Weights>, p, typename Loop::Extra(p.activations));
+         register_stream_kernel<Loop, Weights>, p, typename Loop::Extra(p));
   return true;
 }
 
@@ -61,7 +62,8 @@ void launch_stream(const CudaStream& stream, const StreamedProducts& products,
   Params<Weights> params{products.activations, {}, layout, make_outputs<T>(products), plan};
   std::copy(products.weights.begin(), products.weights.end(), params.weights);
   params.steps = ceil_div<int>(products.activations.columns, kStepColumns);
-  params.stride = plan.splits * plan.teams;
+  params.stage_steps = plan.teams * plan.team_steps;
+  params.stride = plan.splits * params.stage_steps;
   require((launch_if_planned<Loop<Weights, kTokenTiles>, kTokenTiles>(stream, params) || ...),
           "no kernel is compiled for the plan's token tile");
   if (plan.splits == 1) return;

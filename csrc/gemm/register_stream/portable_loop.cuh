@@ -17,11 +17,12 @@ struct PortableLoop {
   static constexpr int kMaxThreads = (kTokens <= 16 ? 20 : kTokens == 32 ? 16 : 12) * kWarpSize;
   static constexpr int kMaxTeams = 15;  // Each has a hardware barrier, and the block has one too.
   static constexpr int kMaxStages = 4;
+  static constexpr int kMaxTeamSteps = 1;
   static constexpr int kLoadingThreads = 0;
   static constexpr int kTokenBytes = kStepKTiles * kTokens * kKTileBytes;
 
   struct Extra {
-    explicit Extra(const Matrix&) {}
+    explicit Extra(const Params<Weights>&) {}
   };
 
   static int stage_bytes(const Params<Weights>& p) {

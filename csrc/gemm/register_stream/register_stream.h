@@ -11,8 +11,9 @@ struct RegisterPlan {
   int team_warps;    // warps that share their activations, each with other tiles
   int teams;         // teams in a block, which have the same tiles and share K
   int splits;        // blocks that share K; a second kernel adds their sums
-  int stages;        // steps that a team keeps in shared memory
-  int early_stages;  // steps whose weights are asked for before the last launch has ended
+  int team_steps;    // steps that each team has in a stage
+  int stages;        // shared-memory stages in flight
+  int early_stages;  // stages whose weights are asked for before the last launch has ended
 };
 
 struct StreamedWeight {

@@ -79,6 +79,16 @@ __device__ inline void load_box(uint32_t destination, const CUtensorMap& map, in
       : "memory");
 }
 
+// This is the same for a map of several K-tiles.
+__device__ inline void load_k_tiles(uint32_t destination, const CUtensorMap& map, int row,
+                                    int k_tile, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(destination),
+      "l"(&map), "r"(0), "r"(row), "r"(k_tile), "r"(barrier)
+      : "memory");
+}
+
 // Copies a box to the same places in several blocks of a cluster, with a bit of `ranks` for each.
 __device__ inline void multicast_box(uint32_t destination, const CUtensorMap& map, int row,
                                      int column, uint32_t barrier, uint16_t ranks) {

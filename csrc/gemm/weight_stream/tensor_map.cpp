@@ -18,19 +18,17 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-}  // namespace
-
-CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows) {
+// The innermost dimension comes first, and has no stride.
+template <int kRank>
+CUtensorMap make_map(Address data, int element_bytes, const cuuint64_t (&sizes)[kRank],
+                     const cuuint64_t (&stride_bytes)[kRank - 1], const cuuint32_t (&box)[kRank]) {
   static const auto encode = find_encoder();
-  const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
-  const cuuint64_t row_bytes[] = {cuuint64_t(matrix.row_stride * element_bytes)};
-  const cuuint32_t box[] = {cuuint32_t(kBoxRowBytes / element_bytes), cuuint32_t(box_rows)};
-  const cuuint32_t element_steps[] = {1, 1};
+  const cuuint32_t element_steps[] = {1, 1, 1};
   const auto type =
       element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, type, 2, reinterpret_cast<void*>(matrix.data), sizes, row_bytes, box,
+      encode(&map, type, kRank, reinterpret_cast<void*>(data), sizes, stride_bytes, box,
              element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
@@ -38,6 +36,24 @@ CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows) {
                              std::to_string(status));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows) {
+  return make_map<2>(matrix.data, element_bytes,
+                     {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)},
+                     {cuuint64_t(matrix.row_stride * element_bytes)},
+                     {cuuint32_t(kBoxRowBytes / element_bytes), cuuint32_t(box_rows)});
+}
+
+CUtensorMap k_tiles_map(const Matrix& matrix, int box_rows, int box_k_tiles) {
+  constexpr int kElementBytes = 2, kColumns = kBoxRowBytes / kElementBytes;
+  require(matrix.columns % kColumns == 0, "the rows must be whole K-tiles");
+  return make_map<3>(matrix.data, kElementBytes,
+                     {kColumns, cuuint64_t(matrix.rows), cuuint64_t(matrix.columns / kColumns)},
+                     {cuuint64_t(matrix.row_stride * kElementBytes), kBoxRowBytes},
+                     {kColumns, cuuint32_t(box_rows), cuuint32_t(box_k_tiles)});
 }
 
 }  // namespace mtp

@@ -10,4 +10,7 @@ namespace mtp {
 // row.
 CUtensorMap k_tile_map(const Matrix& matrix, int element_bytes, int box_rows);
 
+// This is the same for 16-bit rows of whole K-tiles, with several K-tiles in a box.
+CUtensorMap k_tiles_map(const Matrix& matrix, int box_rows, int box_k_tiles);
+
 }  // namespace mtp

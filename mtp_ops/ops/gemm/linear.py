@@ -26,7 +26,6 @@ class Launch(NamedTuple):
 
     prefetches: list[Prefetch]
     run: Callable[[Any, Tensor, list[Tensor], bool], None]
-    releases_early: bool = False
 
 
 def streamed_weight(weight: Tensor, rows: int, bias: Tensor | None, output: Tensor) -> Any:
@@ -99,7 +98,9 @@ class Projections(registry.Op):
         prefetches = planning.prefetch_columns(self.weights) if device.overlaps_launches else []
 
         def run(stream: Any, activations: Tensor, outputs: list[Tensor], alone: bool) -> None:
-            early = plan.stages if (alone or not EARLY) and device.overlaps_launches else 0
+            early = (
+                plan.stages if alone else register_planning.early_stages(work, plan)
+            ) * device.overlaps_launches
             shape = plan.splits, work.tokens, work.tiles * register_planning.TILE_ROWS
             scratch = activations.new_empty(shape, dtype=torch.float32) if plan.splits > 1 else None
             products = bindings.extension.StreamedProducts(
@@ -111,7 +112,7 @@ class Projections(registry.Op):
             )
             kernel(stream, products, bindings.extension.RegisterPlan(*plan, early), *layout)
 
-        return Launch(prefetches, run, releases_early=EARLY)
+        return Launch(prefetches, run)
 
     def fake(self) -> list[Tensor]:
         leading = self.input.shape[:-1]
@@ -142,7 +143,7 @@ class Projections(registry.Op):
                     stream,
                     [norm],
                     activations,
-                    *((launch.prefetches, None, launch.releases_early) if launch else ()),
+                    *((launch.prefetches, None, self.settled and EARLY) if launch else ()),
                 )
             if launch is None:
                 return self._by_matmul(activations)

@@ -15,6 +15,7 @@ from mtp_ops.runtime.sizes import ceil_div
 TILE_ROWS, STEP_COLUMNS = 16, 128
 _ROW_BYTES = 2 * STEP_COLUMNS
 _SPLITS = (1, 2, 3, 4, 6, 8)
+EARLY_BYTES = 80 << 10
 _MAX_TEAMS, _MIN_STAGES = 8, 2
 # Every card since sm_80 has this much.
 _PORTABLE_SHARED_BYTES = 99 << 10
@@ -43,6 +44,7 @@ class RegisterPlan(NamedTuple):
     team_warps: int
     teams: int
     splits: int
+    team_steps: int
     stages: int
 
 
@@ -84,16 +86,25 @@ def candidates(device: Device, work: Work) -> Iterator[RegisterPlan]:
         }
         for warps in sorted(widths | {min(4, *widths)}):
             most_teams = min(loop.max_warps // warps, _MAX_TEAMS, ceil_div(work.steps, splits))
-            for teams in range(1, most_teams + 1):
-                tiles = warps * loop.warp_tiles
-                stage_bytes = _stage_bytes(device, work, loop.token_tile, tiles, teams)
-                rounds = ceil_div(work.steps, splits * teams)
+            for teams, team_steps in itertools.product(
+                range(1, most_teams + 1), (1, 2, 4) if device.hopper else (1,)
+            ):
+                tiles, steps = warps * loop.warp_tiles, teams * team_steps
+                if team_steps > 1 and (steps > 16 or 2 * steps * splits > work.steps):
+                    continue
+                stage_bytes = _stage_bytes(device, work, loop.token_tile, tiles, steps)
+                rounds = ceil_div(work.steps, splits * steps)
                 stages = min(
                     (limit - 2048 * device.hopper) // stage_bytes, loop.max_stages, rounds + 1
                 )
                 sums_bytes = 4 * teams * loop.token_tile * (tiles * TILE_ROWS + 4)
                 if stages >= _MIN_STAGES and sums_bytes <= limit:
-                    yield RegisterPlan(loop.token_tile, warps, teams, splits, stages)
+                    yield RegisterPlan(loop.token_tile, warps, teams, splits, team_steps, stages)
+
+
+def early_stages(work: Work, plan: RegisterPlan) -> int:
+    stage_bytes = plan.team_warps * plan.teams * plan.team_steps * work.step_bytes
+    return min(plan.stages, round(EARLY_BYTES / stage_bytes))
 
 
 def _loops_for(device: Device, tokens: int) -> Sequence[Loop]:

@@ -20,7 +20,8 @@ from mtp_ops.runtime.sizes import ceil_div
 
 # Past this many tokens, it is faster to expand the weight for torch's matmul.
 MAX_TOKENS = 256
-_VECTOR_COLUMNS = 8
+# The portable loop takes rows of whole vectors, and Hopper's of whole K-tiles.
+_VECTOR_COLUMNS, _K_TILE_COLUMNS = 8, 64
 
 
 def quantized_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -130,6 +131,8 @@ class _QuantizedLinear(Projections):
             return None
         self.settled &= all(map(_is_dense, self.weights))
         self.weights = [_dense(weight) for weight in self.weights]
+        if width % _K_TILE_COLUMNS:
+            device = device._replace(hopper=False)
         extension = bindings.extension
         return self.register_launch(
             device,

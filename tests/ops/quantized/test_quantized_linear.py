@@ -43,7 +43,7 @@ def joined(rows, weights, biases, *others, **settings):
 @given(
     seed=oracle.seeds, dtype=oracle.dtypes, layout=oracle.layouts, bias=st.booleans(),
     leading=oracle.leading_shapes | st.sampled_from([(7,), (256,), (257,)]),
-    width=st.sampled_from([128, 8, 200, 2120, 33, 0]),
+    width=st.sampled_from([128, 192, 8, 200, 2112, 33, 0]),
     height=st.sampled_from([64, 1, 70, 300, 1031, 0]),
 )  # fmt: skip
 def test_generated_calls(op_device, kind, seed, dtype, layout, bias, leading, width, height):
@@ -112,7 +112,7 @@ def test_what_the_backend_joins_to_it(op_device, before, tokens):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("tokens", [1, 13, 30, 64, 200])
-@pytest.mark.parametrize(("heights", "width"), [((1200, 250, 16), 1928), ((4500,), 1024)])
+@pytest.mark.parametrize(("heights", "width"), [((1200, 250, 16), 1984), ((4500,), 1032)])
 @pytest.mark.parametrize(
     ("path", "kind"),
     [*itertools.product(("auto", "portable"), ("block fp8", "int4", "nvfp4")), ("portable", None)],
