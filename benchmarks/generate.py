@@ -23,6 +23,8 @@ import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
+from mtp_ops.layers.quantization.linear import PackedModule
+from mtp_ops.ops.screening.screened_argmax import BITS
 
 DRAFTS = 3
 SKIPPED_STEPS, TIMED_STEPS = 4, 48
@@ -42,6 +44,11 @@ def bytes_per_microsecond() -> float:
     return READ_BYTES / timing.each_microseconds({"read": read}, [(data,)])["read"]
 
 
+def own_weights(part: torch.nn.Module) -> list[torch.Tensor]:
+    records = [part.records] if isinstance(part, PackedModule) else []
+    return [*part.parameters(recurse=False), *records]
+
+
 def bytes_in_a_step(
     model: Any, module: Any, prompts: list[list[int]], config: SpeculativeConfig
 ) -> float:
@@ -51,7 +58,7 @@ def bytes_in_a_step(
     def count(part: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         nonlocal read
         share = len(inputs[1].unique()) / part.num_experts if len(inputs) == 3 else 1  # type: ignore[operator]
-        read += sum(weight.nbytes for weight in part.parameters(recurse=False)) * share
+        read += sum(weight.nbytes for weight in own_weights(part)) * share
 
     depth = config.max_draft_len
     decoder = SpeculativeDecoder(
@@ -60,7 +67,7 @@ def bytes_in_a_step(
     parts = [*model.model.layers.modules(), *module.modules(), model.model.norm, model.lm_head]
     # A recurrent layer's convolution and decays are tiny, and take no hook.
     parts = [p for p in parts if not isinstance(p, torch.nn.Conv1d) and not hasattr(p, "conv1d")]
-    weighted = [part for part in parts if list(part.parameters(recurse=False))]
+    weighted = [part for part in parts if own_weights(part)]
     hooks = [part.register_forward_pre_hook(count) for part in weighted]
     steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (depth + 1))
     next(steps)
@@ -143,7 +150,15 @@ def measure(
     assert report.fusions or "fusions" in options, "none of our kernels ran"
     time_steps(decoder, prompts)
     prefills, steps = zip(*(time_steps(decoder, prompts) for _ in range(3)), strict=True)
-    weights = sum(weight.nbytes for part in (model, module) for weight in part.parameters())
+    parts = [*model.modules(), *module.modules()]
+    weights = sum(
+        weight.nbytes for weight in {each for part in parts for each in own_weights(part)}
+    )
+    unread = sum(
+        passes * model.lm_head.weight.nbytes * (1 - BITS[screen] / 16)
+        for screen, passes in ((engine.config.draft_screen, DRAFTS), (config.verify_screen, 1))
+        if screen
+    )
     caches = engine.scheduler.pool.size * engine.runner.block_bytes
     extra = torch.cuda.max_memory_reserved() - weights - caches
     check(decoder, prompts[-1], tokens[-1])
@@ -155,6 +170,7 @@ def measure(
         "floor": floor,
         "step": step,
         "step / floor": step / floor,
+        "step / bytes read": step / (floor - unread / bandwidth),
         "prefill": statistics.median(prefills),
         "extra MB": extra / 1e6,
         "first call, s": first_call,
@@ -195,7 +211,9 @@ def use_mtp_step(model: Any, module: MtpModule, length: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--model", default="mimo-7b", help=f"{', '.join(models.CONFIGS)}, or a model's folder"
+        "--model",
+        default="mimo-7b",
+        help=f"{', '.join(models.CONFIGS)}, each also with -fp8 or -int4; or a model's folder",
     )
     parser.add_argument("--stored", action="store_true", help="read that folder's weights")
     parser.add_argument("--rows", nargs="+", default=ROWS, metavar="BATCHxPROMPT")

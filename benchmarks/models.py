@@ -71,6 +71,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         32, hidden_size=4096, intermediate_size=12288, num_attention_heads=16,
         num_key_value_heads=4, linear_num_value_heads=32,
     ),
+    # Qwen3.8-27B has this shape too.
     "qwen3.5-27b": _qwen3_5(
         64, hidden_size=5120, intermediate_size=17408, num_attention_heads=24,
         num_key_value_heads=4, linear_num_value_heads=48,
@@ -94,9 +95,30 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 
+# A name can end in one of these. As in releases, only FP8 covers the MTP layer.
+_INT4_WEIGHTS = {
+    "num_bits": 4,
+    "type": "int",
+    "symmetric": True,
+    "strategy": "group",
+    "group_size": 128,
+}
+QUANTIZATIONS = {
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "int4": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "ignore": ["lm_head", "re:.*mtp.*"],
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4_WEIGHTS}},
+    },
+}
+
 
 def settings_of(model: str) -> dict[str, Any]:
-    """Of a name in ``CONFIGS``, or of a folder with a config.json."""
+    """Of a name in ``CONFIGS``, perhaps with a suffix such as ``-int4``, or of a folder."""
+    base, _, suffix = model.rpartition("-")
+    if base in CONFIGS and suffix in QUANTIZATIONS:
+        return settings_of(base) | {"quantization_config": QUANTIZATIONS[suffix]}
     if model in CONFIGS:
         return CONFIGS[model] | {"num_nextn_predict_layers": 1, "dtype": "bfloat16"}
     return json.loads(Path(model, "config.json").read_bytes())

@@ -1,4 +1,4 @@
-"""A decoder layer's four launches on the portable loop, with quantised and 16-bit weights.
+"""A decoder layer's four launches on the register stream, with quantised and 16-bit weights.
 
 Set MTP_OPS_PATH=portable to time it without Hopper's instructions, as bf16 weights need.
 """
@@ -97,7 +97,11 @@ def main() -> None:
         for tokens in arguments.tokens:
             op = make_op(launch, heights, width, tokens, scheme)
             torch.testing.assert_close(op(weight), by_matmul(op, weight), rtol=0.02, atol=0.05)
-            contenders = {"floor": read, "matmul": functools.partial(by_matmul, op), "ours": op}
+            contenders: dict[str, Callable[..., object]] = {
+                "floor": read,
+                "matmul": functools.partial(by_matmul, op),
+                "ours": op,
+            }
             row: dict[str, Any] = {"format": name, "launch": launch, "tokens": tokens}
             row |= timing.each_microseconds(contenders, [(copy,) for copy in copies])
             if arguments.plans:

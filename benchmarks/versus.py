@@ -32,6 +32,8 @@ RAGGED_REQUESTS, TURN_HISTORY, TURN_TOKENS = 256, 8000, 32
 # Each holds all that the documented rows need at once, so vLLM never preempts.
 VLLM_CACHE_GIB = {
     "mimo-7b": 6,
+    "mimo-7b-fp8": 4,
+    "mimo-7b-int4": 4,
     "dense-1.5b": 2,
     "glm-4.7-flash": 4,
     "qwen3.5-9b": 12,

@@ -202,6 +202,21 @@ def test_an_image_gives_transformers_tokens(code, eager):
     assert torch.equal(names.sequences, names.model.generate(**inputs, max_new_tokens=32))
 
 
+@runs('save_pretrained("my-int4")')
+def test_a_quantised_model_is_saved_and_loaded(code, tmp_path, monkeypatch, eager):
+    monkeypatch.chdir(tmp_path)
+    names = run(code, checkpoint=checkpoint("llama"), prompts=PROMPTS[:1])
+    assert names.decoder.model.model.layers[0].mlp.up_proj.scheme.startswith("uint4")
+    assert names.result.tokens == [plain(names.decoder.model, PROMPTS[0], 32)]
+
+
+@runs("PackedWeight.pack(matrix)")
+def test_a_quantised_linear_is_that_of_its_floats(code):
+    torch.testing.assert_close(
+        *run(code, weight=torch.randn(24, 200), input=torch.randn(200)).values
+    )
+
+
 @runs("speculative_config:")
 def test_the_options_file_is_read(code, tmp_path):
     path = tmp_path / "options.yaml"

@@ -106,7 +106,7 @@ def _layer(matrix: QuantizedMatrix) -> _Layer | None:
 
 def _fp8(matrix: QuantizedMatrix, width: int) -> _Layer:
     rows, columns = matrix.codes.shape
-    scales = _whole_scales(matrix)[:, matrix.groups[:: width or columns]]
+    scales = matrix.scales[:, matrix.groups[:: width or columns]]
     height = _period(scales)
     if not width:
         height = min(height, 1)
@@ -141,7 +141,7 @@ def _integers(matrix: QuantizedMatrix, groups: Tensor) -> _Layer | None:
         return None
     else:
         firsts = torch.arange(0, columns, width or columns, device=groups.device)
-    tensors["weight_scale"] = _whole_scales(matrix)[:, matrix.groups[firsts]]
+    tensors["weight_scale"] = matrix.scales[:, matrix.groups[firsts]]
     if matrix.zero_points is not None:
         tensors["weight_zero_point"] = _words(matrix.zero_points[:, matrix.groups[firsts]].T).T
     strategy = {"strategy": "group", "group_size": width} if width else {"strategy": "channel"}
@@ -164,13 +164,6 @@ def _nvfp4(matrix: QuantizedMatrix, width: int) -> _Layer | None:
     }
     strategy = {"strategy": "tensor_group", "group_size": size}
     return tensors, {"type": "float", "num_bits": 4, "symmetric": True, **strategy}
-
-
-def _whole_scales(matrix: QuantizedMatrix) -> Tensor:
-    """Only NVFP4 can store a global scale, or scales of 8 bits."""
-    if matrix.global_scale is not None:
-        return matrix.scales.float() * matrix.global_scale
-    return matrix.scales.float() if matrix.scales.element_size() == 1 else matrix.scales
 
 
 def _period(rows: Tensor) -> int:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from oracle import DTYPES, Random, assert_same
+from quantized import random_matrix
 
 import mtp_ops
 from mtp_ops.ops.gemm import planning, rms_norm
@@ -13,8 +14,8 @@ pytestmark = [pytest.mark.cuda, pytest.mark.kernels]
 CASES = [(dtype, tokens) for dtype in DTYPES[1:] for tokens in (3, 17, 64)]
 
 
-def assert_as_on_cpu(op, *tensors):
-    if not bindings.device_of(torch.empty(0, device="cuda")).hopper:
+def assert_as_on_cpu(op, *tensors, needs_hopper=True):
+    if needs_hopper and not bindings.device_of(torch.empty(0, device="cuda")).hopper:
         pytest.skip("needs Hopper")
     results = op(*(tensor.cuda() for tensor in tensors))
     exact = op(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors))
@@ -41,6 +42,28 @@ def test_projection(dtype, tokens, rows, width):
         random.signs(11, width), random.signs(tokens, width),
         *random.integers(-1, 1, 2, width), random.integers(-1, 1, rows, 2 * width),
     )  # fmt: skip
+
+
+# One short step, a K that is split and goes round the pipeline, and several tiles a block.
+@pytest.mark.parametrize(("rows", "width"), [(9, 64), (70, 16384), (9000, 256)])
+@pytest.mark.parametrize("tokens", [3, 16, 30, 100])
+@pytest.mark.parametrize("path", ["auto", "portable"])
+def test_register_stream(monkeypatch, path, tokens, rows, width):
+    monkeypatch.setenv(bindings.PATH_VARIABLE, path)
+    random, kind = Random(0, torch.bfloat16, "cpu"), "zero points" if tokens % 3 else "block fp8"
+    packed = mtp_ops.PackedWeight.pack(random_matrix(kind, rows, width, exact=True))
+
+    def op(input, records, floats):
+        result = mtp_ops.quantized_linear(input, packed._replace(records=records))
+        return result, *torch.ops.mtp.linear(input[:16], [floats], [])
+
+    assert_as_on_cpu(
+        op,
+        random.integers(-1, 1, tokens, width),
+        packed.records,
+        packed.dequantize(torch.bfloat16),
+        needs_hopper=False,
+    )
 
 
 # One tile, a K large enough to go round the pipeline, and several tiles a block.

@@ -5,6 +5,7 @@
 import pytest
 import torch
 from oracle import Random, assert_same
+from quantized import random_matrix
 
 import mtp_ops
 from mtp_ops.runtime import bindings
@@ -64,6 +65,18 @@ def test_weights_and_tables(random):
     assert_tails(torch.ops.mtp.linear(rows, [large], [])[0].T, weight @ rows.T)
     tokens = mtp_ops.lm_head_argmax(rows, large)
     assert_same(tokens, (rows @ weight.T).argmax(-1) + len(large) - len(weight))
+
+
+@pytest.mark.usefixtures("_each_path")
+def test_packed_weights(random):
+    small = mtp_ops.PackedWeight.pack(random_matrix("block fp8", 64, 2048, DEVICE, exact=True))
+    records = after_zeros(small.records)
+    large = small._replace(records=records, out_features=16 * len(records))
+    rows = random.integers(-1, 1, 8, 2048)
+    expected = mtp_ops.quantized_linear(rows, small)
+    assert_tails(mtp_ops.quantized_linear(rows, large).T, expected.T)
+    assert_tails(mtp_ops.quantized_linear(after_zeros(rows), small), expected)
+    assert_same(mtp_ops.quantized_linear(far_apart(rows), small), expected)
 
 
 def test_activations_and_results(random):

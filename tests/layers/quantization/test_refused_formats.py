@@ -7,6 +7,7 @@ import torch
 from checkpoints import edited, load
 from library_layers import CASES, UP, matrix_of, parts_of, settings_of, square_model, written
 
+from mtp_ops import quantize
 from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.layers.quantization.registry import check_declared
 
@@ -179,3 +180,21 @@ def test_two_files_that_disagree_on_the_zero_points(tmp_path):
     (folder / "quantize_config.json").write_text(json.dumps(other))
     with pytest.raises(ValueError, match=r"checkpoint_format 'gptq', but .* 'gptq_v2'"):
         load(folder)
+
+
+@pytest.mark.parametrize(("stored", "declared"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_asymmetric_zero_points_of_the_other_version_are_refused(stored, declared):
+    def words(codes):
+        return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
+
+    matrix = quantize(torch.randn(256, 256).half(), "int4")
+    parts = {
+        "qweight": words(matrix.codes).T,
+        "qzeros": words(matrix.zero_points.T - int(stored == "gptq")),
+        "scales": matrix.scales.T,
+    }
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
+    loaded = matrix_of(parts, settings | {"checkpoint_format": stored})
+    assert torch.equal(loaded.dequantize(), matrix.dequantize())
+    with pytest.raises(ValueError, match=r"average -?1\.0\d|average -?0\.9\d"):
+        matrix_of(parts, settings | {"checkpoint_format": declared})

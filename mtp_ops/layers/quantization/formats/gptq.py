@@ -25,6 +25,7 @@ from mtp_ops.runtime.sizes import ceil_div
 
 # The first version subtracts this from each word of zero points, so that a 0 borrows from the next.
 _ONES = 0x11111111
+_MIN_AVERAGED_WEIGHTS, _AVERAGE_TOLERANCE = 1 << 16, 0.1
 _SKIP, _OVERRIDE = "-:", "+:"
 
 
@@ -90,7 +91,7 @@ class Gptq(WeightFormat):
                 f"the config has sym=True, but read with checkpoint_format={self._version!r} its "
                 f"qzeros are not all {SYMMETRIC_ZERO_POINT}; one of those settings is wrong"
             )
-        return in_blocks(
+        matrix = in_blocks(
             "uint4",
             nibbles(layer.read("qweight", device).T)[:, :columns],
             layer.read("scales", device).T,
@@ -98,6 +99,21 @@ class Gptq(WeightFormat):
             zero_points=zero_points,
             groups=layer.read("g_idx", device) if "g_idx" in layer else None,
         )
+        if recipe.has_zero_points:
+            self._check_version(matrix, zero_points)
+        return matrix
+
+    def _check_version(self, matrix: QuantizedMatrix, zero_points: torch.Tensor) -> None:
+        """A large layer's weights average near zero, and under the wrong version one step off."""
+        if matrix.codes.numel() < _MIN_AVERAGED_WEIGHTS:
+            return
+        own_zero = zero_points.float().mean(0)[matrix.groups].mean()
+        average = float(matrix.codes.mean(dtype=torch.float32) - own_zero)
+        if abs(average - (-1 if self._version == "gptq" else 1)) < _AVERAGE_TOLERANCE:
+            raise ValueError(
+                f"read with checkpoint_format={self._version!r}, its weights average "
+                f"{average:.2f} steps, so its qzeros must have the other version"
+            )
 
     def _rule_of(self, module: str) -> tuple[str, dict[str, Any]]:
         """The first pattern of ``dynamic`` that matches counts."""
