@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mtp_ops.layers.quantization.experts import QuantizedExperts
+from mtp_ops.layers.quantization.formats.compressed_tensors import CODE_TYPES, PACKINGS
 from mtp_ops.layers.quantization.linear import QuantizedLinear
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
@@ -22,11 +23,7 @@ from mtp_ops.ops.quantized.quantize import NVFP4
 Weights = dict[str, Tensor | PackedWeight]
 # A layer has tensors, by their names within it, and the ``weights`` entry of its config group.
 _Layer = tuple[dict[str, Tensor], dict[str, Any]]
-_FORMATS = {
-    ("float", 8): "float-quantized",
-    ("int", 4): "pack-quantized",
-    ("float", 4): "nvfp4-pack-quantized",
-}
+_MIN_GROUP_SIZE = 16  # The scales of smaller groups would take much of what the codes save.
 
 
 def weights_of(module: nn.Module) -> Weights:
@@ -80,7 +77,7 @@ def _config(groups: Mapping[Any, list[str]], floats: list[str]) -> dict[str, Any
         settings = dict(items)
         # The largest group goes by its class, since there may be tens of thousands of experts.
         targets = groups[items] if entries else ["Linear"]
-        packing = _FORMATS[settings["type"], settings["num_bits"]]
+        packing = PACKINGS[CODE_TYPES[settings["type"], settings["num_bits"]]][0]
         entries.append({"targets": targets, "weights": settings, "format": packing})
     packings = {entry["format"] for entry in entries}
     return {
@@ -112,6 +109,8 @@ def _fp8(matrix: QuantizedMatrix, width: int) -> _Layer:
         height = min(height, 1)
         strategy: dict[str, Any] = {"strategy": "channel" if height else "tensor"}
     elif height == 1:
+        width = _dividing(width, columns)
+        scales = matrix.scales[:, matrix.groups[::width]]
         strategy = {"strategy": "group", "group_size": width}
     else:
         height = height or math.ceil(rows / width) * width
@@ -124,7 +123,8 @@ def _fp8(matrix: QuantizedMatrix, width: int) -> _Layer:
 
 
 def _integers(matrix: QuantizedMatrix, groups: Tensor) -> _Layer | None:
-    columns, width = len(groups), _period(groups[:, None])
+    columns = len(groups)
+    width = _dividing(_period(groups[:, None]), columns)
     settings: dict[str, Any] = {
         "type": "int",
         "num_bits": 4,
@@ -170,6 +170,12 @@ def _period(rows: Tensor) -> int:
     """Returns the largest size of which each run of rows is equal, or 0 if all of them are."""
     changes = (rows[1:] != rows[:-1]).any(1).nonzero()[:, 0] + 1
     return math.gcd(*changes.tolist())
+
+
+def _dividing(width: int, columns: int) -> int:
+    """The library runs only whole groups. Smaller ones repeat their scales, and so lose nothing."""
+    divisor = math.gcd(width, columns)
+    return divisor if width and divisor >= _MIN_GROUP_SIZE else width
 
 
 def _octets(codes: Tensor) -> Tensor:

@@ -136,8 +136,7 @@ class SpeculativeDecoder:
 
         ``load_format="dummy"`` reads only config.json and makes random weights, for timing.
         A quantised checkpoint stays quantised, unless ``quantization="none"`` expands it to floats.
-        ``"fp8"`` or ``"int4"`` quantises the layers that are stored as floats, which changes the
-        text.
+        ``"fp8"`` or ``"int4"`` quantises a checkpoint of floats, which changes the text.
 
         ``options`` are the constructor's, or the hub's ``revision``, ``subfolder``, ``token``,
         ``cache_dir`` and ``local_files_only``. With a ``device_mesh``, all of its ranks must call

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mtp_ops.cache.recurrent import RecurrentSpec
 from mtp_ops.hf.alterations import alteration
 from mtp_ops.layers.gated_delta import RecurrentState
-from mtp_ops.layers.quantization.linear import shard_linear
+from mtp_ops.layers.quantization.sharded_linear import shard_linear
 from mtp_ops.parallel.layers import copy_of
 
 

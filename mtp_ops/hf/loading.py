@@ -48,6 +48,12 @@ def load(
         model = target.blank_model(folder, dtype or _DEFAULT_DTYPE)
         load_drafter = stored_drafter(lambda: checkpoint, folder.hub_options, model, family, config)
         fill = target.stored_weights(checkpoint, model, family)
+    if quantization in METHODS and fill.has_codes(model.state_dict()):
+        raise ValueError(
+            f"quantization={quantization!r} needs a checkpoint of floats, but {folder.source} is "
+            f"already quantised; load it as it is stored with quantization=None, or use the "
+            f"model's 16-bit checkpoint"
+        )
     sharding.check_model(model.config)
     # transformers applies an adapter that lies beside the weights, so we do too.
     has_adapter = load_format != "dummy" and folder.has_file(ADAPTER_FILE)

@@ -21,9 +21,10 @@ from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.drafters.source import EAGLE_FOLDER
 from mtp_ops.hf.families import family_of, text_config
-from mtp_ops.hf.folder import ADAPTER_FILE, GENERATION_FILE, Folder
+from mtp_ops.hf.folder import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, Folder
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
 from mtp_ops.layers.quantization.linear import is_quantized
+from mtp_ops.layers.quantization.registry import settings_files
 
 # Experts are stacked as floats, and lie apart when they are quantised.
 _OF_EXPERTS = re.compile(r"(?<=\.experts)\.(\d+\.)?\w+_proj(\.weight)?$")
@@ -52,6 +53,9 @@ def save_checkpoint(
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
             Path(scratch, file).replace(folder / file)
+    # The old settings would be read as those of the new weights.
+    configs = [file for file in files if file.name == CONFIG_FILE]
+    old_files |= {config.with_name(name) for config in configs for name in settings_files()}
     for file in old_files.difference(files):
         (folder / file).unlink(missing_ok=True)
 

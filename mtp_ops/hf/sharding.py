@@ -17,7 +17,8 @@ from mtp_ops.hf import plain_generate
 from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import families, family_of
-from mtp_ops.layers.quantization.linear import PackedModule, is_quantized, shard_linear
+from mtp_ops.layers.quantization.linear import PackedModule, is_quantized
+from mtp_ops.layers.quantization.sharded_linear import shard_linear
 from mtp_ops.ops.quantized.records import GROUP_SIZES
 from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.cpu_group import cpu_group_of
@@ -145,8 +146,6 @@ class Sharding:
         model.lm_head = self._head(model.lm_head)
         if self.mode is not Mode.INDEPENDENT:
             model.save_pretrained = refuse_to_save
-        elif is_quantized(model):
-            model.save_pretrained = _refuse_packed_layout
 
     def shard_drafter(self, modules: Sequence[MtpModule | EagleModule], config: Any) -> None:
         """An EAGLE drafter's layers stay whole."""
@@ -211,14 +210,6 @@ class Sharding:
 
 def refuse_to_save(*_: object, **__: object) -> None:
     raise RuntimeError("a sharded model cannot be saved: this rank holds only part of its weights")
-
-
-def _refuse_packed_layout(*_: object, **__: object) -> None:
-    """Saving here would need the model, and such a cycle would keep its memory after a ``del``."""
-    raise RuntimeError(
-        "transformers cannot save this model's quantised weights; call the decoder's "
-        "save_pretrained, or a PeftModel's for an adapter"
-    )
 
 
 def picks_from_keys(head: nn.Module) -> bool:

@@ -15,6 +15,7 @@ from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.families import Family, family_of
 from mtp_ops.hf.folder import GENERATION_FILE, Folder
+from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.layers.quantization.registry import check_declared
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES
 
@@ -118,3 +119,13 @@ def materialise(
     # Without this mark, transformers' post_init would draw these weights anew.
     for loaded in (*model.modules(), *model.parameters(), *model.buffers()):
         loaded._is_hf_initialized = True
+    if is_quantized(model):
+        model.save_pretrained = _refuse_packed_layout
+
+
+def _refuse_packed_layout(*_: object, **__: object) -> None:
+    """Saving here would need the model, and such a cycle would keep its memory after a ``del``."""
+    raise RuntimeError(
+        "transformers cannot save this model's quantised weights; call the decoder's "
+        "save_pretrained, or a PeftModel's for an adapter"
+    )

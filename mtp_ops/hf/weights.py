@@ -49,6 +49,10 @@ class Fill(abc.ABC):
         """
         return None
 
+    def has_codes(self, blanks: Mapping[str, Tensor]) -> bool:
+        """Says whether any of these entries is quantised, without reading one."""
+        return False
+
     def rounded(
         self, name: str, blank: Tensor, device: torch.device, recipe: Recipe
     ) -> Iterator[QuantizedMatrix]:
@@ -92,6 +96,10 @@ class Stored(Fill):
         is_fused = len(names) == 1 and name.endswith(".experts.gate_up_proj")
         return _halves(matrices) if is_fused else matrices
 
+    def has_codes(self, blanks: Mapping[str, Tensor]) -> bool:
+        names = (each for name, blank in blanks.items() for each, _ in self._parts(name, blank))
+        return any(map(self._checkpoint.weights.is_quantized, names))
+
     def _parts(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
         """Pairs each stored weight with its view of the entry."""
         stored = self._stored_name(name)
@@ -132,7 +140,10 @@ class Random(Fill):
         recipe = next(filter(None, map(self._declared.recipe, modules)), None)
         return None if recipe is None else self.rounded(name, blank, device, recipe)
 
-    def respelled(
+    def has_codes(self, blanks: Mapping[str, Tensor]) -> bool:
+        return self._declared is not None
+
+    def for_drafter(
         self, declared: WeightFormat | None, spellings: Callable[[str], list[str]]
     ) -> "Random":
         """Returns a fill for a drafter, which goes on with this one's seeds."""

@@ -74,6 +74,18 @@ def test_the_original_groups_are_found_again(device, kind, expected):
     assert tensors["weight_scale"].shape[1] == matrix.scales.shape[1]
 
 
+@pytest.mark.parametrize("code_type", ["uint4", "e4m3"])
+@pytest.mark.parametrize(("columns", "size"), [(576, 64), (144, 16), (136, 128)])
+def test_groups_divide_the_inputs_unless_they_would_be_tiny(code_type, columns, size):
+    codes, groups = torch.randint(16, (8, columns)).byte(), torch.arange(columns) // 128
+    matrix = QuantizedMatrix(code_type, codes, torch.rand(8, 5), groups)
+    tensors, config = compressed(matrix)
+    [group] = config["quantization_config"]["config_groups"].values()
+    assert group["weights"]["group_size"] == size
+    scales = tensors["weight_scale"].repeat_interleave(size, 1)[:, :columns]
+    assert torch.equal(scales, matrix.scales[:, groups])
+
+
 def test_a_global_scale_that_is_no_reciprocal_is_kept():
     matrix = random_matrix("nvfp4", 16, 32)
     scales = torch.rand(100)
@@ -85,7 +97,8 @@ def test_a_global_scale_that_is_no_reciprocal_is_kept():
 @pytest.mark.parametrize("code_type", ["uint4", "e2m1"])
 def test_groups_of_unequal_sizes_become_floats(code_type):
     codes, groups = torch.randint(16, (8, 32)).byte(), torch.tensor([0, 1, 2, 1] * 8)
-    matrix = QuantizedMatrix(code_type, codes, torch.rand(8, 3), groups)
+    scales = torch.rand(8, 3).to(torch.float8_e4m3fn if code_type == "e2m1" else torch.float32)
+    matrix = QuantizedMatrix(code_type, codes, scales, groups)
     tensors, config = compressed(matrix)
     assert torch.equal(tensors.pop("weight"), matrix.dequantize())
     assert not tensors
@@ -100,6 +113,17 @@ def test_an_eagle_drafter_stays_quantised(tmp_path, device):
     assert settings_in(tmp_path / "eagle")["format"] == "float-quantized"
 
 
+def test_old_files_of_settings_are_replaced_too(tmp_path):
+    (tmp_path / "eagle").mkdir()
+    names = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+    for name in names:
+        for folder in (tmp_path, tmp_path / "eagle"):
+            (folder / name).write_text('{"bits": 4}')
+    config = SpeculativeConfig(speculative_model=str(eagles.eagle(3)))
+    load_as(None, checkpoint("llama"), config=config).save_pretrained(tmp_path)
+    assert not list(tmp_path.rglob("*quant*.json"))
+
+
 def test_the_models_own_method_writes_nothing(tmp_path):
     with pytest.raises(RuntimeError, match="call the decoder's save_pretrained"):
         load_as("fp8", checkpoint("llama")).model.save_pretrained(tmp_path)
@@ -110,7 +134,7 @@ def test_the_models_own_method_writes_nothing(tmp_path):
 @pytest.mark.parametrize("kind", [*sorted(KINDS.keys() - {"shuffled", "odd blocks"}), "mixed"])
 def test_transformers_reads_the_same_weights(tmp_path, kind):
     pytest.importorskip("compressed_tensors")
-    source = checkpoint("qwen2", **WIDE)
+    source = checkpoint("qwen2", **WIDE | {"intermediate_size": 320})  # 128 does not divide it.
     decoder = with_random_codes(source, ["int4", "block fp8"] if kind == "mixed" else [kind])
     decoder.save_pretrained(tmp_path)
     # The library always expands NVFP4 to bf16.

@@ -73,13 +73,13 @@ def test_compiled_ranks_give_the_dequantised_models_text(tmp_path):
     ranks.run(2, _as_dequantised, tmp_path, True)
 
 
-def _differing(mesh, folders, drafter):
+def _differing(mesh, folders, floats, drafter):
     rank = mesh.get_local_rank()
     with pytest.raises(ValueError, match="checksum of the model's weights must be the same"):
         sharded(mesh, folders[rank])
     # An EAGLE drafter's layers stay whole, so the ranks go on comparing them.
     config = SpeculativeConfig(speculative_model=str(drafter))
-    decoder = sharded(mesh, folders[0], "int4", config=config)
+    decoder = sharded(mesh, floats, "int4", config=config)
     decoder.mtp_modules[0].layers[0].mlp.up_proj.records[0, 0, 0] ^= rank
     with pytest.raises(ValueError, match="weights that are not sharded must be the same"):
         decoder.generate(PROMPTS, 1)
@@ -89,4 +89,4 @@ def _differing(mesh, folders, drafter):
 def test_ranks_with_other_codes_are_refused(tmp_path):
     for name in "ab":
         with_random_codes(checkpoint("llama"), ["int4"]).save_pretrained(tmp_path / name)
-    ranks.run(2, _differing, [tmp_path / "a", tmp_path / "b"], eagle(3))
+    ranks.run(2, _differing, [tmp_path / "a", tmp_path / "b"], checkpoint("llama"), eagle(3))

@@ -97,7 +97,7 @@ def random_drafter(
     def load(model: PreTrainedModel, quantization: str | None) -> list[DrafterModule]:
         for module in blanks:
             spellings = functools.partial(_spellings, module, family, model.config)
-            own_fill = fill.respelled(declared, spellings)
+            own_fill = fill.for_drafter(declared, spellings)
             weights.materialise_drafter(module, own_fill, model, quantization)
         return blanks
 

@@ -25,6 +25,7 @@ class WeightFormat(abc.ABC):
     quant_method: ClassVar[str]
     parts: ClassVar[tuple[str, ...]]  # These are all the tensors of a layer that it may read.
     settings_files: ClassVar[tuple[str, ...]] = ()  # Its tools write these beside config.json.
+    fp8_cache_is_optional: ClassVar[bool] = False  # Otherwise a config with one is refused.
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from mtp_ops.layers.quantization.linear import PackedModule, refuse_write
+from mtp_ops.layers.quantization.linear import PackedModule
+from mtp_ops.layers.quantization.read_only_weight import refuse_write
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
 from mtp_ops.ops.quantized.quantized_linear import quantized_linear
-from mtp_ops.ops.quantized.records import scheme_named
+from mtp_ops.ops.quantized.records import check_scheme
 from mtp_ops.runtime import registry
 from mtp_ops.runtime.signature import Ids, Values
 
@@ -116,10 +117,6 @@ def _products(input: Tensor, places: Tensor, stack: PackedWeight) -> Tensor:
     return output
 
 
-def _check_scheme(_: str, scheme: str) -> str:
-    return scheme_named(scheme).name
-
-
 @registry.register("quantized_grouped_linear")
 class _GroupedLinear(registry.Op):
     """Multiplies each row of ``input`` ``[S, K]`` by the stacked weight that ``places`` names.
@@ -133,7 +130,7 @@ class _GroupedLinear(registry.Op):
     records: Tensor
     order: Tensor | None
     _: KW_ONLY
-    scheme: Annotated[str, _check_scheme]
+    scheme: Annotated[str, check_scheme]
     out_features: int
 
     def fake(self) -> Tensor:

@@ -9,6 +9,9 @@ from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, 
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import NVFP4, WHOLE
 
+# Scaled codes reach up to 448, and the weights of a trained layer stay far below this.
+_LARGE_CODE = 100
+
 
 def fp8_shape(layer: StoredLayer) -> list[int]:
     """A tool that casts a whole file leaves the codes in wider floats."""
@@ -19,13 +22,24 @@ def fp8_matrix(
     layer: StoredLayer, scales: Tensor, block: Sequence[int], device: torch.device
 ) -> QuantizedMatrix:
     stored = layer.read("weight", device)
-    codes = stored.to(torch.float8_e4m3fn)
-    if stored.dtype != codes.dtype and not torch.equal(codes.to(stored.dtype), stored):
+    if stored.dtype != torch.float8_e4m3fn and not _fits_fp8(stored):
         raise ValueError(
             f"it has scales, but its {stored.dtype} values are not FP8 codes; if they are already "
             f"scaled, remove the scales"
         )
-    return in_blocks("e4m3", codes.view(torch.uint8), scales, block)
+    return in_blocks("e4m3", stored.to(torch.float8_e4m3fn).view(torch.uint8), scales, block)
+
+
+def are_fp8_codes(floats: Tensor) -> bool:
+    """Says whether a matrix holds codes without their scales. One row rules most out."""
+    if not floats.numel() or not _fits_fp8(floats.flatten(0, -2)[0]):
+        return False
+    low, high = floats.aminmax()
+    return bool(max(-low, high) >= _LARGE_CODE) and _fits_fp8(floats)
+
+
+def _fits_fp8(floats: Tensor) -> bool:
+    return torch.equal(floats.to(torch.float8_e4m3fn).to(floats.dtype), floats)
 
 
 def nvfp4_shape(layer: StoredLayer, codes: str, global_scale: str) -> list[int]:
@@ -42,4 +56,7 @@ def nvfp4_matrix(
     layer: StoredLayer, codes: str, global_scale: Tensor, device: torch.device
 ) -> QuantizedMatrix:
     unpacked, scales = nibbles(layer.read(codes, device)), layer.read("weight_scale", device)
+    if scales.dtype != torch.float8_e4m3fn and not _fits_fp8(scales):
+        raise ValueError(f"its weight_scale has {scales.dtype} values that are not FP8")
+    scales = scales.to(torch.float8_e4m3fn)
     return in_blocks("e2m1", unpacked, scales, NVFP4.block, global_scale=global_scale)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mtp_ops.layers.quantization import formats
 from mtp_ops.layers.quantization.base import WeightFormat
+from mtp_ops.layers.quantization.settings import check_only_weights_change
 
 _VERSION = "checkpoint_format"  # The tensors may not show which of two such claims is right.
 
@@ -18,6 +19,11 @@ def weight_formats() -> dict[str, type[WeightFormat]]:
     names = sorted(module.name for module in pkgutil.iter_modules(formats.__path__))
     kinds = [importlib.import_module(f"{formats.__name__}.{name}").FORMAT for name in names]
     return {kind.quant_method: kind for kind in kinds}
+
+
+def settings_files() -> set[str]:
+    """Names the files beside config.json from which any format reads settings."""
+    return {file for kind in weight_formats().values() for file in kind.settings_files}
 
 
 def settings_of(
@@ -54,8 +60,10 @@ def check_declared(what: str, settings: Mapping[str, Any]) -> WeightFormat | Non
     method = getattr(method, "value", method)  # It may be an enum.
     if not isinstance(method, str) or method not in weight_formats():
         raise refuse_quantised(what, repr(method))
+    kind = weight_formats()[method]
     try:
-        return weight_formats()[method](settings)
+        check_only_weights_change(settings, kind.fp8_cache_is_optional)
+        return kind(settings)
     except ValueError as error:
         raise ValueError(
             f"{what} is quantised with {method!r} in a way that the decoder cannot run: {error}"

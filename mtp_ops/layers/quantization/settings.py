@@ -6,6 +6,32 @@ from typing import Any
 
 from mtp_ops.ops.quantized.quantize import WHOLE
 
+_UNSUPPORTED = {
+    "transform_config": "rotations",
+    "rotation": "rotations",
+    "sparsity_config": "sparse weights",
+}
+_CACHE_SETTINGS = ("kv_cache_scheme", "kv_cache_quant_algo")
+
+
+def check_only_weights_change(settings: Mapping[str, Any], fp8_cache_is_optional: bool) -> None:
+    """Tools copy one another's keys, so these are refused under every ``quant_method``."""
+    for key, what in _UNSUPPORTED.items():
+        if settings.get(key):
+            raise ValueError(f"it has a {key}, and {what} are not supported")
+    for key in _CACHE_SETTINGS:
+        if (scheme := settings.get(key)) and not (fp8_cache_is_optional and _is_fp8(scheme)):
+            raise ValueError(
+                f"its {key} is {scheme!r}, which rounds keys and values; to keep them in the "
+                f"model's dtype instead, remove that setting"
+            )
+
+
+def _is_fp8(scheme: object) -> bool:
+    if isinstance(scheme, dict):
+        return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+    return str(scheme).lower() == "fp8"
+
 
 def check_setting(
     settings: Mapping[str, Any], key: str, allowed: Collection[Any], default: Any = None

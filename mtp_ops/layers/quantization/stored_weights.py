@@ -15,8 +15,10 @@ from torch import Tensor
 
 from mtp_ops.layers.quantization import registry
 from mtp_ops.layers.quantization.base import WeightFormat
+from mtp_ops.layers.quantization.float_codes import are_fp8_codes
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, Tensors
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
+from mtp_ops.runtime.sizes import ceil_div
 
 # Formats that we do not read have these in the names of their tensors.
 _QUANTISED_PARTS = ("qweight", "qzeros", "scale", "g_idx", "packed", "absmax", "quant", "zero")
@@ -26,6 +28,8 @@ _ACTIVATION_SCALES = re.compile(
     r"|.*_attn\.(.*\.)?(q|k|v|kv|prob)_(scale|zero_point)"
 )
 _STACK = re.compile(r"(.*\.experts\.[a-z_]+_proj)(_.+)?")
+# Expanding takes 9 bytes a weight for a moment, which is too much for a whole LM head.
+_WEIGHTS_PER_BAND = 1 << 22
 
 
 class StoredWeights:
@@ -39,7 +43,7 @@ class StoredWeights:
         self, tensors: Tensors, names: Collection[str], settings: Mapping[str, Any]
     ) -> None:
         self._tensors = tensors
-        declared = registry.check_declared(tensors.source, settings)
+        self._declared = declared = registry.check_declared(tensors.source, settings)
         # Formats share some names. The one that reads the most wins, or else the declared one.
         formats = [declared] if declared else []
         formats += [k({}) for k in registry.weight_formats().values() if k is not type(declared)]
@@ -104,12 +108,27 @@ class StoredWeights:
     def read_into(self, name: str, tensor: Tensor) -> None:
         """Writes the weight as floats. Codes are expanded on the tensor's device."""
         if name not in self._quantized:
-            self.check_floats(name)
-            tensor.copy_(self._tensors.read(name))
+            tensor.copy_(self._floats(name))
             return
         parts = tensor.view(-1, *tensor.shape[-2:])
         for part, matrix in zip(parts, self.matrices(name, tensor.device), strict=True):
-            part.copy_(matrix.dequantize())
+            height = ceil_div(_WEIGHTS_PER_BAND, part.shape[1])
+            for start in range(0, len(part), height):
+                rows = slice(start, start + height)
+                part[rows] = matrix.part(rows, slice(None)).dequantize()
+
+    def _floats(self, name: str) -> Tensor:
+        """A tool that casts a whole file may drop the scales, which no header shows."""
+        self.check_floats(name)
+        floats, module = self._tensors.read(name), name.removesuffix(".weight")
+        declared = self._declared
+        is_declared = declared and declared.recipe(module) and not declared.skips(module)
+        if is_declared and floats.dim() > 1 and are_fp8_codes(floats):
+            raise ValueError(
+                f"{name} in {self._tensors.source} holds FP8 codes as {floats.dtype}, but has no "
+                f"weight_scale or weight_scale_inv; use a checkpoint that still has its scales"
+            )
+        return floats
 
 
 class _Stack:

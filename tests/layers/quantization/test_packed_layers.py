@@ -15,7 +15,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from mtp_ops import PackedWeight
 from mtp_ops.layers.quantization.experts import quantized_experts
-from mtp_ops.layers.quantization.linear import QuantizedLinear, shard_linear
+from mtp_ops.layers.quantization.linear import QuantizedLinear
+from mtp_ops.layers.quantization.sharded_linear import shard_linear
 
 REMEDY = 'quantization="none"'
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3)

@@ -4,11 +4,11 @@ import pytest
 import ranks
 import releases
 import torch
-from checkpoints import PROMPTS, checkpoint, edited, greedy
+from checkpoints import MTP, PROMPTS, checkpoint, edited, greedy
 from library_layers import UP, settings_of, written
 
 import mtp_ops
-from mtp_ops.layers.quantization.linear import QuantizedLinear, is_quantized
+from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.ops.quantized.quantize import METHODS, NVFP4, quantize, quantize_as
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -102,11 +102,19 @@ def test_which_layers_are_quantised(device, load_format):
     assert len(decoder.generate(PROMPTS[:1], 2).tokens[0]) == 2
 
 
-def test_layers_that_are_stored_quantised_stay_so(tmp_path):
-    folder = written(tmp_path, {UP: "awq"}.get, settings_of("awq"))
-    mlp = load(folder, "fp8").model.model.layers[0].mlp
-    assert type(mlp.up_proj) is type(mlp.down_proj) is QuantizedLinear
-    assert [each.scheme.split()[0] for each in (mlp.up_proj, mlp.down_proj)] == ["uint4", "e4m3"]
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_quantised_model_is_not_quantised_again(tmp_path, method, load_format):
+    folder = written(tmp_path, {UP: "fp8 block"}.get, settings_of("fp8 block"))
+    with pytest.raises(ValueError, match=f"quantization='{method}' needs .* already quantised"):
+        load(folder, method, load_format=load_format)
+
+
+def test_a_quantised_drafter_of_a_float_model_stays_as_stored(tmp_path):
+    folder = written(tmp_path, {f"{MTP}self_attn.q_proj": "awq"}.get, settings_of("awq"))
+    decoder = load(folder, "fp8")
+    layers = decoder.model.model.layers[0], decoder.mtp_modules[0].layer
+    assert [each.self_attn.q_proj.scheme.split()[0] for each in layers] == ["e4m3", "uint4"]
 
 
 def test_a_weight_that_cannot_be_quantised_is_named(tmp_path):

@@ -5,11 +5,21 @@ import json
 import pytest
 import torch
 from checkpoints import edited, load
-from library_layers import CASES, UP, matrix_of, parts_of, settings_of, square_model, written
+from library_layers import (
+    CASES,
+    UP,
+    InMemory,
+    matrix_of,
+    parts_of,
+    settings_of,
+    square_model,
+    written,
+)
 
 from mtp_ops import quantize
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.layers.quantization.registry import check_declared
+from mtp_ops.layers.quantization.registry import check_declared, weight_formats
+from mtp_ops.layers.quantization.stored_weights import StoredWeights
 
 INT4, ZEROS, NVFP4 = "compressed int4", "compressed int4 zeros", "modelopt nvfp4"
 FP8_CACHE = {"num_bits": 8, "type": "float"}
@@ -23,9 +33,6 @@ FP8_CACHE = {"num_bits": 8, "type": "float"}
         ({"quant_method": ["fp8"]}, r"quantised with \['fp8'\]"),
         (settings_of("fp8 block", fmt="e5m2"), "fmt must be .*'e5m2'"),
         (settings_of("fp8 block", expert_dtype="fp4"), "expert_dtype must be .*'fp4'"),
-        (settings_of(INT4, transform_config={"config_groups": {"u": {}}}), "transform_config"),
-        (settings_of(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
-        (settings_of(INT4, kv_cache_scheme=FP8_CACHE), "kv_cache_scheme"),
         (settings_of(INT4, {"num_bits": 8}), "type 'int' with num_bits=8"),
         (settings_of(INT4, {"type": "float"}), "format must be .*'pack-quantized'$"),
         (settings_of(INT4, {"strategy": "attn_head"}), "strategy must be .*'attn_head'"),
@@ -45,7 +52,6 @@ FP8_CACHE = {"num_bits": 8, "type": "float"}
         (settings_of("gptq", format="gptq_v2"), "different versions"),
         (settings_of("gptq", is_marlin_format=True), "is_marlin_format"),
         (settings_of("gptq", pack_dtype="int16"), "pack_dtype"),
-        (settings_of("gptq", rotation="hadamard"), "rotation must be absent"),
         (settings_of(NVFP4, quant_algo="NVFP4_AWQ"), "quant_algo .*'NVFP4_AWQ'"),
         (settings_of(NVFP4, quantized_layers={UP: {"quant_algo": "MXFP8"}}), "'MXFP8'"),
         (settings_of(NVFP4, pre_quant_scale=True), "pre_quant_scale"),
@@ -56,6 +62,23 @@ FP8_CACHE = {"num_bits": 8, "type": "float"}
 def test_a_setting_that_is_not_implemented_is_named(settings, message):
     with pytest.raises(ValueError, match=f"^the model .*{message}"):
         check_declared("the model", settings)
+
+
+@pytest.mark.parametrize("method", weight_formats())
+def test_every_method_refuses_what_changes_more_than_weights(method):
+    caches = {"kv_cache_scheme": FP8_CACHE, "kv_cache_quant_algo": "FP8"}
+    others = {
+        "transform_config": {"config_groups": {"u": {}}},
+        "sparsity_config": {"format": "sparse-24-bitmask"},
+        "rotation": "hadamard",
+    }
+    for key, value in (caches | others).items():
+        check_declared("the model", {"quant_method": method, key: {}})
+        if method == "modelopt" and key in caches:
+            check_declared("the model", {"quant_method": method, key: value})
+            continue
+        with pytest.raises(ValueError, match=key):
+            check_declared("the model", {"quant_method": method, key: value})
 
 
 @pytest.mark.parametrize(
@@ -164,6 +187,24 @@ def test_missing_and_misshapen_tensors_show_before_any_weight_is_read(tmp_path, 
 def test_a_tensor_that_would_go_unused_is_refused(tmp_path, case, extra, message):
     with pytest.raises(ValueError, match=message):
         load(with_one_layer(tmp_path, case, parts_of(case, "a") | {extra: torch.ones(32, 32)}))
+
+
+@pytest.mark.parametrize("case", ["fp8 block", "compressed fp8 channel", "modelopt fp8"])
+@pytest.mark.parametrize("name", [f"{UP}.weight", "model.layers.1.mlp.experts.down_proj"])
+def test_codes_that_lost_their_scales_are_refused(case, name):
+    def read(stored, **changes):
+        stored = torch.stack([stored] * 2) if "experts" in name else stored
+        weights = StoredWeights(InMemory({name: stored}), [name], settings_of(case, **changes))
+        weights.read_into(name, floats := torch.empty_like(stored))
+        assert torch.equal(floats, stored)
+
+    codes = parts_of(case, "a")["weight"].bfloat16()
+    with pytest.raises(ValueError, match=f"{name} in memory holds FP8 codes as torch.bfloat16"):
+        read(codes)
+    module = name.removesuffix(".weight")
+    read(codes, ignore=[module], modules_to_not_convert=[module])
+    read(codes.sign())
+    read(torch.cat([codes, torch.full_like(codes[:1], 0.3)]))
 
 
 def test_only_a_bias_of_zeros_may_go_unused(tmp_path):

@@ -8,12 +8,12 @@ import pytest
 import releases
 import torch
 from checkpoints import MTP, PROMPTS, checkpoint, edited, greedy, load
-from library_layers import CASES, TENSORS, UP, matrix_of, parts_of, settings_of, written
+from library_layers import CASES, TENSORS, UP, InMemory, matrix_of, parts_of, settings_of, written
 from torch import nn
 
 import mtp_ops
 from mtp_ops.hf import weights
-from mtp_ops.layers.quantization import registry
+from mtp_ops.layers.quantization import registry, stored_weights
 from mtp_ops.layers.quantization.experts import QuantizedExperts
 from mtp_ops.layers.quantization.linear import QuantizedLinear, is_quantized
 
@@ -147,6 +147,24 @@ def test_scales_for_activations_and_an_fp8_cache_go_unused(tmp_path):
     )
 
 
+@pytest.mark.parametrize("case", ["fp8 block", "gptq shuffled", "modelopt nvfp4"])
+def test_a_weight_is_expanded_in_bands_of_rows(monkeypatch, case):
+    parts, heights, dequantize = parts_of(case, "a"), [], mtp_ops.QuantizedMatrix.dequantize
+    expected = matrix_of(parts, settings_of(case)).dequantize()
+
+    def counting(matrix):
+        heights.append(len(matrix.codes))
+        return dequantize(matrix)
+
+    monkeypatch.setattr(mtp_ops.QuantizedMatrix, "dequantize", counting)
+    monkeypatch.setattr(stored_weights, "_WEIGHTS_PER_BAND", 13 * 32)
+    tensors = {f"lm_head.{part}": tensor for part, tensor in parts.items()}
+    stored = stored_weights.StoredWeights(InMemory(tensors), tensors, settings_of(case))
+    stored.read_into("lm_head.weight", floats := torch.empty(32, 32))
+    assert torch.equal(floats, expected)
+    assert heights == [13, 13, 6]
+
+
 def test_shuffled_groups_of_compressed_tensors(device):
     case = "compressed int4 zeros"
     parts, settings = parts_of(case, "odd"), settings_of(case, {"actorder": "group"})
@@ -173,6 +191,15 @@ def test_fp8_with_one_scale(device, scale, dtype):
     parts = {"weight": codes.to(dtype), scale: torch.tensor(0.3), "input_scale": torch.ones(1)}
     matrix = matrix_of(parts, {"quant_method": "fp8", "activation_scheme": "static"}, device)
     assert torch.equal(matrix.dequantize().cpu(), codes.float() * 0.3)
+
+
+def test_nvfp4_scales_that_were_cast_to_wider_floats():
+    parts, settings = parts_of("modelopt nvfp4", "a"), settings_of("modelopt nvfp4")
+    wide = parts["weight_scale"].bfloat16()
+    matrix = matrix_of(parts | {"weight_scale": wide}, settings)
+    assert torch.equal(matrix.dequantize(), matrix_of(parts, settings).dequantize())
+    with pytest.raises(ValueError, match=r"weight_scale has .* not FP8"):
+        matrix_of(parts | {"weight_scale": wide / 3}, settings)
 
 
 def in_odd_blocks(weight):

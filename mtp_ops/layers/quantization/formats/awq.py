@@ -26,7 +26,6 @@ class Awq(WeightFormat):
         check_setting(settings, "bits", [4], 4)
         for key in ("version", "format", "checkpoint_format"):
             check_setting(settings, key, ["gemm", None])
-        check_setting(settings, "rotation", [None])
         if settings.get("backend") == "llm-awq":
             raise ValueError("the backend 'llm-awq' has a packing of its own")
         self._skipped = names_in(settings, "modules_to_not_convert")

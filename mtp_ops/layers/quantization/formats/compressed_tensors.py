@@ -26,8 +26,9 @@ from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import NVFP4, WHOLE, Recipe
 from mtp_ops.runtime.sizes import ceil_div
 
-_CODE_TYPES = {("float", 8): "e4m3", ("int", 4): "uint4", ("float", 4): "e2m1"}
-_PACKINGS = {
+CODE_TYPES = {("float", 8): "e4m3", ("int", 4): "uint4", ("float", 4): "e2m1"}
+# The first of each is the one to write.
+PACKINGS = {
     "e4m3": ["float-quantized", "naive-quantized"],
     "uint4": ["pack-quantized"],
     "e2m1": ["nvfp4-pack-quantized"],
@@ -47,7 +48,6 @@ class CompressedTensors(WeightFormat):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        _check_only_weights_change(settings)
         self._ignored = names_in(settings, "ignore")
         self._groups: dict[str, Mapping[str, Any]] = {
             target: {"format": settings.get("format")} | {k: v for k, v in group.items() if v}
@@ -127,28 +127,17 @@ class CompressedTensors(WeightFormat):
             layer.check(_GROUPS, INDEX_DTYPES, [columns], "a group for each column")
 
 
-def _check_only_weights_change(settings: Mapping[str, Any]) -> None:
-    for key, what in (("transform_config", "rotations"), ("sparsity_config", "sparse weights")):
-        if settings.get(key):
-            raise ValueError(f"it has a {key}, and {what} are not supported")
-    if settings.get("kv_cache_scheme"):
-        raise ValueError(
-            "it has a kv_cache_scheme, by which transformers rounds keys and values; to keep them "
-            "in the model's dtype instead, remove that key from config.json"
-        )
-
-
 def _recipe_of(group: Mapping[str, Any]) -> Recipe:
     if not isinstance(weights := group["weights"], dict):
         raise ValueError(f"weights must be a mapping, got {weights!r}")
     number, bits = check_setting(weights, "type", ["int", "float"], "int"), weights.get("num_bits")
-    if not isinstance(bits, int) or (number, bits) not in _CODE_TYPES:
+    if not isinstance(bits, int) or (number, bits) not in CODE_TYPES:
         raise ValueError(
             f"weights of type {number!r} with num_bits={bits!r} are not supported; they must be "
             f"FP8, 4-bit integers or NVFP4"
         )
-    code_type = _CODE_TYPES[number, bits]
-    check_setting(group, "format", [*_PACKINGS[code_type], "mixed-precision", None])
+    code_type = CODE_TYPES[number, bits]
+    check_setting(group, "format", [*PACKINGS[code_type], "mixed-precision", None])
     allowed = [True, False] if code_type == "uint4" else [True]
     is_symmetric = check_setting(weights, "symmetric", allowed, True)
     if code_type == "e2m1":

@@ -45,8 +45,7 @@ class Gptq(WeightFormat):
         self._version = "gptq_v2" if "gptq_v2" in versions else "gptq"
         check_setting(settings, "is_marlin_format", [False, None])
         check_setting(settings, "pack_dtype", ["int32", None])
-        for key in ("rotation", "adapter"):
-            check_setting(settings, key, [None])
+        check_setting(settings, "adapter", [None])
         self._dynamic = [
             (pattern_of(text.removeprefix(_SKIP).removeprefix(_OVERRIDE)), text, overrides)
             for text, overrides in mappings_in(settings, "dynamic").items()

@@ -29,10 +29,10 @@ class ModelOpt(WeightFormat):
     quant_method = "modelopt"
     parts = ("weight", _SCALE, _GLOBAL_SCALE)
     settings_files = ("hf_quant_config.json",)
+    fp8_cache_is_optional = True  # Most releases add its scales, for engines that want one.
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        _check_cache(settings)
         self._skipped = names_in(settings, "exclude_modules", "ignore")
         layers = mappings_in(settings, "quantized_layers")
         self._by_layer = {name: _recipe_of(each) for name, each in layers.items()}
@@ -85,14 +85,6 @@ def _recipe_of(settings: Mapping[str, Any]) -> Recipe | None:
     if recipe and recipe.block[1] != WHOLE:
         check_setting(settings, "group_size", [recipe.block[1], None])
     return recipe
-
-
-def _check_cache(settings: Mapping[str, Any]) -> None:
-    """Most releases add scales for an FP8 cache. Like those of activations, they go unused."""
-    check_setting(settings, "kv_cache_quant_algo", ["fp8", None])
-    scheme = settings.get("kv_cache_scheme")
-    if not isinstance(scheme, dict) or (scheme.get("type"), scheme.get("num_bits")) != ("float", 8):
-        check_setting(settings, "kv_cache_scheme", ["fp8", None])
 
 
 FORMAT = ModelOpt
