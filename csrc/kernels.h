@@ -98,7 +98,8 @@ struct Noise {
 };
 
 // Writes one or two normalised parts side by side into `output`, and clears `scratch_words`
-// uint64s. With `releases_early` the next kernel starts sooner, and must wait before any read.
+// uint64s. With `releases_early` the next kernel starts sooner, even before the last launch has
+// ended.
 void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>& parts,
               const Matrix& output, Address scratch, int scratch_words,
               const std::vector<Prefetch>& prefetches, bool releases_early);

@@ -32,7 +32,7 @@ from compile_passes.patterns.nodes import (
 from compile_passes.patterns.norm import Norm, match_norm
 from compile_passes.reporting import findings
 from mtp_ops.ops.gemm import planning
-from mtp_ops.ops.gemm.linear import MAX_WEIGHTS
+from mtp_ops.ops.gemm.fused_linear import MAX_WEIGHTS
 from mtp_ops.ops.quantized import quantized_linear
 
 NAME = "linear"
@@ -65,7 +65,7 @@ def apply(graph: Graph) -> None:
 
 
 def settle(graph: Graph) -> None:
-    """Passes the option ``settled_weights`` on to this rewrite's calls, whose weights are inputs."""
+    """Passes the option ``settled_weights`` to this rewrite's calls, whose weights are inputs."""
     for node in graph.nodes:
         if node.meta.get(_MARK):
             node.update_kwarg("settled", True)

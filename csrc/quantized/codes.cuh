@@ -1,7 +1,7 @@
 // Turns a lane's 16 codes of one row into pairs of 16-bit floats, exactly and with no scale.
 //
 // A type of code has kBits, and pair<T>(words, index, zero_point). The value comes out too small by
-// kShortfall, where a float's bits are only moved under the larger bias of fp16's exponent.
+// kBiasFactor, where a float's bits are only moved under the larger bias of fp16's exponent.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -36,7 +36,7 @@ __device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t o
 
 struct Uint4 {
   static constexpr int kBits = 4;
-  static constexpr float kShortfall = 1;
+  static constexpr float kBiasFactor = 1;
   static constexpr uint32_t kSymmetricZeroPoints = 0x0808;
 
   // With this exponent the last bit of a float is worth 1, so an integer can be set into it.
@@ -60,7 +60,7 @@ struct Uint4 {
 
 struct E4m3 {
   static constexpr int kBits = 8;
-  static constexpr float kShortfall = 1 << 8;
+  static constexpr float kBiasFactor = 1 << 8;
 
   template <typename T>
   __device__ static __half2 pair(const uint32_t* words, int index, uint32_t) {
@@ -76,7 +76,7 @@ struct E4m3 {
 // From sm_89 on, one instruction does that.
 struct ConvertedE4m3 {
   static constexpr int kBits = 8;
-  static constexpr float kShortfall = 1;
+  static constexpr float kBiasFactor = 1;
 
   template <typename T>
   __device__ static __half2 pair(const uint32_t* words, int index, uint32_t) {
@@ -86,7 +86,7 @@ struct ConvertedE4m3 {
 
 struct E2m1 {
   static constexpr int kBits = 4;
-  static constexpr float kShortfall = 1 << 14;
+  static constexpr float kBiasFactor = 1 << 14;
 
   template <typename T>
   __device__ static __half2 pair(const uint32_t* words, int index, uint32_t) {

@@ -10,9 +10,9 @@
 namespace mtp::registers {
 
 // Where the scales have the type T of the result, one 16-bit product makes a pair of weights.
-// Otherwise, without kShortProducts, the products are taken in fp32. Without kSmallGroups, a row
+// Otherwise, without kScalesInT, the products are taken in fp32. Without kSmallGroups, a row
 // has one scale in a step.
-template <typename T, typename Code, bool kSmallGroups, bool kShortProducts = false>
+template <typename T, typename Code, bool kSmallGroups, bool kScalesInT = false>
 struct PackedWeights {
   using Element = T;
   using Layout = RecordLayout;
@@ -26,8 +26,8 @@ struct PackedWeights {
                       uint32_t destination)
         : source_(pointer<uint8_t>(weight.data) + tile * weight.pitch_bytes +
                   int64_t{step} * layout.step_bytes + lane() * kVectorBytes),
-          destination_(kept(destination + lane() * kVectorBytes)),
-          bytes_(kept(layout.step_bytes - lane() * kVectorBytes)) {}
+          destination_(in_register(destination + lane() * kVectorBytes)),
+          bytes_(in_register(layout.step_bytes - lane() * kVectorBytes)) {}
 
     __device__ void copy_next(const Layout& layout, int steps, uint32_t offset) {
       // What follows the codes never needs more than two copies.
@@ -48,9 +48,10 @@ struct PackedWeights {
    public:
     __device__ Reader(const Layout& layout, uint32_t record)
         : layout_(layout),
-          codes_(kept(record + lane() * kVectorBytes)),
-          scales_(kept(record + kCodeBytes + lane_row() * kLaneRows * layout.row_scale_bytes)),
-          zero_points_(kept(record + layout.zero_points_at + lane_row() * kLaneRows)),
+          codes_(in_register(record + lane() * kVectorBytes)),
+          scales_(
+              in_register(record + kCodeBytes + lane_row() * kLaneRows * layout.row_scale_bytes)),
+          zero_points_(in_register(record + layout.zero_points_at + lane_row() * kLaneRows)),
           global_scale_(record + layout.global_scale_at) {}
 
     __device__ Fragments load(uint32_t offset) const {
@@ -63,7 +64,7 @@ struct PackedWeights {
       uint32_t codes[kLaneRows][kRowWords];
       memcpy(codes, vectors, sizeof(codes));
 
-      float factor = Code::kShortfall;
+      float factor = Code::kBiasFactor;
       if (cuda::std::is_same_v<Code, E2m1> && layout_.global_scale_at)
         factor *= load_shared<float>(global_scale_ + offset);
       Group group;
@@ -85,8 +86,8 @@ struct PackedWeights {
     }
 
    private:
-    using Value = cuda::std::conditional_t<kShortProducts, T, __half>;
-    using Scales = cuda::std::conditional_t<kShortProducts, PairOf<T>, float2>;
+    using Value = cuda::std::conditional_t<kScalesInT, T, __half>;
+    using Scales = cuda::std::conditional_t<kScalesInT, PairOf<T>, float2>;
 
     // These are for the lane's two rows.
     struct Group {
@@ -101,7 +102,7 @@ struct PackedWeights {
         both = load_shared<uint16_t>(zero_points_ + offset + index * kTileRows);
       Group group{{}, {Uint4::zero_point<Value>(both, 0), Uint4::zero_point<Value>(both, 1)}};
       const uint32_t stored = scales_ + offset + index * layout_.group_scale_bytes;
-      if constexpr (kShortProducts) {
+      if constexpr (kScalesInT) {
         group.scales = pair_from<Scales>(load_shared<uint32_t>(stored));
       } else {
         const float2 scales = Code::kBits == 4 ? widened(stored) : load_shared<float2>(stored);
@@ -115,7 +116,7 @@ struct PackedWeights {
       if constexpr (cuda::std::is_same_v<Code, E2m1>) {
         const uint32_t both = load_shared<uint16_t>(scales);
         const __half2 small = E4m3::pair<__half>(&both, 0, 0);
-        return __half22float2(small * __float2half2_rn(E4m3::kShortfall));
+        return __half22float2(small * __float2half2_rn(E4m3::kBiasFactor));
       }
       if (layout_.scale_type == ScaleType::kFloat32) return load_shared<float2>(scales);
       const uint32_t both = load_shared<uint32_t>(scales);
@@ -125,7 +126,7 @@ struct PackedWeights {
     }
 
     __device__ static uint32_t scaled(PairOf<Value> values, Scales scales, int row) {
-      if constexpr (kShortProducts) {
+      if constexpr (kScalesInT) {
         const T scale = row ? scales.y : scales.x;
         return word_from(__hmul2_rn(values, Scales(scale, scale)));
       } else {

@@ -16,6 +16,7 @@ from quantized_models import (
 )
 from test_peft import LAYERS, SETTINGS, adapted, config
 
+import compile_passes
 from mtp_ops import SpeculativeDecoder
 from mtp_ops.hf import adapter, peft_models
 
@@ -186,3 +187,19 @@ def test_another_librarys_layers_get_the_remedy(method, name, codes):
     model.register_forward_pre_hook(lambda *_: None)
     with pytest.raises(ValueError, match=r"load its checkpoint with SpeculativeDecoder\.from_pre"):
         SpeculativeDecoder(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fp8", "int4"])
+def test_compiled_16_bit_steps_pick_the_dequantised_models_best_tokens(device, method):
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 64}
+    decoder = load_as(method, checkpoint("qwen2", **sizes), device, compile=True, dtype="bf16")
+    with compile_passes.record() as report:
+        replies = decoder.generate(PROMPTS, 24, []).tokens
+    assert report.fusions["linear"] >= 4
+    twin = dequantized_twin(decoder, checkpoint("qwen2", **sizes)).model
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        ids = torch.tensor([prompt + reply[:-1]], device=device)
+        logits = twin(ids, logits_to_keep=len(reply)).logits[0].float()
+        shortfalls = logits.amax(1) - logits[range(len(reply)), reply]
+        assert shortfalls.max() < 0.15 * logits.std()

@@ -41,7 +41,9 @@ __device__ inline int lane_row() { return lane() / kLanesPerRow; }
 
 // The compiler would compute such a value again in every step, rather than give it a register.
 // The loop has no time for that, and a shuffle hides where the value came from.
-__device__ inline uint32_t kept(uint32_t value) { return __shfl_sync(kFullWarp, value, lane()); }
+__device__ inline uint32_t in_register(uint32_t value) {
+  return __shfl_sync(kFullWarp, value, lane());
+}
 
 // Multiplies by mma.sync. A step's activations are two K-tiles of kTokens rows.
 template <typename T, int kTokens, int kWarpTiles>
@@ -53,7 +55,7 @@ class WarpProducts {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int vector = i * kLoadVectors + lane() / kMmaTokens;
-      rows_[i] = kept(activations + k_tile_offset(lane() % kMmaTokens, vector));
+      rows_[i] = in_register(activations + k_tile_offset(lane() % kMmaTokens, vector));
     }
   }
 

@@ -11,7 +11,7 @@ class RowCursor {
  public:
   __device__ RowCursor(Address first, int64_t pitch_bytes, int rows, int columns, int step,
                        uint32_t destination, int warp = 0)
-      : row_(kept(warp * kRowsPerCopy + lane() / kVectorsPerRow)),
+      : row_(in_register(warp * kRowsPerCopy + lane() / kVectorsPerRow)),
         rows_(min(rows, kRows)),
         columns_(columns - step * kStepColumns - vector() * kVectorSize<__half>),
         destination_(destination),

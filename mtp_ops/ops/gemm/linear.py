@@ -1,165 +1,19 @@
 """Projects a few tokens through a decoder layer's weights, for the backend's ``linear`` rewrite."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm import planning, register_planning, rms_norm
-from mtp_ops.ops.gemm.planning import Prefetch
-from mtp_ops.ops.gemm.register_planning import Work
+from mtp_ops.ops.gemm import planning, register_stream
+from mtp_ops.ops.gemm.fused_linear import FusedLinear, Launch
 from mtp_ops.ops.gemm.projection import Linear
-from mtp_ops.ops.gemm.rms_norm import Activation, Eps, Norm, NormStyle
-from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.ops.gemm.register_planning import Work
+from mtp_ops.runtime import bindings, registry
 from mtp_ops.runtime.bindings import Device
-from mtp_ops.runtime.signature import SameDtype, Values
-
-EARLY = True
-MAX_WEIGHTS = 4  # kMaxWeights in csrc/gemm/destination.cuh
-
-
-class Launch(NamedTuple):
-    """``run`` takes the stream, the activations, the outputs, and whether no norm came before."""
-
-    prefetches: list[Prefetch]
-    run: Callable[[Any, Tensor, list[Tensor], bool], None]
-
-
-def streamed_weight(weight: Tensor, rows: int, bias: Tensor | None, output: Tensor) -> Any:
-    pitch_bytes = weight.stride(0) * weight.element_size()
-    return bindings.extension.StreamedWeight(
-        weight.data_ptr(), pitch_bytes, rows, bindings.address(bias), output.data_ptr()
-    )
-
-
-class Projections(registry.Op):
-    """Computes ``linear(x, weight, bias)`` as ``[..., out]`` for each of the weights.
-
-    x is ``input`` ``[..., H]`` or its RMSNorm, times the ``activation`` of any ``gate``. A gated
-    norm is of each head of ``len(norm_weight)`` columns. ``residual`` is added to the only product,
-    after that is rounded. A NaN stays within its token's row.
-
-    ``settled`` promises that the last kernel in the stream came after any write to the weights.
-    Without a norm or gate, they are then read while that kernel still runs.
-    """
-
-    input: Annotated[Tensor, Values()]
-    weights: Sequence[Tensor]
-    biases: Sequence[Tensor]
-    norm_weight: Tensor | None = None
-    gate: Annotated[Tensor | None, SameDtype()] = None
-    residual: Annotated[Tensor | None, SameDtype()] = None
-    _: KW_ONLY
-    eps: Eps = 1e-6
-    norm_style: NormStyle = rms_norm.DEFAULT_STYLE
-    settled: bool = False
-    activation: Activation = rms_norm.DEFAULT_ACTIVATION
-
-    def check(self) -> None:
-        input, weights, biases = self.input, self.weights, self.biases
-        self.norm = Norm(
-            input, self.norm_weight, self.eps, self.norm_style, None, self.gate, self.activation
-        )
-        self.norm.check("input", "norm_weight")
-        if not 1 <= len(weights) <= MAX_WEIGHTS or len(biases) not in (0, len(weights)):
-            raise ValueError(
-                f"weights must hold 1 to {MAX_WEIGHTS} tensors, and biases as many or none, "
-                f"got {len(weights)} and {len(biases)}"
-            )
-        self.each_bias: list[Tensor | None] = [*biases] or [None] * len(weights)
-        self.heights = self.check_weights()
-        if self.gate is not None:
-            checks.shape("gate", self.gate, input.shape, "to match input")
-        if self.residual is not None:
-            if len(weights) > 1:
-                raise ValueError(f"a residual needs a single weight, got {len(weights)}")
-            shape = (*input.shape[:-1], self.heights[0])
-            checks.shape("residual", self.residual, shape, "to match the product")
-        checks.within_limit(tokens=math.prod(input.shape[:-1]))
-
-    def check_weights(self) -> list[int]:
-        """Checks the weights and their biases, and returns the number of each one's outputs."""
-        raise NotImplementedError
-
-    def matmul(self, index: int, activations: Tensor) -> Tensor:
-        """Returns a weight's product ``[tokens, out]``, with its bias, by torch's matmul."""
-        raise NotImplementedError
-
-    def plan(self, device: Device, tokens: int) -> Launch | None:
-        """Returns None if torch's matmul should run instead of a weight stream."""
-        raise NotImplementedError
-
-    def register_launch(self, device: Device, work: Work, kernel: Any, *layout: Any) -> Launch:
-        """``kernel`` is the extension's loop of the register stream for these weights."""
-        plan = register_planning.choose(device, work)
-        prefetches = planning.prefetch_columns(self.weights) if device.overlaps_launches else []
-
-        def run(stream: Any, activations: Tensor, outputs: list[Tensor], alone: bool) -> None:
-            early = (
-                plan.stages if alone else register_planning.early_stages(work, plan)
-            ) * device.overlaps_launches
-            shape = plan.splits, work.tokens, work.tiles * register_planning.TILE_ROWS
-            scratch = activations.new_empty(shape, dtype=torch.float32) if plan.splits > 1 else None
-            products = bindings.extension.StreamedProducts(
-                bindings.dtype(activations),
-                bindings.matrix(activations),
-                list(map(streamed_weight, self.weights, self.heights, self.each_bias, outputs)),
-                bindings.address(self.residual),
-                bindings.address(scratch),
-            )
-            kernel(stream, products, bindings.extension.RegisterPlan(*plan, early), *layout)
-
-        return Launch(prefetches, run)
-
-    def fake(self) -> list[Tensor]:
-        leading = self.input.shape[:-1]
-        return [self.input.new_empty(*leading, height) for height in self.heights]
-
-    def reference(self) -> list[Tensor]:
-        return self._by_matmul(self.norm.reference())
-
-    def kernel(self) -> list[Tensor]:
-        norm, input = self.norm, self.input
-        if not input.numel() or not norm.fits_the_kernel():
-            return self.reference()
-        # Nothing may run between the norm and the product, so any copies come first.
-        self.each_bias = [bindings.contiguous(bias) for bias in self.each_bias]
-        self.residual = bindings.contiguous(self.residual)
-        launch = self.plan(bindings.device_of(input), math.prod(input.shape[:-1]))
-        unchanged = norm.weight is None and norm.gate is None
-        if launch is None and unchanged:
-            return self.reference()
-
-        with bindings.launching(input) as stream:
-            activations = rms_norm.flatten_rows(input)
-            in_place = unchanged and planning.can_stream(activations)
-            # Without overlapping launches, every kernel starts after all earlier writes.
-            if not (in_place and (self.settled or not bindings.device_of(input).overlaps_launches)):
-                activations, in_place = activations.new_empty(activations.shape), False
-                rms_norm.launch(
-                    stream,
-                    [norm],
-                    activations,
-                    *((launch.prefetches, None, self.settled and EARLY) if launch else ()),
-                )
-            if launch is None:
-                return self._by_matmul(activations)
-            outputs = self.fake()
-            launch.run(stream, activations, outputs, in_place)
-            return outputs
-
-    def _by_matmul(self, activations: Tensor) -> list[Tensor]:
-        leading = self.input.shape[:-1]
-        products = [self.matmul(i, activations).contiguous() for i in range(len(self.weights))]
-        products = [product.view(*leading, product.shape[1]) for product in products]
-        return products if self.residual is None else [products[0].add_(self.residual)]
 
 
 @registry.register("linear")
-class _Linear(Projections):
+class _Linear(FusedLinear):
     def check_weights(self) -> list[int]:
         for linear in self._linears():
             linear.check(self.input.dtype, self.input.shape[-1], "input")
@@ -173,7 +27,7 @@ class _Linear(Projections):
             if not planning.streams_portably(tokens, self.weights):
                 return None
             work = Work.of(tokens, self.heights, self.input.shape[-1])
-            return self.register_launch(device, work, bindings.extension.portable_linear)
+            return register_stream.launch(self, device, work, bindings.extension.portable_linear)
         if (plan := planning.for_projection(device, tokens, self.weights)) is None:
             return None
 

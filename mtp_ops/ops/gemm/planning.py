@@ -170,9 +170,9 @@ def prefetch_rows(weight: Tensor) -> list[Prefetch]:
     return [Prefetch(weight.data_ptr(), rows, pitch_bytes, row_bytes)] if rows else []
 
 
-def prefetch_columns(weights: Sequence[Tensor]) -> list[Prefetch]:
-    """Describes the start of every row of the weights, for blocks that all begin there."""
-    share = _PREFETCH_BYTES // sum(map(len, weights)) // _VECTOR_BYTES * _VECTOR_BYTES
+def prefetch_columns(weights: Sequence[Tensor], size: int) -> list[Prefetch]:
+    """Describes ``size`` bytes at the start of the weights' rows, where all blocks begin."""
+    share = size // sum(map(len, weights)) // _VECTOR_BYTES * _VECTOR_BYTES
     row_bytes = min(share, weights[0].nbytes // len(weights[0]))
     return [
         Prefetch(

@@ -134,7 +134,7 @@ def launch(
 ) -> None:
     """Writes the norms side by side into ``output``, and zeroes the int64 tensor ``clear``.
 
-    With ``releases_early`` the next kernel starts sooner, and may read nothing before it waits.
+    With ``releases_early`` the next kernel may start even before the last one has ended.
     """
     # Any copies must stay alive until the launch is queued.
     norms = [

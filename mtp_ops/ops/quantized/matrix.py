@@ -40,6 +40,7 @@ class QuantizedMatrix:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns ``[N, K]``. The products are taken in fp32, and then rounded to ``dtype``."""
+        check_float_dtype(dtype)
         zero_points = None if self.zero_points is None else self.zero_points[:, self.groups]
         values = code_values(self.code_type, self.codes, zero_points)
         return values.mul_(self._whole_scales()[:, self.groups]).to(dtype)
@@ -101,6 +102,11 @@ class QuantizedMatrix:
             raise ValueError(f"zero_points must be at most 15, got {self.zero_points.max()}")
         if not ((sizes := self._whole_scales().abs()) <= _MAX_SCALE).all():
             raise ValueError(f"scales must be finite and at most 2^100, got {sizes.max()}")
+
+
+def check_float_dtype(dtype: object) -> None:
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise TypeError(f"dtype must be one of torch's float types, got {dtype!r}")
 
 
 def code_values(code_type: str, codes: Tensor, zero_points: Tensor | None) -> Tensor:

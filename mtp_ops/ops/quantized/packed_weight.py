@@ -3,11 +3,15 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_ops.ops.quantized import records
-from mtp_ops.ops.quantized.matrix import SYMMETRIC_ZERO_POINT, QuantizedMatrix, groups_of
+from mtp_ops.ops.quantized.matrix import (
+    SYMMETRIC_ZERO_POINT,
+    QuantizedMatrix,
+    check_float_dtype,
+    groups_of,
+)
 from mtp_ops.ops.quantized.records import COLUMNS, GROUP_SIZES, ROWS, Scheme, Sections
 
 
@@ -32,14 +36,15 @@ class PackedWeight(NamedTuple):
         codes, groups, order = matrix.codes, matrix.groups.long(), None
         if not _group_size(groups):
             order, groups = _sorted_by_group(groups)
-            zero = _zero_codes(matrix, groups)
-            codes = torch.where(order < 0, zero, codes[:, order])
+            codes = torch.where(order < 0, _zero_codes(matrix, groups), codes[:, order])
         group_size = _group_size(groups)
 
-        # The padding repeats the last scales, and its products are never used.
+        # The padding repeats the last scales. Its columns are zeros, since even an activation of
+        # zero would make a NaN of a weight that overflows.
         rows = _padded(torch.arange(len(codes), device=codes.device), ROWS)
-        groups = _padded(groups, COLUMNS)[::group_size]
-        codes = F.pad(codes, [0, -codes.shape[1] % COLUMNS, 0, -len(codes) % ROWS])
+        groups = _padded(groups, COLUMNS)
+        codes = torch.cat([codes, _zero_codes(matrix, groups[codes.shape[1] :])], 1)[rows]
+        groups = groups[::group_size]
         scales, zero_points, global_scale = matrix.scales, matrix.zero_points, matrix.global_scale
         if matrix.code_type == "e4m3":  # Beside 8-bit codes, wider scales cost little.
             scales = scales.float()
@@ -82,6 +87,7 @@ class PackedWeight(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns what the matrix's own ``dequantize`` does, without waiting for the device."""
+        check_float_dtype(dtype)
         padded = records.expand(records.scheme_named(self.scheme), self.records, dtype)
         return padded[: self.out_features, self._places()].contiguous()
 
@@ -118,7 +124,9 @@ def _sorted_by_group(groups: Tensor) -> tuple[Tensor, Tensor]:
     return order.masked_fill(order >= len(groups), -1), filled
 
 
-def _zero_codes(matrix: QuantizedMatrix, groups: Tensor) -> Tensor | int:
-    if matrix.code_type != "uint4":
-        return 0
-    return SYMMETRIC_ZERO_POINT if matrix.zero_points is None else matrix.zero_points[:, groups]
+def _zero_codes(matrix: QuantizedMatrix, groups: Tensor) -> Tensor:
+    """Returns the codes that stand for zero, with a column for each of these groups."""
+    if matrix.zero_points is not None:
+        return matrix.zero_points[:, groups]
+    code = SYMMETRIC_ZERO_POINT if matrix.code_type == "uint4" else 0
+    return matrix.codes.new_tensor(code).expand(len(matrix.codes), len(groups))

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm.linear import Launch, Projections, streamed_weight
-from mtp_ops.ops.gemm.register_planning import Work
+from mtp_ops.ops.gemm import register_stream
+from mtp_ops.ops.gemm.fused_linear import FusedLinear, Launch
 from mtp_ops.ops.gemm.projection import Linear
+from mtp_ops.ops.gemm.register_planning import Work
 from mtp_ops.ops.quantized import records
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
 from mtp_ops.runtime import bindings, checks, registry
@@ -43,8 +44,10 @@ def quantized_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = 
 
 
 def _product(input: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    if weight.order is not None:
+        input = input[..., weight.order].masked_fill(weight.order < 0, 0)
     return _QuantizedLinear.dispatch(
-        input if weight.order is None else input[..., weight.order],
+        input,
         [weight.records],
         [] if bias is None else [bias],
         scheme=weight.scheme,
@@ -70,18 +73,12 @@ class _WithGradients(torch.autograd.Function):
         )
 
 
-def _check_scheme(name: str, scheme: object) -> str:
-    if not isinstance(scheme, str):
-        raise TypeError(f"{name} must be a string, got {scheme!r}")
-    return scheme
-
-
 @registry.register("quantized_linear")
-class _QuantizedLinear(Projections):
+class _QuantizedLinear(FusedLinear):
     """This is ``linear`` for the ``records`` of packed weights that share a ``scheme``."""
 
     _: KW_ONLY
-    scheme: Annotated[str, _check_scheme]
+    scheme: Annotated[str, records.check_scheme]
     out_features: Sequence[int]
 
     def check_weights(self) -> list[int]:
@@ -109,7 +106,7 @@ class _QuantizedLinear(Projections):
             tiles, steps, _ = weight.shape
             padded = activations.new_empty(tiles * records.ROWS, steps * records.COLUMNS)
             with bindings.launching(weight) as stream:
-                described = streamed_weight(weight, rows, None, padded)
+                described = register_stream.describe(weight, rows, None, padded)
                 bindings.extension.expand_records(
                     stream, bindings.dtype(padded), described, steps, _layout_of(self._scheme)
                 )
@@ -134,7 +131,8 @@ class _QuantizedLinear(Projections):
         if width % _K_TILE_COLUMNS:
             device = device._replace(hopper=False)
         extension = bindings.extension
-        return self.register_launch(
+        return register_stream.launch(
+            self,
             device,
             Work.of(tokens, self.heights, width, self._scheme.record_bytes),
             extension.hopper_quantized_linear

@@ -72,6 +72,13 @@ def scheme_named(name: str) -> Scheme:
     return Scheme(code_type, _SCALE_TYPES[scale_type], int(rows), int(columns), *map(bool, extras))
 
 
+def check_scheme(name: str, scheme: object) -> str:
+    """Checks only the type, since Dynamo traces this. The op reads the name."""
+    if not isinstance(scheme, str):
+        raise TypeError(f"{name} must be a string, got {scheme!r}")
+    return scheme
+
+
 def _can_be_packed(code_type: str, scale_type: str, zero_points: bool, global_scale: bool) -> bool:
     if code_type == "e2m1":
         return scale_type == "float8_e4m3fn" and not zero_points

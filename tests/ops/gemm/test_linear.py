@@ -16,8 +16,8 @@ from compile_passes.passes import fusion_pass
 from compile_passes.passes import linear as rewrite
 from mtp_ops import PackedWeight
 from mtp_ops.layers.quantization.linear import QuantizedLinear
-from mtp_ops.ops.gemm import linear as linear_op
 from mtp_ops.ops.gemm import planning
+from mtp_ops.ops.gemm.fused_linear import FusedLinear
 from mtp_ops.ops.gemm.rms_norm import STYLES
 from mtp_ops.runtime import bindings
 
@@ -215,7 +215,7 @@ def compiled_calls(monkeypatch, function, *args):
     compiled = torch.compile(function, backend="mtp", fullgraph=True, options={"cudagraphs": False})
     compiled(*args)
     expected = function(*args)
-    calls, check = [], linear_op.Projections.check
+    calls, check = [], FusedLinear.check
 
     def spy(call):
         check(call)
@@ -224,7 +224,7 @@ def compiled_calls(monkeypatch, function, *args):
         given = (name for name, option in options.items() if option is not None)
         calls.append((len(call.weights), *given))
 
-    monkeypatch.setattr(linear_op.Projections, "check", spy)
+    monkeypatch.setattr(FusedLinear, "check", spy)
     torch.testing.assert_close(compiled(*args), expected, rtol=0.03, atol=0.03)
     return calls
 
@@ -330,3 +330,16 @@ def test_it_compiles_in_only_where_it_streams(device, tokens, dtype):
         {"linear": 1} if device == "cuda" and tokens <= 128 and dtype == torch.bfloat16 else {}
     )
     assert not report.misses
+
+
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize("promised", [False, True])
+def test_weights_are_settled_only_by_the_option(monkeypatch, device, promised):
+    random, seen, check = oracle.Random(0, torch.bfloat16, device), set(), FusedLinear.check
+    options = {"cudagraphs": False, "settled_weights": promised}
+    compiled = torch.compile(F.linear, backend="mtp", options=options)
+    compiled(*(arguments := (random.normal(3, 16), random.normal(8, 16))))
+    monkeypatch.setattr(FusedLinear, "check", lambda call: (check(call), seen.add(call.settled)))
+    compiled(*arguments)
+    assert seen == {promised}

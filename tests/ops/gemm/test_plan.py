@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtp_ops.ops.gemm import planning
+from mtp_ops.ops.gemm import planning, register_planning
 from mtp_ops.runtime import bindings
 from mtp_ops.runtime.sizes import ceil_div
 
@@ -44,7 +44,7 @@ def test_plans_cover_the_weight_and_fit_the_device(tokens, rows, vectors):
         assert plan.stages * plan.k_tiles_per_stage * k_tile_rows * 128 + 2048 <= H100.shared_bytes
         assert tokens <= plan.token_tile
         assert 2 <= plan.stages <= 32
-    for ahead in (*planning.prefetch_rows(matrix), *planning.prefetch_columns([matrix])):
+    for ahead in (*planning.prefetch_rows(matrix), *planning.prefetch_columns([matrix], 1 << 24)):
         assert (ahead.rows - 1) * ahead.pitch_bytes + ahead.row_bytes <= matrix.nbytes
 
 
@@ -130,7 +130,23 @@ def test_an_unknown_path_is_refused(monkeypatch):
         planning.for_head(H100, 1, weight(8, 8))
 
 
-def test_older_gpus_get_no_plan():
+@pytest.mark.parametrize("device", [H100, A10])
+@given(
+    tokens=st.integers(1, 256), rows=st.integers(1, 10**6), width=st.integers(1, 10**5),
+    step_bytes=st.sampled_from([1056, 1168, 1664, 2064, 2560]),
+)  # fmt: skip
+def test_the_register_stream_has_a_plan_that_fits(device, tokens, rows, width, step_bytes):
+    work = register_planning.Work.of(tokens, [rows], width, step_bytes)
+    plan = register_planning.choose(device, work)
+    tiles = plan.team_warps * (2 if plan.token_tile > 16 and not device.hopper else 1)
+    steps = plan.stages * plan.teams * plan.team_steps
+    assert steps * (256 * plan.token_tile + tiles * step_bytes) <= device.shared_bytes
+    assert plan.stages >= 2
+    assert plan.teams * plan.team_warps <= 23
+    assert not device.hopper or plan.token_tile <= 16 or plan.team_warps % 4 == 0
+
+
+def test_older_gpus_get_none_of_hoppers_plans():
     matrix = weight(4096, 4096)
     assert planning.for_projection(A10, 1, [matrix]) is None
     assert planning.for_screen(A10, 1, matrix, 8) is None

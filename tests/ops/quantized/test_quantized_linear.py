@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quantized import BF16, FP16, KINDS, random_matrix
 
-from mtp_ops import PackedWeight, quantized_linear
+from mtp_ops import PackedWeight, QuantizedMatrix, quantized_linear
 from mtp_ops.ops.gemm import register_planning
 from mtp_ops.runtime import bindings
 
@@ -88,6 +88,16 @@ def test_a_nan_stays_in_its_row(device, kind, tokens):
     expected = quantized_linear(rows, packed)
     rows[1, -1] = expected[1] = torch.nan
     oracle.assert_same(quantized_linear(rows, packed), expected)
+
+
+@pytest.mark.parametrize("groups", [[0] * 64, [0] * 40 + [1] * 24], ids=["padded", "filled"])
+def test_padding_adds_no_nan(op_device, groups):
+    """In the padding, a code of 0 would overflow, and an infinite input would meet a zero."""
+    codes, scales = torch.full((16, 64), 9, dtype=torch.uint8), torch.full((16, 2), 1e4).half()
+    packed = PackedWeight.pack(QuantizedMatrix("uint4", codes, scales, torch.tensor(groups)))
+    rows = torch.zeros(2, 64, dtype=FP16, device=op_device)
+    rows[:, -1] = torch.tensor([1, torch.inf])
+    assert quantized_linear(rows, packed.to(op_device)).tolist() == [[1e4] * 16, [torch.inf] * 16]
 
 
 @pytest.mark.parametrize("tokens", [4, 100, 300])
