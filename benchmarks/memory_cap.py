@@ -20,7 +20,8 @@ import torch
 from mtp_ops import SpeculativeDecoder
 
 GIB = 1 << 30
-CONTEXT_BYTES = GIB  # This much of the cap is left for CUDA itself, outside torch's allocator.
+# This much of the cap is left for CUDA itself, outside torch's allocator.
+CONTEXT_BYTES = GIB
 
 
 def write(name: str, folder: Path) -> None:

@@ -55,6 +55,8 @@ struct HopperLoop {
                                      kLoadingThreads;
   static constexpr int kMaxTeams = kMaxThreads / kWarpSize;
   static constexpr int kMaxTeamSteps = 8;
+  // After wgmma the compiler drops a warp's barrier, and racecheck then needs every lane to arrive.
+  static constexpr int kArrivals = kTokens <= 16 ? 1 : kWarpSize;
   static constexpr int kMaxStages = kWarpSize;
   static constexpr int kTokenBytes = kStepKTiles * kTokens * kKTileBytes;
 
@@ -123,7 +125,7 @@ struct HopperLoop {
         products.add(fragments, stage.offset + step * kTokenBytes);
       }
       __syncwarp();
-      if (lane() == 0) hopper::arrive(stage.drained());
+      if (lane() < kArrivals) hopper::arrive(stage.drained());
       stage.advance(p);
     }
     sync_block();
@@ -143,7 +145,7 @@ struct HopperLoop {
       Stage stage(p, memory);
       stage.advance(p, lane());
       hopper::init_barrier(stage.filled, 1);
-      hopper::init_barrier(stage.drained(), block.warp);
+      hopper::init_barrier(stage.drained(), block.warp * kArrivals);
       hopper::publish_shared_writes();
     }
     __syncwarp();

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from mtp_ops.runtime import checks
+from mtp_ops.runtime.memory import available_bytes
 from mtp_ops.runtime.sizes import clamp
 
 _MAX_BATCH_SIZE = 1 << 14
@@ -12,6 +13,8 @@ _DEFAULT_BATCH_SIZES = 8, 256
 # By device type. Past so many tokens, a larger step or prefill is no faster for each of them.
 _STEP_TOKENS = {"cuda": 1024, "cpu": 256}
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}
+# A 27B model takes up to 4 GB for so long a prefill.
+_ROOM_BYTES = 8 << 30
 # Recurrent states take up to so much by default, and so do their snapshots.
 _STATE_BYTES, _SNAPSHOT_BYTES = 1 << 32, 1 << 30
 _SNAPSHOT_COUNTS = 4, 256
@@ -24,6 +27,11 @@ _PADDED_ENTRIES = {"cuda": 1 << 18, "cpu": 1 << 16}
 def padded_entries(device: torch.device) -> int:
     """Returns how many cache entries a layer may always gather for a step."""
     return _PADDED_ENTRIES.get(device.type, _PADDED_ENTRIES["cpu"])
+
+
+def has_room_to_prefill(device: torch.device) -> bool:
+    """Says whether the caches and the activations of a GPU's longest prefill both fit."""
+    return available_bytes(device) >= _ROOM_BYTES
 
 
 def max_snapshots(slot_bytes: int) -> int | None:
@@ -63,6 +71,11 @@ class EngineSettings:
         fitting = _STEP_TOKENS.get(device.type, _STEP_TOKENS["cpu"]) // nodes
         fitting = min(fitting, _STATE_BYTES // max(slot_bytes, 1))
         return self.max_batch_size or clamp(fitting, *_DEFAULT_BATCH_SIZES)
+
+    def with_short_prefills(self) -> "EngineSettings":
+        """Returns the settings for a device without :func:`has_room_to_prefill`."""
+        size = self.prefill_chunk_size or _PREFILL_TOKENS["cpu"]
+        return dataclasses.replace(self, prefill_chunk_size=size)
 
     def prefill_tokens(self, device: torch.device, compiled: bool) -> int:
         # Layers that are not compiled keep more of their activations at once.

@@ -8,7 +8,7 @@ from typing import Any
 from mtp_ops.config.speculative import AUTO_SCREEN, SpeculativeConfig
 from mtp_ops.engine import auto_screen
 from mtp_ops.engine.engine import Engine
-from mtp_ops.engine.settings import EngineSettings
+from mtp_ops.engine.settings import EngineSettings, has_room_to_prefill
 from mtp_ops.hf import adapter, model_checks, peft_models, sharding, weights
 from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.fingerprint import Fingerprint
@@ -92,6 +92,9 @@ class EngineKeeper:
             self.modules = tuple(weights.converted(each, model) for each in self.modules)
             target, drafter = adapter.adapt(model, self.modules)
             pays = is_auto and auto_screen.pays_here(target, drafter, config, settings, options)
+            has_room = has_room_to_prefill(model.device)
+        if not all(self._cpu_group.exchange("sizing a prefill", has_room)):
+            settings = settings.with_short_prefills()
         if is_auto:
             pays = all(self._cpu_group.exchange("choosing a draft screen", pays))
             config = dataclasses.replace(config, draft_screen="int4" if pays else None)

@@ -21,8 +21,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from mtp_ops import SpeculativeDecoder
 from mtp_ops.engine import capacity
 from mtp_ops.engine import settings as engine_settings
+from mtp_ops.engine.settings import EngineSettings
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 
 COUNT = 14
@@ -353,3 +355,21 @@ class Calls(RuleBasedStateMachine):
 @pytest.mark.parametrize("device", ["cpu"])
 def test_any_mix_of_calls_gives_each_its_solo_text(device):
     run_state_machine_as_test(Calls, settings=settings(stateful_step_count=10))
+
+
+@pytest.mark.parametrize(
+    ("gib", "asked", "expected"), [(20, None, 8192), (5, None, 2048), (5, 4096, 4096)]
+)
+def test_a_prefill_is_shorter_where_memory_is_scarce(monkeypatch, gib, asked, expected):
+    monkeypatch.setattr("mtp_ops.engine.settings.available_bytes", lambda device: gib << 30)
+    monkeypatch.setattr(
+        EngineSettings, "prefill_tokens", as_on_a_gpu(EngineSettings.prefill_tokens)
+    )
+    decoder = SpeculativeDecoder.from_pretrained(
+        checkpoint("llama"), device="cpu", prefill_chunk_size=asked
+    )
+    assert decoder._engine()._scheduling.max_prefill_tokens == expected
+
+
+def as_on_a_gpu(method):
+    return lambda settings, device, compiled: method(settings, torch.device("cuda"), compiled)

@@ -161,13 +161,17 @@ def test_another_method_works_and_loses_no_merge(monkeypatch, device, method):
     assert tokens_of(decoder) == expected
 
 
-def test_a_method_that_needs_floats_raises(device):
+@pytest.mark.parametrize(
+    ("method", "error", "message"),
+    [("GLORA", ValueError, r"QuantizedLinear.* is not supported"), ("PACA", RuntimeError, REMEDY)],
+)
+def test_a_method_that_needs_floats_raises(device, method, error, message):
+    """peft itself refuses GLoRA, and PaCA's forward writes the weight."""
+    if method not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+        pytest.skip("needs a newer peft")
     decoder = load_as("int4", checkpoint("llama"), device)
-    with pytest.raises(ValueError, match=r"QuantizedLinear.* is not supported"):
-        adapted(decoder.model, config("GLORA", **LAYERS))
-    decoder = load_as("int4", checkpoint("llama"), device)
-    adapted(decoder.model, config("PACA", **LAYERS))  # Its forward writes the weight.
-    with pytest.raises(RuntimeError, match=REMEDY):
+    with pytest.raises(error, match=message):
+        adapted(decoder.model, config(method, **LAYERS))
         tokens_of(decoder)
 
 
