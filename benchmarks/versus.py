@@ -27,7 +27,7 @@ import torch
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 
 DRAFTS, MAX_RUNNING = 3, 64
-SHORT, LONG, REPEATS = 16, 80, 2
+SHORT, LONG = 16, 80
 RAGGED_REQUESTS, TURN_HISTORY, TURN_TOKENS = 256, 8000, 32
 # Each holds all that the documented rows need at once, so vLLM never preempts.
 VLLM_CACHE_GIB = {
@@ -164,7 +164,7 @@ def measure(engine: Engine, row: str, repeats: int) -> dict[str, float]:
     return {"step, ms": (best(LONG) - best(SHORT)) / (LONG - SHORT), "prefill, ms": best(1)}
 
 
-def work(out: Path, job: str, jobs: int) -> None:
+def work(out: Path, job: str, jobs: int, repeats: int) -> None:
     name, model, listed = job.split(":")
     rows, start = listed.split(","), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
@@ -179,7 +179,7 @@ def work(out: Path, job: str, jobs: int) -> None:
         with (out / "lock").open("w") as lock, (out / "rows.jsonl").open("a") as saved:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for row in rows:
-                figures = measure(engine, row, REPEATS) | {"accepted": engine.accepted()}
+                figures = measure(engine, row, repeats) | {"accepted": engine.accepted()}
                 record: dict[str, Any] = {"engine": f"{name} {engine.version}".strip()}
                 record |= {"model": model, "row": row, "ready, s": round(ready)}
                 record |= {key: round(value, 2) for key, value in figures.items()}
@@ -192,18 +192,19 @@ def main() -> None:
     )
     parser.add_argument("out", type=Path, help="a new folder, for rows.jsonl and the jobs' logs")
     parser.add_argument("jobs", nargs="+", metavar="ENGINE:MODEL:ROWS")
+    parser.add_argument("--repeats", type=int, default=2, help="each time is the best of so many")
     parser.add_argument("--work", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     out, jobs = arguments.out, arguments.jobs
     if arguments.work:
-        return work(out, arguments.work, len(jobs))
+        return work(out, arguments.work, len(jobs), arguments.repeats)
 
     out.mkdir(parents=True)
     (out / "rows.jsonl").touch()
     workers = {}
     for job in jobs:
         with (out / f"{job}.log").open("w") as log:
-            command = [sys.executable, __file__, str(out), *jobs, "--work", job]
+            command = [sys.executable, __file__, *sys.argv[1:], "--work", job]
             workers[job] = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
     while None in [worker.poll() for worker in workers.values()]:
         for job in (job for job, worker in workers.items() if worker.returncode):

@@ -92,7 +92,7 @@ class EngineKeeper:
             self.modules = tuple(weights.converted(each, model) for each in self.modules)
             target, drafter = adapter.adapt(model, self.modules)
             pays = is_auto and auto_screen.pays_here(target, drafter, config, settings, options)
-            has_room = has_room_to_prefill(model.device)
+            has_room = has_room_to_prefill(target.device)
         if not all(self._cpu_group.exchange("sizing a prefill", has_room)):
             settings = settings.with_short_prefills()
         if is_auto:

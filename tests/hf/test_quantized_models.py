@@ -163,7 +163,7 @@ def test_another_method_works_and_loses_no_merge(monkeypatch, device, method):
 
 @pytest.mark.parametrize(
     ("method", "error", "message"),
-    [("GLORA", ValueError, r"QuantizedLinear.* is not supported"), ("PACA", RuntimeError, REMEDY)],
+    [("GLORA", ValueError, "QuantizedLinear.* not support"), ("PACA", RuntimeError, REMEDY)],
 )
 def test_a_method_that_needs_floats_raises(device, method, error, message):
     """peft itself refuses GLoRA, and PaCA's forward writes the weight."""
