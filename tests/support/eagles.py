@@ -19,16 +19,17 @@ LAYERS = {
 _ROOT = tempfile.TemporaryDirectory()
 
 
-def _layer_shapes(prefix, width, inputs, extras):
-    kv = width * KV_HEADS // HEADS
+def layer_shapes(prefix, width, inputs, extras, head_size=None):
+    head_size = head_size or width // HEADS
+    query, kv = HEADS * head_size, KV_HEADS * head_size
     shapes = {
-        "self_attn.q_proj": (width, inputs), "self_attn.k_proj": (kv, inputs),
-        "self_attn.v_proj": (kv, inputs), "self_attn.o_proj": (width, width),
+        "self_attn.q_proj": (query, inputs), "self_attn.k_proj": (kv, inputs),
+        "self_attn.v_proj": (kv, inputs), "self_attn.o_proj": (width, query),
         "mlp.gate_proj": (48, width), "mlp.up_proj": (48, width), "mlp.down_proj": (width, 48),
         "input_layernorm": (width,), "post_attention_layernorm": (width,),
     }  # fmt: skip
     if "qk_norm" in extras:
-        shapes |= {f"self_attn.{part}_norm": (width // HEADS,) for part in "qk"}
+        shapes |= {f"self_attn.{part}_norm": (head_size,) for part in "qk"}
     biased = {name: shape for name, shape in shapes.items() if name.rpartition(".")[2] in extras}
     return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()} | {
         f"{prefix}{name}.bias": shape[:1] for name, shape in biased.items()
@@ -52,16 +53,16 @@ def eagle(version, layers=1, width=WIDTH, own_embedding=False, extras=(), **swit
     config = LAYERS | {"num_hidden_layers": layers, "hidden_size": width} | switches
     shapes = {"embed_tokens.weight": (VOCABULARY, width)} if own_embedding else {}
     for index in range(1, layers):
-        shapes |= _layer_shapes(f"layers.{index}.", width, width, extras)
+        shapes |= layer_shapes(f"layers.{index}.", width, width, extras)
     if version == 1:
-        shapes |= _layer_shapes("layers.0.", width, width, extras)
+        shapes |= layer_shapes("layers.0.", width, width, extras)
         shapes |= {"fc.weight": (width, 2 * width), "fc.bias": (width,)}
         if "first_norm" not in extras:
             del shapes["layers.0.input_layernorm.weight"]
         if "last_norm" in extras:
             shapes["norm.weight"] = (width,)
     else:
-        shapes |= _layer_shapes("midlayer.", width, 2 * width, extras) | {
+        shapes |= layer_shapes("midlayer.", width, 2 * width, extras) | {
             "midlayer.hidden_norm.weight": (width,), "norm.weight": (width,),
             "fc.weight": (width, 3 * WIDTH), "lm_head.weight": (DRAFT_VOCABULARY, width),
         }  # fmt: skip
@@ -83,11 +84,28 @@ def eagle(version, layers=1, width=WIDTH, own_embedding=False, extras=(), **swit
     return folder
 
 
-class NaiveDrafter:
-    """With no cache and no tree: each node is a sequence of its own. Without a folder, MTP."""
+def inputs_of_layers(model, text):
+    """Each layer's `[T, H]`, and then the last one's output."""
+    trunk, inputs = model.get_decoder(), []
+    hooks = [
+        part.register_forward_pre_hook(lambda _, args: inputs.append(args[0][0]))
+        for part in [*trunk.layers, trunk.norm]
+    ]
+    trunk(torch.tensor([text], device=model.device))
+    for hook in hooks:
+        hook.remove()
+    return inputs
 
-    def __init__(self, model, folder=None):
+
+class NaiveDrafter:
+    """With no cache and no tree: each node is a sequence of its own. Without a folder, MTP.
+
+    `windows` has an entry for each layer that slides, by its index.
+    """
+
+    def __init__(self, model, folder=None, windows=None):
         self.model, self.is_mtp = model, folder is None
+        self.windows = {f"layers.{index}.": size for index, size in (windows or {}).items()}
         folder = folder or checkpoint("llama")
         self.config = json.loads((folder / "config.json").read_text())
         stored = load_file(folder / "model.safetensors", str(model.device))
@@ -109,16 +127,9 @@ class NaiveDrafter:
         return list(zip(logprobs.tolist(), tokens.tolist(), strict=True))
 
     def _target_states(self, text):
-        trunk, inputs = self.model.model, {}
-        hooks = [
-            part.register_forward_pre_hook(lambda _, args, i=i: inputs.update({i: args[0][0]}))
-            for i, part in enumerate([*trunk.layers, trunk.norm])
-        ]
-        final = trunk(torch.tensor([text], device=self.model.device)).last_hidden_state[0]
-        for hook in hooks:
-            hook.remove()
+        inputs = inputs_of_layers(self.model, text)
         if not self.is_third or self.config.get("use_aux_hidden_state") is False:
-            return final
+            return self.model.model.norm(inputs[-1])
         taps = [inputs[i] for i in TAPS]
         if self.config.get("fc_norm"):
             taps = [self._norm(f"fc_norm.{index}", tap) for index, tap in enumerate(taps)]
@@ -176,8 +187,10 @@ class NaiveDrafter:
             parts = [turned.real, turned.imag, each[..., turning:]]
             return (torch.cat(parts, -1) if rotated else each)[None]
 
+        seen = torch.ones(len(x), len(x), dtype=torch.bool, device=x.device).tril()
+        seen = seen.triu(1 - self.windows.get(prefix, len(x)))
         attended = F.scaled_dot_product_attention(
-            heads("q", True), heads("k", True), heads("v", False), is_causal=True, enable_gqa=True
+            heads("q", True), heads("k", True), heads("v", False), seen, enable_gqa=True
         )
         x = residual + self._linear(
             f"{prefix}self_attn.o_proj", attended[0].transpose(0, 1).flatten(1)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from typing import Any
 
 import torch
@@ -9,6 +10,11 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeAttention, Glm4MoeRotaryEmbedding
+
+from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.hf.drafters.base import Drafter, d2t_identity
+from mtp_ops.hf.layers import adapt_head, adapt_layer, matrices_of, with_our_attention
+from mtp_ops.spec_decode.models import DraftModule, Target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,7 @@ class EagleLayout:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    windows: tuple[int | None, ...] = ()  # Each layer sees keys under so many positions away.
 
     @property
     def is_third(self) -> bool:
@@ -98,9 +105,10 @@ class _JoiningLayer(nn.Module):
         return state + self.mlp(self.post_attention_layernorm(state))
 
 
-class EagleModule(nn.Module):
+class EagleModule(Drafter):
     """A new drafter has fresh weights. An embedding or head that is None is the target's."""
 
+    kind, decoding_types, drafts_trees = "EAGLE drafter", ("Eagle", "Eagle3"), True
     d2t: Tensor | None  # A draft id plus its entry here is the target's id.
 
     def __init__(self, layout: EagleLayout) -> None:
@@ -149,3 +157,35 @@ class EagleModule(nn.Module):
         """Returns the first layer's input, for a token's embedding and the state before it."""
         joined = torch.cat([embeds, hidden], -1)
         return joined if self.layout.is_third else self.fc(joined)
+
+    def check(self, model_config: PreTrainedConfig, config: SpeculativeConfig) -> None:
+        self.layout.check_fits(model_config, "the drafter")
+        outputs = tuple(index - 1 for index in self.layout.aux_layers)
+        if config.eagle3_layers_to_capture not in (None, outputs):
+            raise ValueError(
+                f"eagle3_layers_to_capture is {config.eagle3_layers_to_capture}, but the "
+                f"drafter was loaded with {outputs}"
+            )
+
+    def adapt(self, target: Target, model_config: PreTrainedConfig) -> DraftModule:
+        layout, config = self.layout, with_our_attention(self.layout.config)
+        return DraftModule(
+            embed=self.embed_tokens or target.embed,
+            rotary=self.rotary_class(config).to(target.device),
+            layers=[
+                adapt_layer(layer, config, window)
+                for layer, window in itertools.zip_longest(self.layers, layout.windows)
+            ],
+            norm=self.norm,
+            head=adapt_head(self.lm_head) if self.lm_head else target.head,
+            head_weights=matrices_of(self.lm_head) if self.lm_head else target.head_weights,
+            aux_layers=layout.aux_layers,
+            d2t=self.d2t,
+            project=self.stem,
+            feeds_normed=layout.norm_output,
+            merge=self.merge if layout.aux_layers else None,
+        )
+
+    def identity(self) -> Any:
+        layout = self.layout
+        return layout.aux_layers, layout.head_rows, layout.windows, d2t_identity(self.d2t)

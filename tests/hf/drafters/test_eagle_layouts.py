@@ -1,16 +1,16 @@
 """Exports with misleading labels. A wrong layout costs only acceptance, so drafts are compared."""
 
 import dataclasses
-import json
 
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, edited, load
 from eagles import LAYERS, NaiveDrafter, eagle
-from transformers import AutoConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.drafters.eagle_weights import blank_eagle, save_eagle
+from mtp_ops.hf.drafters.base import Wanted
+from mtp_ops.hf.drafters.eagle_weights import FORMAT, save_eagle
+from mtp_ops.hf.folder import Folder
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 CHOICES = [[0] * depth + [rank] for depth in range(3) for rank in range(8)]
@@ -157,13 +157,9 @@ def described(module):
     return layout, module.layout.config.to_dict(), module.rotary_class, shapes
 
 
-def blank_of(folder, **settings):
-    return blank_eagle(
-        json.loads((folder / "config.json").read_text()),
-        str(folder),
-        AutoConfig.from_pretrained(checkpoint("llama")),
-        SpeculativeConfig(speculative_model=folder, **settings),
-    )
+def blank_of(model, folder):
+    wanted = Wanted(model, SpeculativeConfig(speculative_model=folder), lambda: None)
+    return FORMAT.blank(Folder(str(folder), {}), wanted)
 
 
 @pytest.mark.parametrize(
@@ -220,13 +216,13 @@ def test_the_callers_taps_are_saved(tmp_path, model):
 def test_a_config_alone_gives_the_layout(tmp_path, model, made, labels):
     folder = edited(eagle(**{"version": 3} | made), tmp_path / "export", **labels)
     [module] = decoder_with(model, folder).mtp_modules
-    blank = blank_of(folder)
+    blank = blank_of(model, folder)
     assert all(tensor.is_meta for tensor in blank.state_dict().values())
     assert described(blank) == described(module)
     save_eagle(module, tmp_path / "saved")
-    assert described(blank_of(tmp_path / "saved")) == described(module)
+    assert described(blank_of(model, tmp_path / "saved")) == described(module)
 
 
-def test_a_config_alone_is_checked(tmp_path):
+def test_a_config_alone_is_checked(tmp_path, model):
     with pytest.raises(ValueError, match=r"vocabulary \(vocab_size\) is 100"):
-        blank_of(edited(eagle(3), tmp_path, vocab_size=100))
+        blank_of(model, edited(eagle(3), tmp_path, vocab_size=100))

@@ -1,0 +1,50 @@
+"""Narrows attention to a sliding window, or opens it to the whole of a block of drafts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
+from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.tree.tree_arguments import MASK_BITS, pack_bits, shown_entries
+from mtp_ops.runtime.sizes import ceil_div
+
+
+class Span(NamedTuple):
+    """Says which tokens of its text a token sees. The cache keeps all of them in any case."""
+
+    window: int | None = None  # It sees those under so many positions away.
+    causal: bool = True  # Otherwise it also sees the later tokens of its step.
+
+    def apply(self, metadata: AttentionMetadata) -> AttentionMetadata:
+        """Returns a step's metadata with the positions, table and mask that attention should read.
+
+        A window becomes a tree mask, over only those columns of the block table that it covers.
+        """
+        own, table, tree = metadata.positions, metadata.block_table, metadata.tree
+        assert table is not None
+        if not self.causal:
+            metadata = metadata._replace(positions=_last(own).where(own >= 0, -1))
+        if self.window is None or table.shape[1] * BLOCK_SIZE <= self.window:
+            return metadata
+
+        reach = self.window + (own.shape[1] if tree is None else tree.bits.shape[2] * MASK_BITS)
+        first_column = (_last(own) - reach).clamp(min=0) // BLOCK_SIZE
+        columns = torch.arange(ceil_div(reach, BLOCK_SIZE) + 1, device=own.device)
+        length, shift = len(columns) * BLOCK_SIZE, first_column * BLOCK_SIZE
+        distances = (own - shift)[:, :, None] - torch.arange(length, device=own.device)
+        if tree is not None:
+            # A node's path skips the other nodes, so only the entries on it count.
+            on_path = shown_entries(tree.bits, tree.firsts - shift[:, 0], length) & (distances >= 0)
+            counts = on_path.cumsum(2)
+            distances = (counts[:, :, -1:] - counts).where(on_path, self.window)
+        return metadata._replace(
+            positions=(metadata.positions - shift).where(own >= 0, -1),
+            block_table=table.gather(1, (first_column + columns).clamp(max=table.shape[1] - 1)),
+            tree=TreeMask(pack_bits(distances.abs() < self.window), torch.zeros_like(shift[:, 0])),
+        )
+
+
+def _last(positions: Tensor) -> Tensor:
+    return positions.amax(1, keepdim=True)
