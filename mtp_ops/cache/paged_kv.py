@@ -10,6 +10,7 @@ from torch import Tensor
 from mtp_ops.cache.state_cache import CacheSize, StateCache, resize_rows
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
+from mtp_ops.layers.spans import Span
 from mtp_ops.ops.attention.cache_compact import cache_compact
 
 
@@ -18,6 +19,7 @@ class KVSpec(NamedTuple):
 
     keys: tuple[int, int]
     values: tuple[int, int]
+    span: Span = Span()
 
     @property
     def kind(self) -> type["PagedKVCache"]:
@@ -35,7 +37,8 @@ class PagedKVCache(StateCache):
         self, specs: Sequence[KVSpec], step_tokens: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         # Padding rows read the null block, so it must be finite.
-        shapes = [shape for spec in specs for shape in spec]
+        shapes = [shape for spec in specs for shape in (spec.keys, spec.values)]
+        self._spans = [spec.span for spec in specs]
         self._buffers = [torch.zeros(BLOCK_SIZE, *s, dtype=dtype, device=device) for s in shapes]
         self.block_bytes = BLOCK_SIZE * sum(map(math.prod, shapes)) * dtype.itemsize
 
@@ -43,7 +46,8 @@ class PagedKVCache(StateCache):
         resize_rows(self._buffers, (size.blocks + 1) * BLOCK_SIZE)
 
     def layer(self, index: int, metadata: AttentionMetadata) -> AttentionState:
-        return AttentionState(self._buffers[2 * index], self._buffers[2 * index + 1], metadata)
+        keys, values = self._buffers[2 * index : 2 * index + 2]
+        return AttentionState(keys, values, metadata, self._spans[index])
 
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         """A chain's accepted entries are in place, and the next step overwrites the rest."""

@@ -17,6 +17,10 @@ Check = Callable[[str, Any], Any]
 
 # vLLM has a name for each family's MTP layers, such as deepseek_mtp. Ours follow from the model.
 _FAMILYS_MTP = re.compile(r"\w+_mtp", re.IGNORECASE)
+_OTHER_TYPE_NAMES = {
+    "ngram_gpu": "NGram", "[ngram]": "NGram", "draft_model": "DraftTarget",
+    "draft_target": "DraftTarget", "dspark": "DFlash", "dflash2": "DFlash",
+}  # fmt: skip
 
 
 def field(default: Any, check: Callable[..., Any], **arguments: Any) -> Any:
@@ -50,7 +54,8 @@ def one_of_or_off(name: str, value: object, options: Collection[str]) -> str | N
 
 def drafter_type(name: str, value: object, options: Collection[str]) -> str:
     is_mtp = isinstance(value, str) and _FAMILYS_MTP.fullmatch(value)
-    return "MTP" if is_mtp else one_of(name, value, options)
+    other = _OTHER_TYPE_NAMES.get(value.lower(), value) if isinstance(value, str) else value
+    return "MTP" if is_mtp else one_of(name, other, options)
 
 
 def probability_gap(name: str, value: object) -> float:

@@ -14,18 +14,40 @@ from mtp_ops.ops.tree.tree_grow import pool_size
 from mtp_ops.runtime import caller, checks
 
 AUTO_SCREEN = "auto"  # The decoder turns this draft screen into int4 or none.
+AUTO = "Auto"  # The decoder turns this decoding type into the drafter that it finds, or n-grams.
+DECODING_TYPES = ("MTP", "Eagle", "Eagle3", "DFlash", "DraftTarget", "NGram", AUTO)
 MAX_DRAFT_LEN = 64
+MAX_NGRAM_SIZE = 64
 DEFAULT_BRANCHING = 8
-_NOT_WITH_TREES = ("use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen")
+_NOT_WITH_TREES = (
+    "use_mtp_vanilla", "use_relaxed_acceptance_for_thinking", "draft_screen", "adaptive_draft_len"
+)  # fmt: skip
+_WITHOUT_NAMED_MODEL = ("MTP", "NGram", AUTO)
+
+
+class _LeftOut(int):
+    """Reads as the usual draft length, but lets the decoder choose one that suits its drafter."""
+
+
+_LEFT_OUT = _LeftOut(3)
+
+
+def _draft_len(name: str, value: object) -> int:
+    if value is None or isinstance(value, _LeftOut):
+        return _LEFT_OUT
+    return checks.integer(name, value, most=MAX_DRAFT_LEN)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
     """See docs/decoder.md for each key. Bad values raise ValueError or TypeError."""
 
-    decoding_type: str = field("MTP", fields.drafter_type, options=("MTP", "Eagle", "Eagle3"))
-    max_draft_len: int = field(3, checks.integer, most=MAX_DRAFT_LEN)
+    decoding_type: str = field("MTP", fields.drafter_type, options=DECODING_TYPES)
+    max_draft_len: int = field(_LEFT_OUT, _draft_len)
+    adaptive_draft_len: bool | None = field(None, checks.flag)
     speculative_model: str | None = field(None, fields.folder_or_hub_name)
+    max_matching_ngram_size: int = field(8, checks.integer, least=1, most=MAX_NGRAM_SIZE)
+    min_matching_ngram_size: int = field(1, checks.integer, least=1, most=MAX_NGRAM_SIZE)
     use_mtp_vanilla: bool = field(False, checks.flag)
     use_relaxed_acceptance_for_thinking: bool = field(False, checks.flag)
     relaxed_topk: int = field(1, checks.integer, least=1)
@@ -59,6 +81,31 @@ class SpeculativeConfig:
         if self.enable_lm_head_tp_in_adp and not self.enable_attention_dp:
             message = "enable_lm_head_tp_in_adp does nothing without enable_attention_dp."
             caller.warn(message)
+
+    @property
+    def has_draft_len(self) -> bool:
+        """Whether ``max_draft_len`` was given."""
+        return not isinstance(self.max_draft_len, _LeftOut)
+
+    @property
+    def adapts(self) -> bool:
+        """Relaxed acceptance does not by default, because its text depends on the drafts."""
+        if self.adaptive_draft_len is not None:
+            return self.adaptive_draft_len and self.max_draft_len > 0
+        stays_fixed = self.has_trees or self.use_relaxed_acceptance_for_thinking
+        return not (self.has_draft_len or stays_fixed)
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether there are drafts, and they come from a drafter's weights."""
+        return self.max_draft_len > 0 and self.decoding_type != "NGram"
+
+    def with_default_draft_len(self, length: int) -> "SpeculativeConfig":
+        """Fills in a length that was left out, which does not make it a fixed one."""
+        length = min(length, MAX_DRAFT_LEN)
+        if self.max_total_draft_tokens and not self.has_trees:
+            length = self.max_total_draft_tokens
+        return dataclasses.replace(self, max_draft_len=length, adaptive_draft_len=self.adapts)
 
     @property
     def has_trees(self) -> bool:
@@ -95,13 +142,30 @@ class SpeculativeConfig:
                 raise ValueError(f"{name} works only on a chain of drafts, not on a tree")
         if self.posterior_threshold and not (self.eagle_choices or self.use_dynamic_tree):
             raise ValueError("posterior_threshold needs eagle_choices or use_dynamic_tree")
-        if self.decoding_type != "MTP" and self.max_draft_len and not self.speculative_model:
-            raise ValueError(f"decoding_type {self.decoding_type!r} needs a speculative_model")
+        if self.max_draft_len:
+            self._check_type()
+        if self.min_matching_ngram_size > self.max_matching_ngram_size:
+            raise ValueError(
+                f"min_matching_ngram_size is {self.min_matching_ngram_size}, which is more than "
+                f"the max_matching_ngram_size of {self.max_matching_ngram_size}"
+            )
         if self.begin_thinking_phase_token == self.end_thinking_phase_token:
             raise ValueError(
                 f"begin_thinking_phase_token and end_thinking_phase_token must differ, "
                 f"got {self.end_thinking_phase_token} for both"
             )
+
+    def _check_type(self) -> None:
+        if self.decoding_type not in _WITHOUT_NAMED_MODEL and not self.speculative_model:
+            raise ValueError(f"decoding_type {self.decoding_type!r} needs a speculative_model")
+        if self.decoding_type == "NGram":
+            for name in ("speculative_model", "use_mtp_vanilla", "eagle3_layers_to_capture"):
+                if getattr(self, name):
+                    raise ValueError(
+                        f"{name} has no place with n-gram lookup, which has no weights"
+                    )
+            if self.has_trees:
+                raise ValueError("a tree needs an MTP head or an EAGLE drafter, not n-gram lookup")
 
     def _check_sizes(self) -> None:
         total, k, depth = self.max_total_draft_tokens, self.branching, self.max_draft_len
@@ -147,6 +211,7 @@ class SpeculativeConfig:
             raise ValueError(f"{os.fspath(path)}: the file is nested too deep") from None
 
     def to_dict(self) -> dict[str, Any]:
+        """A ``max_draft_len`` that was left out is None."""
         return {name: _plain(value) for name, value in vars(self).items()}
 
     def to_yaml(self) -> str:
@@ -155,4 +220,6 @@ class SpeculativeConfig:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, _LeftOut):
+        return None
     return [_plain(each) for each in value] if isinstance(value, tuple) else value

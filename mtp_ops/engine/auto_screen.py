@@ -1,6 +1,6 @@
 """Decides whether ``draft_screen="auto"`` screens the drafter's head."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.ops.gemm import planning
 from mtp_ops.runtime.memory import available_bytes
 from mtp_ops.runtime.sizes import ceil_div
-from mtp_ops.spec_decode.models import DraftModule, Target
+from mtp_ops.spec_decode.proposers.base import Proposer
 
 _FUSION = "lm_head_argmax"
 _DEVICES = ("cuda",)  # The CPU's screen is slower than none.
@@ -41,18 +41,17 @@ def pays(
 
 
 def pays_here(
-    target: Target,
-    modules: Sequence[DraftModule],
+    proposer: Proposer,
     config: SpeculativeConfig,
     settings: EngineSettings,
     options: Mapping[str, Any] | None,
 ) -> bool:
     """Applies :func:`pays` to this rank's head and memory."""
-    weights = {id(weight): weight for module in modules for weight in module.head_weights}
+    weights = {id(weight): weight for module in proposer.modules for weight in module.head_weights}
     # A head with an adapter has several matrices, and its argmax is not fused.
     if len(weights) != 1 or not _can_screen(weight := next(iter(weights.values()))):
         return False
-    spare = available_bytes(target.device) - _promised_bytes(target, modules, config, settings)
+    spare = available_bytes(weight.device) - _promised_bytes(proposer, config, settings)
     return pays(config, options, weight.nbytes, spare)
 
 
@@ -62,17 +61,9 @@ def _can_screen(weight: Tensor) -> bool:
     return is_plain and weight.device.type in _DEVICES and not planning.why_not_screened(weight)
 
 
-def _promised_bytes(
-    target: Target,
-    modules: Sequence[DraftModule],
-    config: SpeculativeConfig,
-    settings: EngineSettings,
-) -> int:
+def _promised_bytes(proposer: Proposer, config: SpeculativeConfig, settings: EngineSettings) -> int:
     """Returns what the caches take at the user's limits, which do not yield to free memory."""
-    # In vanilla mode each draft has a cache of its own.
-    has_own_caches = config.use_mtp_vanilla or len(modules) > 1
-    drafting = list(modules[0].layers) * (config.max_draft_len if has_own_caches else 1)
-    specs = [layer.state_spec for layer in (*target.layers, *drafting)]
-    cache = ModelCache(specs, config.num_nodes, target.dtype, torch.device("meta"))
-    blocks = ceil_div(settings.max_cache_tokens or 0, BLOCK_SIZE)
-    return blocks * cache.block_bytes + (settings.max_batch_size or 0) * cache.slot_bytes
+    specs = [layer.state_spec for layer in proposer.target.layers]
+    own = ModelCache(specs, config.num_nodes, proposer.target.dtype, torch.device("meta"))
+    blocks, slots = ceil_div(settings.max_cache_tokens or 0, BLOCK_SIZE), settings.max_batch_size
+    return sum(blocks * c.block_bytes + (slots or 0) * c.slot_bytes for c in (own, proposer.cache))

@@ -8,12 +8,23 @@ from mtp_ops.engine.outputs import StepTree, TokenLogprobs
 from mtp_ops.engine.request import Request
 
 
+class Drafted(NamedTuple):
+    """What became of one request's drafts in one step."""
+
+    checked: int
+    accepted: int
+    # The target's tokens showed so many drafts to be right, of so many. One of them may have been
+    # left unchecked.
+    hits: int
+    trials: int
+
+
 class Update(NamedTuple):
     """What one step gave one request."""
 
     request: Request
     tokens: list[int]
-    accepted_drafts: int | None  # None for the first token, which comes from the prompt.
+    drafts: Drafted | None  # None for the first token, which comes from the prompt.
     finish_reason: str | None
     tree: StepTree | None
     logprobs: list[TokenLogprobs]

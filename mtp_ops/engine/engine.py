@@ -17,6 +17,7 @@ from mtp_ops.cache.state_cache import CacheSize, ModelCache
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.call import Call, Update
 from mtp_ops.engine.capacity import Capacity
+from mtp_ops.engine.draft_length import AdaptiveLength, FixedLength
 from mtp_ops.engine.model_runner import ModelRunner
 from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.plan import Sequence as Scheduled
@@ -25,11 +26,12 @@ from mtp_ops.engine.request import Request
 from mtp_ops.engine.scheduler import Scheduler
 from mtp_ops.engine.settings import SNAPSHOT_MARGIN, EngineSettings, max_snapshots, padded_entries
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
+from mtp_ops.ops.screening.screened_argmax import BITS
 from mtp_ops.runtime import cuda_graphs, interrupts
 from mtp_ops.runtime.checksum import checksum
 from mtp_ops.runtime.turns import Turns
-from mtp_ops.spec_decode.models import DraftModule, Target
-from mtp_ops.spec_decode.proposers.choice import choose_proposer
+from mtp_ops.spec_decode.proposers.base import Proposer
+from mtp_ops.spec_decode.step_cost import StepCost
 
 # A call's id, and why it has failed.
 _Fault = tuple[int, str]
@@ -40,21 +42,22 @@ class Engine:
 
     def __init__(
         self,
-        target: Target,
-        modules: Sequence[DraftModule],
+        proposer: Proposer,
         weights: Sequence[Tensor],
         config: SpeculativeConfig,
         settings: EngineSettings,
         compile_options: Mapping[str, Any] | None,
     ) -> None:
+        target = proposer.target
         self.config, self.cpu_group, self._device = config, target.cpu_group, target.device
         with torch.inference_mode(False):
             specs = [layer.state_spec for layer in target.layers]
             cache = ModelCache(specs, config.num_nodes, target.dtype, target.device)
             # All ranks must make the same plans, so their limits follow the largest state.
             slot_bytes = int(cache.slot_bytes * target.largest_state_ratio)
-            batch_size = settings.batch_size(target.device, config.num_nodes, slot_bytes)
-            proposer = choose_proposer(config, target, modules)
+            slot_bytes += proposer.cache.slot_bytes
+            nodes = 1 if config.adapts else config.num_nodes
+            batch_size = settings.batch_size(target.device, nodes, slot_bytes)
             self.runner = ModelRunner(target, cache, proposer, config, compile_options, batch_size)
         prefill_tokens = settings.prefill_tokens(target.device, compile_options is not None)
         step_tokens = config.max_draft_len + 1
@@ -70,6 +73,7 @@ class Engine:
             max_snapshots=max_snapshots(slot_bytes),
             snapshot_margin=SNAPSHOT_MARGIN,
         )
+        self._lengths = _length_rule(proposer, cache, config)
         self._capacity = Capacity(
             settings.max_cache_tokens, self._scheduling, self.runner.block_bytes, target.device
         )
@@ -210,6 +214,7 @@ class Engine:
         ):
             self._check_weights()
         plan = self.scheduler.plan(self._weights_checked)
+        plan.set_lengths(self._lengths.choose(plan))
         limit = self.scheduler.pool.limit
         self._faults += [(r.call_id, self._capacity.outgrown(r, limit)) for r in plan.too_long]
         sequences = [chunk.sequence for chunk in plan.chunks] or plan.decodes
@@ -260,7 +265,8 @@ class Engine:
             for result, wanted in results:
                 request = result.sequence.request
                 call = self._calls[request.call_id]
-                drafts = len(result.tokens) - 1 if request.has_stepped else None
+                if (drafts := result.drafts) is not None:
+                    request.acceptance.add_step(drafts.hits, drafts.trials)
                 tree = result.tree if call.record_trees else None
                 reason, logprobs = request.finish_reason, result.logprobs[: len(wanted)]
                 call.updates.append(Update(request, wanted, drafts, reason, tree, logprobs))
@@ -279,6 +285,15 @@ class Engine:
         with interrupts.deferred():
             self._arrivals.extendleft(reversed(self._calls.items()))
             self._calls = {}
+
+
+def _length_rule(proposer: Proposer, cache: ModelCache, config: SpeculativeConfig) -> FixedLength:
+    if not config.adapts:
+        return FixedLength(config.max_draft_len)
+    head_share = BITS[config.draft_screen] / 16 if config.draft_screen else 1
+    # A recurrent state is read, and then read and written by the commit.
+    state_bytes = cache.block_bytes / BLOCK_SIZE, 3 * cache.slot_bytes
+    return AdaptiveLength(config.max_draft_len, StepCost(proposer, head_share), *state_bytes)
 
 
 def _overflow(request: Request) -> _Fault:

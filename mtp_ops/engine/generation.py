@@ -37,6 +37,7 @@ class Generation:
         self.unfinished = self._without_token = sum(not r.finished for r in requests)
         self._wanted, self._submitted, self._has_stepped, self._failed = True, False, False, False
         self._paused = False  # The caller has had control since the last iteration.
+        self._first_hits = self._first_trials = 0
         self._on_finished: Callable[[], object] | None = None
         stats = Statistics([0] * engine.config.max_draft_len)
         stats.prompt_tokens = sum(request.prompt_length for request in requests)
@@ -96,8 +97,8 @@ class Generation:
             raise
         if news is None:
             self._end()
-        elif news and not self.unfinished:
-            outputs.warn_if_useless(self.result.stats)
+        elif news and not self.unfinished and engine.config.needs_weights:
+            outputs.warn_if_useless(self._first_hits, self._first_trials)
         return news
 
     def _run(self, engine: Engine, pauses: bool) -> dict[int, list[int]] | None:
@@ -141,12 +142,14 @@ class Generation:
             result.top_logprobs[request.index] += [each.best for each in update.logprobs]
         if update.tree is not None:
             result.trees[request.index].append(update.tree)
-        if update.accepted_drafts is None:
+        if (drafts := update.drafts) is None:
             self._without_token -= 1
             result.stats.cached_prompt_tokens += request.cached_prompt_tokens
         else:
             self._has_stepped = True
-            outputs.add_step(result.stats, update.accepted_drafts, len(update.tokens))
+            outputs.add_step(result.stats, drafts.checked, drafts.accepted, len(update.tokens))
+            self._first_hits += drafts.hits > 0
+            self._first_trials += drafts.trials > 0
         if update.finish_reason:
             result.finish_reasons[request.index] = update.finish_reason
             self.unfinished -= 1

@@ -28,8 +28,8 @@ class BatchInputs(NamedTuple):
     slots: Tensor  # [B]; -1 pads.
     block_table: Tensor  # [B, W]
     settings: Settings
-    # The step writes [B, K + 3]: how many tokens were accepted, how many of those came from finite
-    # keys and values, and the tokens.
+    # The step writes [B, K + 4]: how many tokens were accepted, how many of those came from finite
+    # keys and values, whether a draft that was not checked foresaw the last, and the tokens.
     report: Tensor
     logprobs: Logprobs | None  # The step writes these too.
 
@@ -88,7 +88,7 @@ class InputBuilder:
             self._upload("slots", _padded([s.slot for s in sequences], rows, -1, np.int64)),
             block_table,
             settings,
-            self._buffer("report", (rows, self._depth + 3), torch.int64),
+            self._buffer("report", (rows, self._depth + 4), torch.int64),
             self._logprobs(rows, needs.top_logprobs) if needs.top_logprobs else None,
         )
 

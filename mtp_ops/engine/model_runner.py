@@ -13,7 +13,7 @@ from mtp_ops.engine.graph_cache import GraphCache
 from mtp_ops.engine.host_work import CatchUp, HostBatch
 from mtp_ops.engine.inputs import BatchInputs, InputBuilder
 from mtp_ops.engine.penalty_tables import PenaltyTables
-from mtp_ops.engine.plan import Chunk, Plan, Sequence
+from mtp_ops.engine.plan import Chunk, DraftLengths, Plan, Sequence
 from mtp_ops.engine.plan_output import PlanOutput, Trees
 from mtp_ops.engine.request import MAX_LOGPROBS
 from mtp_ops.engine.step import SpeculativeModel
@@ -58,6 +58,7 @@ class ModelRunner:
         self.model = SpeculativeModel(target, cache, proposer, config, self._max_rows)
         self._caches = self.model.cache, proposer.cache
         self.block_bytes = sum(cache.block_bytes for cache in self._caches)
+        self._slot_bytes = sum(cache.slot_bytes for cache in self._caches)
         self._size = CacheSize()
 
         screens, on_gpu = (config.draft_screen, config.verify_screen), self._device.type == "cuda"
@@ -104,7 +105,7 @@ class ModelRunner:
 
     def unclaimed_bytes(self) -> int:
         """Returns what the recurrent states would still take, were the batch to fill."""
-        return (self._max_rows - self._size.slots) * self.model.cache.slot_bytes
+        return (self._max_rows - self._size.slots) * self._slot_bytes
 
     def resize(self, size: CacheSize) -> None:
         """This ends the graphs."""
@@ -134,8 +135,8 @@ class ModelRunner:
         starts = [chunk.sequence for chunk in chunks if chunk.is_last]
         size = CacheSize(blocks, self._slots_for(chunks))
         penalised = max((s.slot + 1 for s in starts if s.request.penalties), default=0)
-        (has_work, resizes, penalised), start_shape, step_shape = self._agree(
-            (plan.has_work, size != self._size, penalised),
+        (has_work, resizes, penalised, *lengths), start_shape, step_shape = self._agree(
+            (plan.has_work, size != self._size, penalised, *plan.lengths),
             self._shape(starts),
             self._shape(plan.decodes),
         )
@@ -146,6 +147,7 @@ class ModelRunner:
         if penalised > self._tables.slots:
             self.graph_cache.clear()
             self._tables.grow(bucket(penalised))
+        plan.lengths = DraftLengths(*lengths)
         output = PlanOutput(plan)
         if chunks:
             self._prefill(chunks, output)
@@ -159,7 +161,7 @@ class ModelRunner:
 
     def _slots_for(self, chunks: list[Chunk]) -> int:
         """The scheduler fills the lowest slots first, so recurrent state follows the batch."""
-        used = [chunk.sequence.slot + 1 for chunk in chunks if self.model.cache.slot_bytes]
+        used = [chunk.sequence.slot + 1 for chunk in chunks if self._slot_bytes]
         return max([self._size.slots, *map(bucket, used)])
 
     def _shape(self, sequences: list[Sequence]) -> _BatchShape:
@@ -212,16 +214,19 @@ class ModelRunner:
         rows, builder = self._table_rows(len(chunks), is_captured), self._inputs(is_captured)
         inputs, prompts = builder.prefill(chunks, size, shifts, self._max_rows, rows)
         work = functools.partial(self.model.prefill, self._run_prefill, inputs)
-        cache = self.model.cache
-        cache.restore({c.sequence.slot: c.sequence.first_snapshot for c in chunks if c.is_first})
+        for cache in self._caches:
+            cache.restore(
+                {c.sequence.slot: c.sequence.first_snapshot for c in chunks if c.is_first}
+            )
         with prompts.as_current():
             self._run(("prefill", size, rows), work) if is_captured else work()
-        cache.save({chunk.sequence.slot: chunk.snapshot for chunk in chunks if chunk.snapshot})
+        for cache in self._caches:
+            cache.save({chunk.sequence.slot: chunk.snapshot for chunk in chunks if chunk.snapshot})
         output.add_prefill(chunks, inputs.finite)
 
     def _table_rows(self, chunks: int, is_captured: bool) -> int:
         """Recurrent layers run inside the graph, so each takes up to 1, 4 or 16 chunks, etc."""
-        if not self.model.cache.slot_bytes:
+        if not self._slot_bytes:
             return 0
         power_of_four = 4 ** ceil_div((chunks - 1).bit_length(), 2)
         return min(power_of_four, self._max_rows) if is_captured else chunks
@@ -237,8 +242,9 @@ class ModelRunner:
         with self.model.host.serving(host):
             self._run(("first token", shape.rows, shape.needs), work)
         output.add_report(sequences, batch.report, batch.logprobs)
-        work = functools.partial(self.model.first_drafts, batch, inputs.positions)
-        self._run(("first draft", *batch.block_table.shape, shape.needs.samples), work)
+        depth = output.plan.lengths.drafted
+        work = functools.partial(self.model.first_drafts, batch, inputs.positions, depth)
+        self._run(("first draft", *batch.block_table.shape, shape.needs.samples, depth), work)
 
     def _step(
         self,
@@ -248,16 +254,19 @@ class ModelRunner:
         catch_up: CatchUp,
         output: PlanOutput,
     ) -> None:
-        batch, sampler = self._batch(sequences, shape, self._config.num_nodes)
+        checked, drafted = lengths = output.plan.lengths
+        nodes = self._config.num_nodes if self._config.has_trees else 1 + checked
+        batch, sampler = self._batch(sequences, shape, nodes)
         states, trees = self.model.states, None
         if record_trees or shape.needs.masks or shape.needs.processors:
-            trees = Trees(states.tokens[batch.slots], states.parents[batch.slots], self._cpu_group)
+            rows = batch.slots, slice(nodes)
+            trees = Trees(states.tokens[rows], states.parents[rows], self._cpu_group)
         if self.captures and [*map(screen_store.watch, self._screened)] != self._screened_memories:
             raise RuntimeError("this stream cannot go on, because the model has since been moved")
-        work = functools.partial(self.model.step, self._run_step, batch, sampler)
+        work = functools.partial(self.model.step, self._run_step, batch, sampler, nodes, drafted)
         host = HostBatch(sequences, sampler, batch.settings.sampling, trees, catch_up, output)
         with self.model.host.serving(host):
-            self._run(("step", *batch.block_table.shape, shape.needs), work)
+            self._run(("step", *batch.block_table.shape, lengths, shape.needs), work)
         output.add_report(sequences, batch.report, batch.logprobs, trees if record_trees else None)
 
     def _batch(

@@ -25,9 +25,15 @@ class Statistics:
     accepted_counts: list[int]  # steps in which each draft was accepted
     steps: int = 0
     tokens: int = 0  # Those past a stop token or the limit do not count.
-    # These two are left out of comparisons, since they depend on the calls before.
+    # These are left out of comparisons, since they depend on other calls.
     prompt_tokens: int = dataclasses.field(default=0, compare=False)
     cached_prompt_tokens: int = dataclasses.field(default=0, compare=False)
+    checked_drafts: int = dataclasses.field(default=0, compare=False)  # A tree counts its depth.
+
+    @property
+    def drafts_per_step(self) -> float:
+        """The mean number that was checked. It is K unless the draft length adapts."""
+        return self.checked_drafts / max(self.steps, 1)
 
     @property
     def tokens_per_step(self) -> float:
@@ -106,19 +112,22 @@ def give_texts(result: GenerationResult, detokenizers: Sequence[Detokenizer]) ->
     vars(result)["_detokenizers"] = _Detokenizers(detokenizers)
 
 
-def add_step(stats: Statistics, accepted_drafts: int, returned_tokens: int) -> None:
+def add_step(
+    stats: Statistics, checked_drafts: int, accepted_drafts: int, returned_tokens: int
+) -> None:
     stats.steps += 1
+    stats.checked_drafts += checked_drafts
     stats.tokens += returned_tokens
     for position in range(accepted_drafts):
         stats.accepted_counts[position] += 1
 
 
-def warn_if_useless(stats: Statistics) -> None:
-    rates = stats.acceptance_by_position
-    if rates and stats.steps >= _WARNING_STEPS and rates[0] < _WARNING_RATE:
+def warn_if_useless(hits: int, trials: int) -> None:
+    """Takes the steps whose first draft was right, and those that had one."""
+    if trials >= _WARNING_STEPS and hits < trials * _WARNING_RATE:
         caller.warn(
-            f"Draft acceptance is near zero: {rates[0]:.1%} of first drafts in {stats.steps} "
-            f"steps. The text is right, but slower than with no drafts. Check that the drafter "
+            f"Draft acceptance is near zero: {hits / trials:.1%} of first drafts in {trials} "
+            f"steps. The text is right, but no faster than with no drafts. Check that the drafter "
             f"was trained for this model."
         )
 

@@ -48,6 +48,9 @@ class Sequence:
         self.published = 0  # So many of its blocks have been offered to the prefix index.
         self.first_snapshot = 0  # Its recurrent state starts from this one, or from none.
         self.snapshot_ends: list[int] = []  # After so many tokens, a snapshot is still to come.
+        self.drafts = 0  # Its next step will have so many in hand.
+        self.wanted_drafts = 0  # So many seemed best at its last step.
+        self.undrafted_steps = 0  # So many of its last steps in a row made none.
         self.may_publish = self.may_publish_reply = True
 
     @functools.cached_property
@@ -93,6 +96,13 @@ class Chunk(NamedTuple):
         return self.end == self.sequence.prefill_length
 
 
+class DraftLengths(NamedTuple):
+    """All sequences of a plan have the same. For a tree, these are its depth."""
+
+    checked: int  # of the drafts that the step before has left
+    drafted: int  # for the step after
+
+
 @dataclasses.dataclass
 class Plan:
     """A prefill of the chunks, whose last ones give their first tokens, and a step of the rest."""
@@ -100,6 +110,18 @@ class Plan:
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
     decodes: list[Sequence] = dataclasses.field(default_factory=list)
     too_long: list[Request] = dataclasses.field(default_factory=list)  # even with the whole pool
+    lengths: DraftLengths = DraftLengths(0, 0)  # noqa: RUF009  (It is a tuple.)
+    drafts_in_hand: dict[Sequence, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def starts(self) -> list[Sequence]:
+        return [chunk.sequence for chunk in self.chunks if chunk.is_last]
+
+    def set_lengths(self, lengths: DraftLengths) -> None:
+        self.lengths, self.drafts_in_hand = lengths, {s: s.drafts for s in self.decodes}
+        for sequence in (*self.decodes, *self.starts):
+            sequence.drafts = lengths.drafted
+            sequence.undrafted_steps = 0 if lengths.drafted else sequence.undrafted_steps + 1
 
     @property
     def has_work(self) -> bool:

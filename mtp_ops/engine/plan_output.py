@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.engine import outputs
+from mtp_ops.engine.call import Drafted
 from mtp_ops.engine.outputs import StepTree, TokenLogprobs
 from mtp_ops.engine.plan import Chunk, Plan, Sequence
 from mtp_ops.engine.request import Request
@@ -19,6 +20,7 @@ class SequenceOutput(NamedTuple):
     sequence: Sequence
     tokens: list[int]  # All that were accepted, also past a stop id or the limit.
     finite_tokens: int  # So many of those came from finite keys and values.
+    drafts: Drafted | None  # None for the first token, which comes from the prompt.
     tree: StepTree | None
     logprobs: list[TokenLogprobs]  # It is empty unless the request asks for them.
 
@@ -100,15 +102,26 @@ class PlanOutput:
         for sequences, report, logprobs, trees in self._reports:
             rows = enumerate(zip(sequences, report.tolist(), strict=False))
             drafts, parents = (None, None) if trees is None else trees.read()
-            for row, (sequence, (count, finite_tokens, *padded)) in rows:
+            for row, (sequence, (count, finite_tokens, foreseen, *padded)) in rows:
                 tokens, tree, scored = padded[:count], None, []
                 if drafts and parents:
                     tree = outputs.tree_along(drafts[row], parents[row], tokens[:-1])
                 if logprobs is not None and (k := sequence.request.logprobs) is not None:
                     scored = _token_logprobs(logprobs, row, count, k)
                 if sequence not in resumed:
-                    results.append(SequenceOutput(sequence, tokens, finite_tokens, tree, scored))
+                    fate = self._drafted(sequence, count - 1, foreseen)
+                    results.append(
+                        SequenceOutput(sequence, tokens, finite_tokens, fate, tree, scored)
+                    )
         return results
+
+    def _drafted(self, sequence: Sequence, accepted: int, foreseen: int) -> Drafted | None:
+        if (in_hand := self.plan.drafts_in_hand.get(sequence)) is None:
+            return None
+        trials = min(accepted + 1, in_hand)
+        return Drafted(
+            self.plan.lengths.checked, accepted, min(accepted + foreseen, trials), trials
+        )
 
     def _copy(self, tensor: Tensor) -> Tensor:
         copy, self._copied = _copy(tensor)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 MAX_LOGPROBS = 64
+_FADING = 0.9
 FILTERS = ("temperature", "top_k", "top_p", "min_p")  # These are fields of SamplingParams.
 
 
@@ -74,6 +75,20 @@ class PromptImages(NamedTuple):
         return self.positions[-1][0] + 1 - len(self.positions)
 
 
+@dataclasses.dataclass
+class Acceptance:
+    """Counts the drafts that were right, among those that followed only right ones.
+
+    It starts with a guess. That fades as old steps do, so that the rate follows the text.
+    """
+
+    hits: float = 0.6
+    trials: float = 1.0
+
+    def add_step(self, hits: int, trials: int) -> None:
+        self.hits, self.trials = self.hits * _FADING + hits, self.trials * _FADING + trials
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     """Holds all that is needed to go on with the text, so it outlasts a preemption."""
@@ -99,6 +114,7 @@ class Request:
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + self.max_new_tokens
         self.cached_prompt_tokens = 0
+        self.acceptance = Acceptance()
         self.steps = 0  # Those that have given it tokens, with its prefill as the first.
         self.finish_reason = None if self.max_new_tokens else "length"
         self.stop_requested = False  # Its caller has found its end, so its next step is its last.
@@ -111,11 +127,6 @@ class Request:
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]
-
-    @property
-    def has_stepped(self) -> bool:
-        """Whether it has any token beyond the one that its prefill gave."""
-        return self.steps > 1
 
     def key_ids(self, count: int) -> list[int]:
         """Returns ids that tell its first tokens from those of any other text or image."""

@@ -16,9 +16,11 @@ from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.attention.cached_attention import TreeMask
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.ops.tree.tree_mask import tree_mask
+from mtp_ops.runtime import torch_compat
 from mtp_ops.runtime.compiling import EAGER, CompileWrapper
 from mtp_ops.spec_decode.models import Scores, Target
-from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
+from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Prefilled, Proposer, Verified
+from mtp_ops.spec_decode.proposers.module_calls import newest_of
 from mtp_ops.spec_decode.samplers import Sampled, Sampler, SamplerInputs, Settings
 
 
@@ -47,6 +49,7 @@ class SpeculativeModel:
         slots: int,
     ) -> None:
         self.target, self.proposer, self._has_trees = target, proposer, config.has_trees
+        self._adapts = config.adapts
         self.cache, self.host, device = cache, HostWork(), target.device
         chain = torch.arange(config.num_nodes, device=device).repeat(slots + 1, 1) - 1
         self.states = SlotStates(
@@ -74,7 +77,8 @@ class SpeculativeModel:
         hidden = HiddenStates(target.norm(last), aux)
         for kept, states in zip(self._last_hidden, (hidden.final, *aux), strict=True):
             kept[: len(inputs.last_rows), 0] = states[0, inputs.last_rows]
-        self.proposer.prefill(run, inputs.next_tokens, hidden, metadata, inputs.entries)
+        prefilled = Prefilled(hidden, inputs.tokens, inputs.next_tokens, inputs.entries)
+        self.proposer.prefill(run, prefilled, metadata)
 
     def first_token(self, batch: BatchInputs, inputs: StartInputs, sampler: Sampler) -> None:
         """Reports the first token of each sequence whose prefill has just ended."""
@@ -86,23 +90,28 @@ class SpeculativeModel:
         sampled = sampler(Scores(self.target.head, final), choices)
         tokens = known.where(known >= 0, sampled.tokens[:, 0])[:, None]
         finite = torch.ones_like(tokens, dtype=torch.bool)  # The prefill has its own flags.
-        _report(batch, tokens, sampled.counts, finite)
+        _report(batch, tokens, sampled.counts, finite, ~finite)
         _record(batch, sampled._replace(tokens=tokens))
 
-    def first_drafts(self, batch: BatchInputs, positions: Tensor) -> None:
+    def first_drafts(self, batch: BatchInputs, positions: Tensor, depth: int) -> None:
         """Drafts on from that report, which is on its way to the host meanwhile."""
         final, *aux = self._last_hidden[:, : len(batch.slots)]
-        counts, tokens = batch.report[:, 0].clone(), batch.report[:, 2:3].clone()
+        counts, tokens = batch.report[:, 0].clone(), batch.report[:, 3:4].clone()
         noise = _draft_noise(batch.settings, positions, counts)
         verified = Verified(HiddenStates(final, tuple(aux)), tokens, counts, None, noise)
-        drafts = self.proposer.propose(EAGER, verified, _metadata(batch, positions))
+        drafts = self._propose(EAGER, verified, _metadata(batch, positions), depth)
         _keep(self.states, batch.slots, positions, tokens, counts, drafts)
 
-    def step(self, run: CompileWrapper, batch: BatchInputs, sampler: Sampler) -> None:
-        """Verifies each sequence's drafts, keeps those that are accepted, and drafts again."""
+    def step(
+        self, run: CompileWrapper, batch: BatchInputs, sampler: Sampler, size: int, depth: int
+    ) -> None:
+        """Verifies each sequence's first ``size`` tokens, keeps the accepted, and drafts again."""
         target, states = self.target, self.states
+        checked = states.tokens[:, :size]
+        if self._adapts:
+            torch_compat.mark_dynamic(checked, 1)  # All sizes then share a compilation.
         tokens, parents, embeds, rotary, positions, entries, mask, finite = run(
-            _embed, target, states, batch, self._has_trees
+            _embed, target, states._replace(tokens=checked), batch, self._has_trees
         )
         tree = None if mask is None else TreeMask(mask, positions[:, 0])
         metadata = AttentionMetadata(
@@ -117,8 +126,18 @@ class SpeculativeModel:
         _record(batch, sampled)
         self.cache.commit(metadata, counts, nodes)
         verified = Verified(HiddenStates(final, aux), tokens, counts, nodes, noise)
-        drafts = self.proposer.propose(run, verified, metadata)
+        drafts = self._propose(run, verified, metadata, depth)
         run(_commit, states, batch, positions, tokens, counts, finite, drafts)
+
+    def _propose(
+        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata, depth: int
+    ) -> Drafts:
+        """Fills a short chain up with zeros, so that what follows is compiled only once."""
+        drafts = self.proposer.propose(run, verified, metadata, depth)
+        if not self._adapts:
+            return drafts
+        zeros = self.states.tokens.new_zeros(len(verified.tokens), self.proposer.depth - depth)
+        return Drafts([torch.cat([*drafts.tokens, zeros], 1)])
 
     def _choices(
         self,
@@ -211,15 +230,20 @@ def _commit(
     finite: Tensor,
     drafts: Drafts,
 ) -> None:
-    _report(batch, tokens, counts, finite)
+    # The draft for the last token's place was either rejected or not checked.
+    places = counts[:, None].long().clamp(max=states.tokens.shape[1] - 1)
+    foreseen = states.tokens[batch.slots[:, None], places] == newest_of(tokens, counts)
+    _report(batch, tokens, counts, finite, foreseen)
     _keep(states, batch.slots, positions, tokens, counts, drafts)
 
 
-def _report(batch: BatchInputs, tokens: Tensor, counts: Tensor, finite: Tensor) -> None:
+def _report(
+    batch: BatchInputs, tokens: Tensor, counts: Tensor, finite: Tensor, foreseen: Tensor
+) -> None:
     counts, width = counts[:, None].long(), tokens.shape[1]
     places = torch.arange(width, device=tokens.device)
     finite_counts = places.where(~finite, width).amin(1, keepdim=True)
-    batch.report[:, : 2 + width] = torch.cat([counts, finite_counts, tokens], 1)
+    batch.report[:, : 3 + width] = torch.cat([counts, finite_counts, foreseen, tokens], 1)
 
 
 def _keep(
@@ -231,9 +255,7 @@ def _keep(
     drafts: Drafts,
 ) -> None:
     """Leaves the newest token and the drafts for the next step."""
-    counts = counts[:, None].long()
-    newest = tokens.gather(1, (counts - 1).clamp(min=0)).clamp(min=0)
-    states.tokens[slots] = torch.cat([newest, *drafts.tokens], 1)
+    states.tokens[slots] = torch.cat([newest_of(tokens, counts), *drafts.tokens], 1)
     if drafts.parents is not None:
         states.parents[slots] = drafts.parents.long()
-    states.lengths[slots] = (positions[:, :1] + counts)[:, 0]
+    states.lengths[slots] = positions[:, 0] + counts

@@ -1,42 +1,42 @@
 """Presents a transformers model to the engine, and leaves the model itself as it is."""
 
+import dataclasses
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.hf.alterations import first_alteration, has_alterations
-from mtp_ops.hf.drafters.eagle_module import EagleModule
-from mtp_ops.hf.drafters.mtp_module import MtpModule
+from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.families import attention_of, family_of, text_config
-from mtp_ops.hf.layers import adapt_layer, view, with_our_attention
-from mtp_ops.hf.sharding import Sharding, picks_from_keys
+from mtp_ops.hf.layers import adapt_head, adapt_layer, matrices_of, view, with_our_attention
+from mtp_ops.hf.sharding import Sharding
 from mtp_ops.layers.quantization.experts import QuantizedExperts
 from mtp_ops.ops.attention.cached_attention import HEAD_SIZES, has_kernel
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
 from mtp_ops.runtime import caller
-from mtp_ops.spec_decode.models import DraftModule, Target
-
-DrafterModule = MtpModule | EagleModule
+from mtp_ops.spec_decode.models import DraftModel, DraftParts, Target
 
 # batched_mm never waits for the device, but copies an expert for each token that it serves.
 _MAX_COPIED_EXPERT_BYTES = 1 << 20
 _MAX_COPIED_PACK_BYTES = 1 << 28
+_QUANTIZED_EXPERTS_WAIT = "quantised experts wait for the device"
 _GROUPED_MM_GENERATIONS = (9, 10)
 _OLDEST_TRITON_GENERATION, _OLDEST_BF16_GENERATION = 7, 8
 
 
-def alteration_in(model: PreTrainedModel, modules: Sequence[DrafterModule]) -> str | None:
+def alteration_in(model: PreTrainedModel, modules: Sequence[Drafter]) -> str | None:
     """Names the first hook or replaced forward in the model or the drafter."""
     parts = [*model.named_modules(), *nn.ModuleList(modules).named_modules(prefix="mtp_modules")]
     return first_alteration(parts)
 
 
-def why_not_compiled(model: PreTrainedModel, modules: Sequence[DrafterModule]) -> str | None:
+def why_not_compiled(model: PreTrainedModel, modules: Sequence[Drafter]) -> str | None:
     """The cause, and any remedy, if steps must run as plain Python."""
     if altered := alteration_in(model, modules):
         return f"{altered}, whose Python must run at every step"
@@ -49,7 +49,7 @@ def why_not_compiled(model: PreTrainedModel, modules: Sequence[DrafterModule]) -
     return None
 
 
-def why_not_our_attention(target: Target, modules: Sequence[DraftModule]) -> str | None:
+def why_not_our_attention(target: Target, modules: Sequence[DraftParts]) -> str | None:
     """Names the head sizes that alone keep a GPU from our kernel.
 
     It takes neither fp32 nor latent attention at any size, so those are not reported.
@@ -94,67 +94,59 @@ def head_width(model: PreTrainedModel) -> int:
     return getattr(model.lm_head, "out_features", None) or text_config(model).vocab_size
 
 
-def _matrices(head: nn.Module) -> list[Tensor]:
-    return [weight for weight in head.parameters() if weight.dim() == 2]
-
-
-def _adapt_head(head: nn.Module) -> nn.Module:
-    """The engine uses a head's ``argmax`` if it has one, so one that must not be used is hidden."""
-    return nn.Sequential(head) if hasattr(head, "argmax") and not picks_from_keys(head) else head
-
-
-def _adapt_drafter(module: DrafterModule, target: Target, config: Any) -> DraftModule:
-    if isinstance(module, MtpModule):
-        layers = [adapt_layer(module.layer, config)]
-        return DraftModule(
-            target.embed, module.stem, target.rotary, layers, module.norm, target.head,
-            target.head_weights,
-        )  # fmt: skip
-    layout = module.layout
-    config = with_our_attention(layout.config)
-    return DraftModule(
-        module.embed_tokens or target.embed,
-        module.stem,
-        module.rotary_class(config).to(target.device),
-        [adapt_layer(layer, config) for layer in module.layers],
-        module.norm,
-        _adapt_head(module.lm_head) if module.lm_head else target.head,
-        _matrices(module.lm_head) if module.lm_head else target.head_weights,
-        feeds_normed=layout.norm_output,
-        aux_layers=layout.aux_layers,
-        merge=module.merge if layout.aux_layers else None,
-        d2t=module.d2t,
-    )
-
-
-def adapt(
-    model: PreTrainedModel, modules: Sequence[DrafterModule]
-) -> tuple[Target, list[DraftModule]]:
+def adapt_model(model: PreTrainedModel, windows: Sequence[int | None] = ()) -> Target:
+    """Without ``windows``, every layer attends to the whole text."""
     config = with_our_attention(text_config(model))
     config._experts_implementation, limits = _choose_experts(model)
-    parts, sharding = family_of(config).parts(model), Sharding.of(model)
-    owners = nn.ModuleList([model, *modules])
-    if any(isinstance(part, QuantizedExperts) for part in owners.modules()):
-        limits = {"why_not_captured": "quantised experts wait for the device"}
+    family, sharding = family_of(config), Sharding.of(model)
+    parts = family.parts(model)
+    if _has_quantized_experts(model):
+        limits = {"why_not_captured": _QUANTIZED_EXPERTS_WAIT}
     if sharding.group is not None and not uses_nccl(sharding.group):
         limits["why_not_captured"] = "only NCCL's collectives can be captured"
-    target = Target(
+    return Target(
         parts.embed if has_alterations(parts.embed) else view(parts.embed, config),
         parts.rotary,
-        [adapt_layer(layer, config) for layer in parts.layers],
+        [adapt_layer(layer, config, size) for layer, size in zip_longest(parts.layers, windows)],
         parts.norm,
-        _adapt_head(parts.head),
-        _matrices(parts.head),
+        adapt_head(parts.head),
+        matrices_of(parts.head),
         hidden_size=config.hidden_size,
         vocabulary=head_width(model),
         dtype=model.dtype,
         device=model.device,
+        expert_share=_expert_share(model),
         pads_contexts=_pads_contexts(model, parts.layers),
         cpu_group=cpu_group_of(sharding.group),
         largest_state_ratio=sharding.largest_state_ratio(config),
         **limits,
     )
-    drafter = [_adapt_drafter(module, target, config) for module in modules]
+
+
+def adapt(model: PreTrainedModel, modules: Sequence[Drafter]) -> tuple[Target, list[DraftParts]]:
+    """The target that this returns also keeps to the drafter's limits."""
+    target, config = adapt_model(model), with_our_attention(text_config(model))
+    config._experts_implementation, _ = _choose_experts(model)
+    drafter = [module.adapt(target, config) for module in modules]
+    if any(map(_has_quantized_experts, modules)):
+        target = dataclasses.replace(target, why_not_captured=_QUANTIZED_EXPERTS_WAIT)
+    for small in (each for each in drafter if isinstance(each, DraftModel)):
+        target = dataclasses.replace(
+            target,
+            why_not_captured=target.why_not_captured or small.why_not_captured,
+            max_prefill_tokens=min(target.max_prefill_tokens, small.max_prefill_tokens),
+            pads_contexts=target.pads_contexts or small.pads_contexts,
+        )
     if model.device.type == "cuda" and (reason := why_not_our_attention(target, drafter)):
         caller.warn(f"Steps will run torch's slower attention, because {reason}.")
     return target, drafter
+
+
+def _has_quantized_experts(module: nn.Module) -> bool:
+    return any(isinstance(part, QuantizedExperts) for part in module.modules())
+
+
+def _expert_share(model: PreTrainedModel) -> float:
+    counts = (part.num_experts for name, part in model.named_modules() if name.endswith(".experts"))
+    experts = next(counts, None)
+    return text_config(model).num_experts_per_tok / experts if experts else 1.0

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.config.speculative import AUTO, SpeculativeConfig
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.settings import EngineSettings
-from mtp_ops.hf.adapter import DrafterModule
-from mtp_ops.hf.drafters.eagle_module import EagleModule
 from mtp_ops.hf.families import attention_windows, text_config
 from mtp_ops.hf.loading import LOAD_FORMATS, QUANTIZATIONS
 from mtp_ops.runtime import checks
@@ -94,7 +92,7 @@ def check_config(config: object) -> SpeculativeConfig:
             f"config must be a SpeculativeConfig, got {type(config).__name__}; make one with "
             f"SpeculativeConfig(...), its from_dict or its from_yaml"
         )
-    return config or SpeculativeConfig()
+    return config or SpeculativeConfig(decoding_type=AUTO)
 
 
 def check_options(compile: object, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
@@ -106,31 +104,6 @@ def check_options(compile: object, options: Mapping[str, Any] | None) -> dict[st
             raise ValueError(f"compile_options cannot set {name}, {reason}")
     checks.flag("cudagraphs", given.get("cudagraphs", True))
     return given if checks.flag("compile", compile) else None
-
-
-def check_drafter(
-    modules: Sequence[DrafterModule], model: PreTrainedModel, config: SpeculativeConfig
-) -> None:
-    if config.max_draft_len and not modules:
-        raise ValueError(f"max_draft_len={config.max_draft_len} needs mtp_modules, got none")
-    vocabulary = text_config(model).vocab_size
-    for module in modules:
-        if isinstance(module, EagleModule):
-            module.layout.check_fits(text_config(model), "the drafter")
-            vocabulary = module.layout.head_rows or vocabulary
-            outputs = tuple(index - 1 for index in module.layout.aux_layers)
-            if config.eagle3_layers_to_capture not in (None, outputs):
-                raise ValueError(
-                    f"eagle3_layers_to_capture is {config.eagle3_layers_to_capture}, but the "
-                    f"drafter was loaded with {outputs}"
-                )
-            if config.use_mtp_vanilla or len(modules) > 1:
-                raise ValueError("an EAGLE drafter runs alone, and without use_mtp_vanilla")
-    if config.branching > vocabulary:
-        raise ValueError(
-            f"the tree takes a node's best {config.branching} tokens, but the drafter's vocabulary "
-            f"has {vocabulary}"
-        )
 
 
 def check_requests(

@@ -38,7 +38,8 @@ from mtp_ops.hf import (
     saving,
     sharding,
 )
-from mtp_ops.hf.adapter import DrafterModule
+from mtp_ops.hf.drafters.base import Drafter
+from mtp_ops.hf.drafters.choice import settled
 from mtp_ops.hf.engine_keeper import EngineKeeper
 from mtp_ops.hf.families import text_config
 from mtp_ops.hf.folder import Folder
@@ -58,10 +59,11 @@ Prompts = Sequence[str | Chat | Sequence[int]] | str | Chat | Mapping[str, Any]
 
 
 class SpeculativeDecoder:
-    """Batched speculative generation for a transformers model, with an MTP or EAGLE drafter.
+    """Batched speculative generation for a transformers model.
 
-    Without ``mtp_modules``, they are read from ``config.speculative_model`` or else from the
-    model's own checkpoint. ``compile_options`` go to the ``mtp`` backend. With ``compile=False``
+    Without ``mtp_modules``, the drafter is read from ``config.speculative_model`` or else from the
+    model's own checkpoint. With no ``config``, a checkpoint that has none drafts by n-gram lookup.
+    ``compile_options`` go to the ``mtp`` backend. With ``compile=False``
     nothing is compiled or captured. The model, which may lie in a peft wrapper, is not changed.
     The ``tokenizer`` is by default the one in the model's folder.
 
@@ -76,7 +78,7 @@ class SpeculativeDecoder:
         model: PreTrainedModel,
         config: SpeculativeConfig | None = None,
         *,
-        mtp_modules: Sequence[DrafterModule] | None = None,
+        mtp_modules: Sequence[Drafter] | None = None,
         tokenizer: Any = None,
         compile: bool = True,
         compile_options: Mapping[str, Any] | None = None,
@@ -104,8 +106,8 @@ class SpeculativeDecoder:
                 prefill_chunk_size, max_batch_size, max_cache_tokens, enable_prefix_caching
             )
             if mtp_modules is None:
-                mtp_modules = loading.load_drafter(model, config)
-            arguments.check_drafter(mtp_modules, model, config)
+                mtp_modules = loading.load_drafter(model, config, self._text.find_tokenizer)
+            config = settled(config, mtp_modules, model)
         if self._cpu_group.size > 1:
             own = {"compile": compile, **dataclasses.asdict(settings)}
             own |= {f"the compile option {k}": v for k, v in (options or {}).items()}
@@ -183,7 +185,7 @@ class SpeculativeDecoder:
         return self._config
 
     @property
-    def mtp_modules(self) -> tuple[DrafterModule, ...]:
+    def mtp_modules(self) -> tuple[Drafter, ...]:
         return self._engines.modules
 
     def generate(

@@ -10,11 +10,13 @@ from mtp_ops.engine import auto_screen
 from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.settings import EngineSettings, has_room_to_prefill
 from mtp_ops.hf import adapter, model_checks, peft_models, sharding, weights
-from mtp_ops.hf.adapter import DrafterModule
+from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.fingerprint import Fingerprint
+from mtp_ops.hf.layers import picks_from_keys
 from mtp_ops.hf.sharding import Sharding
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.runtime import caller
+from mtp_ops.spec_decode.proposers.choice import choose_proposer
 
 _STAGE = "starting a generation"
 
@@ -25,7 +27,7 @@ class EngineKeeper:
     def __init__(
         self,
         wrapper: Any,
-        modules: Sequence[DrafterModule],
+        modules: Sequence[Drafter],
         config: SpeculativeConfig,
         settings: EngineSettings,
         options: dict[str, Any] | None,
@@ -51,7 +53,7 @@ class EngineKeeper:
         # Ranks must send the same kind of message, and capture their graphs at the same steps.
         if self._cpu_group.size > 1:
             heads = sharding.heads_of(model, self.modules)
-            altered = [not sharding.picks_from_keys(head) for head in heads]
+            altered = [not picks_from_keys(head) for head in heads]
             shared = {"whether each LM head has a hook or a wrapper": altered}
             self._cpu_group.agree(_STAGE, shared | sharding.replicated(model, self.modules))
         [changed] = self._cpu_group.most(
@@ -91,7 +93,8 @@ class EngineKeeper:
                 raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
             self.modules = tuple(weights.converted(each, model) for each in self.modules)
             target, drafter = adapter.adapt(model, self.modules)
-            pays = is_auto and auto_screen.pays_here(target, drafter, config, settings, options)
+            proposer = choose_proposer(config, target, drafter)
+            pays = is_auto and auto_screen.pays_here(proposer, config, settings, options)
             has_room = has_room_to_prefill(target.device)
         if not all(self._cpu_group.exchange("sizing a prefill", has_room)):
             settings = settings.with_short_prefills()
@@ -100,6 +103,6 @@ class EngineKeeper:
             config = dataclasses.replace(config, draft_screen="int4" if pays else None)
         with self._cpu_group.sharing_errors():
             fingerprint = Fingerprint(model, self.modules)
-            engine = Engine(target, drafter, fingerprint.tensors, config, settings, options)
+            engine = Engine(proposer, fingerprint.tensors, config, settings, options)
         self._engines.add(engine)
         return fingerprint, engine

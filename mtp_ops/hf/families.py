@@ -234,3 +234,11 @@ def attention_windows(config: PreTrainedConfig) -> dict[str, int]:
         slides = "sliding_attention" in layer_types or not _reads_layer_types(config)
         names = ["sliding_window"] if slides else []
     return {name: size for name in names if (size := getattr(config, name, None)) is not None}
+
+
+def layer_windows(config: PreTrainedConfig) -> list[int | None]:
+    """Returns each layer's sliding window, or None for one that attends to the whole text."""
+    window = attention_windows(config).get("sliding_window")
+    if not _reads_layer_types(config):
+        return [window] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in config.layer_types]

@@ -14,10 +14,13 @@ from mtp_ops.hf.alterations import has_alterations
 from mtp_ops.hf.families import attention_of, family_of
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.gated_delta import RecurrentState
+from mtp_ops.layers.spans import Span
+from mtp_ops.parallel.layers import DataParallelHead, OutputShardedLinear
 from mtp_ops.runtime import torch_compat
 
 ATTENTION_NAME = "mtp_ops"
-# Requests are refused before they pass a window, and the others do not change the result.
+# A drafter's window is in its state, and requests are refused before they pass a model's.
+# The others do not change the result.
 _KNOWN_ARGUMENTS = ("scaling", "sliding_window", "dropout", "position_ids", "use_cache")
 
 
@@ -47,13 +50,34 @@ def view(module: nn.Module, config: Any) -> Any:
     return twin
 
 
-def adapt_layer(layer: nn.Module, config: Any) -> Any:
-    """``config`` comes from :func:`with_our_attention`."""
+def adapt_layer(
+    layer: nn.Module, config: Any, window: int | None = None, causal: bool = True
+) -> Any:
+    """``config`` comes from :func:`with_our_attention`. ``Span`` explains the other two."""
     if family_of(config).is_recurrent(layer):
         return _RecurrentLayer(layer, config)
+    adapted: Any
     if has_alterations(layer):
-        return _OriginalLayer(layer, config)
-    return _FusedLayer(view(layer, config), config)
+        adapted = _OriginalLayer(layer, config)
+    else:
+        adapted = _FusedLayer(view(layer, config), config)
+    adapted.state_spec = adapted.state_spec._replace(span=Span(window, causal))
+    return adapted
+
+
+def adapt_head(head: nn.Module) -> nn.Module:
+    """The engine uses a head's ``argmax`` if it has one, so one that must not be used is hidden."""
+    return nn.Sequential(head) if hasattr(head, "argmax") and not picks_from_keys(head) else head
+
+
+def picks_from_keys(head: nn.Module) -> bool:
+    """A head's own ``argmax`` would pass by its hooks, which may change the logits."""
+    is_sharded = isinstance(head, OutputShardedLinear | DataParallelHead)
+    return is_sharded and not torch_compat.is_altered(head)
+
+
+def matrices_of(head: nn.Module) -> list[Tensor]:
+    return [weight for weight in head.parameters() if weight.dim() == 2]
 
 
 class _RecurrentLayer(nn.Module):

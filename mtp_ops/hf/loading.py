@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.config.speculative import AUTO, SpeculativeConfig
 from mtp_ops.hf import target, weights
-from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.drafters.base import Drafter, Wanted
 from mtp_ops.hf.drafters.source import random_drafter, stored_drafter
-from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import ADAPTER_FILE, Folder
 from mtp_ops.hf.sharding import Sharding
 from mtp_ops.ops.quantized.quantize import METHODS
@@ -33,7 +32,7 @@ def load(
     sharding: Sharding,
     load_format: str = "auto",
     quantization: str | None = None,
-) -> tuple[PreTrainedModel, Sequence[DrafterModule]]:
+) -> tuple[PreTrainedModel, Sequence[Drafter]]:
     """All that the configs and the files' headers can show is checked before a weight is read."""
     family = target.family_in(folder)
     dtype = dtype or folder.config.dtype
@@ -41,12 +40,13 @@ def load(
     if load_format == "dummy":
         model = target.blank_model(folder, dtype or _DEFAULT_DTYPE)
         fill = target.random_weights(folder)
-        load_drafter = random_drafter(folder, model, family, config, fill)
+        load_drafter = random_drafter(folder, Wanted(model, config, folder.tokenizer), fill)
     else:
         checkpoint = Checkpoint(folder)
         dtype = dtype or target.stored_dtype(checkpoint)
         model = target.blank_model(folder, dtype or _DEFAULT_DTYPE)
-        load_drafter = stored_drafter(lambda: checkpoint, folder.hub_options, model, family, config)
+        wanted = Wanted(model, config, folder.tokenizer)
+        load_drafter = stored_drafter(lambda: checkpoint, folder.hub_options, wanted)
         fill = target.stored_weights(checkpoint, model, family)
     if quantization in METHODS and fill.has_codes(model.state_dict()):
         raise ValueError(
@@ -77,11 +77,13 @@ def load_model(
     return load(Folder(source, {}), without_drafts, dtype, device, Sharding())[0]
 
 
-def load_drafter(model: PreTrainedModel, config: SpeculativeConfig) -> Sequence[DrafterModule]:
+def load_drafter(
+    model: PreTrainedModel, config: SpeculativeConfig, find_tokenizer: Callable[[], Any]
+) -> Sequence[Drafter]:
     """Loads the drafter of a model that is already loaded, and shards it as that model is."""
     options = _hub_options_of(model)
-    open_own = functools.partial(_own_checkpoint, model.name_or_path, options)
-    load_modules = stored_drafter(open_own, options, model, family_of(model.config), config)
+    open_own = functools.partial(_own_checkpoint, model.name_or_path, options, config)
+    load_modules = stored_drafter(open_own, options, Wanted(model, config, find_tokenizer))
     modules = load_modules(model, None)
     Sharding.of(model).shard_drafter(modules, model.config)
     return modules
@@ -111,7 +113,13 @@ def _hub_options_of(model: PreTrainedModel) -> dict[str, Any]:
     return {"revision": getattr(model.config, "_commit_hash", None)}
 
 
-def _own_checkpoint(source: str, hub_options: Mapping[str, Any]) -> Checkpoint:
-    if not source:
-        raise ValueError("the model has no checkpoint; name one in speculative_model")
-    return Checkpoint(Folder(source, hub_options))
+def _own_checkpoint(
+    source: str, hub_options: Mapping[str, Any], config: SpeculativeConfig
+) -> Checkpoint | None:
+    """A model from pickles, or from a folder that is gone, can still use n-grams."""
+    try:
+        return Checkpoint(Folder(source, hub_options)) if source else None
+    except FileNotFoundError:
+        if config.decoding_type == AUTO:
+            return None
+        raise

@@ -8,20 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from mtp_ops.hf import weights
-from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, first_few
-from mtp_ops.hf.compressing import compress, weights_of
-from mtp_ops.hf.drafters.eagle_module import EagleModule
-from mtp_ops.hf.drafters.eagle_weights import save_eagle
+from mtp_ops.hf.compressing import weights_of
+from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.mtp_weights import find_modules
-from mtp_ops.hf.drafters.source import EAGLE_FOLDER
-from mtp_ops.hf.families import family_of, text_config
-from mtp_ops.hf.folder import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, Folder
+from mtp_ops.hf.drafters.source import DRAFTER_FOLDER, save_drafter
+from mtp_ops.hf.families import family_of
+from mtp_ops.hf.folder import ADAPTER_FILE, CONFIG_FILE, Folder
+from mtp_ops.hf.model_files import write_model
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
 from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.layers.quantization.registry import settings_files
@@ -31,7 +28,7 @@ _OF_EXPERTS = re.compile(r"(?<=\.experts)\.(\d+\.)?\w+_proj(\.weight)?$")
 
 
 def save_checkpoint(
-    model: PreTrainedModel, modules: Sequence[DrafterModule], folder: str | os.PathLike[str]
+    model: PreTrainedModel, modules: Sequence[Drafter], folder: str | os.PathLike[str]
 ) -> None:
     """A checkpoint that the folder already holds is replaced only when the new one is whole.
 
@@ -43,12 +40,15 @@ def save_checkpoint(
     folder = Path(folder).expanduser()
     mtp_modules = [module for module in modules if isinstance(module, MtpModule)]
     old_files = _replaced_files(folder, model, len(mtp_modules))
+    if len(mtp_modules) < len(modules):
+        old_drafter = _replaced_files(folder / DRAFTER_FOLDER, model, 0)
+        old_files |= {DRAFTER_FOLDER / file for file in old_drafter}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        _write(model, mtp_modules, Path(scratch))
+        write_model(model, mtp_modules, Path(scratch))
         for module in modules:
-            if isinstance(module, EagleModule):
-                save_eagle(module, Path(scratch, EAGLE_FOLDER))
+            if module not in mtp_modules:
+                save_drafter(module, Path(scratch, DRAFTER_FOLDER))
         files = [path.relative_to(scratch) for path in Path(scratch).rglob("*") if path.is_file()]
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
@@ -78,32 +78,6 @@ def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> s
     files = {old.main_file, *old.files.values()}
     # Only plain names count, since an index could name any path.
     return {Path(file) for file in files if Path(file).name == file}
-
-
-def _write(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -> None:
-    state = weights_of(model)
-    for index, module in enumerate(modules):
-        for name, each in module.stored_state(model.config, index).items():
-            state[name] = each
-            if isinstance(each, Tensor):
-                state[name] = each.to(weights.dtype_of(name, each, model, model.dtype))
-    # transformers stores a multimodal family's text model under the names of the whole model.
-    is_renamed = family_of(model.config).multimodal and text_config(model) is model.config
-    trunks = ("model.", "model.language_model.") if is_renamed else ("model.",)
-    tensors, settings = compress(
-        state, model.dtype, lambda name: sorted({name.replace("model.", t, 1) for t in trunks})
-    )
-
-    # Saving changes the config, and refuses generation settings that loading accepts.
-    twin = copy.copy(model)
-    twin.config, twin.generation_config = copy.deepcopy(model.config), GenerationConfig()
-    text_config(twin).update(
-        dict.fromkeys(family_of(model.config).mtp_count_settings, len(modules))
-    )
-    twin.config.update(settings)
-    # A quantised model's own attribute of this name only raises.
-    type(twin).save_pretrained(twin, folder, state_dict=tensors)
-    model.generation_config.to_json_file(folder / GENERATION_FILE, use_diff=True)
 
 
 def _check_model(model: PreTrainedModel) -> None:

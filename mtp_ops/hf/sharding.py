@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import plain_generate
-from mtp_ops.hf.drafters.eagle_module import EagleModule
+from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import families, family_of
 from mtp_ops.layers.quantization.linear import PackedModule, is_quantized
@@ -24,7 +24,7 @@ from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import check_own_gpus
 from mtp_ops.parallel.layers import COLUMN_MULTIPLE, DataParallelHead, OutputShardedLinear, copy_of
-from mtp_ops.runtime import caller, torch_compat
+from mtp_ops.runtime import caller
 from mtp_ops.runtime.checksum import checksum
 
 _OF_LAYERS = "layers.*."
@@ -147,13 +147,13 @@ class Sharding:
         if self.mode is not Mode.INDEPENDENT:
             model.save_pretrained = refuse_to_save
 
-    def shard_drafter(self, modules: Sequence[MtpModule | EagleModule], config: Any) -> None:
-        """An EAGLE drafter's layers stay whole."""
+    def shard_drafter(self, modules: Sequence[Drafter], config: Any) -> None:
+        """Only an MTP module's layer is cut. Other drafters' layers stay whole."""
         for module in modules:
             self._note_whole(module)
-            if isinstance(module, EagleModule):
-                module.lm_head = module.lm_head and self._head(module.lm_head)
-            elif self.mode is Mode.TENSOR_PARALLEL:
+            if head := getattr(module, "lm_head", None):
+                module.lm_head = self._head(head)
+            if isinstance(module, MtpModule) and self.mode is Mode.TENSOR_PARALLEL:
                 self._cut_layer(module.layer, config)
                 module.stem.eh_proj = self._head(module.stem.eh_proj)
 
@@ -212,12 +212,6 @@ def refuse_to_save(*_: object, **__: object) -> None:
     raise RuntimeError("a sharded model cannot be saved: this rank holds only part of its weights")
 
 
-def picks_from_keys(head: nn.Module) -> bool:
-    """A head's own ``argmax`` would pass by its hooks, which may change the logits."""
-    is_sharded = isinstance(head, OutputShardedLinear | DataParallelHead)
-    return is_sharded and not torch_compat.is_altered(head)
-
-
 def heads_of(model: PreTrainedModel, modules: Sequence[nn.Module]) -> list[nn.Module]:
     owners: tuple[Any, ...] = (model, *modules)
     return [owner.lm_head for owner in owners if getattr(owner, "lm_head", None) is not None]
@@ -240,7 +234,7 @@ def _entries_for(layer: nn.Module, plan: dict[str, str]) -> dict[str, str]:
     return {name: plan[name] for name in plan if hasattr(layer, name.partition(".")[0])}
 
 
-def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:
+def identity(model: PreTrainedModel, modules: Sequence[Drafter]) -> dict[str, Any]:
     """What tells a sharded model from another, for the ranks to agree on. All must call this."""
     check_own_gpus(Sharding.of(model).group, model.device)
     settings = {
@@ -254,18 +248,10 @@ def identity(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, 
         **settings,
         "the checksum of the model's weights": getattr(model, _UNCUT, None),
         "the drafter's modules": [type(module).__name__ for module in modules],
-        "the drafter's aux layers, head and d2t": [
-            _eagle_identity(module) for module in modules if isinstance(module, EagleModule)
-        ],
+        "the drafter's aux layers, head and d2t": [module.identity() for module in modules],
         "the checksum of the drafter's weights": [getattr(each, _UNCUT, None) for each in modules],
         **replicated(model, modules),
     }
-
-
-def _eagle_identity(module: EagleModule) -> tuple[Any, ...]:
-    """Ranks that mapped a draft to different ids would run the model on different tokens."""
-    d2t = None if module.d2t is None else checksum([module.d2t])
-    return module.layout.aux_layers, module.layout.head_rows, d2t
 
 
 def replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:

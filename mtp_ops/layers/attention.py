@@ -8,6 +8,7 @@ from torch import Tensor
 from mtp_ops.layers import prefill_attention
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
 from mtp_ops.layers.packed_prompts import current_prompts
+from mtp_ops.layers.spans import Span
 from mtp_ops.ops.attention.cached_attention import cached_attention, visible_paged_entries
 
 
@@ -20,6 +21,7 @@ class AttentionState(NamedTuple):
     keys: Tensor  # [entries, heads, D]
     values: Tensor
     metadata: AttentionMetadata
+    span: Span = Span()
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         """NaN and infinity are stored as 0, and clear their place in the metadata's ``finite``.
@@ -35,16 +37,18 @@ class AttentionState(NamedTuple):
                 finite[..., : new.shape[-1]].logical_and_(cleaned == new)
 
     def attend(self, query: Tensor, scale: float) -> Tensor:
-        table = self.metadata.block_table
-        if table is None:
-            return prefill_attention.attend(query, self.keys, self.values, None, scale)
-        tree_mask, tree_starts = self.metadata.tree or (None, None)
+        if self.metadata.block_table is None:
+            window = self.span.window
+            return prefill_attention.attend(query, self.keys, self.values, None, scale, window)
+        seen = self.span.apply(self.metadata)
+        table, (tree_mask, tree_starts) = seen.block_table, seen.tree or (None, None)
+        assert table is not None
         return cached_attention(
             query,
             self.keys,
             self.values,
             None,
-            self.metadata.positions,
+            seen.positions,
             max_length=table.shape[1] * BLOCK_SIZE,
             scale=scale,
             tree_mask=tree_mask,
@@ -61,7 +65,7 @@ class AttentionState(NamedTuple):
         """
         latents, rotated = self.keys, self.values
         if self.metadata.block_table is None:
-            return prefill_attention.attend(query, latents, rotated, up, scale)
+            return prefill_attention.attend(query, latents, rotated, up, scale, self.span.window)
         plain_size = query.shape[-1] - rotated.shape[-1]
         up = up.unflatten(0, (query.shape[2], -1))
         index, visible = self.visible_entries()
@@ -76,11 +80,11 @@ class AttentionState(NamedTuple):
 
     def visible_entries(self) -> tuple[Tensor, Tensor]:
         """Returns the entries ``[B, L]`` that each row reads, and the mask ``[B, T, L]``."""
-        positions, table, tree = (
-            self.metadata.positions,
-            self.metadata.block_table,
-            self.metadata.tree,
+        if self.metadata.block_table is None:
+            tokens = self.metadata.positions.shape[1]
+            return current_prompts().visible_entries(tokens, self.span.window)
+        seen = self.span.apply(self.metadata)
+        assert seen.block_table is not None
+        return visible_paged_entries(
+            seen.block_table, BLOCK_SIZE, seen.positions, len(self.keys), seen.tree
         )
-        if table is None:
-            return current_prompts().visible_entries(positions.shape[1])
-        return visible_paged_entries(table, BLOCK_SIZE, positions, len(self.keys), tree)

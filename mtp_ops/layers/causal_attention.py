@@ -26,13 +26,25 @@ _CUDNN_GENERATION, _CUDNN_GRANULE = 9, 1024
 _CUDNN_MIN_QUERIES, _CUDNN_MIN_SCORES = 2048, 4096 * 4096
 
 
-def with_sdpa(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """Returns bool ``[queries, keys]``. A query sees the keys under ``window`` positions back."""
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return mask if window is None else mask.triu(keys - queries - window + 1)
+
+
+def with_sdpa(
+    query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None
+) -> Tensor:
     """Attends within one sequence, on any device and in any dtype."""
+    mask: Tensor = causal_lower_right(len(query), len(keys))
+    if window is not None:
+        keys, values = keys[-(len(query) + window) :], values[-(len(query) + window) :]
+        mask = causal_mask(len(query), len(keys), window, query.device)
     group = query.shape[1] // keys.shape[1]
     if group > 1 and query.is_cuda:
         # Only FlashAttention shares heads. The kernel that would be left stores every score.
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-    mask, shares_heads = causal_lower_right(len(query), len(keys)), keys.shape[1] < query.shape[1]
+    shares_heads = keys.shape[1] < query.shape[1]
     query, keys, values = _as_batch(query, keys, values)
     with contextlib.ExitStack() as stack:
         if query.is_cuda:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mtp_ops.layers.causal_attention import causal_mask
 from mtp_ops.ops.recurrent.gated_delta_prefill import PromptTables
 from mtp_ops.runtime import cuda_graphs
 
@@ -64,12 +65,12 @@ class PackedPrompts:
             )
             first = end
 
-    def visible_entries(self, tokens: int) -> tuple[Tensor, Tensor]:
+    def visible_entries(self, tokens: int, window: int | None) -> tuple[Tensor, Tensor]:
         """Returns all keys' entries ``[1, L]``, and the mask ``[1, tokens, L]``."""
         mask = self.key_entries.new_zeros(tokens, len(self.key_entries), dtype=torch.bool)
         for queries, keys in self.spans():
             own = mask[queries, keys]
-            own.copy_(torch.ones_like(own).tril(own.shape[1] - own.shape[0]))
+            own.copy_(causal_mask(*own.shape, window, mask.device))
         return self.key_entries[None], mask[None]
 
 

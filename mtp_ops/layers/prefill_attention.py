@@ -1,6 +1,7 @@
 """Attention for packed prompts, over the paged cache."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -13,33 +14,42 @@ from mtp_ops.layers.packed_prompts import PackedPrompts, current_prompts, define
 _GROUP_BYTES = 1 << 27
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scale: float) -> Tensor:
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    up: Tensor | None,
+    scale: float,
+    window: int | None = None,
+) -> Tensor:
     """Attention of ``query`` ``[1, N, heads, D]`` over a layer's cache, for the current prompts.
 
     ``up`` is given for latent attention. Rows past the last chunk are left uninitialised.
     """
     # The kernels give their result the query's layout. Compiled, this copy costs nothing.
-    return _OP(query.contiguous(), keys, values, up, scale)
+    return _OP(query.contiguous(), keys, values, up, scale, window)
 
 
 def _empty_result(
-    query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scale: float
+    query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, *_: object
 ) -> Tensor:
-    _, _, heads, size = query.shape
+    heads, size = query.shape[2:]
     if up is not None:
         size = up.shape[0] // heads - (size - values.shape[-1])
     return query.new_empty(*query.shape[:3], size)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scale: float) -> Tensor:
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scale: float, window: int | None
+) -> Tensor:
     prompts = current_prompts()
     key_values = (keys.numel() + values.numel()) // len(keys) if up is None else 2 * len(up)
     max_keys = _GROUP_BYTES // (key_values * query.element_size())
     if prompts.key_bounds[-1] <= max_keys or len(prompts.key_bounds) == 2:
-        return _attend_group(query[0], keys, values, up, scale, prompts).contiguous()[None]
-    result = _empty_result(query, keys, values, up, scale)
+        return _attend_group(query[0], keys, values, up, scale, window, prompts).contiguous()[None]
+    result = _empty_result(query, keys, values, up)
     for rows, group in prompts.groups(max_keys):
-        result[0, rows] = _attend_group(query[0, rows], keys, values, up, scale, group)
+        result[0, rows] = _attend_group(query[0, rows], keys, values, up, scale, window, group)
     return result
 
 
@@ -49,6 +59,7 @@ def _attend_group(
     values: Tensor,
     up: Tensor | None,
     scale: float,
+    window: int | None,
     prompts: PackedPrompts,
 ) -> Tensor:
     # torch's kernels take no block table of our block size, so the entries are gathered.
@@ -57,7 +68,10 @@ def _attend_group(
         keys, values = _expand_latents(keys, values, up, *query.shape[1:])
 
     spans = prompts.spans()
-    if not causal_attention.has_flash(query, values):
+    one: Callable[..., Tensor]
+    if window is not None and any(seen.stop - seen.start > window for _, seen in spans):
+        alone, one = spans, functools.partial(causal_attention.with_sdpa, window=window)
+    elif not causal_attention.has_flash(query, values):
         alone, one = spans, causal_attention.with_sdpa
     else:
         # The engine puts the longest chunks first.
@@ -91,8 +105,8 @@ def _expand_latents(
 
 
 _OP = define_op(
-    "prefill_attention(Tensor query, Tensor keys, Tensor values, Tensor? up, float scale)"
-    " -> Tensor",
+    "prefill_attention(Tensor query, Tensor keys, Tensor values, Tensor? up, float scale,"
+    " int? window) -> Tensor",
     _empty_result,
     _attend,
 )

@@ -74,6 +74,15 @@ def mark_dynamic(tensor: Tensor, dimension: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
+def cpu_has_matmul(dtype: torch.dtype) -> bool:
+    """Says whether a BLAS or oneDNN multiplies matrices of this dtype here."""
+    if dtype.itemsize > 2:
+        return True
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    check = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
+    return check is not None and check()
+
+
 def unowned_alias(tensor: Tensor) -> Tensor:
     """Returns a tensor on the same memory, which does not keep that memory from being reused."""
     storage = tensor.untyped_storage()

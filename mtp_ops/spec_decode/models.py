@@ -55,6 +55,7 @@ class Target:
     vocabulary: int  # The head gives so many logits.
     dtype: torch.dtype
     device: torch.device
+    expert_share: float = 1.0  # A token goes through this share of a layer's routed experts.
     why_not_captured: str | None = None
     max_prefill_tokens: int = sys.maxsize  # It has no memory for more in one forward pass.
     pads_contexts: bool = False  # A step copies each request's cache, padded to the longest.
@@ -68,26 +69,72 @@ class Target:
         object.__setattr__(self, "flags_shape", max(shapes, key=len))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class DraftModule:
-    """An MTP module or an EAGLE drafter. Its embedding, rotary and head may be the target's."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class DraftParts:
+    """What every drafter with weights has. Its embedding, rotary and head may be the target's."""
 
     embed: Callable[[Tensor], Tensor]
-    project: Callable[[Tensor, Tensor], Tensor]  # Joins embeddings and hidden states.
     rotary: Callable[[Tensor, Tensor], Any]
     layers: Sequence[Layer]
     norm: Callable[[Tensor], Tensor]
     head: Callable[[Tensor], Tensor]
     head_weights: Sequence[Tensor]
-    feeds_normed: bool = True  # The next draft starts from the state after the norm.
     aux_layers: tuple[int, ...] = ()  # It reads these layers' inputs, and not the final state.
-    merge: Callable[[list[Tensor]], Tensor] | None = None  # Makes one state of those.
     d2t: Tensor | None = None  # Added to a row of a reduced head, it gives the token.
+    expert_share: float = 1.0
+
+    def in_target_vocabulary(self, rows: Tensor) -> Tensor:
+        return rows if self.d2t is None else rows + self.d2t[rows]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class DraftModule(DraftParts):
+    """An MTP module or an EAGLE drafter, which drafts from a state and the token after it."""
+
+    project: Callable[[Tensor, Tensor], Tensor]  # Joins embeddings and hidden states.
+    feeds_normed: bool = True  # The next draft starts from the state after the norm.
+    merge: Callable[[list[Tensor]], Tensor] | None = None  # Makes one state of the aux layers'.
 
     def read(self, hidden: Tensor) -> tuple[Tensor, Scores]:
         """From the last layer's output, returns the state to draft on from, and the scores."""
         normed = self.norm(hidden)
         return normed if self.feeds_normed else hidden, Scores(self.head, normed, self.d2t)
 
-    def in_target_vocabulary(self, rows: Tensor) -> Tensor:
-        return rows if self.d2t is None else rows + self.d2t[rows]
+
+class Selector(NamedTuple):
+    """DFlash2 picks each draft among its row's ``top_k`` best tokens."""
+
+    top_k: int
+    project: Callable[[Tensor], Tensor]  # Takes the rows' states after the norm.
+    # Takes the token before, a row's projection and its candidates. It adds to their logits.
+    score: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class BlockDraftModule(DraftParts):
+    """Makes all drafts in one pass, over the newest token (the anchor) and mask tokens."""
+
+    merge: Callable[[list[Tensor]], Tensor]  # Makes the context of the aux layers' states.
+    # Takes the context and its rotary embedding, and gives what each layer caches of it.
+    keys_and_values: Callable[[Tensor, Any], Sequence[tuple[Tensor, Tensor]]]
+    block_size: int
+    mask_token_id: int
+    is_shifted: bool  # The anchor's own row gives the first draft, and not the row after it.
+    markov_head: Callable[[Tensor], Tensor] | None = None  # Takes the token before, adds to logits.
+    selector: Selector | None = None
+
+    def blocks(self, anchors: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """From ``[B, A]`` anchors and positions, returns their blocks', one after another."""
+        offsets = torch.arange(self.block_size, device=anchors.device)
+        tokens = anchors[:, :, None].where(offsets == 0, self.mask_token_id)
+        return tokens.flatten(1), (positions[:, :, None] + offsets).flatten(1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class DraftModel(DraftParts):
+    """A small model of its own. Either vocabulary may have padding rows that the other lacks."""
+
+    shared_vocabulary: int
+    why_not_captured: str | None = None  # These three bind the target too.
+    max_prefill_tokens: int = sys.maxsize
+    pads_contexts: bool = False

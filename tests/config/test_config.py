@@ -324,7 +324,8 @@ def test_a_depth_outranks_the_count_of_layers(tmp_path, keys, depth):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ("method: ngram", "method must be 'MTP'.*'ngram'"),
+        ("method: medusa", "method must be 'MTP'.*'medusa'"),
+        ("draft_len_schedule: {1: 3}", "draft_len_schedule is not supported; set adaptive"),
         ("method: mimo_mtp, decoding_type: Eagle3", "method and decoding_type are the same"),
         ("draft_tensor_parallel_size: 2", "draft_tensor_parallel_size must be 1, got 2"),
         ("draft_tensor_parallel_size: true", "draft_tensor_parallel_size must be 1, got True"),
@@ -338,3 +339,76 @@ def test_a_depth_outranks_the_count_of_layers(tmp_path, keys, depth):
 def test_other_engines_options_that_we_cannot_honour(tmp_path, keys, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, f"speculative_config: {{{keys}}}")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "decoding_type: NGram, max_draft_len: 4, max_matching_ngram_size: 2, is_keep_all: true,"
+            " is_use_oldest: true, is_public_pool: false",
+            {"decoding_type": "NGram", "max_draft_len": 4, "max_matching_ngram_size": 2},
+        ),
+        (
+            "method: ngram, prompt_lookup_max: 4, prompt_lookup_min: 2",
+            {"decoding_type": "NGram", "max_matching_ngram_size": 4, "min_matching_ngram_size": 2},
+        ),
+        (
+            "model: '[ngram]', prompt_lookup_min: 12",
+            {
+                "decoding_type": "NGram",
+                "max_matching_ngram_size": 12,
+                "min_matching_ngram_size": 12,
+            },
+        ),
+        (
+            "method: ngram_gpu, model: ngram, prompt_lookup_max: 3",
+            {"decoding_type": "NGram", "max_matching_ngram_size": 3, "min_matching_ngram_size": 3},
+        ),
+        (
+            "decoding_type: Draft_Target, speculative_model_dir: small",
+            {"decoding_type": "DraftTarget", "speculative_model": "small"},
+        ),
+        (
+            "method: draft_model, model: small, num_speculative_tokens: 5",
+            {"decoding_type": "DraftTarget", "speculative_model": "small", "max_draft_len": 5},
+        ),
+        (
+            "method: dspark, model: block, enable_adaptive_verification: true",
+            {"decoding_type": "DFlash", "speculative_model": "block", "adaptive_draft_len": True},
+        ),
+    ],
+)
+def test_other_engines_keys_for_each_drafter(tmp_path, theirs, ours):
+    assert read(tmp_path, f"speculative_config: {{{theirs}}}") == SpeculativeConfig(**ours)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"decoding_type": "DraftTarget"}, "needs a speculative_model"),
+        ({"decoding_type": "DFlash"}, "needs a speculative_model"),
+        ({"decoding_type": "NGram", "speculative_model": "x"}, "speculative_model has no place"),
+        ({"decoding_type": "NGram", "use_dynamic_tree": True}, "not n-gram lookup"),
+        ({"adaptive_draft_len": True, "use_dynamic_tree": True}, "only on a chain"),
+        ({"min_matching_ngram_size": 9}, "more than the max_matching_ngram_size of 8"),
+        ({"max_matching_ngram_size": 0}, "max_matching_ngram_size must be"),
+    ],
+)
+def test_drafters_keys_that_do_not_go_together(settings, message):
+    with pytest.raises(ValueError, match=message):
+        SpeculativeConfig(**settings)
+
+
+@pytest.mark.parametrize("given", [{}, {"max_draft_len": 3}])
+def test_copies_know_whether_the_length_was_given(tmp_path, given):
+    config = SpeculativeConfig(**given)
+    copies = [
+        pickle.loads(pickle.dumps(config)),
+        dataclasses.replace(config, relaxed_topk=2),
+        SpeculativeConfig(**config.to_dict()),
+        read(tmp_path, config.to_yaml()),
+    ]
+    assert [(each.max_draft_len, each.adapts) for each in copies] == [(3, not given)] * 4
+    assert not dataclasses.replace(config, max_draft_len=3).adapts
+    assert not SpeculativeConfig(use_relaxed_acceptance_for_thinking=True).adapts

@@ -176,10 +176,10 @@ def test_only_the_youngest_call_fails_when_a_step_runs_out_of_memory():
     model = runner_of(decoder).model
     step = model.step
 
-    def scarce_step(run, batch, sampler):
+    def scarce_step(run, batch, *rest):
         if len(batch.slots) > 2:
             raise torch.OutOfMemoryError("simulated")
-        step(run, batch, sampler)
+        step(run, batch, *rest)
 
     model.step, stream = scarce_step, decoder.stream(PROMPTS[:1], COUNT)
     next(stream)

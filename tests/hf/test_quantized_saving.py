@@ -110,14 +110,14 @@ def test_an_eagle_drafter_stays_quantised(tmp_path, device):
     decoder = load_as("fp8", checkpoint("llama"), device, config=config)
     decoder.save_pretrained(tmp_path)
     assert_same_weights(decoder, load_as(None, tmp_path, device))
-    assert settings_in(tmp_path / "eagle")["format"] == "float-quantized"
+    assert settings_in(tmp_path / "drafter")["format"] == "float-quantized"
 
 
 def test_old_files_of_settings_are_replaced_too(tmp_path):
-    (tmp_path / "eagle").mkdir()
+    (tmp_path / "drafter").mkdir()
     names = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
     for name in names:
-        for folder in (tmp_path, tmp_path / "eagle"):
+        for folder in (tmp_path, tmp_path / "drafter"):
             (folder / name).write_text('{"bits": 4}')
     config = SpeculativeConfig(speculative_model=str(eagles.eagle(3)))
     load_as(None, checkpoint("llama"), config=config).save_pretrained(tmp_path)

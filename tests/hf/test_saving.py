@@ -40,13 +40,13 @@ def test_modules_that_were_not_loaded_are_not_overwritten(tmp_path, drafts):
 
 def test_a_failed_save_loses_nothing(tmp_path, monkeypatch):
     folder = edited(checkpoint("llama"), tmp_path)
-    before, decoder, write = contents(folder), load(folder), saving._write
+    before, decoder, write = contents(folder), load(folder), saving.write_model
 
     def fill_the_disk(*arguments):
         write(*arguments)
         raise OSError("no space left")
 
-    monkeypatch.setattr(saving, "_write", fill_the_disk)
+    monkeypatch.setattr(saving, "write_model", fill_the_disk)
     with pytest.raises(OSError, match="no space left"):
         decoder.save_pretrained(folder)
     assert contents(folder) == before

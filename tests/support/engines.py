@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import VOCABULARY
+from checkpoints import VOCABULARY, checkpoint
 from eagles import eagle
 
 import mtp_ops
@@ -16,6 +16,11 @@ PROPOSERS = {
     "vanilla": lambda: {"use_mtp_vanilla": True},
     "eagle, two layers": lambda: {"speculative_model": eagle(1, layers=2)},
     "eagle tree": lambda: {"speculative_model": eagle(3), "use_dynamic_tree": True},
+    "n-grams": lambda: {"decoding_type": "NGram"},
+    "draft model": lambda: {
+        "decoding_type": "DraftTarget",
+        "speculative_model": checkpoint("qwen2"),
+    },
 }
 
 
@@ -125,13 +130,16 @@ class Script:
             row[: len(text)] = (text + spoilt) % VOCABULARY
         return self
 
-    def propose(self, run, verified, metadata):
-        drafts, prompts = self._real.propose(run, verified, metadata), self._prompts[metadata.slots]
-        self.real_drafts[prompts] = torch.cat(drafts.tokens, 1)
+    def propose(self, run, verified, metadata, depth):
+        drafts = self._real.propose(run, verified, metadata, depth)
+        if not drafts.tokens:
+            return drafts
+        prompts, tokens = self._prompts[metadata.slots], torch.cat(drafts.tokens, 1)
+        self.real_drafts[prompts, : tokens.shape[1]] = tokens
         return self._replace(drafts, prompts, metadata.positions[:, 0] + verified.counts)
 
     def _replace(self, drafts, prompts, newest):
-        ahead = torch.arange(self.real_drafts.shape[1], device=newest.device) + 1
+        ahead = torch.arange(sum(t.shape[1] for t in drafts.tokens), device=newest.device) + 1
         return drafts._replace(tokens=[self.texts[prompts[:, None], newest[:, None] + ahead]])
 
 

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.hf.compressing import weights_of
+from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.families import Layout, family_of, text_config
+from mtp_ops.hf.layers import adapt_layer
+from mtp_ops.spec_decode.models import DraftModule, Target
 
 
 class InputProjection(nn.Module):
@@ -26,8 +29,10 @@ class InputProjection(nn.Module):
         return self.eh_proj(torch.cat(halves[::-1] if self.hidden_first else halves, dim=-1))
 
 
-class MtpModule(nn.Module):
+class MtpModule(Drafter):
     """Holds an input projection, a decoder layer and a norm. It shares the embedding and head."""
+
+    kind, decoding_types, drafts_trees = "MTP head", ("MTP",), True
 
     def __init__(self, model: PreTrainedModel, layout: Layout | None = None) -> None:
         super().__init__()
@@ -46,6 +51,18 @@ class MtpModule(nn.Module):
     def forward(self, embeds: Tensor, hidden: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
         """Runs whole sequences ``[B, T, H]``, for training. With SDPA, attention is causal."""
         return self.norm(self.layer(self.stem(embeds, hidden), position_embeddings=rotary))
+
+    def adapt(self, target: Target, model_config: PreTrainedConfig) -> DraftModule:
+        return DraftModule(
+            embed=target.embed,
+            rotary=target.rotary,
+            layers=[adapt_layer(self.layer, model_config)],
+            norm=self.norm,
+            head=target.head,
+            head_weights=target.head_weights,
+            expert_share=target.expert_share,
+            project=self.stem,
+        )
 
     def stored_state(self, config: PreTrainedConfig, index: int = 0) -> dict[str, Any]:
         """Returns the tensors and any packed weights, by module ``index``'s stored names."""

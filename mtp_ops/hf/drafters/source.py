@@ -2,57 +2,150 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.config.speculative import AUTO, SpeculativeConfig
 from mtp_ops.hf import weights
-from mtp_ops.hf.adapter import DrafterModule
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.drafters.eagle_weights import EagleSource, blank_eagle, holds_eagle
+from mtp_ops.hf.drafters import block_weights, draft_model, eagle_weights
+from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.drafters.mtp_weights import MtpSource, blank_module, declared_count, find_modules
-from mtp_ops.hf.families import Family, text_config
+from mtp_ops.hf.drafters.mtp_weights import (
+    MtpSource,
+    StoredModule,
+    blank_module,
+    declared_count,
+    find_modules,
+)
+from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
 from mtp_ops.layers.quantization.registry import check_declared
 from mtp_ops.runtime import caller
 
-# ``save_pretrained`` puts an EAGLE drafter here, within the model's folder.
-EAGLE_FOLDER = "eagle"
+# A folder has the first of these that it fits, so the more particular come first.
+FORMATS = (block_weights.FORMAT, eagle_weights.FORMAT, draft_model.FORMAT)
+# ``save_pretrained`` puts such a drafter here, within the model's folder.
+DRAFTER_FOLDER = "drafter"
 _FINAL_NORM = "model.norm.weight"
-
-# This gives the drafter's modules, for a model that has its weights and a ``quantization``.
-LoadDrafter = Callable[[PreTrainedModel, str | None], Sequence[DrafterModule]]
 
 
 def stored_drafter(
-    open_own: Callable[[], Checkpoint],
-    hub_options: Mapping[str, Any],
-    model: PreTrainedModel,
-    family: Family,
-    config: SpeculativeConfig,
+    open_own: Callable[[], Checkpoint | None], hub_options: Mapping[str, Any], wanted: Wanted
 ) -> LoadDrafter:
-    """``open_own`` gives the model's checkpoint. The model may still be on the meta device."""
-    if not config.max_draft_len:
-        return lambda model, quantization: []
-    if config.speculative_model:
-        checkpoint, declared = Checkpoint(_named(config.speculative_model, hub_options)), 0
-    else:
-        checkpoint = open_own()
-        declared = declared_count(checkpoint.folder, family)
+    """``open_own`` gives the model's checkpoint, or None. ``Auto`` may find no drafter."""
+    model, config, _ = wanted
+    if not config.needs_weights:
+        return _no_drafter
+    named, family = config.speculative_model, family_of(model.config)
+    checkpoint = Checkpoint(_named(named, hub_options)) if named else open_own()
+    if checkpoint is None:
+        if config.decoding_type == AUTO:
+            return _no_drafter
+        raise ValueError("the model has no checkpoint; name one in speculative_model")
+    if config.decoding_type in draft_model.DraftModelModule.decoding_types:
+        return draft_model.FORMAT.open(checkpoint, wanted)
+
     stored = find_modules(checkpoint, family)
-    if not stored and (saved := _saved_eagle(checkpoint.folder)):
+    if not stored and (saved := _saved_drafter(checkpoint.folder)):
         checkpoint = Checkpoint(saved)
-    if not stored and holds_eagle(checkpoint):
-        return EagleSource(checkpoint, text_config(model), config).load
-    if config.decoding_type != "MTP" or config.eagle3_layers_to_capture:
-        raise ValueError(
-            f"the config asks for EAGLE, but {checkpoint.source} holds no EAGLE drafter"
+        if found := _first(each for each in FORMATS if each.is_stored_in(checkpoint)):
+            return _checked(found, checkpoint.source, config).open(checkpoint, wanted)
+    if named and not stored:
+        candidates = _formats_for(config)
+        if found := _first(each for each in candidates if each.is_stored_in(checkpoint)):
+            return _checked(found, checkpoint.source, config).open(checkpoint, wanted)
+    if config.decoding_type == AUTO and not stored and not named:
+        return _no_drafter
+    return _stored_mtp(checkpoint, stored, wanted)
+
+
+def random_drafter(own: Folder, wanted: Wanted, fill: weights.Random) -> LoadDrafter:
+    """Builds the drafter from configs alone. Asked for MTP, a model that declares none gets one."""
+    model, config, _ = wanted
+    if not config.needs_weights:
+        return _no_drafter
+    named, family = config.speculative_model, family_of(model.config)
+    other = _named(named, own.hub_options) if named else _saved_drafter(own)
+    folder = other or own
+    count = declared_count(folder, family)
+    blanks: list[Drafter] = []
+    if other and (config.decoding_type not in ("MTP", AUTO) or not count):
+        candidates = _formats_for(config) if named else FORMATS
+        asked = _first(each for each in FORMATS if _asks_for(config, each))
+        found = asked or _first(each for each in candidates if each.is_declared_in(folder))
+        blanks = [(found or eagle_weights.FORMAT).blank(folder, wanted)]
+    elif count or config.decoding_type != AUTO:
+        blanks = [blank_module(model, family.layouts[0]) for _ in range(_used(count, config))]
+    declared = check_declared(folder.source, folder.quantization)
+
+    def load(model: PreTrainedModel, quantization: str | None) -> list[Drafter]:
+        for module in blanks:
+            spellings = functools.partial(_spellings, module, model.config)
+            module.materialise(fill.for_drafter(declared, spellings), model, quantization)
+        return blanks
+
+    return load
+
+
+def save_drafter(module: Drafter, folder: Path) -> None:
+    """Writes a folder that ``speculative_model`` can name. MTP modules go with their model."""
+    next(each for each in FORMATS if isinstance(module, each.module)).save(module, folder)
+
+
+def _no_drafter(model: PreTrainedModel, quantization: str | None) -> list[Drafter]:
+    return []
+
+
+def _first(formats: Iterable[DrafterFormat]) -> DrafterFormat | None:
+    return next(iter(formats), None)
+
+
+def _asks_for(config: SpeculativeConfig, candidate: DrafterFormat) -> bool:
+    return config.decoding_type in candidate.module.decoding_types
+
+
+def _formats_for(config: SpeculativeConfig) -> list[DrafterFormat]:
+    """Under the default type, a whole model is more likely a checkpoint that lacks its head."""
+    takes_any = config.decoding_type != "MTP"
+    return [each for each in FORMATS if takes_any or each is not draft_model.FORMAT]
+
+
+def _checked(found: DrafterFormat, source: str, config: SpeculativeConfig) -> DrafterFormat:
+    check_type(found.module, source, config)
+    return found
+
+
+def check_type(module: type[Drafter], source: str, config: SpeculativeConfig) -> None:
+    """Under the default type, the files decide."""
+    is_eagle = issubclass(module, eagle_weights.FORMAT.module)
+    if config.eagle3_layers_to_capture and not is_eagle:
+        raise ValueError(f"the config asks for EAGLE, but {source} holds no EAGLE drafter")
+    if config.decoding_type not in ("MTP", AUTO, *module.decoding_types):
+        raise _lacks_asked(
+            source, config, f"; its {module.kind} needs {module.decoding_types[0]!r}"
         )
-    used = _used_modules(max(len(stored), declared, 1), config)
+
+
+def _lacks_asked(source: str, config: SpeculativeConfig, hint: str = "") -> ValueError:
+    [kind] = (each.module.kind for each in FORMATS if _asks_for(config, each))
+    return ValueError(
+        f"decoding_type is {config.decoding_type!r}, but {source} holds no {kind}{hint}"
+    )
+
+
+def _stored_mtp(checkpoint: Checkpoint, stored: list[StoredModule], wanted: Wanted) -> LoadDrafter:
+    model, config, _ = wanted
+    family, source = family_of(model.config), checkpoint.source
+    if config.decoding_type not in ("MTP", AUTO):
+        raise _lacks_asked(source, config)
+    check_type(MtpModule, source, config)
+    declared = 0 if config.speculative_model else declared_count(checkpoint.folder, family)
+    used = _used(max(len(stored), declared), config)
     if len(stored) < used:
         layouts = [stored[0].layout] if stored else family.layouts
         expected = " or ".join(
@@ -60,61 +153,30 @@ def stored_drafter(
             for layout in layouts
         )
         if stored:
-            raise ValueError(
-                f"{checkpoint.source} declares {declared} MTP modules, but is missing {expected}"
-            )
+            raise ValueError(f"{source} declares {declared} MTP modules, but is missing {expected}")
+        remedy = "Set decoding_type='NGram', name a drafter in speculative_model"
+        if config.speculative_model:
+            remedy = "For a draft model, set decoding_type='DraftTarget'. Or name a drafter"
         raise ValueError(
-            f"{checkpoint.source} has no MTP weights: {expected} is missing. Train a head with "
-            f"examples/train_mtp_head.py, name one or an EAGLE drafter in speculative_model, or "
-            f"set max_draft_len=0"
+            f"{source} has no MTP weights: {expected} is missing. {remedy}, train one with "
+            f"`mtp-ops train`, or set max_draft_len=0"
         )
     if not config.speculative_model and model.device.type != "meta":
         _warn_if_for_another(checkpoint, model)
     return MtpSource(checkpoint, model, stored[:used]).load
 
 
-def random_drafter(
-    own: Folder,
-    model: PreTrainedModel,
-    family: Family,
-    config: SpeculativeConfig,
-    fill: weights.Random,
-) -> LoadDrafter:
-    """Builds the drafter from configs alone. A model that declares no MTP module gets one."""
-    blanks: list[DrafterModule] = []
-    folder = own
-    if config.max_draft_len:
-        named = config.speculative_model
-        other = _named(named, own.hub_options) if named else _saved_eagle(own)
-        folder = other or own
-        if config.decoding_type != "MTP" or (other and not declared_count(folder, family)):
-            blanks = [blank_eagle(folder.settings, folder.source, model.config, config)]
-        else:
-            count = _used_modules(declared_count(folder, family) or 1, config)
-            blanks = [blank_module(model, family.layouts[0]) for _ in range(count)]
-    declared = check_declared(folder.source, folder.quantization)
-
-    def load(model: PreTrainedModel, quantization: str | None) -> list[DrafterModule]:
-        for module in blanks:
-            spellings = functools.partial(_spellings, module, family, model.config)
-            own_fill = fill.for_drafter(declared, spellings)
-            weights.materialise_drafter(module, own_fill, model, quantization)
-        return blanks
-
-    return load
-
-
-def _spellings(
-    module: DrafterModule, family: Family, config: PreTrainedConfig, name: str
-) -> list[str]:
+def _spellings(module: Drafter, config: PreTrainedConfig, name: str) -> list[str]:
     """Without tensors, nothing shows which of its family's layouts an MTP module would have."""
     if not isinstance(module, MtpModule):
         return [name]
-    return [layout.module_prefix(config, 0) + module.stored_name(name) for layout in family.layouts]
+    layouts = family_of(config).layouts
+    return [layout.module_prefix(config, 0) + module.stored_name(name) for layout in layouts]
 
 
-def _used_modules(count: int, config: SpeculativeConfig) -> int:
-    return min(count, 1 if config.has_trees else config.max_draft_len)
+def _used(modules: int, config: SpeculativeConfig) -> int:
+    """Returns how many MTP modules run, which is at least one."""
+    return 1 if config.has_trees else min(max(modules, 1), config.max_draft_len)
 
 
 def _named(name: str, hub_options: Mapping[str, Any]) -> Folder:
@@ -123,10 +185,10 @@ def _named(name: str, hub_options: Mapping[str, Any]) -> Folder:
     return Folder(os.path.expanduser(name), options)
 
 
-def _saved_eagle(folder: Folder) -> Folder | None:
-    if not folder.has_file(f"{EAGLE_FOLDER}/{CONFIG_FILE}"):
+def _saved_drafter(folder: Folder) -> Folder | None:
+    if not folder.has_file(f"{DRAFTER_FOLDER}/{CONFIG_FILE}"):
         return None
-    subfolder = "/".join(filter(None, (folder.hub_options.get("subfolder"), EAGLE_FOLDER)))
+    subfolder = "/".join(filter(None, (folder.hub_options.get("subfolder"), DRAFTER_FOLDER)))
     return Folder(folder.source, {**folder.hub_options, "subfolder": subfolder})
 
 

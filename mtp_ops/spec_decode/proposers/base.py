@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mtp_ops.cache.state_cache import ModelCache
+from mtp_ops.cache.state_cache import ModelCache, StateSpec
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
-from mtp_ops.spec_decode.models import DraftModule, Target
+from mtp_ops.spec_decode.models import DraftParts, Target
 
 
 class HiddenStates(NamedTuple):
@@ -17,6 +17,17 @@ class HiddenStates(NamedTuple):
 
     final: Tensor
     aux: tuple[Tensor, ...]  # The inputs of the proposer's `aux_layers`.
+
+
+class Prefilled(NamedTuple):
+    """What the target made of packed prompts ``[1, N]``."""
+
+    hidden: HiddenStates
+    tokens: Tensor
+    # Where the next token is not known yet it is 0, and `propose` writes that entry again.
+    next_tokens: Tensor
+    # Number j has the entry j places before each token's, for each j below `lookahead_tokens`.
+    earlier_entries: Sequence[Tensor]
 
 
 class Verified(NamedTuple):
@@ -35,37 +46,47 @@ class Drafts(NamedTuple):
     parents: Tensor | None = None  # [B, N], with the root. A chain has none.
 
 
+class DraftWork(NamedTuple):
+    """The passes that drafting takes, each as its number of tokens for one request."""
+
+    layers: Sequence[int] = ()
+    head: Sequence[int] = ()
+
+
 class Proposer:
     """Drafts a chain or a tree. This base class drafts nothing, which is plain decoding."""
 
     # A cache entry depends on so many tokens after its own.
     lookahead_tokens = 0
 
-    def __init__(self, target: Target, modules: Sequence[DraftModule] = (), depth: int = 0) -> None:
+    def __init__(
+        self,
+        target: Target,
+        modules: Sequence[DraftParts] = (),
+        depth: int = 0,
+        other_state: Sequence[StateSpec] = (),
+    ) -> None:
         self.target, self.modules, self.depth = target, modules, depth
         specs = [layer.state_spec for module in modules for layer in module.layers]
-        self.cache = ModelCache(specs, depth + 1, target.dtype, target.device)
+        self.cache = ModelCache([*specs, *other_state], depth + 1, target.dtype, target.device)
         self.aux_layers = modules[0].aux_layers if modules else ()
         # Drafting writes at most so many entries, from that of the newest token on.
         self.lookahead_entries = depth
 
     def prefill(
-        self,
-        run: CompileWrapper,
-        next_tokens: Tensor,
-        hidden: HiddenStates,
-        metadata: AttentionMetadata,
-        earlier_entries: Sequence[Tensor],
+        self, run: CompileWrapper, prefilled: Prefilled, metadata: AttentionMetadata
     ) -> None:
-        """Fills the cache from packed prompts.
-
-        ``next_tokens`` ``[1, N]`` follow the target's inputs. Where the next is not known yet it is
-        0, and :meth:`propose` writes that entry again. ``earlier_entries[j]`` has the entry j
-        places before each token's, for each j below ``lookahead_tokens``.
-        """
+        """Fills the cache."""
 
     def propose(
-        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata
+        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata, depth: int
     ) -> Drafts:
-        """Drafts what follows the accepted tokens. ``metadata`` is that of the target's inputs."""
+        """Drafts what follows the accepted tokens. ``metadata`` is that of the target's inputs.
+
+        A chain's ``depth`` may change at every step. At 0 the cache must still be kept whole.
+        """
         return Drafts([])
+
+    def work(self, depth: int) -> DraftWork:
+        """Returns what so many drafts take beyond keeping the cache whole."""
+        return DraftWork()

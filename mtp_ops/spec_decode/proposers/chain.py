@@ -1,6 +1,5 @@
 """Drafts a chain by calling one MTP module or EAGLE drafter again and again."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +8,14 @@ from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
-from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
+from mtp_ops.spec_decode.proposers.base import (
+    Drafts,
+    DraftWork,
+    HiddenStates,
+    Prefilled,
+    Proposer,
+    Verified,
+)
 from mtp_ops.spec_decode.proposers.module_calls import (
     fill_cache,
     last_rows,
@@ -33,30 +39,38 @@ class ChainProposer(Proposer):
         self.module = module
 
     def prefill(
-        self,
-        run: CompileWrapper,
-        next_tokens: Tensor,
-        hidden: HiddenStates,
-        metadata: AttentionMetadata,
-        earlier_entries: Sequence[Tensor],
+        self, run: CompileWrapper, prefilled: Prefilled, metadata: AttentionMetadata
     ) -> None:
-        states = _read_states(self.module, hidden, None)
-        inputs = project(self.module, next_tokens, states, metadata.positions)
+        states = _read_states(self.module, prefilled.hidden, None)
+        inputs = project(self.module, prefilled.next_tokens, states, metadata.positions)
         fill_cache(run, self.module, self.cache, *inputs, metadata)
 
     def propose(
-        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata
+        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata, depth: int
     ) -> Drafts:
         states = verified.hidden.final
         if verified.hidden.aux or verified.nodes is not None:
             states = run(_read_states, self.module, verified.hidden, verified.nodes)
-        positions = metadata.positions[:, : verified.tokens.shape[1]]
-        path = metadata._replace(positions=positions, tree=None)
-        hidden, path = self._forward(run, verified.tokens, states, path)
-        return self._draft(run, hidden, path._replace(finite=None), verified.noise)
+        if verified.nodes is not None:
+            positions = metadata.positions[:, : verified.tokens.shape[1]]
+            metadata = metadata._replace(positions=positions, tree=None)
+        inputs, path = self._inputs(run, verified.tokens, states, metadata)
+        if not depth:
+            fill_cache(run, self.module, self.cache, *inputs, path)
+            return Drafts([])
+        hidden = run_layers(run, self.module, self.cache, *inputs, path)
+        return self._draft(run, hidden, path._replace(finite=None), verified.noise, depth)
+
+    def work(self, depth: int) -> DraftWork:
+        return DraftWork([depth + 1, *[1] * (depth - 1)], [1] * depth) if depth else DraftWork()
 
     def _draft(
-        self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata, noise: Noise | None
+        self,
+        run: CompileWrapper,
+        hidden: Tensor,
+        metadata: AttentionMetadata,
+        noise: Noise | None,
+        depth: int,
     ) -> Drafts:
         """Goes on from the module's output at each request's last position."""
         drafts = []
@@ -65,18 +79,19 @@ class ChainProposer(Proposer):
                 _pick, self.module, hidden, metadata.positions, noise
             )
             drafts.append(token)
-            if len(drafts) == self.depth:
+            if len(drafts) == depth:
                 return Drafts(drafts)
-            metadata = metadata._replace(positions=positions)
-            hidden, metadata = self._forward(run, token, state, metadata)
+            inputs, metadata = self._inputs(
+                run, token, state, metadata._replace(positions=positions)
+            )
+            hidden = run_layers(run, self.module, self.cache, *inputs, metadata)
 
-    def _forward(
+    def _inputs(
         self, run: CompileWrapper, tokens: Tensor, states: Tensor, metadata: AttentionMetadata
-    ) -> tuple[Tensor, AttentionMetadata]:
-        """Returns the module's output, and the metadata, in which a token of -1 is masked."""
+    ) -> tuple[tuple[Tensor, Any], AttentionMetadata]:
+        """Returns the layers' inputs, and the metadata, in which a token of -1 is masked."""
         inputs, positions, entries = run(_prepare, self.module, tokens, states, metadata)
-        metadata = metadata._replace(positions=positions, entries=entries)
-        return run_layers(run, self.module, self.cache, *inputs, metadata), metadata
+        return inputs, metadata._replace(positions=positions, entries=entries)
 
 
 def _read_states(module: DraftModule, hidden: HiddenStates, nodes: Tensor | None) -> Tensor:

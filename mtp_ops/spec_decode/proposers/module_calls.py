@@ -1,20 +1,20 @@
 """The calls of a draft module that proposers share."""
 
-import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mtp_ops.cache.state_cache import ModelCache
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
-from mtp_ops.spec_decode.models import DraftModule, Layer
+from mtp_ops.spec_decode.models import DraftModule, DraftParts, Layer
 
 
 def run_layers(
     run: CompileWrapper,
-    module: DraftModule,
+    module: DraftParts,
     cache: ModelCache,
     hidden: Tensor,
     rotary: Any,
@@ -41,8 +41,14 @@ def fill_cache(
     metadata = metadata._replace(finite=None)
     for index, layer in earlier:
         hidden = run.layer(layer, hidden, rotary, cache.layer(index, metadata))
-    with contextlib.suppress(_StoredError):
-        last(hidden, rotary, _StoreOnly(cache.layer(last_index, metadata)))
+    run(_store, last, hidden, rotary, cache.layer(last_index, metadata))
+
+
+def _store(layer: Layer, hidden: Tensor, rotary: Any, state: Any) -> None:
+    try:  # noqa: SIM105  (Dynamo does not trace contextlib.suppress.)
+        layer(hidden, rotary, _StoreOnly(state))
+    except _StoredError:
+        pass
 
 
 class _StoredError(Exception):
@@ -74,6 +80,19 @@ def project(
     """Returns the input of the module's layers, and their rotary embedding."""
     hidden = module.project(module.embed(tokens.clamp(min=0)), hidden)
     return hidden, module.rotary(hidden, positions.clamp(min=0))
+
+
+def after_inputs(metadata: AttentionMetadata, tokens: Tensor) -> AttentionMetadata:
+    """Places ``tokens`` ``[B, T]`` after the first of the metadata's positions. -1 is masked."""
+    firsts = metadata.positions[:, :1]
+    positions = firsts + 1 + torch.arange(tokens.shape[1], device=tokens.device)
+    positions = positions.where((tokens >= 0) & (firsts >= 0), -1)
+    return metadata._replace(positions=positions, entries=metadata.entries_at(positions))
+
+
+def newest_of(accepted: Tensor, counts: Tensor) -> Tensor:
+    """Returns each request's last accepted token, as ``[B, 1]``."""
+    return accepted.gather(1, (counts[:, None].long() - 1).clamp(min=0)).clamp(min=0)
 
 
 def later(noise: Noise | None, places: Tensor | int = 1) -> Noise | None:

@@ -29,7 +29,12 @@ class TreeProposer(ChainProposer):
         self.shape, self.lookahead_entries = shape, shape.cached_nodes
 
     def _draft(
-        self, run: CompileWrapper, hidden: Tensor, metadata: AttentionMetadata, noise: Noise | None
+        self,
+        run: CompileWrapper,
+        hidden: Tensor,
+        metadata: AttentionMetadata,
+        noise: Noise | None,
+        depth: int,
     ) -> Drafts:
         module, roots = self.module, metadata.positions
 

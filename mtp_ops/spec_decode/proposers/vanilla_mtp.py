@@ -11,7 +11,7 @@ from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
 from mtp_ops.spec_decode.models import DraftModule, Target
-from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Proposer, Verified
+from mtp_ops.spec_decode.proposers.base import Drafts, DraftWork, Prefilled, Proposer, Verified
 from mtp_ops.spec_decode.proposers.module_calls import (
     fill_cache,
     last_rows,
@@ -28,37 +28,43 @@ class VanillaMtpProposer(Proposer):
     modules' states and drafts, which the next step overwrites.
     """
 
+    modules: Sequence[DraftModule]
+
     def __init__(self, target: Target, modules: Sequence[DraftModule], depth: int) -> None:
-        super().__init__(target, [modules[j % len(modules)] for j in range(depth)], depth)
+        in_turn = [modules[j % len(modules)] for j in range(depth)]
+        super().__init__(target, in_turn, depth)
         self.lookahead_tokens = depth
 
     def prefill(
-        self,
-        run: CompileWrapper,
-        next_tokens: Tensor,
-        hidden: HiddenStates,
-        metadata: AttentionMetadata,
-        earlier_entries: Sequence[Tensor],
+        self, run: CompileWrapper, prefilled: Prefilled, metadata: AttentionMetadata
     ) -> None:
+        hidden, _, next_tokens, earlier_entries = prefilled
         # A module has one layer, so no attention runs here, and the bounds need no shift.
         for j, (module, entries) in enumerate(zip(self.modules, earlier_entries, strict=True)):
             inputs = project(module, next_tokens, hidden.final, metadata.positions - j)
             fill_cache(run, module, self.cache, *inputs, metadata._replace(entries=entries), j)
 
     def propose(
-        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata
+        self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata, depth: int
     ) -> Drafts:
         tokens, states, firsts, ends = run(_pairs, verified, metadata.positions, self.depth - 1)
         drafts, noise = [], verified.noise
         for j, module in enumerate(self.modules):
             inputs, positions, entries = run(_prepare, module, tokens, states, firsts, metadata)
             own = metadata._replace(positions=positions, entries=entries, finite=None)
+            if j >= depth:
+                fill_cache(run, module, self.cache, *inputs, own, j)
+                firsts = firsts - 1
+                continue
             hidden = run_layers(run, module, self.cache, *inputs, own, j)
             draft, tokens, states, firsts, ends, noise = run.drafting(
                 _pick_and_append, module, hidden, positions, tokens, states, firsts, ends, noise
             )
             drafts.append(draft)
         return Drafts(drafts)
+
+    def work(self, depth: int) -> DraftWork:
+        return DraftWork([depth + self.depth] * depth, [1] * depth)
 
 
 def _pairs(verified: Verified, positions: Tensor, guesses: int) -> tuple[Tensor, ...]:

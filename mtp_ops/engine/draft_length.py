@@ -1,0 +1,89 @@
+"""Chooses how many drafts each step checks and makes, for the most tokens in a given time.
+
+The choice follows from the requests in the batch alone, so the same call takes the same steps.
+"""
+
+import functools
+from typing import Protocol
+
+from mtp_ops.engine.plan import DraftLengths, Plan, Sequence
+from mtp_ops.runtime.sizes import bucket
+
+# A request has seen few drafts, so the batch's rate counts for it as so many more.
+_BATCH_RATE_WEIGHT = 2.0
+# A new length may need a new graph, so it has to promise so many times the speed.
+_MIN_GAIN = 1.02
+# While drafts do not pay, trying one now and then takes this share of the time.
+_TRIAL_SHARE, _MAX_TRIAL_GAP = 0.01, 64
+
+
+class Costs(Protocol):
+    """Times for a batch of so many requests, in the bytes that could be read meanwhile."""
+
+    def checking(self, requests: int, drafts: int) -> float: ...
+
+    def drafting(self, requests: int, depth: int) -> float: ...
+
+
+class FixedLength:
+    def __init__(self, max_drafts: int) -> None:
+        self.max_drafts = max_drafts
+
+    def choose(self, plan: Plan) -> DraftLengths:
+        return DraftLengths(self.max_drafts, self.max_drafts)
+
+
+class AdaptiveLength(FixedLength):
+    """A step reads ``token_bytes`` for each cached token, and ``slot_bytes`` for each request.
+
+    A draft that is made need not be checked: the token that the target picks in its place shows
+    whether it was right. So a trial costs only its drafting, and n-grams are tried at every step.
+    """
+
+    def __init__(self, max_drafts: int, costs: Costs, token_bytes: float, slot_bytes: int) -> None:
+        super().__init__(max_drafts)
+        self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
+        self._token_bytes, self._slot_bytes = token_bytes, slot_bytes
+        self._checking, self._drafting = map(functools.cache, (costs.checking, costs.drafting))
+
+    def choose(self, plan: Plan) -> DraftLengths:
+        batch = plan.decodes + plan.starts
+        if not batch:
+            return DraftLengths(0, 0)
+        size, cached = len(batch), sum(len(s.request.tokens) for s in batch)
+        reading = cached * self._token_bytes + size * self._slot_bytes
+        tokens = self._expected_tokens(batch)
+        speeds = {
+            n: tokens[n] / (reading + self._checking(size, n) + self._drafting(size, n))
+            for n in self._lengths
+        }
+        best = max(speeds, key=speeds.__getitem__)
+        if plan.decodes and speeds[best] < speeds[plan.decodes[0].wanted_drafts] * _MIN_GAIN:
+            best = plan.decodes[0].wanted_drafts
+        for sequence in batch:
+            sequence.wanted_drafts = best
+
+        trial_share = self._drafting(size, 1) / (reading + self._checking(size, 0))
+        drafted = best or int(self._is_trial_due(batch, trial_share))
+        in_hand = max((sequence.drafts for sequence in plan.decodes), default=0)
+        return DraftLengths(min(best, in_hand), drafted if trial_share else self.max_drafts)
+
+    def _expected_tokens(self, batch: list[Sequence]) -> list[float]:
+        """Returns the batch's tokens in a step, for each number of drafts from 0."""
+        records = [sequence.request.acceptance for sequence in batch]
+        common = sum(r.hits for r in records) / sum(r.trials for r in records)
+        rates = [
+            (r.hits + common * _BATCH_RATE_WEIGHT) / (r.trials + _BATCH_RATE_WEIGHT)
+            for r in records
+        ]
+        survivors, totals = [1.0] * len(rates), [float(len(rates))]
+        for _ in range(self.max_drafts):
+            survivors = [alive * rate for alive, rate in zip(survivors, rates, strict=True)]
+            totals.append(totals[-1] + sum(survivors))
+        return totals
+
+    def _is_trial_due(self, batch: list[Sequence], trial_share: float) -> bool:
+        """The gaps start short, since a request's first few misses prove little."""
+        gap = min(trial_share / _TRIAL_SHARE, _MAX_TRIAL_GAP)
+        due = sum(s.undrafted_steps >= min(gap, s.planned_steps / 2) for s in batch)
+        return 2 * due > len(batch)
