@@ -28,6 +28,7 @@ from mtp_ops.hf.drafters.shared_config import (
     window_settings,
     without_nulls,
 )
+from mtp_ops.ops.tree.tree_arguments import MAX_BRANCHING
 
 _NESTED = "dflash_config"
 # Each of these changes the drafts in a way that the module lacks, unless it has such a value.
@@ -104,12 +105,14 @@ def read_layout(
     sizes = _variant_sizes(labels, shapes, config.hidden_size)
     is_shifted = _is_shifted(labels, bool(sizes["markov_rank"]))
     head_rows, has_d2t = _head(labels, shapes, config.vocab_size)
+    windows, causal = _spans(labels, config.num_hidden_layers)
     layout = BlockLayout(
         config,
         _aux_layers(labels, config),
         labels.number("block_size", least=1 if is_shifted else 2),
         labels.number("mask_token_id"),
-        *_spans(labels, config.num_hidden_layers),
+        windows,
+        causal,
         is_shifted=is_shifted,
         head_rows=head_rows,
         has_embedding="embed_tokens.weight" in shapes,
@@ -117,12 +120,13 @@ def read_layout(
         **sizes,
     )
     layout.check_fits(target, source)
+    most_candidates = min(head_rows or config.vocab_size, MAX_BRANCHING)
     for key, value, most in (
         ("mask_token_id", layout.mask_token_id, config.vocab_size - 1),
-        ("selector_top_k", layout.selector_top_k, head_rows or config.vocab_size),
+        ("selector_top_k", layout.selector_top_k, most_candidates),
     ):
         if value > most:
-            raise ValueError(f"{key} in {source} is {value}, but its vocabulary allows {most}")
+            raise ValueError(f"{key} in {source} must be at most {most}, got {value}")
     return layout
 
 

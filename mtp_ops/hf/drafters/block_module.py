@@ -184,6 +184,9 @@ class BlockModule(Drafter):
         selector = None
         if (own := self.candidate_selector) is not None:
             selector = Selector(layout.selector_top_k, own.hidden_projection, own)
+        head_weights = matrices_of(self.lm_head) if self.lm_head else target.head_weights
+        # A screen finds only a row's best token, and DSpark and DFlash2 need more of its logits.
+        is_plain = self.markov_head is None and selector is None
         return BlockDraftModule(
             embed=self.embed_tokens or target.embed,
             rotary=qwen3.Qwen3RotaryEmbedding(config).to(target.device),
@@ -195,7 +198,7 @@ class BlockModule(Drafter):
             ],
             norm=self.norm,
             head=adapt_head(self.lm_head) if self.lm_head else target.head,
-            head_weights=matrices_of(self.lm_head) if self.lm_head else target.head_weights,
+            head_weights=head_weights if is_plain else (),
             aux_layers=layout.aux_layers,
             d2t=self.d2t,
             merge=self.merge,

@@ -90,9 +90,13 @@ def pick(
     assert module.markov_head is not None
     drafts = [anchors]
     for place, row in enumerate(logits.split(1, 1)):
-        scores = Scores(row.add, module.markov_head(drafts[-1]), module.d2t)
+        scores = Scores(_as_they_are, row + module.markov_head(drafts[-1]), module.d2t)
         drafts.append(module.in_target_vocabulary(scores.best(later(noise, place))))
     return drafts[1:]
+
+
+def _as_they_are(logits: Tensor) -> Tensor:
+    return logits
 
 
 def _select(
