@@ -21,14 +21,18 @@ def check(device, kind, span, tokens, seen_by, parents=None):
     entries = (table.numel() + 1) * BLOCK_SIZE
     keys, values = torch.randn(2, entries, 1, size, device=device).to(dtype)
     query = torch.randn(len(FIRSTS), tokens, 2, size, device=device).to(dtype)
-    positions = (firsts[:, None] + torch.arange(tokens, device=device)).where(firsts[:, None] >= 0, -1)
+    positions = (firsts[:, None] + torch.arange(tokens, device=device)).where(
+        firsts[:, None] >= 0, -1
+    )
     metadata = AttentionMetadata(positions, positions, table)
     if parents is not None:
         _, bits = tree_mask(torch.tensor([parents] * len(FIRSTS), device=device))
         metadata = metadata._replace(tree=TreeMask(bits, firsts))
     result = AttentionState(keys, values, metadata, span).attend(query, size**-0.5)
 
-    places = metadata.entries_at(torch.arange(WIDTH * BLOCK_SIZE, device=device).expand(len(table), -1))
+    places = metadata.entries_at(
+        torch.arange(WIDTH * BLOCK_SIZE, device=device).expand(len(table), -1)
+    )
     expected = torch.zeros_like(result, dtype=torch.float32)
     for row, first in enumerate(FIRSTS[:-1]):
         for token in range(tokens):

@@ -149,7 +149,12 @@ def nothing(tensors):
         (3, nothing, {TAPS_KEY: [0, "1"]}, "each of the aux layers .* integer"),
         (1, nothing, {"hidden_act": "nope"}, "hidden_act in .* is unknown: 'nope'"),
         (1, nothing, {"model_type": "gpt2", "num_attention_heads": None}, "num_attention_heads"),
-        (3, nothing, {"speculators_model_type": "peagle"}, "only its 'eagle3'"),
+        (
+            3,
+            nothing,
+            {"speculators_model_type": "peagle"},
+            "speculators' 'peagle'; only its 'eagle3'",
+        ),
     ],
 )
 def test_misfits_are_named(tmp_path, version, edit, settings, message):
