@@ -4,9 +4,10 @@ VENV ?= .venv
 REQUIREMENTS ?= requirements-newest.txt
 INSTALL_OPTIONS ?=
 TESTS ?= tests
-# Where the demo keeps the head that it trains, and for how long it trains.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Where demo-train keeps the head that it trains, and on how many tokens it trains.
 HEAD ?= results/smollm2-mtp
-MINUTES ?= 3
+TOKENS ?= 100000
 
 BIN := $(VENV)/bin
 # Without make's flags, the kernels are built on every core even under `make --jobs`.
@@ -24,11 +25,15 @@ DIST := build/dist
 # Python then keeps the bytecode of what is imported, which is far cheaper than compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-head test test-compat test-all test-newest test-oldest test-architectures \
-  test-install lint format install
+.PHONY: demo demo-train demo-head test test-compat test-all test-newest test-oldest \
+  test-architectures test-install lint format install
 
-demo: demo-head
-	test -f $(HEAD)/config.json || $(BIN)/python examples/train_mtp_head.py --output $(HEAD) --minutes $(MINUTES)
+demo: install
+	$(BIN)/python examples/generate.py "$(MODEL)" --edit
+
+demo-train: install
+	test -f $(HEAD)/config.json || \
+	  $(BIN)/mtp-ops train --model "$(MODEL)" --output $(HEAD) --tokens $(TOKENS) --resume
 	$(BIN)/python examples/generate.py $(HEAD)
 
 demo-head: install

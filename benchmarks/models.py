@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mtp_ops import SpeculativeDecoder
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 
 
 def _qwen3_5(layers: int, tied: bool = False, **sizes: int) -> dict[str, Any]:
@@ -61,6 +61,16 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 2,
         "rope_theta": 640000,
         "rms_norm_eps": 1e-5,
+    },
+    "smollm2-135m": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
     },
     "glm-4.7-flash": {"model_type": "glm4_moe_lite", "rope_theta": 1000000},
     "qwen3.5-0.8b": _qwen3_5(
@@ -128,10 +138,12 @@ def load(model: str, *, stored: bool = False, **changes: int) -> tuple[Any, Any]
     """The transformers model and its first MTP module. Only ``stored`` reads a folder's weights."""
     torch.cuda.empty_cache()  # or weights would be carved from a free block, and keep it reserved
     if stored:
-        decoder = SpeculativeDecoder.from_pretrained(model)
+        decoder = SpeculativeDecoder.from_pretrained(model, SpeculativeConfig())
     else:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(settings_of(model) | changes))
-            decoder = SpeculativeDecoder.from_pretrained(folder, load_format="dummy")
+            decoder = SpeculativeDecoder.from_pretrained(
+                folder, SpeculativeConfig(), load_format="dummy"
+            )
     decoder.model.generation_config.eos_token_id = None  # so that every reply runs to its limit
     return decoder.model, decoder.mtp_modules[0]

@@ -21,7 +21,7 @@ from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 
 FACTOR = 10
 NEW_TOKENS = 32
-CONFIGS = {"chain": SpeculativeConfig(), "tree": tree.dynamic_tree(32)}
+CONFIGS = {"chain": SpeculativeConfig(max_draft_len=3), "tree": tree.dynamic_tree(32)}
 
 
 class Size(NamedTuple):

@@ -1,4 +1,4 @@
-"""Greedy tokens a step of a head from examples/train_mtp_head.py, on topics it has not seen.
+"""Greedy tokens a step of drafters from `mtp-ops train`, and of n-grams, on unseen prompts.
 
 This counts and does not time, so it needs no GPU.
 """
@@ -11,11 +11,14 @@ from typing import NamedTuple
 import torch
 from looping import is_looping
 from timing import positive
-from transformers import AutoTokenizer
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder, Statistics
+from mtp_ops.training.prompts import HELD_OUT, encode
 
-PROMPTS = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "chat_prompts.py"))
+TASKS = {
+    "chat": HELD_OUT,
+    "edits": runpy.run_path(str(Path(__file__).parents[1] / "examples/edit_prompts.py"))["EDITS"],
+}
 
 
 class Replies(NamedTuple):
@@ -32,27 +35,36 @@ class Replies(NamedTuple):
         return tokens / max(sum(self.steps[i] for i in chosen), 1)
 
 
-def generate(checkpoint: str, config: SpeculativeConfig, count: int, length: int) -> Replies:
+def generate(
+    checkpoint: str, config: SpeculativeConfig, count: int, length: int, task: str = "chat"
+) -> Replies:
     decoder = SpeculativeDecoder.from_pretrained(checkpoint, config, torch.float32, compile=False)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
-    prompts = [PROMPTS["encode"](tokenizer, text) for text in PROMPTS["HELD_OUT"][:count]]
+    prompts = [encode(decoder.tokenizer, text) for text in TASKS[task][:count]]
     result = decoder.generate(prompts, length, record_trees=True)
     return Replies(result.tokens, [len(steps) for steps in result.trees], result.stats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint")
-    parser.add_argument("--drafts", type=positive, default=3)
-    parser.add_argument("--prompts", type=positive, default=len(PROMPTS["HELD_OUT"]))
+    parser.add_argument("checkpoints", nargs="+")
+    parser.add_argument("--drafts", type=positive, default=7)
+    parser.add_argument("--prompts", type=positive, default=16)
     parser.add_argument("--max-new-tokens", type=positive, default=128)
     arguments = parser.parse_args()
-    config = SpeculativeConfig(max_draft_len=arguments.drafts)
-    replies = generate(arguments.checkpoint, config, arguments.prompts, arguments.max_new_tokens)
-    for label, loops in (("all replies", True), ("without looping replies", False)):
-        print(f"{label}: {len(replies.chosen(loops))}, {replies.per_step(loops):.3f} a step")
-    rates = replies.stats.acceptance_by_position
-    print("accepted by position, all replies:", ", ".join(f"{rate:.1%}" for rate in rates))
+    drafters = [(name, name, "MTP") for name in arguments.checkpoints]
+    print("| Drafter | Task | Tokens a step | Replies that do not loop | Accepted, by position |")
+    for label, checkpoint, kind in [*drafters, ("n-grams", arguments.checkpoints[0], "NGram")]:
+        config = SpeculativeConfig(decoding_type=kind, max_draft_len=arguments.drafts)
+        for task in TASKS:
+            replies = generate(
+                checkpoint, config, arguments.prompts, arguments.max_new_tokens, task
+            )
+            rates = ", ".join(f"{rate:.0%}" for rate in replies.stats.acceptance_by_position)
+            plain = f"{replies.per_step(False):.2f} over {len(replies.chosen(False))}"
+            print(
+                f"| {label} | {task} | {replies.per_step(True):.2f} | {plain} | {rates} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -220,7 +220,7 @@ def main() -> None:
         metavar="BATCHxPROMPTxNODES",
         help=f"of the step; {DEPTH + 1} nodes are a chain",
     )
-    parser.add_argument("--checkpoint", help="for acceptance; see examples/train_mtp_head.py")
+    parser.add_argument("--checkpoint", help="for acceptance; see `mtp-ops train`")
     parser.add_argument("--prompts", type=timing.positive, default=32, help="for acceptance")
     parser.add_argument("--top-k", nargs="+", type=timing.positive, default=[K], help="likewise")
     parser.add_argument("--json", type=Path, help="where to save the rows")

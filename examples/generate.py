@@ -1,26 +1,29 @@
-"""Streams a reply from an MTP head or an EAGLE drafter, and compares it with plain generation."""
+"""Streams a reply with drafts, and compares it with transformers' own generation."""
 
 import argparse
 import itertools
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
-import chat_prompts
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from edit_prompts import EDITS
+from transformers import TextStreamer
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.training.prompts import encode
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", help="a folder or hub name; see train_mtp_head.py")
+    parser.add_argument("checkpoint", help="a folder or hub name")
     parser.add_argument("--prompt", default="What makes volcanoes interesting?")
     parser.add_argument(
-        "--drafts", type=int, default=3, help="the depth of a chain or dynamic tree"
+        "--edit", action="store_const", dest="prompt", const=EDITS[0], help="a built-in edit task"
     )
-    parser.add_argument("--speculative-model", help="an EAGLE drafter, or another MTP head")
+    parser.add_argument("--drafts", type=int, help="a fixed depth; default: adaptive")
+    parser.add_argument("--speculative-model", help="a drafter, or a small model")
     parser.add_argument("--eagle-choices", help="a static tree, such as '[[0], [0, 0], [1]]'")
     parser.add_argument("--use-dynamic-tree", action="store_true")
     parser.add_argument("--dynamic-tree-max-topk", type=int, help="its children for each node")
@@ -40,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--show-tree counts steps from 1, got {arguments.show_tree}")
     try:
         arguments.config = SpeculativeConfig(
+            decoding_type="Auto",
             max_draft_len=arguments.drafts,
             speculative_model=arguments.speculative_model,
             eagle_choices=arguments.eagle_choices,
@@ -72,6 +76,8 @@ def show_tree(generation: Any, tokenizer: Any, step: int) -> None:
 def main() -> None:
     arguments = parse_arguments()
     on_cpu = arguments.device == "cpu"
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("mtp_ops").setLevel(logging.INFO)  # It says which drafter was chosen.
     try:
         decoder = SpeculativeDecoder.from_pretrained(
             arguments.checkpoint,
@@ -79,11 +85,12 @@ def main() -> None:
             dtype=torch.float32 if on_cpu else None,
             device=arguments.device,
             compile=not on_cpu if arguments.compile is None else arguments.compile,
+            enable_prefix_caching=False,  # Both timed runs should read the prompt.
         )
+        tokenizer = decoder.tokenizer
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {arguments.checkpoint}: {error}") from None
-    tokenizer = AutoTokenizer.from_pretrained(arguments.checkpoint, trust_remote_code=False)
-    prompt = chat_prompts.encode(tokenizer, arguments.prompt)
+    prompt = encode(tokenizer, arguments.prompt)
     ids = torch.tensor([prompt], device=decoder.model.device)
 
     def generate(**settings: Any) -> Any:
@@ -107,9 +114,8 @@ def main() -> None:
     print(f"\n{'':<18}{'tokens a step':>14}{'tokens/s':>10}")
     print(f"{'plain generate':<18}{1:>14.2f}{plain_speed:>10.1f}")
     print(f"{'with drafts':<18}{stats.tokens_per_step:>14.2f}{our_speed:>10.1f}")
-    print(f"Drafts accepted, by position: {rates}")
-    if on_cpu:
-        print("A CPU pays for every draft that it checks, so there they cost more than they save.")
+    print(f"That is {our_speed / plain_speed:.2f} times the speed.")
+    print(f"Drafts checked in a step: {stats.drafts_per_step:.1f}. Accepted, by position: {rates}")
     if ours == plain:
         print(f"Both gave the same {len(ours)} tokens.")
     else:

@@ -31,7 +31,7 @@ def logprobs_of(model: torch.nn.Module, prompt: list[int], reply: list[int]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", help="a folder or hub name; see train_mtp_head.py")
+    parser.add_argument("checkpoint", help="a folder or hub name")
     parser.add_argument("--updates", type=int, default=10)
     parser.add_argument("--group", type=int, default=4, help="rollouts for each prompt")
     parser.add_argument("--max-new-tokens", type=int, default=24)

@@ -8,7 +8,6 @@ import os
 import tempfile
 from typing import Any
 
-import chat_prompts
 import torch
 import torch.distributed as dist
 import transformers
@@ -18,6 +17,7 @@ from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.loading import load_model
 from mtp_ops.hf.saving import save_checkpoint
+from mtp_ops.training.prompts import encode
 
 QUESTIONS = ["What makes volcanoes interesting?", "Why is the sea salty?", "How is bread baked?"]
 RANDOM_LLAMA = {
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace, checkpoint: str, mesh: DeviceMesh) -> lis
     prompts, show = [list(question.encode()) for question in QUESTIONS], str
     if arguments.checkpoint:
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
-        prompts, show = [chat_prompts.encode(tokenizer, q) for q in QUESTIONS], tokenizer.decode
+        prompts, show = [encode(tokenizer, q) for q in QUESTIONS], tokenizer.decode
     if shared:
         prompts = prompts[rank :: mesh.size()]
     result = decoder.generate(prompts, arguments.max_new_tokens)

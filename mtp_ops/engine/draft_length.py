@@ -22,6 +22,8 @@ class Costs(Protocol):
 
     def checking(self, requests: int, drafts: int) -> float: ...
 
+    def sampling(self, sorts: bool) -> float: ...
+
     def drafting(self, requests: int, depth: int) -> float: ...
 
 
@@ -43,6 +45,7 @@ class AdaptiveLength(FixedLength):
     def __init__(self, max_drafts: int, costs: Costs, token_bytes: float, slot_bytes: int) -> None:
         super().__init__(max_drafts)
         self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
+        self._sampling = costs.sampling
         self._token_bytes, self._slot_bytes = token_bytes, slot_bytes
         self._checking, self._drafting = map(functools.cache, (costs.checking, costs.drafting))
 
@@ -53,34 +56,46 @@ class AdaptiveLength(FixedLength):
         size, cached = len(batch), sum(len(s.request.tokens) for s in batch)
         reading = cached * self._token_bytes + size * self._slot_bytes
         tokens = self._expected_tokens(batch)
-        speeds = {
-            n: tokens[n] / (reading + self._checking(size, n) + self._drafting(size, n))
-            for n in self._lengths
-        }
+        drawing = size * self._drawing(batch)
+
+        def checking(drafts: int) -> float:
+            return reading + self._checking(size, drafts) + drawing * (1 + drafts)
+
+        speeds = {n: tokens[n] / (checking(n) + self._drafting(size, n)) for n in self._lengths}
         best = max(speeds, key=speeds.__getitem__)
         if plan.decodes and speeds[best] < speeds[plan.decodes[0].wanted_drafts] * _MIN_GAIN:
             best = plan.decodes[0].wanted_drafts
         for sequence in batch:
             sequence.wanted_drafts = best
 
-        trial_share = self._drafting(size, 1) / (reading + self._checking(size, 0))
+        trial_share = self._drafting(size, 1) / checking(0)
         drafted = best or int(self._is_trial_due(batch, trial_share))
         in_hand = max((sequence.drafts for sequence in plan.decodes), default=0)
         return DraftLengths(min(best, in_hand), drafted if trial_share else self.max_drafts)
 
+    def _drawing(self, batch: list[Sequence]) -> float:
+        """Returns the time of picking a token. One request's settings slow all rows down."""
+        sampled = [params for s in batch if (params := s.request.sampling) is not None]
+        if all(params.top_k for params in sampled):
+            return 0
+        return self._sampling(any(params.filters for params in sampled))
+
     def _expected_tokens(self, batch: list[Sequence]) -> list[float]:
-        """Returns the batch's tokens in a step, for each number of drafts from 0."""
+        """Returns a request's mean tokens in a step, for each number of drafts from 0.
+
+        The mean is harmonic, because the requests that gain least take the most steps.
+        """
         records = [sequence.request.acceptance for sequence in batch]
         common = sum(r.hits for r in records) / sum(r.trials for r in records)
         rates = [
             (r.hits + common * _BATCH_RATE_WEIGHT) / (r.trials + _BATCH_RATE_WEIGHT)
             for r in records
         ]
-        survivors, totals = [1.0] * len(rates), [float(len(rates))]
+        tokens, means = [1.0] * len(rates), [1.0]
         for _ in range(self.max_drafts):
-            survivors = [alive * rate for alive, rate in zip(survivors, rates, strict=True)]
-            totals.append(totals[-1] + sum(survivors))
-        return totals
+            tokens = [1 + rate * fewer for rate, fewer in zip(rates, tokens, strict=True)]
+            means.append(len(rates) / sum([1 / each for each in tokens]))
+        return means
 
     def _is_trial_due(self, batch: list[Sequence], trial_share: float) -> bool:
         """The gaps start short, since a request's first few misses prove little."""

@@ -22,12 +22,14 @@ class Device(NamedTuple):
     product_time: float  # A product of a weight and one token's activation takes so long.
     repacking: float  # The second and the third token each add this share to the reading.
     overlaps: bool  # It computes while it reads.
+    noise_time: float = 0  # A sampled logit takes so long,
+    sort_time: float = 0  # or so long under a filter with no top-k.
 
 
 _GPU = Device(40e6, 1 / 85, 0, overlaps=True)
-_CPU = Device(10e6, 0.27, 0.25, overlaps=False)
+_CPU = Device(10e6, 0.27, 0.25, overlaps=False, noise_time=450, sort_time=2400)
 # Without instructions for the dtype, a CPU takes a dot product for each token and row.
-_EMULATING_CPU = Device(10e6, 1.6, 0, overlaps=True)
+_EMULATING_CPU = _CPU._replace(product_time=1.6, repacking=0, overlaps=True)
 
 
 class Weights(NamedTuple):
@@ -86,11 +88,12 @@ class StepCost:
         if target.device.type == "cpu":
             self._device = _CPU if torch_compat.cpu_has_matmul(target.dtype) else _EMULATING_CPU
         self._layers = Weights.of_layers(target.layers, target.expert_share)
+        self._vocabulary = target.vocabulary
         self._head = Weights.of_head(target.head)
         self._drafting = [
             (
                 Weights.of_layers(module.layers, module.expert_share),
-                Weights.of_head(module.head, draft_head_share),
+                Weights.of_head(module.head, draft_head_share if module.head_weights else 1),
             )
             for module in proposer.modules[:1]
         ]
@@ -99,6 +102,10 @@ class StepCost:
         """Returns the time of the target's pass, without that of reading its caches."""
         tokens = requests * (1 + drafts)
         return self._layers.time(self._device, tokens) + self._head.time(self._device, tokens)
+
+    def sampling(self, sorts: bool) -> float:
+        """Returns the time of drawing from one row of logits that no top-k has cut."""
+        return self._vocabulary * (self._device.sort_time if sorts else self._device.noise_time)
 
     def drafting(self, requests: int, depth: int) -> float:
         return sum(

@@ -77,7 +77,7 @@ WRITES = {
 
 def twin_without_reuse(decoder, model=None):
     return SpeculativeDecoder(
-        model or decoder.model, mtp_modules=decoder.mtp_modules, compile=False,
+        model or decoder.model, decoder.config, mtp_modules=decoder.mtp_modules, compile=False,
         enable_prefix_caching=False,
     )  # fmt: skip
 
@@ -96,7 +96,9 @@ def test_nothing_outlives_a_change_of_adapter():
     lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
     model = peft.get_peft_model(plain_decoder.model, lora).eval()
     model.add_adapter("other", lora)
-    decoder = SpeculativeDecoder(model, mtp_modules=plain_decoder.mtp_modules, compile=False)
+    decoder = SpeculativeDecoder(
+        model, plain_decoder.config, mtp_modules=plain_decoder.mtp_modules, compile=False
+    )
     fresh = twin_without_reuse(decoder, model)
     changes = [
         lambda: None,

@@ -12,7 +12,7 @@ from releases import release
 from mtp_ops import SpeculativeDecoder
 from mtp_ops.engine.draft_length import AdaptiveLength
 from mtp_ops.engine.plan import DraftLengths, Plan, SchedulerConfig, Sequence
-from mtp_ops.engine.request import Request
+from mtp_ops.engine.request import GREEDY, Request
 from mtp_ops.spec_decode.step_cost import StepCost, Weights
 
 CHAINS = [name for name in PROPOSERS if name not in ("none", "eagle tree")]
@@ -28,19 +28,22 @@ class Costs:
     def checking(self, requests, drafts):
         return 1 + requests * (1 + drafts) / self.ridge
 
+    def sampling(self, sorts):
+        return sorts
+
     def drafting(self, requests, depth):
         return depth * self.drafter * self.checking(requests, 0)
 
 
-def simulate(costs, requests, rate_at, fixed=None, steps=300):
+def simulate(costs, requests, rate_at, steps=300, sampling=None):
     """Returns the tokens in a unit of time, and each step's lengths."""
     rule, draw = AdaptiveLength(MOST, costs, 0, 0), random.Random(0).random
     config = SchedulerConfig(requests, 16, 16, MOST + 1, 2 * MOST + 1, 1, False)
-    batch = [Sequence(Request([0], 10**6), config) for _ in range(requests)]
+    batch = [Sequence(Request([0], 10**6, sampling=sampling), config) for _ in range(requests)]
     tokens, time, lengths = 0, 0, []
     for step in range(steps):
         plan = Plan(decodes=batch)
-        plan.set_lengths(rule.choose(plan) if fixed is None else DraftLengths(fixed, fixed))
+        plan.set_lengths(rule.choose(plan))
         checked, drafted = plan.lengths
         for sequence, in_hand in plan.drafts_in_hand.items():
             right = next((i for i in range(in_hand) if draw() >= rate_at(step)), in_hand)
@@ -74,7 +77,7 @@ def test_it_comes_near_the_best_fixed_length(requests, costs, rate, share):
 @pytest.mark.parametrize(("drafter", "delay"), [(0.2, 30), (0, 8)])
 def test_drafting_stops_and_comes_back(requests, drafter, delay):
     _, lengths = simulate(Costs(8, drafter), requests, lambda step: not 50 <= step < 200)
-    assert lengths[49].checked == lengths[-1].checked == MOST
+    assert min(lengths[49].checked, lengths[-1].checked) >= 5
     assert not any(each.checked for each in lengths[100:200])
     assert lengths[200 + delay].checked > 0
 
@@ -83,6 +86,26 @@ def test_a_larger_batch_checks_fewer():
     last = [simulate(Costs(150, 0.06), n, lambda step: 0.7)[1][-20:] for n in (2, 32, 256)]
     few, some, many = (sum(each.checked for each in lengths) for lengths in last)
     assert few > some > many
+
+
+def test_the_requests_that_gain_least_count_most():
+    def checked(*rates):
+        config = SchedulerConfig(2, 16, 16, MOST + 1, 2 * MOST + 1, 1, False)
+        batch = [Sequence(Request([0], 99), config) for _ in rates]
+        for sequence, rate in zip(batch, rates, strict=True):
+            sequence.request.acceptance.add_step(rate * 1000, 1000)
+            sequence.drafts = MOST
+        return AdaptiveLength(MOST, Costs(8, 0), 0, 0).choose(Plan(decodes=batch)).checked
+
+    assert checked(0, 1) <= 1 < checked(0.8, 0.8) < checked(1, 1)
+
+
+def test_rows_that_must_be_sorted_count_against_drafts():
+    def checked(**filters):
+        _, lengths = simulate(Costs(150, 0.06), 8, lambda _: 0.5, 50, GREEDY._replace(**filters))
+        return lengths[-1].checked
+
+    assert checked(top_p=0.9) == 0 < checked(top_p=0.9, top_k=20) == checked()
 
 
 def steer(decoder, depths):

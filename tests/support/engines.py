@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from blocks import block_drafter
 from checkpoints import VOCABULARY, checkpoint
 from eagles import eagle
 
@@ -16,6 +17,7 @@ PROPOSERS = {
     "vanilla": lambda: {"use_mtp_vanilla": True},
     "eagle, two layers": lambda: {"speculative_model": eagle(1, layers=2)},
     "eagle tree": lambda: {"speculative_model": eagle(3), "use_dynamic_tree": True},
+    "block": lambda: {"speculative_model": block_drafter("dspark")},
     "n-grams": lambda: {"decoding_type": "NGram"},
     "draft model": lambda: {
         "decoding_type": "DraftTarget",

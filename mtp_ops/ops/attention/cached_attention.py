@@ -217,7 +217,10 @@ class _CachedAttention(registry.Op):
         # The heads that share K and V become more rows of one head, so that neither is copied out.
         folded = self.query[rows].unflatten(2, (kv_heads, -1)).transpose(1, 2)
         mask = visible[:, None, :, None].expand(-1, -1, -1, folded.shape[3], -1).flatten(2, 3)
-        keys, values = (cache[index].transpose(1, 2) for cache in (self.keys, self.values))
+        keys, values = (
+            cache.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+            for cache in (self.keys, self.values)
+        )
         with torch.autocast(self.query.device.type, enabled=False):
             attended = torch.nn.functional.scaled_dot_product_attention(
                 folded.flatten(2, 3).contiguous(), keys, values, mask, scale=self.scale

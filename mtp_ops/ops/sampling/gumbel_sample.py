@@ -58,14 +58,32 @@ class _GumbelSample(registry.Op):
     def reference(self) -> Tensor:
         logits, rows = flatten_rows(self.logits), self.counters.shape[1]
         owners = torch.arange(len(logits), device=logits.device) // max(rows, 1)
+        ids = self._within_top_k(logits, owners)
+        if ids is not None:
+            logits = logits.gather(1, ids)
         weights = self.filters.probabilities(logits, owners)
         least = self.min_ps[owners, None].clamp(max=1) * weights.amax(1, keepdim=True)
         weights = weights.where(~(weights < least), 0.0)
         weights = weights / weights.sum(1, keepdim=True)
         weights = sampling_settings.typical(weights, self.alpha, self.threshold)
-        noise = Noise(self.counters.flatten().long(), self.temperatures[owners].float())
-        scores = noise.reference(logits).where(weights > 0, -torch.inf)
-        return scores.argmax(1).view(self.counters.shape)
+        offsets = None if ids is None else ids - torch.arange(ids.shape[1], device=ids.device)
+        noise = Noise(self.counters.flatten().long(), self.temperatures[owners].float(), offsets)
+        best = noise.reference(logits).where(weights > 0, -torch.inf).argmax(1, keepdim=True)
+        return (best if ids is None else ids.gather(1, best)).view(self.counters.shape)
+
+    def _within_top_k(self, logits: Tensor, owners: Tensor) -> Tensor | None:
+        """Returns a few rising ids for each row, which include all that top-k keeps, or None.
+
+        Sorting whole rows would take a CPU longer than a small model's layers.
+        """
+        if logits.device.type != "cpu" or not len(logits):
+            return None
+        kept = self.top_ks.long().where(self.temperatures > 0, 1)[owners, None]
+        if kept.min() < 1 or kept.max() >= logits.shape[1] // 2:
+            return None
+        values, ids = logits.topk(2 * int(kept.max()))
+        # Equal logits stay together, so a tie must end among these.
+        return ids.sort(1).values if (values.gather(1, kept - 1) > values[:, -1:]).all() else None
 
     def kernel(self) -> Tensor:
         tokens = self.fake()

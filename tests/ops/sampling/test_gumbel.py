@@ -135,6 +135,17 @@ def test_filters_on_wide_rows_whose_best_are_spread_or_together(device, dtype, w
     check_filtered(logits, logits.to(device), settings, seed=width)
 
 
+@pytest.mark.parametrize("levels", [3, 40, 10**6])
+def test_a_row_gives_the_same_token_beside_one_without_top_k(device, levels):
+    """The CPU then sorts whole rows. With few levels, ties reach far past the k-th logit."""
+    logits = (torch.randint(levels, (41, 1, 300)) * 4 / levels).to(device)
+    counters, temperatures, _ = noise_for((41, 1), device, (1.0, 0.0, 0.5))
+    top_ks, shares = torch.arange(40, -1, -1, device=device), torch.ones(41, device=device)
+    arguments = logits, counters, temperatures[:, 0], top_ks, shares * 0.9, shares * 0.1
+    narrowed = gumbel_sample(*(each[:40] for each in arguments))
+    assert torch.equal(narrowed, gumbel_sample(*arguments)[:40])
+
+
 def test_the_typical_filter_keeps_what_sample_targets_keeps(device):
     logits = torch.tensor([3.0, 2.5, 1.0, 0.0, 2.0], device=device).expand(1, 500, -1)
     settings = [torch.tensor([each], device=device) for each in (1.0, 0, 1.0, 0.0)]

@@ -1,4 +1,4 @@
-"""Chat prompts, made from forms and topics. No held-out topic or form is trained on."""
+"""Makes chat prompts from forms and topics. No held-out topic or form is trained on."""
 
 import itertools
 import random

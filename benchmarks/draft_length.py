@@ -1,0 +1,162 @@
+"""The speed of the adaptive draft length, against no drafts and against each fixed length.
+
+With random weights, every drafter does all its work, and its drafts are then replaced by ones that
+are right at a given rate. With --checkpoint, that checkpoint's default drafter meets real text.
+"""
+
+import argparse
+import itertools
+import json
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import models
+import timing
+import torch
+from tokens_per_step import TASKS
+from torch import Tensor
+
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.config.speculative import MAX_DRAFT_LEN
+from mtp_ops.hf.drafters import untrained
+from mtp_ops.spec_decode.proposers.base import Drafts
+from mtp_ops.training.prompts import encode
+
+ON_GPU = torch.cuda.is_available()
+PROMPT_TOKENS = 512 if ON_GPU else 16
+# The decoders take turns of so many tokens, so that a host's changing speed slows all alike.
+TURN_TOKENS = 1 << 20 if ON_GPU else 8
+BLOCK_SIZE = 8
+
+
+class RightAtRate:
+    """Takes the place of a proposer, for a model that always picks token 0."""
+
+    def __init__(self, decoder: SpeculativeDecoder, length: int, rate: float) -> None:
+        model = decoder._engine().runner.model
+        self._real, model.proposer = model.proposer, self  # type: ignore[assignment]
+        shape = len(model.states.tokens), length + 3 * MAX_DRAFT_LEN
+        draws = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        self._wrong = (draws >= rate).to(model.states.tokens)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def propose(self, run: Any, verified: Any, metadata: Any, depth: int) -> Drafts:
+        self._real.propose(run, verified, metadata, depth)
+        if not depth:
+            return Drafts([])
+        return Drafts([run(_looked_up, self._wrong, verified.counts, metadata, depth)])
+
+
+def _looked_up(wrong: Tensor, counts: Tensor, metadata: Any, depth: int) -> Tensor:
+    firsts = metadata.positions[:, :1] + counts[:, None]
+    return wrong[metadata.slots[:, None], firsts + torch.arange(depth, device=wrong.device)]
+
+
+def race(
+    decoders: dict[str, SpeculativeDecoder], prompts: list[list[int]], tokens: int, **settings: Any
+) -> dict[str, float]:
+    """Returns each decoder's tokens a second, after its prefill."""
+    for decoder in decoders.values() if ON_GPU else ():
+        for _ in range(2):  # The cache grows in the first, which ends its graphs.
+            decoder.generate(prompts, tokens, **settings)
+    streams = {name: each.stream(prompts, tokens, **settings) for name, each in decoders.items()}
+    seconds = dict.fromkeys(streams, 0.0)
+    for mark in range(0, tokens + TURN_TOKENS, TURN_TOKENS):
+        for name, stream in streams.items():
+            start = time.perf_counter()
+            if not mark:
+                next(stream)
+            while stream.unfinished and stream.result.stats.tokens < mark * len(prompts):
+                next(stream)
+            if ON_GPU:
+                torch.cuda.synchronize()
+            seconds[name] += time.perf_counter() - start if mark else 0
+    return {name: streams[name].result.stats.tokens / seconds[name] for name in streams}
+
+
+def decoders_for(
+    model: Any, modules: list[Any], lengths: list[int], batch: int
+) -> dict[str, SpeculativeDecoder]:
+    """With no modules they draft by n-gram lookup. The adaptive one has its default limit."""
+    kind = "MTP" if modules else "NGram"
+    configs = {str(n): SpeculativeConfig(decoding_type=kind, max_draft_len=n) for n in lengths}
+    configs["adaptive"] = SpeculativeConfig(decoding_type=kind)
+    options = {"compile": ON_GPU, "max_batch_size": batch, "enable_prefix_caching": False}
+    return {
+        name: SpeculativeDecoder(model, config, mtp_modules=modules, **options)
+        for name, config in configs.items()
+    }
+
+
+def row_of(speeds: dict[str, float], decoders: dict[str, SpeculativeDecoder]) -> dict[str, Any]:
+    fixed = {name: speed for name, speed in speeds.items() if name != "adaptive"}
+    best, stats = max(fixed, key=fixed.__getitem__), decoders["adaptive"].last_stats
+    assert stats is not None
+    return {
+        "tokens/s with no drafts": speeds["0"],
+        "best length": best,
+        "its tokens/s": fixed[best],
+        "adaptive": speeds["adaptive"],
+        "its drafts a step": stats.drafts_per_step,
+        "adaptive / best": speeds["adaptive"] / fixed[best],
+    }
+
+
+def random_model(name: str) -> tuple[Any, dict[str, list[Any]]]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(models.settings_of(name)))
+        decoder = SpeculativeDecoder.from_pretrained(
+            folder, SpeculativeConfig(), None if ON_GPU else "fp32", load_format="dummy"
+        )
+    model = decoder.model
+    model.generation_config.eos_token_id = None
+    model.get_decoder().norm.weight.zero_()  # All logits are then equal, and the first wins.
+    block = untrained.new_block_module(model, 2, BLOCK_SIZE, has_markov_head=False).to(model.dtype)
+    return model, {"mtp": [*decoder.mtp_modules], "dflash": [block], "ngram": []}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="mimo-7b" if ON_GPU else "smollm2-135m")
+    parser.add_argument("--checkpoint", help="a folder or hub name with pretrained weights")
+    parser.add_argument("--drafters", nargs="+", default=["mtp", "dflash", "ngram"])
+    parser.add_argument("--batches", nargs="+", type=timing.positive, default=[1, 8, 32, 128])
+    parser.add_argument("--rates", nargs="+", type=float, default=[0, 0.8])
+    parser.add_argument("--lengths", nargs="+", type=timing.positive, default=[1, 2, 3, 5, 7])
+    parser.add_argument("--tokens", type=timing.positive, default=128)
+    parser.add_argument("--json", type=Path, help="where to save the rows")
+    arguments = parser.parse_args()
+    results, tokens = timing.Results(arguments.json, needs_gpu=ON_GPU), arguments.tokens
+    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    if arguments.checkpoint:
+        own = SpeculativeDecoder.from_pretrained(
+            arguments.checkpoint, dtype=None if ON_GPU else "fp32"
+        )
+        drafters = {each.kind: [each] for each in own.mtp_modules} or {"n-grams": []}
+        for name, batch, task in itertools.product(drafters, arguments.batches, TASKS):
+            decoders = decoders_for(own.model, drafters[name], [0, *arguments.lengths], batch)
+            texts = itertools.islice(itertools.cycle(TASKS[task]), batch)
+            speeds = race(decoders, [encode(own.tokenizer, text) for text in texts], tokens)
+            results.add({"drafter": name, "batch": batch, "task": task} | row_of(speeds, decoders))
+        return
+    model, drafters = random_model(arguments.model)
+    for rate, name, batch in itertools.product(
+        arguments.rates, arguments.drafters, arguments.batches
+    ):
+        lengths = [0, *arguments.lengths] if rate else [0]
+        decoders = decoders_for(model, drafters[name], lengths, batch)
+        for decoder in decoders.values():
+            RightAtRate(decoder, PROMPT_TOKENS + tokens, rate)
+        prompts = torch.randint(1, model.config.vocab_size, (batch, PROMPT_TOKENS)).tolist()
+        speeds = race(decoders, prompts, tokens)
+        results.add({"drafter": name, "batch": batch, "rate": rate} | row_of(speeds, decoders))
+
+
+if __name__ == "__main__":
+    main()

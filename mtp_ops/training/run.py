@@ -1,0 +1,115 @@
+"""One training run, from the prompts to the acceptance of the saved drafter."""
+
+import dataclasses
+import hashlib
+import json
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.engine.outputs import Statistics
+from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.hf.drafters import untrained
+from mtp_ops.hf.drafters.base import Drafter
+from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.loading import load_model
+from mtp_ops.hf.target import family_in
+from mtp_ops.training import data, saving
+from mtp_ops.training.loop import Trainer
+from mtp_ops.training.replies import unpadded, write_replies
+from mtp_ops.training.settings import TrainingSettings
+from mtp_ops.training.workspace import Workspace
+
+NGRAMS = "n-grams"
+
+
+class Trained(NamedTuple):
+    folder: Path  # It is not the output folder, if that changed meanwhile.
+    held_out: list[list[int]]
+    written_tokens: int
+    trained_tokens: int
+    steps: int
+
+
+def train(settings: TrainingSettings, output: Path, device: str | None, resume: bool) -> Trained:
+    """Raises ValueError for faulty settings or data before it loads the model."""
+    workspace = Workspace(output, resume)
+    tokenizer = _tokenizer_of(settings)
+    prompts = data.read_prompts(settings, tokenizer)
+    if prompts.too_long:
+        print(f"{prompts.too_long} prompts are longer than --prompt-tokens, and are left out.")
+    decoder = _open(settings.model, SpeculativeConfig(decoding_type="NGram"), device)
+    model = decoder.model.requires_grad_(False)
+    workspace.start(_description(settings, prompts.training))
+    texts = write_replies(decoder, prompts.training, settings, workspace)
+    decoder.close()
+
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(settings.seed)
+        module = _new_drafter(model, settings)
+    trainer = Trainer(model, module, texts, settings)
+    trainer.run(workspace)
+    batches, config = trainer.batches, model.config
+    del decoder, model, trainer  # The model is saved as it was stored, and so is read again.
+    folder = saving.save(module, config, lambda: load_model(settings.model), tokenizer, output)
+    workspace.remove()
+    trained_tokens = sum(texts[index].reply_length for batch in batches for index in batch)
+    written_tokens = sum(text.reply_length for text in texts)
+    return Trained(folder, prompts.held_out, written_tokens, trained_tokens, len(batches))
+
+
+def acceptance(
+    folder: Path, prompts: list[list[int]], new_tokens: int, device: str | None
+) -> dict[str, Statistics]:
+    """Counts the greedy steps of the folder's drafter, and of n-gram lookup with as many drafts."""
+    decoder = _open(folder, SpeculativeConfig(adaptive_draft_len=False), device, compile=False)
+    lookup = SpeculativeConfig(decoding_type="NGram", max_draft_len=decoder.config.max_draft_len)
+    decoders = {
+        decoder.mtp_modules[0].kind: decoder,
+        NGRAMS: SpeculativeDecoder(decoder.model, lookup, compile=False),
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+        return {
+            name: each.generate(unpadded(prompts), new_tokens).stats
+            for name, each in decoders.items()
+        }
+
+
+def _open(
+    source: str | Path, config: SpeculativeConfig, device: str | None, compile: bool = True
+) -> SpeculativeDecoder:
+    """Most CPUs multiply 16-bit floats several times slower, and gain little from compiling."""
+    on_gpu = torch.cuda.is_available() if device is None else not device.startswith("cpu")
+    dtype = None if on_gpu else torch.float32
+    return SpeculativeDecoder.from_pretrained(source, config, dtype, device, compile and on_gpu)
+
+
+def _tokenizer_of(settings: TrainingSettings) -> Any:
+    folder = Folder(settings.model, {})
+    if family_in(folder).has_experts and settings.drafter == "mtp":
+        raise ValueError(
+            f"{settings.model} has experts, as its MTP layer would, and those are not trained "
+            f"here; train a block drafter with --drafter dspark"
+        )
+    if (tokenizer := folder.tokenizer()) is None:
+        raise ValueError(f"{settings.model} has no tokenizer, which the prompts need")
+    return tokenizer
+
+
+def _new_drafter(model: Any, settings: TrainingSettings) -> Drafter:
+    if settings.drafter == "mtp":
+        return untrained.new_mtp_module(model)
+    has_markov_head = settings.drafter == "dspark"
+    return untrained.new_block_module(model, settings.layers, settings.block_size, has_markov_head)
+
+
+def _description(settings: TrainingSettings, prompts: list[list[int]]) -> dict[str, Any]:
+    """Files may move, so the prompts are described by their tokens."""
+    options = dataclasses.asdict(settings)
+    del options["data"], options["held_out"]
+    digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16]
+    return {f"--{k.replace('_', '-')}": v for k, v in options.items()} | {"the prompts": digest}
