@@ -86,7 +86,11 @@ def decoders_for(
     kind = "MTP" if modules else "NGram"
     configs = {str(n): SpeculativeConfig(decoding_type=kind, max_draft_len=n) for n in lengths}
     configs["adaptive"] = SpeculativeConfig(decoding_type=kind)
-    options = {"compile": ON_GPU, "max_batch_size": batch, "enable_prefix_caching": False}
+    options: dict[str, Any] = {
+        "compile": ON_GPU,
+        "max_batch_size": batch,
+        "enable_prefix_caching": False,
+    }
     return {
         name: SpeculativeDecoder(model, config, mtp_modules=modules, **options)
         for name, config in configs.items()

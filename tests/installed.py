@@ -5,6 +5,7 @@ import importlib.util
 import subprocess
 import sys
 from importlib import resources
+from pathlib import Path
 
 import torch
 
@@ -57,6 +58,8 @@ if __name__ == "__main__":
     report = subprocess.check_output([sys.executable, "-m", "mtp_ops"], text=True)
     print(report)
     assert ("built with CUDA" if expected.kernels else "put nvcc on PATH") in report
+    command = Path(sys.executable).with_name("mtp-ops")
+    assert "--tokens" in subprocess.check_output([command, "train", "--help"], text=True)
     for package in ("mtp_ops", "compile_passes"):
         marker = resources.files(package) / "py.typed"
         assert marker.is_file() and str(marker).startswith(sys.prefix)

@@ -17,6 +17,7 @@ import ranks
 import releases
 import surface
 import torch
+from blocks import block_drafter
 from checkpoints import (
     PROMPTS,
     VOCABULARY,
@@ -231,6 +232,18 @@ def test_the_tree_configs_give_transformers_tokens(code, eager):
     assert [config.num_nodes for config in configs] == [6, 32, 41]
     for config in configs:
         decoder = SpeculativeDecoder.from_pretrained(checkpoint("llama"), config, device="cpu")
+        assert decoder.generate(PROMPTS, 8).tokens == greedy(checkpoint("llama"), "cpu", 8)
+
+
+@runs('SpeculativeConfig(decoding_type="NGram")')
+def test_each_drafters_config_gives_transformers_tokens(code, eager):
+    code = code.replace('"z-lab/Qwen3-8B-DFlash-b16"', "block").replace(
+        '"Qwen/Qwen3-0.6B"', "small"
+    )
+    configs = run(code, block=block_drafter(), small=checkpoint("qwen2", 0)).values
+    for config, drafts in zip(configs, (15, 4, 5, 7), strict=True):
+        decoder = SpeculativeDecoder.from_pretrained(checkpoint("llama"), config, device="cpu")
+        assert (decoder.config.max_draft_len, decoder.config.adapts) == (drafts, True)
         assert decoder.generate(PROMPTS, 8).tokens == greedy(checkpoint("llama"), "cpu", 8)
 
 

@@ -17,6 +17,7 @@ import compile_passes
 import mtp_ops
 
 ROOT = Path(__file__).parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_LINE, GENERATING, SAMPLING, TREE, COMPILING, SCREENING, INDEXING = re.findall(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
 )
@@ -73,7 +74,7 @@ def test_the_indexer_example_pads_the_short_request():
 
 def test_the_decoder_example_gives_transformers_tokens(folder):
     with torch.compiler.set_stance("force_eager"):
-        names = run(GENERATING.replace("./results/smollm2-mtp", str(folder)))
+        names = run(GENERATING.replace(MODEL, str(folder)))
     expected = names["decoder"].model.generate(**names["inputs"], max_new_tokens=32)
     assert torch.equal(names["sequences"], expected)
     assert names["result"].tokens == expected[:, -32:].tolist()
@@ -81,9 +82,7 @@ def test_the_decoder_example_gives_transformers_tokens(folder):
 
 def test_the_sampling_example_gives_logprobs_and_json(capsys):
     with torch.compiler.set_stance("force_eager"):
-        names = run(
-            GENERATING.replace("./results/smollm2-mtp", str(checkpoint_for_json())) + SAMPLING
-        )
+        names = run(GENERATING.replace(MODEL, str(checkpoint_for_json())) + SAMPLING)
     assert [*map(len, names["result"].logprobs)] == [*map(len, names["result"].tokens)]
     assert re.match(r"\[['\"]\[", capsys.readouterr().out.splitlines()[-1])
 
@@ -99,7 +98,11 @@ def test_rollouts_follow_the_weights_as_they_are_trained(monkeypatch, capsys):
 
 
 def test_the_tree_example_gives_the_same_tokens(folder, capsys):
-    code = GENERATING.replace("./results/smollm2-mtp", str(folder)) + "chain = result\n" + TREE
+    code = (
+        (GENERATING + "chain = result\n" + TREE)
+        .replace("results/smollm2-mtp", str(folder))
+        .replace(MODEL, str(folder))
+    )
     with torch.compiler.set_stance("force_eager"):
         names = run(code)
     assert names["result"].tokens == names["chain"].tokens
@@ -120,6 +123,15 @@ def test_the_example_prints_a_tree(monkeypatch, capsys, folder, options, nodes):
     summary, tree = capsys.readouterr().out.split("Step 2, with a star on the accepted path:\n")
     assert "Both gave the same 9 tokens" in summary
     assert (len(tree.splitlines()), tree[0]) == (nodes, "*")
+
+
+def test_the_demo_needs_no_drafter(monkeypatch, capsys, caplog, folder):
+    edited(checkpoint("llama", 0), folder)
+    caplog.set_level("INFO", "mtp_ops")  # This puts the level back afterwards.
+    run_example(monkeypatch, "generate.py", folder, "--edit", "--max-new-tokens", 9)
+    printed = capsys.readouterr().out
+    assert printed.startswith("> Fix the punctuation") and "Both gave the same 9 tokens" in printed
+    assert "Drafting with n-gram lookup" in caplog.text
 
 
 def test_a_head_is_trained_and_then_generates(monkeypatch, capsys, folder, tmp_path):

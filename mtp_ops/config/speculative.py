@@ -100,13 +100,6 @@ class SpeculativeConfig:
         """Whether there are drafts, and they come from a drafter's weights."""
         return self.max_draft_len > 0 and self.decoding_type != "NGram"
 
-    def with_default_draft_len(self, length: int) -> "SpeculativeConfig":
-        """Fills in a length that was left out, which does not make it a fixed one."""
-        length = min(length, MAX_DRAFT_LEN)
-        if self.max_total_draft_tokens and not self.has_trees:
-            length = self.max_total_draft_tokens
-        return dataclasses.replace(self, max_draft_len=length, adaptive_draft_len=self.adapts)
-
     @property
     def has_trees(self) -> bool:
         return bool(self.max_draft_len and (self.eagle_choices or self.use_dynamic_tree))

@@ -119,7 +119,7 @@ def _own_checkpoint(
     """A model from pickles, or from a folder that is gone, can still use n-grams."""
     try:
         return Checkpoint(Folder(source, hub_options)) if source else None
-    except FileNotFoundError:
+    except OSError:
         if config.decoding_type == AUTO:
             return None
         raise

@@ -70,7 +70,7 @@ class PackedPrompts:
         mask = self.key_entries.new_zeros(tokens, len(self.key_entries), dtype=torch.bool)
         for queries, keys in self.spans():
             own = mask[queries, keys]
-            own.copy_(causal_mask(*own.shape, window, mask.device))
+            own.copy_(causal_mask(len(own), own.shape[1], window, mask.device))
         return self.key_entries[None], mask[None]
 
 

@@ -53,8 +53,9 @@ class Weights(NamedTuple):
 
     @classmethod
     def of_head(cls, head: Any, read_share: float = 1) -> "Weights":
+        """With the work around it, a head has about as many launches as a layer."""
         head_bytes, values = _sizes([head])
-        return cls(0, head_bytes * read_share, values)
+        return cls(1, head_bytes * read_share, values)
 
     def time(self, device: Device, tokens: int) -> float:
         touched = 1 - (1 - self.expert_share) ** tokens

@@ -1,6 +1,7 @@
 """Updates a drafter's weights, step by step, and goes on from the last saved step."""
 
 import itertools
+import math
 import random
 import time
 from typing import Any
@@ -27,12 +28,12 @@ def plan_batches(texts: list[Text], settings: TrainingSettings) -> list[list[int
     """Returns the texts of each step. Each epoch has an order of its own."""
     shuffler = random.Random(settings.seed)
     epochs = (shuffler.sample(range(len(texts)), len(texts)) for _ in itertools.count())
-    order, batches, left = itertools.chain.from_iterable(epochs), [], settings.trained_tokens
-    while len(batches) < settings.steps if settings.steps else left > 0:
+    order = itertools.chain.from_iterable(epochs)
+    batches: list[list[int]] = []
+    left = math.inf if settings.steps else settings.trained_tokens
+    while left > 0 and len(batches) != settings.steps:
         batch, tokens = [], 0
-        while tokens < (
-            settings.batch_tokens if settings.steps else min(settings.batch_tokens, left)
-        ):
+        while tokens < min(settings.batch_tokens, left):
             batch.append(next(order))
             tokens += texts[batch[-1]].reply_length
         batches.append(batch)

@@ -50,9 +50,9 @@ class _TextCache:
 
     def attend(self, query: Tensor, scale: float) -> Tensor:
         keys, values = (torch.cat(each, 1) for each in zip(*self._stored, strict=True))
-        heads_first = (each.transpose(1, 2).to(values.dtype) for each in (query, keys, values))
+        query, keys, values = (x.transpose(1, 2).to(values.dtype) for x in (query, keys, values))
         return F.scaled_dot_product_attention(
-            *heads_first, self.mask, scale=scale, enable_gqa=True
+            query, keys, values, self.mask, scale=scale, enable_gqa=True
         ).transpose(1, 2)
 
 

@@ -1,7 +1,7 @@
 """Has the model write the texts that its drafter learns from."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -11,7 +11,7 @@ from mtp_ops.training.settings import TrainingSettings
 from mtp_ops.training.workspace import Workspace
 
 # Greedy replies repeat themselves, and so teach less.
-_SAMPLING = {"temperature": 0.6, "top_k": 8, "top_p": 1.0, "min_p": 0.0}
+_SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_k": 8, "top_p": 1.0, "min_p": 0.0}
 # A round is what an interruption can lose. It should still fill the device's batch.
 _ROUND_PROMPTS = {"cpu": 128, "cuda": 2048}
 _SHORTEST_REPLY = 2  # The first token comes from the prompt, so only later ones are drafted.

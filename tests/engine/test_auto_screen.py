@@ -153,9 +153,13 @@ def test_the_default_screens_and_follows_a_write_through_data(tmp_path, monkeypa
         pytest.skip("screens need Hopper")
     (tmp_path / "config.json").write_text(json.dumps(releases.CONFIGS["llama"] | sizes))
     ours = SpeculativeDecoder.from_pretrained(
-        tmp_path, dtype="bf16", device=device, load_format="dummy"
+        tmp_path,
+        SpeculativeConfig(max_draft_len=3),
+        dtype="bf16",
+        device=device,
+        load_format="dummy",
     )
-    off = SpeculativeConfig(draft_screen=None)
+    off = SpeculativeConfig(max_draft_len=3, draft_screen=None)
     plain = SpeculativeDecoder(ours.model, off, mtp_modules=ours.mtp_modules)
 
     with compile_passes.record() as report:

@@ -7,9 +7,11 @@ import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, greedy, load, plain
 from engines import PROPOSERS, Script, finish_by_replays, runner_of
+from quantized_models import load_as
 from releases import release
 
-from mtp_ops import SpeculativeDecoder
+import compile_passes
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.engine.draft_length import AdaptiveLength
 from mtp_ops.engine.plan import DraftLengths, Plan, SchedulerConfig, Sequence
 from mtp_ops.engine.request import GREEDY, Request
@@ -240,6 +242,25 @@ def test_lengths_from_two_share_their_compilations(device, proposer):
     before = counters["unique_graphs"]
     assert steer(decoder, [2, 3, 1, 0, 3, 0, 2]).generate(PROMPTS, 20).tokens == expected
     assert counters["unique_graphs"] == before
+
+
+@pytest.mark.slow
+@pytest.mark.codegen_optional
+def test_projections_and_heads_still_fuse(device):
+    def fused(**settings):
+        config = SpeculativeConfig(max_draft_len=3, **settings)
+        decoder = load_as("fp8", folder, device, True, config, dtype="bf16")
+        if settings:
+            steer(decoder, [3, 2, 1, 0])
+        with compile_passes.record() as report:
+            decoder.generate(PROMPTS, 8)
+        return report.fusions.keys(), {str(miss) for miss in report.misses}
+
+    folder = checkpoint("llama", hidden_size=512, intermediate_size=1024)
+    fusions, misses = fused(adaptive_draft_len=True)
+    assert {"linear", "eh_proj", "lm_head_argmax"} <= fusions
+    torch._dynamo.reset()
+    assert misses == fused()[1]
 
 
 @pytest.mark.cuda

@@ -57,6 +57,12 @@ def test_a_model_that_is_loaded_already(tmp_path):
     assert chosen(SpeculativeDecoder(AutoModelForCausalLM.from_config(model.config)))[0] == "NGram"
 
 
+def test_a_model_is_no_drafter_module():
+    model = opened(checkpoint("llama", 0)).model
+    with pytest.raises(TypeError, match="got a LlamaForCausalLM; name a draft model's folder"):
+        SpeculativeDecoder(model, mtp_modules=[model])
+
+
 def test_a_head_that_was_dropped_gives_ngrams_but_a_damaged_one_raises(tmp_path):
     def drop(part):
         return lambda tensors: [tensors.pop(name) for name in [*tensors] if name.startswith(part)]

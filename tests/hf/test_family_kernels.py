@@ -12,7 +12,7 @@ import shared_files
 from checkpoints import PROMPTS, checkpoint, load
 from eagles import eagle
 
-from mtp_ops import SpeculativeDecoder
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf import adapter
 from mtp_ops.hf.families import families
 from mtp_ops.runtime import bindings, registry
@@ -72,7 +72,12 @@ def tiny_decoder(folder, family, sizes, device):
     own = {"text_config": config["text_config"] | sizes} if "text_config" in config else sizes
     (folder / "config.json").write_text(json.dumps(config | own))
     return SpeculativeDecoder.from_pretrained(
-        folder, None, "bf16", device, compile=False, load_format="dummy"
+        folder,
+        SpeculativeConfig(max_draft_len=DRAFTS),
+        "bf16",
+        device,
+        compile=False,
+        load_format="dummy",
     )
 
 

@@ -1,5 +1,6 @@
 """The decoder on real ranks: tensor-parallel, and data-parallel with a shared head."""
 
+import itertools
 import os
 import warnings
 
@@ -8,6 +9,7 @@ import ranks
 import simulated_graphs
 import torch
 import transformers
+from blocks import block_drafter
 from checkpoints import PROMPTS, checkpoint, edited, load, plain
 from eagles import eagle
 from engines import Script, graphs_of, scheduler_of, set_capture
@@ -52,8 +54,8 @@ REQUESTS = [
 
 def sharded(mesh, folder, compile=False, dtype=None, **settings):
     return SpeculativeDecoder.from_pretrained(
-        folder, SpeculativeConfig(**settings), dtype, compile=compile, device_mesh=mesh,
-        prefill_chunk_size=16,
+        folder, SpeculativeConfig(max_draft_len=3, **settings), dtype, compile=compile,
+        device_mesh=mesh, prefill_chunk_size=16,
     )  # fmt: skip
 
 
@@ -138,6 +140,34 @@ def test_data_parallel_ranks_get_their_own_text(count, device):
         4: [(checkpoint("llama", **UNEVEN), {})],
     }
     ranks.run(count, _data_parallel, cases[count], device=device)
+
+
+def _adapting(mesh, folder, drafters):
+    """With a shared head, one rank's drafts are all right and the other's all wrong."""
+    cuda_graphs.of_current_stream = lambda device: simulated_graphs.CALLING
+    rank, model, seen = mesh.get_local_rank(), load(folder).model, set()
+    for drafter, sharing in itertools.product(drafters, ({}, SHARED_HEAD)):
+        ours = set_capture(sharded(mesh, folder, adaptive_draft_len=True, **drafter, **sharing))
+        prompts = PROMPTS[2 * rank :] if sharing else PROMPTS
+        expected = [plain(model, prompt, 24) for prompt in prompts]
+        Script(ours).follow(prompts, expected, 1 - rank if sharing else 0.5)
+        assert ours.generate(prompts, 24).tokens == expected
+        everyones = [None] * mesh.size()
+        lengths = [key[3] for key in graphs_of(ours) if key[0] == "step"]
+        torch.distributed.all_gather_object(everyones, lengths)
+        assert everyones[0] == everyones[1]
+        seen.update(lengths)
+    assert {0, 3} < {each.checked for each in seen}
+
+
+def test_ranks_agree_on_each_adaptive_length():
+    drafters = [
+        {},
+        {"decoding_type": "NGram"},
+        {"speculative_model": str(block_drafter("dspark"))},
+        {"decoding_type": "DraftTarget", "speculative_model": str(checkpoint("qwen2", 0))},
+    ]
+    ranks.run(2, _adapting, checkpoint("llama"), drafters)
 
 
 def _running_ahead(mesh, folder):

@@ -16,7 +16,7 @@ COUNT = 5
 
 def load_as(quantization, folder, device="cpu", compile=False, config=None, **options):
     return SpeculativeDecoder.from_pretrained(
-        folder, config or SpeculativeConfig(), device=device, compile=compile,
+        folder, config or SpeculativeConfig(max_draft_len=3), device=device, compile=compile,
         quantization=quantization, prefill_chunk_size=16, **options,
     )  # fmt: skip
 

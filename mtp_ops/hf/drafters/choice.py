@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from mtp_ops.config.speculative import AUTO, SpeculativeConfig
+from mtp_ops.config.speculative import AUTO, MAX_DRAFT_LEN, SpeculativeConfig
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.source import check_type
@@ -21,23 +21,37 @@ def settled(
 ) -> SpeculativeConfig:
     """Returns the config that the decoder runs. If that took a choice, one log line says which."""
     given = config
+    if others := [type(each).__name__ for each in modules if not isinstance(each, Drafter)]:
+        raise TypeError(
+            f"mtp_modules must be another decoder's mtp_modules, got a {others[0]}; name a draft "
+            f"model's folder in speculative_model"
+        )
     if config.decoding_type == AUTO or (modules and config.needs_weights):
         config = _with_type(config, modules)
     if config.needs_weights:
         _check(config, modules, model)
     if not config.has_draft_len:
         length = modules[0].default_draft_len() if config.needs_weights else _NGRAM_DRAFT_LEN
-        config = config.with_default_draft_len(length)
+        if config.max_total_draft_tokens and not config.has_trees:
+            length = config.max_total_draft_tokens
+        config = dataclasses.replace(
+            config, max_draft_len=min(length, MAX_DRAFT_LEN), adaptive_draft_len=config.adapts
+        )
     if config.max_draft_len and (given.decoding_type == AUTO or not given.has_draft_len):
-        drafter = f"the {modules[0].kind}" if config.needs_weights else "n-gram lookup"
-        if config.needs_weights:
-            drafter += f" of {config.speculative_model or 'the checkpoint'}"
-        elif given.decoding_type == AUTO:
-            drafter += ", since the checkpoint has no drafter"
-        length = config.max_draft_len
-        drafts = f"an adaptive length of 0 to {length}" if config.adapts else f"{length} deep"
-        _LOGGER.info("Drafting with %s: %s.", drafter, drafts)
+        _LOGGER.info("Drafting with %s.", _description(config, modules, given))
     return config
+
+
+def _description(
+    config: SpeculativeConfig, modules: Sequence[Drafter], given: SpeculativeConfig
+) -> str:
+    drafter, length = "n-gram lookup", config.max_draft_len
+    if config.needs_weights:
+        drafter = f"the {modules[0].kind} of {config.speculative_model or 'the checkpoint'}"
+    elif given.decoding_type == AUTO:
+        drafter += ", since the checkpoint has no drafter"
+    drafts = f"an adaptive length of 0 to {length}" if config.adapts else f"{length} deep"
+    return f"{drafter}: {drafts}"
 
 
 def _with_type(config: SpeculativeConfig, modules: Sequence[Drafter]) -> SpeculativeConfig:
