@@ -6,7 +6,7 @@ INSTALL_OPTIONS ?=
 TESTS ?= tests
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Where demo-train keeps the head that it trains, and on how many tokens it trains.
-HEAD ?= results/smollm2-mtp
+HEAD ?= results/$(if $(filter file,$(origin MODEL)),smollm2,$(notdir $(MODEL:/=)))-mtp
 TOKENS ?= 100000
 
 BIN := $(VENV)/bin

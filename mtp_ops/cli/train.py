@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+import torch
 
 from mtp_ops.config.speculative import MAX_DRAFT_LEN
 from mtp_ops.engine.outputs import Statistics
 from mtp_ops.training.settings import DEFAULT_TOKENS, DRAFTERS, TrainingSettings
+from mtp_ops.training.workspace import Workspace
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _POSITIVE = click.IntRange(1)
@@ -17,6 +19,12 @@ _POSITIVE = click.IntRange(1)
 def _setting(name: str, kind: Any, help: str) -> Any:
     default = getattr(TrainingSettings, name.replace("-", "_"))
     return click.option(f"--{name}", type=kind, default=default, show_default=True, help=help)
+
+
+def _checked_device(context: click.Context, option: click.Parameter, name: str | None) -> Any:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    return name and click.Choice(known, False).convert(name, option, context)
 
 
 @click.command()
@@ -46,7 +54,7 @@ def _setting(name: str, kind: Any, help: str) -> Any:
 @_setting(
     "seed", click.IntRange(0, 2**31 - 1), "It decides the replies, the order and the first weights."
 )
-@click.option("--device", help="Default: a GPU, if there is one.")
+@click.option("--device", callback=_checked_device, help="Default: a GPU, if there is one.")
 def train(output: Path, device: str | None, resume: bool, model: str, **options: Any) -> None:
     """Trains a drafter on the model's own replies, and reports its acceptance.
 
@@ -56,15 +64,18 @@ def train(output: Path, device: str | None, resume: bool, model: str, **options:
         from mtp_ops.training import run
     except ImportError as error:
         raise click.ClickException(f"{error}; pip install 'mtp-ops[transformers]'") from error
-    output = output.expanduser().absolute()
+    output, model = output.expanduser().absolute(), os.path.expanduser(model)
+    model = os.path.abspath(model) if os.path.isdir(model) else model
     try:
-        settings = TrainingSettings(os.path.expanduser(model), **options)
-        trained = run.train(settings, output, device, resume)
+        settings = TrainingSettings(model, **options)
+        workspace = Workspace(output, resume)
+        trained = run.train(settings, workspace, device)
         click.echo(
             f"Trained on {trained.trained_tokens} tokens in {trained.steps} steps, from "
             f"{trained.written_tokens} of replies, and saved to {trained.folder}"
         )
         if trained.folder != output:
+            workspace.remove()
             raise click.ClickException(f"{output} changed during training, so it was not used")
         results = run.acceptance(output, trained.held_out, settings.reply_tokens, device)
     except (OSError, ValueError) as error:
@@ -74,6 +85,7 @@ def train(output: Path, device: str | None, resume: bool, model: str, **options:
     except KeyboardInterrupt:
         click.echo("\nTo go on, run the same command with --resume.", err=True)
         raise
+    workspace.remove()
     click.echo(f"\nOn {len(trained.held_out)} held-out prompts, greedy:\n{_table(results)}")
 
 

@@ -25,17 +25,17 @@ _NOT_WITH_TREES = (
 _WITHOUT_NAMED_MODEL = ("MTP", "NGram", AUTO)
 
 
-class _LeftOut(int):
-    """Reads as the usual draft length, but lets the decoder choose one that suits its drafter."""
+class DefaultDraftLen(int):
+    """A draft length that the user left out, so that each decoder chooses its own."""
 
 
-_LEFT_OUT = _LeftOut(3)
+_LEFT_OUT = DefaultDraftLen(3)
 
 
 def _draft_len(name: str, value: object) -> int:
-    if value is None or isinstance(value, _LeftOut):
-        return _LEFT_OUT
-    return checks.integer(name, value, most=MAX_DRAFT_LEN)
+    if isinstance(value, DefaultDraftLen):
+        return value
+    return _LEFT_OUT if value is None else checks.integer(name, value, most=MAX_DRAFT_LEN)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ class SpeculativeConfig:
     @property
     def has_draft_len(self) -> bool:
         """Whether ``max_draft_len`` was given."""
-        return not isinstance(self.max_draft_len, _LeftOut)
+        return not isinstance(self.max_draft_len, DefaultDraftLen)
 
     @property
     def adapts(self) -> bool:
@@ -213,6 +213,6 @@ class SpeculativeConfig:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, _LeftOut):
+    if isinstance(value, DefaultDraftLen):
         return None
     return [_plain(each) for each in value] if isinstance(value, tuple) else value

@@ -1,10 +1,12 @@
 """Chooses how many drafts each step checks and makes, for the most tokens in a given time.
 
-The choice follows from the requests in the batch alone, so the same call takes the same steps.
+The choice follows from the requests in the batch alone, and from no clock.
 """
 
 import functools
 from typing import Protocol
+
+import numpy as np
 
 from mtp_ops.engine.plan import DraftLengths, Plan, Sequence
 from mtp_ops.runtime.sizes import bucket
@@ -86,16 +88,11 @@ class AdaptiveLength(FixedLength):
         The mean is harmonic, because the requests that gain least take the most steps.
         """
         records = [sequence.request.acceptance for sequence in batch]
-        common = sum(r.hits for r in records) / sum(r.trials for r in records)
-        rates = [
-            (r.hits + common * _BATCH_RATE_WEIGHT) / (r.trials + _BATCH_RATE_WEIGHT)
-            for r in records
-        ]
-        tokens, means = [1.0] * len(rates), [1.0]
-        for _ in range(self.max_drafts):
-            tokens = [1 + rate * fewer for rate, fewer in zip(rates, tokens, strict=True)]
-            means.append(len(rates) / sum([1 / each for each in tokens]))
-        return means
+        hits, trials = np.array([r.hits for r in records]), np.array([r.trials for r in records])
+        common = hits.sum() / trials.sum()
+        rates = (hits + common * _BATCH_RATE_WEIGHT) / (trials + _BATCH_RATE_WEIGHT)
+        tokens = np.vander(rates, self.max_drafts + 1, increasing=True).cumsum(1)
+        return (1 / (1 / tokens).mean(0)).tolist()
 
     def _is_trial_due(self, batch: list[Sequence], trial_share: float) -> bool:
         """The gaps start short, since a request's first few misses prove little."""

@@ -34,6 +34,10 @@ class EngineKeeper:
     ) -> None:
         self._wrapper, self._model = wrapper, peft_models.unwrap(wrapper)
         self.modules = tuple(modules)  # These follow the model's dtype and device.
+        # Compiled code reads the length, so it has to be a plain number.
+        config = dataclasses.replace(
+            config, max_draft_len=int(config.max_draft_len), adaptive_draft_len=config.adapts
+        )
         self._config, self._settings, self._options = config, settings, options
         self._sharding = Sharding.of(self._model)
         self._cpu_group = cpu_group_of(self._sharding.group)

@@ -40,6 +40,11 @@ def save_checkpoint(
     folder = Path(folder).expanduser()
     mtp_modules = [module for module in modules if isinstance(module, MtpModule)]
     old_files = _replaced_files(folder, model, len(mtp_modules))
+    if not modules and (folder / DRAFTER_FOLDER / CONFIG_FILE).exists():
+        raise FileExistsError(
+            f"{folder} holds a drafter and this decoder none, so the saved model would load with "
+            f"that one; choose another folder"
+        )
     if len(mtp_modules) < len(modules):
         old_drafter = _replaced_files(folder / DRAFTER_FOLDER, model, 0)
         old_files |= {DRAFTER_FOLDER / file for file in old_drafter}

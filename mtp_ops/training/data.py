@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from mtp_ops.training import prompts as built_in
 from mtp_ops.training.settings import TrainingSettings
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_START = re.compile(r'\{\s*"\w+"\s*:')
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _FORMS = '"messages" or "conversations" with a chat, "prompt" with a question, or "text"'
 _HELD_OUT_PROMPTS, _HELD_OUT_SHARE = 32, 0.1
@@ -37,9 +39,12 @@ def read_examples(path: Path) -> list[Example]:
         raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
     parse = _from_json if path.suffix.lower() in _JSON_SUFFIXES else Example
     numbered = ((number, line.strip()) for number, line in enumerate(lines, 1))
-    examples = [parse(line, f"line {number} of {path}") for number, line in numbered if line]
+    parsed = (parse(line, f"line {number} of {path}") for number, line in numbered if line)
+    examples = [example for example in parsed if example.content]
     if not examples:
         raise ValueError(f"{path} has no prompts")
+    if parse is Example and _JSON_START.match(str(examples[0].content)):
+        raise ValueError(f"{path} holds JSON, which is read only from a name that ends in .jsonl")
     return examples
 
 
@@ -53,8 +58,8 @@ def _from_json(line: str, where: str) -> Example:
     for key in ("messages", "conversations", "prompt", "text"):
         if isinstance(value := record.get(key), list) and key != "text":
             return Example(_chat(value, where), where)
-        if isinstance(value, str) and value.strip() and key in ("prompt", "text"):
-            return Example(value, where, is_document=key == "text")
+        if isinstance(value, str) and key in ("prompt", "text"):
+            return Example(value if value.strip() else "", where, is_document=key == "text")
     raise ValueError(f"{where} must have {_FORMS}; it has {list(record)}")
 
 

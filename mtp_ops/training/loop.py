@@ -1,5 +1,7 @@
 """Updates a drafter's weights, step by step, and goes on from the last saved step."""
 
+import contextlib
+import dataclasses
 import itertools
 import math
 import random
@@ -49,7 +51,8 @@ class Trainer:
     ) -> None:
         self._module, self._texts, self._seed = module, texts, settings.seed
         target, drafter = adapter.adapt(model, [module])
-        self._parts: Any = drafter[0]
+        embed = drafter[0].embed  # Autocast would not join its fp16 with fp32.
+        self._parts: Any = dataclasses.replace(drafter[0], embed=lambda ids: embed(ids).float())
         self._teacher = Teacher(model, self._parts.aux_layers, texts)
         # With few replies, scoring the whole vocabulary would take most of the time.
         ids = {token for text in texts for token in text.tokens[text.prompt_length :]}
@@ -85,6 +88,9 @@ class Trainer:
             except KeyboardInterrupt:
                 self._save(workspace)
                 raise
+        # If the folder cannot be written, the drafter still has to reach a place that can.
+        with contextlib.suppress(OSError, RuntimeError):
+            self._save(workspace)
 
     @torch.enable_grad()
     def step(self) -> float:
@@ -100,8 +106,8 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self._module.parameters(), _MAX_GRADIENT_NORM)
         if not norm.isfinite():
             raise ValueError(
-                f"the gradient of step {self.done + 1} is not finite; lower --learning-rate, or "
-                f"check that the model does not overflow"
+                f"the gradient of step {self.done + 1} is not finite; resume with a lower "
+                f"--learning-rate, or check that the model does not overflow"
             )
         warm_up = (self.done + 1) / (len(self.batches) * _WARM_UP_SHARE)
         for group in self._optimizer.param_groups:

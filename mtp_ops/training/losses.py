@@ -97,7 +97,7 @@ def block_guesses(
     inputs, positions = module.blocks(tokens[:, anchors], anchors[None])
     owners = anchors.repeat_interleave(size)
     mask = torch.cat([every < owners[:, None], owners == owners[:, None]], 1)
-    embeds = module.embed(inputs).float()
+    embeds = module.embed(inputs)
     hidden = _run(module, [*map(_TextCache, pairs)], embeds, module.rotary(embeds, positions), mask)
 
     places = positions[0] - int(not module.is_shifted)

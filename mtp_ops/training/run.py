@@ -23,7 +23,8 @@ from mtp_ops.training.replies import unpadded, write_replies
 from mtp_ops.training.settings import TrainingSettings
 from mtp_ops.training.workspace import Workspace
 
-NGRAMS = "n-grams"
+_SAVED_FILE = "saved.json"
+_FOR_REPLIES = ("--model", "--reply-tokens", "--seed")
 
 
 class Trained(NamedTuple):
@@ -34,16 +35,21 @@ class Trained(NamedTuple):
     steps: int
 
 
-def train(settings: TrainingSettings, output: Path, device: str | None, resume: bool) -> Trained:
-    """Raises ValueError for faulty settings or data before it loads the model."""
-    workspace = Workspace(output, resume)
+def train(settings: TrainingSettings, workspace: Workspace, device: str | None) -> Trained:
+    """Raises ValueError for faulty data before it loads the model.
+
+    The workspace is left for the caller to remove. Until then, a saved drafter is not made again.
+    """
     tokenizer = _tokenizer_of(settings)
     prompts = data.read_prompts(settings, tokenizer)
     if prompts.too_long:
         print(f"{prompts.too_long} prompts are longer than --prompt-tokens, and are left out.")
+    if (saved := workspace.read_json(_SAVED_FILE)) is not None:
+        workspace.start(*_description(settings, prompts.training))
+        return Trained(workspace.output, prompts.held_out, *saved)
     decoder = _open(settings.model, SpeculativeConfig(decoding_type="NGram"), device)
     model = decoder.model.requires_grad_(False)
-    workspace.start(_description(settings, prompts.training))
+    workspace.start(*_description(settings, prompts.training))
     texts = write_replies(decoder, prompts.training, settings, workspace)
     decoder.close()
 
@@ -52,13 +58,14 @@ def train(settings: TrainingSettings, output: Path, device: str | None, resume: 
         module = _new_drafter(model, settings)
     trainer = Trainer(model, module, texts, settings)
     trainer.run(workspace)
-    batches, config = trainer.batches, model.config
+    output, batches, config = workspace.output, trainer.batches, model.config
     del decoder, model, trainer  # The model is saved as it was stored, and so is read again.
     folder = saving.save(module, config, lambda: load_model(settings.model), tokenizer, output)
-    workspace.remove()
     trained_tokens = sum(texts[index].reply_length for batch in batches for index in batch)
-    written_tokens = sum(text.reply_length for text in texts)
-    return Trained(folder, prompts.held_out, written_tokens, trained_tokens, len(batches))
+    counts = sum(text.reply_length for text in texts), trained_tokens, len(batches)
+    if folder == output:
+        workspace.write_json(_SAVED_FILE, counts)
+    return Trained(folder, prompts.held_out, *counts)
 
 
 def acceptance(
@@ -69,7 +76,7 @@ def acceptance(
     lookup = SpeculativeConfig(decoding_type="NGram", max_draft_len=decoder.config.max_draft_len)
     decoders = {
         decoder.mtp_modules[0].kind: decoder,
-        NGRAMS: SpeculativeDecoder(decoder.model, lookup, compile=False),
+        "n-grams": SpeculativeDecoder(decoder.model, lookup, compile=False),
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Draft acceptance is near zero")
@@ -85,7 +92,9 @@ def _open(
     """Most CPUs multiply 16-bit floats several times slower, and gain little from compiling."""
     on_gpu = torch.cuda.is_available() if device is None else not device.startswith("cpu")
     dtype = None if on_gpu else torch.float32
-    return SpeculativeDecoder.from_pretrained(source, config, dtype, device, compile and on_gpu)
+    decoder = SpeculativeDecoder.from_pretrained(source, config, dtype, device, compile and on_gpu)
+    decoder.model.generation_config.num_beams = None  # The decoder would refuse a search.
+    return decoder
 
 
 def _tokenizer_of(settings: TrainingSettings) -> Any:
@@ -107,9 +116,11 @@ def _new_drafter(model: Any, settings: TrainingSettings) -> Drafter:
     return untrained.new_block_module(model, settings.layers, settings.block_size, has_markov_head)
 
 
-def _description(settings: TrainingSettings, prompts: list[list[int]]) -> dict[str, Any]:
-    """Files may move, so the prompts are described by their tokens."""
-    options = dataclasses.asdict(settings)
-    del options["data"], options["held_out"]
+def _description(
+    settings: TrainingSettings, prompts: list[list[int]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns what decides the replies, and then the training. Files may move, so tokens count."""
+    options = {f"--{k.replace('_', '-')}": v for k, v in dataclasses.asdict(settings).items()}
+    del options["--data"], options["--held-out"]
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16]
-    return {f"--{k.replace('_', '-')}": v for k, v in options.items()} | {"the prompts": digest}
+    return {name: options.pop(name) for name in _FOR_REPLIES} | {"the prompts": digest}, options

@@ -34,6 +34,12 @@ class TrainingSettings:
     def __post_init__(self) -> None:
         if self.steps is not None and self.tokens is not None:
             raise ValueError("give the budget in --steps or in --tokens, not in both")
+        sizes = self.layers, self.block_size
+        if self.drafter == "mtp" and sizes != (
+            TrainingSettings.layers,
+            TrainingSettings.block_size,
+        ):
+            raise ValueError("--layers and --block-size are for a block drafter; set --drafter")
 
     @property
     def trained_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """What a decoder chooses where its config is silent."""
 
+import dataclasses
 import logging
 import shutil
 
@@ -97,6 +98,29 @@ def test_a_drafter_that_was_saved_with_the_model(tmp_path, log):
     )
     assert opened(tmp_path).config.adapts
     assert "the EAGLE drafter of the checkpoint" in log()[-1]
+
+
+def test_a_saved_drafter_is_not_left_beside_another_model(tmp_path):
+    opened(checkpoint("llama", 0), SpeculativeConfig(speculative_model=eagle(3))).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(FileExistsError, match="holds a drafter and this decoder none"):
+        opened(checkpoint("qwen2", 0)).save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize(("width", "kind"), [(64, "MTP"), (32, "DraftTarget")])
+def test_a_named_model_with_a_head_of_its_own(load_format, width, kind):
+    named = checkpoint("llama", hidden_size=width)
+    config = SpeculativeConfig(decoding_type="Auto", speculative_model=named)
+    assert chosen(opened(checkpoint("llama", 0), config, load_format=load_format))[0] == kind
+
+
+def test_a_decoders_config_can_be_built_on():
+    config = opened(checkpoint("llama")).config
+    assert config == SpeculativeConfig()
+    for change in ({"use_dynamic_tree": True}, {"max_draft_len": 5}):
+        assert not dataclasses.replace(config, **change).adapts
 
 
 def test_a_config_that_asks_for_a_head_does_not_get_ngrams():

@@ -1,5 +1,6 @@
 """What a drafter learns, the budget, and going on after an interruption."""
 
+import copy
 import re
 import shutil
 
@@ -14,10 +15,11 @@ from mtp_ops import SpeculativeDecoder
 from mtp_ops.hf import adapter
 from mtp_ops.hf.drafters import untrained
 from mtp_ops.spec_decode.models import BlockDraftModule
-from mtp_ops.training import losses, replies
+from mtp_ops.training import losses, replies, saving
+from mtp_ops.training import run as training_run
 from mtp_ops.training.loop import Trainer
 from mtp_ops.training.replies import Text
-from mtp_ops.training.settings import DRAFTERS
+from mtp_ops.training.settings import DRAFTERS, TrainingSettings
 from mtp_ops.training.teacher import Teacher
 
 
@@ -98,8 +100,35 @@ def test_the_budget(run, budget, summary):
     assert f"Trained on {summary} replies" in run.run(*budget)
 
 
-def test_two_budgets_are_refused(run):
-    assert "not in both" in run.fails("--steps", 1, "--tokens", 1)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--steps", 1, "--tokens", 1), "not in both"),
+        (("--layers", 3), "are for a block drafter"),
+        (("--device", "gpu"), "Invalid value for '--device'"),
+    ],
+)
+def test_options_that_are_refused(run, options, message):
+    assert message in run.fails(*options)
+
+
+def test_other_options_can_train_on_the_replies_of_a_failed_run(run, monkeypatch):
+    with monkeypatch.context() as patches:
+        patches.setattr(losses, "_STATE_LOSS_WEIGHT", float("nan"))
+        assert "the gradient of step 1 is not finite" in run.fails()
+    monkeypatch.setattr(replies, "_replies", None)
+    run.run("--resume", "--learning-rate", 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dspark"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_model_teaches_a_drafter_of_fp32(device, kind, dtype):
+    model = load(release("qwen3_5")[0], device, dtype=dtype).model.requires_grad_(False)
+    settings = TrainingSettings(drafter=kind, steps=2, batch_tokens=4)
+    module = training_run._new_drafter(model, settings)
+    before = copy.deepcopy(module.norm.weight)
+    Trainer(model, module, [Text(PROMPTS[2], 9)], settings).step()
+    assert module.norm.weight.dtype == torch.float32 and not module.norm.weight.equal(before)
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dspark"])
@@ -122,11 +151,16 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(run, kind, monkeypatch, 
 
     interrupt(replies, "_replies", at=2)
     interrupt(Trainer, "_loss", at=8)
+    interrupt(saving, "save", at=1)
+    interrupt(training_run, "acceptance", at=1)
     assert "the same command with --resume" in run.fails(*options)
     assert "pass --resume" in run.fails(*options)
+    assert "began with --seed 0, not 3" in run.fails(*options, "--resume", "--seed", 3)
+    run.fails(*options, "--resume", "--model", f"{run.base}/")
     assert "began with --epochs 2, not 3" in run.fails(*options, "--resume", "--epochs", 3)
     run.fails(*options, "--resume")
-    run.run(*options, "--resume")
+    run.fails(*options, "--resume")
+    assert "held-out prompts" in run.run(*options, "--resume")
     torch.testing.assert_close(run.head.state_dict(), whole, rtol=0, atol=0)
     # Only the round and the step that were interrupted ran twice.
     assert (calls.count("_replies"), calls.count("_loss")) == (3 + 1, 12 + 2)

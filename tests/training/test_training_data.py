@@ -80,6 +80,15 @@ def test_a_fault_is_named(tmp_path, contents, message):
         read(tmp_path, contents)
 
 
+def test_a_blank_document_is_skipped(tmp_path):
+    assert read(tmp_path, '{"text": " "}\n{"text": "3"}\n{"prompt": ""}').training == [[3]]
+
+
+def test_json_under_another_name_is_not_taken_for_prompts(tmp_path):
+    with pytest.raises(ValueError, match="holds JSON"):
+        read(tmp_path, '{"text": "3"}', "data.jsonl.txt")
+
+
 def test_a_chat_needs_a_template(tmp_path):
     with pytest.raises(ValueError, match=r"line 1 .* has no chat template"):
         read(tmp_path, json.dumps({"messages": [USER]}), tokenizer=number_tokenizer(None))

@@ -82,8 +82,10 @@ def test_an_output_that_cannot_be_made(example, under):
     assert example.head is None
 
 
-def test_a_temperature_without_do_sample(example):
-    (example.base / "generation_config.json").write_text(json.dumps({"temperature": 0.6}))
+def test_generation_settings_that_do_not_suit_training(example):
+    (example.base / "generation_config.json").write_text(
+        json.dumps({"temperature": 0.6, "num_beams": 4})
+    )
     example.run()
     assert example.check_head(example.output).model.generation_config.temperature == 0.6
 

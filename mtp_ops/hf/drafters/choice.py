@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from mtp_ops.config.speculative import AUTO, MAX_DRAFT_LEN, SpeculativeConfig
+from mtp_ops.config.speculative import AUTO, MAX_DRAFT_LEN, DefaultDraftLen, SpeculativeConfig
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.source import check_type
@@ -34,9 +34,8 @@ def settled(
         length = modules[0].default_draft_len() if config.needs_weights else _NGRAM_DRAFT_LEN
         if config.max_total_draft_tokens and not config.has_trees:
             length = config.max_total_draft_tokens
-        config = dataclasses.replace(
-            config, max_draft_len=min(length, MAX_DRAFT_LEN), adaptive_draft_len=config.adapts
-        )
+        length = DefaultDraftLen(min(length, MAX_DRAFT_LEN))
+        config = dataclasses.replace(config, max_draft_len=length)
     if config.max_draft_len and (given.decoding_type == AUTO or not given.has_draft_len):
         _LOGGER.info("Drafting with %s.", _description(config, modules, given))
     return config

@@ -22,7 +22,7 @@ from mtp_ops.hf.drafters.mtp_weights import (
     declared_count,
     find_modules,
 )
-from mtp_ops.hf.families import family_of
+from mtp_ops.hf.families import family_of, text_config
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
 from mtp_ops.layers.quantization.registry import check_declared
 from mtp_ops.runtime import caller
@@ -47,7 +47,7 @@ def stored_drafter(
         if config.decoding_type == AUTO:
             return _no_drafter
         raise ValueError("the model has no checkpoint; name one in speculative_model")
-    if config.decoding_type in draft_model.DraftModelModule.decoding_types:
+    if _asks_for(config, draft_model.FORMAT) or _is_another_model(checkpoint.folder, wanted):
         return draft_model.FORMAT.open(checkpoint, wanted)
 
     stored = find_modules(checkpoint, family)
@@ -72,7 +72,7 @@ def random_drafter(own: Folder, wanted: Wanted, fill: weights.Random) -> LoadDra
     named, family = config.speculative_model, family_of(model.config)
     other = _named(named, own.hub_options) if named else _saved_drafter(own)
     folder = other or own
-    count = declared_count(folder, family)
+    count = 0 if _is_another_model(folder, wanted) else declared_count(folder, family)
     blanks: list[Drafter] = []
     if other and (config.decoding_type not in ("MTP", AUTO) or not count):
         candidates = _formats_for(config) if named else FORMATS
@@ -107,6 +107,15 @@ def _first(formats: Iterable[DrafterFormat]) -> DrafterFormat | None:
 
 def _asks_for(config: SpeculativeConfig, candidate: DrafterFormat) -> bool:
     return config.decoding_type in candidate.module.decoding_types
+
+
+def _is_another_model(folder: Folder, wanted: Wanted) -> bool:
+    """Under ``Auto``, a model of another width is a draft model, even if it has an MTP head."""
+    if wanted.config.decoding_type != AUTO or not wanted.config.speculative_model:
+        return False
+    if not draft_model.FORMAT.is_declared_in(folder) or not declared_count(folder, folder.family):
+        return False
+    return folder.text_settings.get("hidden_size") != text_config(wanted.model).hidden_size
 
 
 def _formats_for(config: SpeculativeConfig) -> list[DrafterFormat]:
