@@ -67,6 +67,13 @@ class Heads(NamedTuple):
     is_recurrent: bool = False
 
 
+class ShardingPlan(NamedTuple):
+    """Has paths within a layer."""
+
+    by_output: tuple[str, ...]  # A rank computes some of their features,
+    by_input: tuple[str, ...]  # and feeds them to these, whose results the ranks add up.
+
+
 class ModelParts(NamedTuple):
     """The engine calls these in turn, and never the model's own ``forward``."""
 
@@ -96,11 +103,6 @@ class Family:
     @property
     def config_class(self) -> Any:
         return transformers.CONFIG_MAPPING[self.transformers_type]
-
-    @property
-    def can_be_sharded(self) -> bool:
-        """Tensor parallelism cuts no experts, and recurrent layers only if a subclass says how."""
-        return not (self.has_experts or self.has_recurrence)
 
     def is_multimodal(self, model_type: object) -> bool:
         return self.multimodal is not None and model_type == self.multimodal.model_type
@@ -140,20 +142,30 @@ class Family:
         heads = size // attention.head_dim if size else config.num_key_value_heads
         return KVSpec((heads, attention.head_dim), (heads, attention.head_dim))
 
-    def sharding_plan(self, config: PreTrainedConfig) -> Mapping[str, str]:
-        """Says how tensor parallelism cuts each linear layer, in transformers' terms."""
-        return config.base_model_tp_plan or {}
+    def sharding_plan(self) -> ShardingPlan:
+        """Names the linears that tensor parallelism cuts, in any layer that has them.
+
+        transformers' own plans differ between its releases, and keep recurrent states whole.
+        """
+        attention = ["q_proj", "q_b_proj", "kv_b_proj", "k_proj", "v_proj"]
+        mixer = ["in_proj_z", "in_proj_a", "in_proj_b", "in_proj_qkvz", "in_proj_ba"]
+        return ShardingPlan(
+            (
+                *(f"self_attn.{name}" for name in attention),
+                *(f"linear_attn.{name}" for name in mixer),
+                *("mlp.gate_proj", "mlp.up_proj"),
+            ),
+            ("self_attn.o_proj", "linear_attn.out_proj", "mlp.down_proj"),
+        )
 
     def sharded_heads(self) -> Mapping[str, Heads]:
         """Returns them by the name of their part of a layer. Other parts may be cut anywhere."""
-        return {"self_attn": Heads("key-value head", "num_key_value_heads")}
-
-    def cut_recurrence(self, mixer: nn.Module, heads: slice) -> list[str]:
-        """Leaves a recurrent part these heads of all that the plan cannot describe.
-
-        Returns the paths of the modules in it whose own weights it has cut.
-        """
-        raise NotImplementedError
+        heads = {"self_attn": Heads("key-value head", "num_key_value_heads")}
+        if self.latent_attention:
+            heads["self_attn"] = Heads("attention head", "num_attention_heads")
+        if self.has_recurrence:
+            heads["linear_attn"] = Heads("recurrent key head", "linear_num_key_heads", True)
+        return heads
 
 
 def text_config(model: Any) -> Any:

@@ -48,7 +48,7 @@ def check_layer(layer: Any) -> None:
 
 
 def keep_key_heads(mixer: Any, heads: slice) -> list[str]:
-    """Cuts Qwen3.5's convolution, its input and the decays to these key heads and their values.
+    """Cuts the convolution, its input and the decays to these key heads and their values.
 
     Returns the paths of the modules whose own weights it has cut.
     """
@@ -61,7 +61,10 @@ def keep_key_heads(mixer: Any, heads: slice) -> list[str]:
     # The channels are all queries, all keys and then all values, so a rank has three ranges.
     ranges = [mixer.key_dim, mixer.key_dim, mixer.value_dim]
     channels = own(*torch.arange(mixer.conv_dim, device=conv.weight.device).split(ranges))
-    mixer.in_proj_qkv = shard_linear(mixer.in_proj_qkv, channels, slice(None))
+    cut = ["", "conv1d"]
+    if hasattr(mixer, "in_proj_qkv"):  # Qwen3-Next's lies head by head, as the plan cuts it.
+        mixer.in_proj_qkv = shard_linear(mixer.in_proj_qkv, channels, slice(None))
+        cut.append("in_proj_qkv")
     conv.weight = copy_of(conv.weight[channels])
     mixer.A_log, mixer.dt_bias = copy_of(own(mixer.A_log)), copy_of(own(mixer.dt_bias))
 
@@ -71,7 +74,7 @@ def keep_key_heads(mixer: Any, heads: slice) -> list[str]:
     mixer.value_dim = mixer.num_v_heads * mixer.head_v_dim
     mixer.conv_dim = len(channels)
     conv.in_channels = conv.out_channels = conv.groups = mixer.conv_dim
-    return ["", "conv1d", "in_proj_qkv"]
+    return cut
 
 
 class GatedDelta(nn.Module):

@@ -13,12 +13,12 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf import plain_generate
+from mtp_ops.hf import gated_delta, plain_generate
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.families import families, family_of
+from mtp_ops.hf.families import family_of
 from mtp_ops.layers.quantization.linear import PackedModule, is_quantized
-from mtp_ops.layers.quantization.sharded_linear import shard_linear
+from mtp_ops.layers.quantization.sharded_linear import shard_experts, shard_linear
 from mtp_ops.ops.quantized.records import GROUP_SIZES
 from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.cpu_group import cpu_group_of
@@ -27,10 +27,9 @@ from mtp_ops.parallel.layers import COLUMN_MULTIPLE, DataParallelHead, OutputSha
 from mtp_ops.runtime import caller
 from mtp_ops.runtime.checksum import checksum
 
-_OF_LAYERS = "layers.*."
 # The attribute in which a model or a drafter keeps the checksum of its whole weights.
 _UNCUT = "_uncut_checksum"
-# The attribute that marks a module whose own weights a family has cut, outside its plan.
+# The attribute that marks a module whose own weights have been cut.
 _IS_CUT = "_is_cut"
 
 
@@ -53,7 +52,7 @@ class _SharedHead(DataParallelHead):
 
 
 class _RowShardedLinear(nn.Module):
-    """This is transformers' "rowwise": the input is already this rank's features."""
+    """The input is already this rank's features."""
 
     def __init__(self, linear: Any, inputs: slice, group: ProcessGroup) -> None:
         super().__init__()
@@ -63,6 +62,17 @@ class _RowShardedLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         total = all_reduce(self.shard(input), self.group)
         return total if self.bias is None else total + self.bias
+
+
+class _ShardedMixture(nn.Module):
+    """Routed and shared experts give parts of one sum, so a single all-reduce serves them all."""
+
+    def __init__(self, mixture: nn.Module, group: ProcessGroup) -> None:
+        super().__init__()
+        self.shard, self.group = mixture, group
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return all_reduce(self.shard(hidden), self.group)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,19 +117,18 @@ class Sharding:
         """By the model's config, so that a misfit is refused before a long load."""
         if self.mode is not Mode.TENSOR_PARALLEL:
             return
-        if not family_of(config).can_be_sharded:
-            able = [name for name, family in families().items() if family.can_be_sharded]
-            raise ValueError(
-                f"tensor parallelism takes {', '.join(able)}, not {config.model_type!r}; "
-                f"use enable_attention_dp with enable_lm_head_tp_in_adp"
-            )
         for heads in family_of(config).sharded_heads().values():
             if (count := getattr(config, heads.setting)) < self.group.size():
                 raise ValueError(
                     f"each of the {self.group.size()} ranks needs a {heads.noun}, but "
                     f"{heads.setting} is {count}"
                 )
-        _layer_plan(config)
+        least = COLUMN_MULTIPLE * self.group.size()
+        if family_of(config).has_experts and config.moe_intermediate_size < least:
+            raise ValueError(
+                f"each of the {self.group.size()} ranks needs {COLUMN_MULTIPLE} features of an "
+                f"expert, but moe_intermediate_size is {config.moe_intermediate_size}"
+            )
 
     def check_adapters(self, has_adapters: object) -> None:
         if self.mode is Mode.TENSOR_PARALLEL and has_adapters:
@@ -177,25 +186,39 @@ class Sharding:
         kind = _SharedHead if self.mode is Mode.SHARED_HEAD else OutputShardedLinear
         return kind(linear, self.group)
 
-    def _cut_layer(self, layer: nn.Module, config: Any) -> None:
-        """Parts with heads are cut between those, and the MLP between its ``_unit``s."""
+    def _cut_layer(self, layer: Any, config: Any) -> None:
+        """Parts with heads are cut between those, and the others between their ``_unit``s."""
         family = family_of(config)
-        counts, quantized = {}, is_quantized(layer)
+        counts, quantized, plan = {}, is_quantized(layer), family.sharding_plan()
         for name, heads in family.sharded_heads().items():
             counts[name] = getattr(config, heads.setting)
             if heads.is_recurrent and hasattr(layer, name):
                 mixer = layer.get_submodule(name)
-                for path in family.cut_recurrence(mixer, self._part(counts[name], 1)):
+                for path in gated_delta.keep_key_heads(mixer, self._part(counts[name], 1)):
                     setattr(mixer.get_submodule(path), _IS_CUT, True)
-        for name, style in _entries_for(layer, _layer_plan(config)).items():
-            linear: Any = layer.get_submodule(name)
-            size = linear.out_features if style == "colwise" else linear.in_features
-            count = counts.get(name.partition(".")[0])
-            own = self._part(size, size // count if count else self._unit(size, quantized))
-            if style == "rowwise":
-                layer.set_submodule(name, _RowShardedLinear(linear, own, self.group))
-            else:
-                layer.set_submodule(name, shard_linear(linear, own, slice(None)))
+        for name, linear in list(layer.named_modules()):
+            if name in plan.by_output + plan.by_input:
+                size = linear.out_features if name in plan.by_output else linear.in_features
+                count = counts.get(name.partition(".")[0])
+                own = self._part(size, size // count if count else self._unit(size, quantized))
+                if name in plan.by_output:
+                    layer.set_submodule(name, _marked(shard_linear(linear, own, slice(None))))
+                else:
+                    layer.set_submodule(name, _marked(_RowShardedLinear(linear, own, self.group)))
+        if hasattr(layer.mlp, "experts"):
+            self._cut_experts(layer.mlp, config.moe_intermediate_size, quantized)
+            layer.mlp = _ShardedMixture(layer.mlp, self.group)
+
+    def _cut_experts(self, mixture: Any, size: int, quantized: bool) -> None:
+        """The router stays whole. All ranks give it one input, and so pick the same experts."""
+        own = self._part(size, self._unit(size, quantized))
+        mixture.experts = _marked(shard_experts(mixture.experts, own))
+        for shared in (part for part in mixture.children() if hasattr(part, "up_proj")):
+            size, every = shared.up_proj.out_features, slice(None)
+            own = self._part(size, self._unit(size, quantized))
+            shared.gate_proj = _marked(shard_linear(shared.gate_proj, own, every))
+            shared.up_proj = _marked(shard_linear(shared.up_proj, own, every))
+            shared.down_proj = _marked(shard_linear(shared.down_proj, every, own))
 
     def _unit(self, size: int, quantized: bool) -> int:
         """Returns the largest group that leaves no rank empty, or else the kernels' vector."""
@@ -217,21 +240,10 @@ def heads_of(model: PreTrainedModel, modules: Sequence[nn.Module]) -> list[nn.Mo
     return [owner.lm_head for owner in owners if getattr(owner, "lm_head", None) is not None]
 
 
-def _layer_plan(config: Any) -> dict[str, str]:
-    """transformers' plan, for one layer. Its own DTensor layers refuse sizes that do not divide."""
-    plan = {
-        name.removeprefix(_OF_LAYERS): style
-        for name, style in family_of(config).sharding_plan(config).items()
-        if name.startswith(_OF_LAYERS) and not style.startswith("replicated")
-    }
-    if not plan or set(plan.values()) - {"colwise", "rowwise"}:
-        raise ValueError(f"the model's base_model_tp_plan must be colwise and rowwise, got {plan}")
-    return plan
-
-
-def _entries_for(layer: nn.Module, plan: dict[str, str]) -> dict[str, str]:
-    """A hybrid model's layer has attention or recurrence, but the plan names both."""
-    return {name: plan[name] for name in plan if hasattr(layer, name.partition(".")[0])}
+def _marked(cut: nn.Module) -> nn.Module:
+    for part in cut.modules():
+        setattr(part, _IS_CUT, True)
+    return cut
 
 
 def identity(model: PreTrainedModel, modules: Sequence[Drafter]) -> dict[str, Any]:
@@ -260,19 +272,11 @@ def replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str
     """
     if Sharding.of(model).mode is not Mode.TENSOR_PARALLEL:
         return {}  # each rank's own layers serve only its own requests
-    layers = [*model.get_decoder().layers, *(m.layer for m in modules if isinstance(m, MtpModule))]
-    plan = _layer_plan(model.config)
-    cut = {
-        part
-        for layer in layers
-        for name in _entries_for(layer, plan)
-        for part in layer.get_submodule(name).modules()
-    }
     whole = [
         weight
         for owner in (model, *modules)
         for part in owner.modules()
-        if not (part in cut or _IS_CUT in vars(part) or isinstance(part, OutputShardedLinear))
+        if not (_IS_CUT in vars(part) or isinstance(part, OutputShardedLinear))
         for weight in _own_weights(part)
     ]
     return {"the checksum of the weights that are not sharded": checksum(whole)}

@@ -135,11 +135,8 @@ def test_an_eagle_drafters_fc_is_not_taken_for_an_mtp_modules():
     assert decoder.generate(PROMPTS[:1], COUNT).tokens == [plain(model, PROMPTS[0], COUNT)]
 
 
-def _on_ranks(mesh, folders, with_experts):
+def _on_ranks(mesh, folders):
     prompts = PROMPTS[mesh.get_local_rank() :: 2]
-    for folder in with_experts:
-        with pytest.raises(ValueError, match=r"takes .* qwen3_5, .* not 'qwen3_.*attention_dp"):
-            SpeculativeDecoder.from_pretrained(folder, device_mesh=mesh)
     for folder in folders:
         options = {"name_or_folder": folder, "compile": False, "device_mesh": mesh}
         expected = load(folder).generate(prompts, COUNT).tokens
@@ -150,9 +147,9 @@ def _on_ranks(mesh, folders, with_experts):
 
 
 @pytest.mark.slow
-def test_all_run_data_parallel_but_those_with_experts_not_tensor_parallel():
+def test_all_run_data_parallel():
     folders = [releases.release(family)[0] for family in ALL]
-    ranks.run(2, _on_ranks, folders, folders[1:])
+    ranks.run(2, _on_ranks, folders)
 
 
 @pytest.mark.slow

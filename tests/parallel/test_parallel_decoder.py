@@ -339,7 +339,7 @@ def _mismatches(mesh, folder, experts, narrow, drafter):
             sharded(mesh, folder, **settings)
     with pytest.raises([RuntimeError, FileNotFoundError][rank], match="nowhere"):
         sharded(mesh, [folder, folder / "nowhere"][rank])
-    with pytest.raises(ValueError, match=r"tensor parallelism takes llama, .* not 'glm4_moe'"):
+    with pytest.raises(ValueError, match="8 features of an expert, but moe_intermediate_size is 8"):
         sharded(mesh, experts)
     with pytest.raises(ValueError, match="num_key_value_heads is 1"):
         sharded(mesh, narrow)
@@ -377,7 +377,7 @@ def _mismatches(mesh, folder, experts, narrow, drafter):
 def test_mismatches_raise_on_every_rank_and_leave_the_ranks_usable():
     folders = (
         checkpoint("llama"),
-        checkpoint("glm4_moe"),
+        checkpoint("glm4_moe", moe_intermediate_size=8),
         checkpoint("llama", num_key_value_heads=1),
         eagle(3),
     )
