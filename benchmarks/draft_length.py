@@ -5,11 +5,14 @@ are right at a given rate. With --checkpoint, that checkpoint's default drafter 
 """
 
 import argparse
+import collections
 import itertools
 import json
+import statistics
 import tempfile
 import time
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +38,15 @@ BLOCK_SIZE = 8
 class RightAtRate:
     """Takes the place of a proposer, for a model that always picks token 0."""
 
-    def __init__(self, decoder: SpeculativeDecoder, length: int, rate: float) -> None:
+    def __init__(self, decoder: SpeculativeDecoder, length: int) -> None:
         model = decoder._engine().runner.model
         self._real, model.proposer = model.proposer, self  # type: ignore[assignment]
-        shape = len(model.states.tokens), length + 3 * MAX_DRAFT_LEN
-        draws = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        self._wrong = (draws >= rate).to(model.states.tokens)
+        slots = model.states.tokens
+        self._wrong = slots.new_zeros(len(slots), length + 3 * MAX_DRAFT_LEN)
+
+    def draw(self, rate: float, seed: int) -> None:
+        draws = torch.rand(self._wrong.shape, generator=torch.Generator().manual_seed(seed))
+        self._wrong.copy_(draws >= rate)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -58,34 +64,58 @@ def _looked_up(wrong: Tensor, counts: Tensor, metadata: Any, depth: int) -> Tens
 
 
 def race(
-    decoders: dict[str, SpeculativeDecoder], prompts: list[list[int]], tokens: int, **settings: Any
-) -> dict[str, float]:
-    """Returns each decoder's tokens a second, after its prefill."""
-    for decoder in decoders.values() if ON_GPU else ():
-        for _ in range(2):  # The cache grows in the first, which ends its graphs.
-            decoder.generate(prompts, tokens, **settings)
-    streams = {name: each.stream(prompts, tokens, **settings) for name, each in decoders.items()}
-    seconds = dict.fromkeys(streams, 0.0)
-    for mark in range(0, tokens + TURN_TOKENS, TURN_TOKENS):
-        for name, stream in streams.items():
-            start = time.perf_counter()
-            if not mark:
-                next(stream)
-            while stream.unfinished and stream.result.stats.tokens < mark * len(prompts):
-                next(stream)
-            if ON_GPU:
-                torch.cuda.synchronize()
-            seconds[name] += time.perf_counter() - start if mark else 0
-    return {name: streams[name].result.stats.tokens / seconds[name] for name in streams}
+    decoders: dict[str, SpeculativeDecoder], calls: Iterable[list[list[int]]], tokens: int
+) -> dict[str, Any]:
+    """Returns the figures of a row. Speeds are over all calls, after their prefills."""
+    seconds, stats = dict.fromkeys(decoders, 0.0), collections.defaultdict(list)
+    for prompts in calls:
+        for decoder in decoders.values() if ON_GPU else ():
+            for _ in range(2):  # The cache grows in the first, which ends its graphs.
+                decoder.generate(prompts, tokens)
+        streams = {name: each.stream(prompts, tokens) for name, each in decoders.items()}
+        for mark in range(0, tokens + TURN_TOKENS, TURN_TOKENS):
+            for name, stream in streams.items():
+                start = time.perf_counter()
+                if not mark:
+                    next(stream)
+                    stats[name].append(stream.result.stats)
+                while stream.unfinished and stream.result.stats.tokens < mark * len(prompts):
+                    next(stream)
+                if ON_GPU:
+                    torch.cuda.synchronize()
+                seconds[name] += time.perf_counter() - start if mark else 0
+    speeds = {name: sum(each.tokens for each in stats[name]) / seconds[name] for name in decoders}
+    adaptive, best = speeds.pop("adaptive"), max(speeds, key=speeds.__getitem__)
+    return {
+        "tokens/s with no drafts": speeds["0"],
+        "best length": best,
+        "its tokens/s": speeds[best],
+        "adaptive": adaptive,
+        "its drafts a step": statistics.mean(each.drafts_per_step for each in stats["adaptive"]),
+        "adaptive / best": adaptive / speeds[best],
+    }
+
+
+def calls_at_rate(
+    decoders: dict[str, SpeculativeDecoder], rate: float, batch: int, tokens: int
+) -> Iterator[list[list[int]]]:
+    """Yields prompts, and gives each call other right and wrong drafts."""
+    proposers = [RightAtRate(each, PROMPT_TOKENS + tokens) for each in decoders.values()]
+    for seed in itertools.count():
+        for proposer in proposers:
+            proposer.draw(rate, seed)
+        yield torch.randint(1, 1000, (batch, PROMPT_TOKENS)).tolist()
 
 
 def decoders_for(
-    model: Any, modules: list[Any], lengths: list[int], batch: int
+    model: Any, modules: list[Any], lengths: list[int], batch: int, limit: Any
 ) -> dict[str, SpeculativeDecoder]:
-    """With no modules they draft by n-gram lookup. The adaptive one has its default limit."""
+    """With no modules they draft by n-gram lookup. With no ``limit``, the default applies."""
     kind = "MTP" if modules else "NGram"
     configs = {str(n): SpeculativeConfig(decoding_type=kind, max_draft_len=n) for n in lengths}
-    configs["adaptive"] = SpeculativeConfig(decoding_type=kind)
+    configs["adaptive"] = SpeculativeConfig(
+        decoding_type=kind, max_draft_len=limit, adaptive_draft_len=True
+    )
     options: dict[str, Any] = {
         "compile": ON_GPU,
         "max_batch_size": batch,
@@ -94,20 +124,6 @@ def decoders_for(
     return {
         name: SpeculativeDecoder(model, config, mtp_modules=modules, **options)
         for name, config in configs.items()
-    }
-
-
-def row_of(speeds: dict[str, float], decoders: dict[str, SpeculativeDecoder]) -> dict[str, Any]:
-    fixed = {name: speed for name, speed in speeds.items() if name != "adaptive"}
-    best, stats = max(fixed, key=fixed.__getitem__), decoders["adaptive"].last_stats
-    assert stats is not None
-    return {
-        "tokens/s with no drafts": speeds["0"],
-        "best length": best,
-        "its tokens/s": fixed[best],
-        "adaptive": speeds["adaptive"],
-        "its drafts a step": stats.drafts_per_step,
-        "adaptive / best": speeds["adaptive"] / fixed[best],
     }
 
 
@@ -133,6 +149,8 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=timing.positive, default=[1, 8, 32, 128])
     parser.add_argument("--rates", nargs="+", type=float, default=[0, 0.8])
     parser.add_argument("--lengths", nargs="+", type=timing.positive, default=[1, 2, 3, 5, 7])
+    parser.add_argument("--limit", type=timing.positive, help="the adaptive max_draft_len")
+    parser.add_argument("--calls", type=timing.positive, default=1, help="each with other prompts")
     parser.add_argument("--tokens", type=timing.positive, default=128)
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
@@ -144,22 +162,23 @@ def main() -> None:
         )
         drafters = {each.kind: [each] for each in own.mtp_modules} or {"n-grams": []}
         for name, batch, task in itertools.product(drafters, arguments.batches, TASKS):
-            decoders = decoders_for(own.model, drafters[name], [0, *arguments.lengths], batch)
-            texts = itertools.islice(itertools.cycle(TASKS[task]), batch)
-            speeds = race(decoders, [encode(own.tokenizer, text) for text in texts], tokens)
-            results.add({"drafter": name, "batch": batch, "task": task} | row_of(speeds, decoders))
+            decoders = decoders_for(
+                own.model, drafters[name], [0, *arguments.lengths], batch, arguments.limit
+            )
+            prompts = (encode(own.tokenizer, text) for text in itertools.cycle(TASKS[task]))
+            calls = [[*itertools.islice(prompts, batch)] for _ in range(arguments.calls)]
+            figures = race(decoders, calls, tokens)
+            results.add({"drafter": name, "batch": batch, "task": task} | figures)
         return
     model, drafters = random_model(arguments.model)
     for rate, name, batch in itertools.product(
         arguments.rates, arguments.drafters, arguments.batches
     ):
         lengths = [0, *arguments.lengths] if rate else [0]
-        decoders = decoders_for(model, drafters[name], lengths, batch)
-        for decoder in decoders.values():
-            RightAtRate(decoder, PROMPT_TOKENS + tokens, rate)
-        prompts = torch.randint(1, model.config.vocab_size, (batch, PROMPT_TOKENS)).tolist()
-        speeds = race(decoders, prompts, tokens)
-        results.add({"drafter": name, "batch": batch, "rate": rate} | row_of(speeds, decoders))
+        decoders = decoders_for(model, drafters[name], lengths, batch, arguments.limit)
+        drawn = itertools.islice(calls_at_rate(decoders, rate, batch, tokens), arguments.calls)
+        figures = race(decoders, drawn, tokens)
+        results.add({"drafter": name, "batch": batch, "rate": rate} | figures)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,18 @@ from typing import Protocol
 import numpy as np
 
 from mtp_ops.engine.plan import DraftLengths, Plan, Sequence
+from mtp_ops.engine.request import Acceptance
 from mtp_ops.runtime.sizes import bucket
 
 # A request has seen few drafts, so the batch's rate counts for it as so many more.
 _BATCH_RATE_WEIGHT = 2.0
+# Each step keeps this share of a record. Weights draft steadily, and n-grams come in bursts.
+_FADING, _LOOKUP_FADING = 0.95, 0.8
 # A new length may need a new graph, so it has to promise so many times the speed.
 _MIN_GAIN = 1.02
 # While drafts do not pay, trying one now and then takes this share of the time.
 _TRIAL_SHARE, _MAX_TRIAL_GAP = 0.01, 64
+_GAP_GROWTH = 3  # A gap is at most so many times the steps before it, for each request.
 
 
 class Costs(Protocol):
@@ -36,6 +40,9 @@ class FixedLength:
     def choose(self, plan: Plan) -> DraftLengths:
         return DraftLengths(self.max_drafts, self.max_drafts)
 
+    def note(self, record: Acceptance, hits: int, trials: int) -> None:
+        """Takes what a step has shown of a request's drafts."""
+
 
 class AdaptiveLength(FixedLength):
     """A step reads ``token_bytes`` for each cached token, and ``slot_bytes`` for each request.
@@ -47,6 +54,7 @@ class AdaptiveLength(FixedLength):
     def __init__(self, max_drafts: int, costs: Costs, token_bytes: float, slot_bytes: int) -> None:
         super().__init__(max_drafts)
         self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
+        self._fading = _FADING if costs.drafting(1, 1) else _LOOKUP_FADING
         self._sampling = costs.sampling
         self._token_bytes, self._slot_bytes = token_bytes, slot_bytes
         self._checking, self._drafting = map(functools.cache, (costs.checking, costs.drafting))
@@ -75,6 +83,10 @@ class AdaptiveLength(FixedLength):
         in_hand = max((sequence.drafts for sequence in plan.decodes), default=0)
         return DraftLengths(min(best, in_hand), drafted if trial_share else self.max_drafts)
 
+    def note(self, record: Acceptance, hits: int, trials: int) -> None:
+        record.hits = record.hits * self._fading + hits
+        record.trials = record.trials * self._fading + trials
+
     def _drawing(self, batch: list[Sequence]) -> float:
         """Returns the time of picking a token. One request's settings slow all rows down."""
         sampled = [params for s in batch if (params := s.request.sampling) is not None]
@@ -95,7 +107,10 @@ class AdaptiveLength(FixedLength):
         return (1 / (1 / tokens).mean(0)).tolist()
 
     def _is_trial_due(self, batch: list[Sequence], trial_share: float) -> bool:
-        """The gaps start short, since a request's first few misses prove little."""
-        gap = min(trial_share / _TRIAL_SHARE, _MAX_TRIAL_GAP)
-        due = sum(s.undrafted_steps >= min(gap, s.planned_steps / 2) for s in batch)
+        """The gaps start short in a small batch, where the first few misses prove little."""
+        gap, growth = min(trial_share / _TRIAL_SHARE, _MAX_TRIAL_GAP), _GAP_GROWTH * len(batch)
+        due = sum(
+            s.undrafted_steps >= min(gap, growth * (s.planned_steps - s.undrafted_steps))
+            for s in batch
+        )
         return 2 * due > len(batch)

@@ -266,7 +266,7 @@ class Engine:
                 request = result.sequence.request
                 call = self._calls[request.call_id]
                 if (drafts := result.drafts) is not None:
-                    request.acceptance.add_step(drafts.hits, drafts.trials)
+                    self._lengths.note(request.acceptance, drafts.hits, drafts.trials)
                 tree = result.tree if call.record_trees else None
                 reason, logprobs = request.finish_reason, result.logprobs[: len(wanted)]
                 call.updates.append(Update(request, wanted, drafts, reason, tree, logprobs))

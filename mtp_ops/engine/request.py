@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 MAX_LOGPROBS = 64
-_FADING = 0.9
 FILTERS = ("temperature", "top_k", "top_p", "min_p")  # These are fields of SamplingParams.
 
 
@@ -84,9 +83,6 @@ class Acceptance:
 
     hits: float = 0.6
     trials: float = 1.0
-
-    def add_step(self, hits: int, trials: int) -> None:
-        self.hits, self.trials = self.hits * _FADING + hits, self.trials * _FADING + trials
 
 
 @dataclasses.dataclass(eq=False)

@@ -14,7 +14,7 @@ import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.engine.draft_length import AdaptiveLength
 from mtp_ops.engine.plan import DraftLengths, Plan, SchedulerConfig, Sequence
-from mtp_ops.engine.request import GREEDY, Request
+from mtp_ops.engine.request import GREEDY, Acceptance, Request
 from mtp_ops.spec_decode.step_cost import StepCost, Weights
 
 CHAINS = [name for name in PROPOSERS if name not in ("none", "eagle tree")]
@@ -50,7 +50,7 @@ def simulate(costs, requests, rate_at, steps=300, sampling=None):
         for sequence, in_hand in plan.drafts_in_hand.items():
             right = next((i for i in range(in_hand) if draw() >= rate_at(step)), in_hand)
             trials = min(min(right, checked) + 1, in_hand)
-            sequence.request.acceptance.add_step(min(right, trials), trials)
+            rule.note(sequence.request.acceptance, min(right, trials), trials)
             sequence.planned_steps += 1
             tokens += 1 + min(right, checked)
         time += costs.checking(requests, checked) + costs.drafting(requests, drafted)
@@ -95,7 +95,7 @@ def test_the_requests_that_gain_least_count_most():
         config = SchedulerConfig(2, 16, 16, MOST + 1, 2 * MOST + 1, 1, False)
         batch = [Sequence(Request([0], 99), config) for _ in rates]
         for sequence, rate in zip(batch, rates, strict=True):
-            sequence.request.acceptance.add_step(rate * 1000, 1000)
+            sequence.request.acceptance = Acceptance(rate * 1000, 1000)
             sequence.drafts = MOST
         return AdaptiveLength(MOST, Costs(8, 0), 0, 0).choose(Plan(decodes=batch)).checked
 

@@ -20,7 +20,7 @@ DIFFERS = "must be the same on every rank"
 
 
 def sharded(mesh, folder, settings=None, **options):
-    config = SpeculativeConfig(**settings or {})
+    config = SpeculativeConfig(**{"max_draft_len": 3} | (settings or {}))
     return SpeculativeDecoder.from_pretrained(
         folder, config, compile=False, device_mesh=mesh, **options
     )
