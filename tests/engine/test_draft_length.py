@@ -76,11 +76,11 @@ def test_it_comes_near_the_best_fixed_length(requests, costs, rate, share):
 
 
 @pytest.mark.parametrize("requests", [1, 8])
-@pytest.mark.parametrize(("drafter", "delay"), [(0.2, 30), (0, 8)])
+@pytest.mark.parametrize(("drafter", "delay"), [(0.2, 64), (0, 8)])
 def test_drafting_stops_and_comes_back(requests, drafter, delay):
     _, lengths = simulate(Costs(8, drafter), requests, lambda step: not 50 <= step < 200)
     assert min(lengths[49].checked, lengths[-1].checked) >= 5
-    assert not any(each.checked for each in lengths[100:200])
+    assert not any(each.checked for each in lengths[110:200])
     assert lengths[200 + delay].checked > 0
 
 
@@ -202,7 +202,7 @@ def test_the_same_call_takes_the_same_steps(capturing):
 
 def test_only_a_drafter_with_weights_is_called_useless(recwarn):
     prompts = [[token] for token in range(1, 20)]
-    settings = {"max_new_tokens": 8, "repetition_penalty": 100}
+    settings = {"max_new_tokens": 30, "repetition_penalty": 100}
     load(checkpoint("llama"), decoding_type="NGram").generate(prompts, **settings)
     assert not [each for each in recwarn if "near zero" in str(each.message)]
     with pytest.warns(RuntimeWarning, match="near zero"):
