@@ -10,7 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from mtp_ops.hf.alterations import alteration
 from mtp_ops.hf.families import family_of, text_config
 from mtp_ops.layers.quantization.registry import check_declared, refuse_quantised
-from mtp_ops.layers.quantization.sharded_linear import LinearPart
+from mtp_ops.layers.quantization.sharded_linear import ShardedLinear
 from mtp_ops.runtime import torch_compat
 
 # transformers wraps its methods with decorators from the other two.
@@ -43,7 +43,7 @@ def _check_attention(model: PreTrainedModel) -> None:
     for name, module in model.named_modules():
         if name.endswith("self_attn") and not getattr(module, "is_causal", True):
             raise ValueError(f"{name} has is_causal=False, but a token must not see later drafts")
-        if name.endswith("kv_b_proj") and type(module) not in (nn.Linear, LinearPart):
+        if name.endswith("kv_b_proj") and type(module) not in (nn.Linear, ShardedLinear):
             kind = f"{type(module).__module__}.{type(module).__name__}"
             raise ValueError(
                 f"latent attention reads the weight of {name} directly, so would skip this {kind}; "

@@ -54,7 +54,7 @@ REQUESTS = [
 
 def sharded(mesh, folder, compile=False, dtype=None, **settings):
     return SpeculativeDecoder.from_pretrained(
-        folder, SpeculativeConfig(max_draft_len=3, **settings), dtype, compile=compile,
+        folder, SpeculativeConfig(**{"max_draft_len": 3} | settings), dtype, compile=compile,
         device_mesh=mesh, prefill_chunk_size=16,
     )  # fmt: skip
 

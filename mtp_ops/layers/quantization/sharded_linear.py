@@ -22,7 +22,7 @@ def shard_linear(linear: nn.Module, outputs: slice | Tensor, inputs: slice) -> n
     bias = None if whole.bias is None else copy_of(whole.bias[outputs])
     if isinstance(linear, QuantizedLinear):
         return PackedLinear(_part(linear.packed, outputs, inputs), bias, linear.weight.dtype)
-    return LinearPart(copy_of(whole.weight[outputs, inputs]), bias)
+    return ShardedLinear(copy_of(whole.weight[outputs, inputs]), bias)
 
 
 def shard_experts(experts: Any, features: slice) -> nn.Module:
@@ -47,7 +47,7 @@ def _part(packed: PackedWeight, outputs: slice | Tensor, inputs: slice) -> Packe
     return PackedWeight.pack(packed.unpack().part(outputs, inputs))
 
 
-class LinearPart(nn.Module):
+class ShardedLinear(nn.Module):
     def __init__(self, weight: Any, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.weight, self.bias = weight, bias
