@@ -44,11 +44,16 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   bindings.cpp
   attention/cache_compact.cu
   attention/cached_attention.cu
+  attention/latent_attention.cu
   checksum/checksum.cu
   drafting/draft_inputs.cu
   drafting/prepare_drafter_inputs.cu
   drafting/row_offsets.cu
   drafting/update_history.cu
+  experts/grouped_linear.cu
+  experts/quantized_grouped_linear.cu
+  experts/route_tokens.cu
+  experts/sum_experts.cu
   gemm/linear.cu
   gemm/lm_head_argmax.cu
   gemm/noisy_head_argmax.cu

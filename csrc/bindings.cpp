@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "common/device.h"
+#include "experts/experts.h"
 #include "gemm/register_stream/register_stream.h"
 #include "kernels.h"
 #include "recurrent/recurrent.h"
@@ -66,6 +67,17 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<Attention>(module, "Attention")
       .def(py::init<Heads, int64_t, Heads, Heads, int, int, int, int, Ids, int, Ids, int, float,
                     Address>());
+  py::class_<LatentParts>(module, "LatentParts").def(py::init<Heads, int64_t, Heads>());
+  py::class_<LatentAttention>(module, "LatentAttention")
+      .def(py::init<LatentParts, LatentParts, int, int, Ids, int, Ids, int, float, Address>());
+  py::class_<Routing>(module, "Routing")
+      .def(py::init<int, int, bool, Address, int, int, bool, float>());
+  py::class_<Choices>(module, "Choices").def(py::init<Address, int, int, int, bool>());
+  py::class_<ExpertWeights>(module, "ExpertWeights")
+      .def(py::init<Address, int64_t, int64_t, Address, int64_t>());
+  py::class_<GroupedProducts>(module, "GroupedProducts")
+      .def(py::init<DType, Matrix, Choices, std::vector<ExpertWeights>, int, Address>());
+  py::class_<GroupedPlan>(module, "GroupedPlan").def(py::init<int, int, int, bool>());
   py::class_<TreeMask>(module, "TreeMask").def(py::init<Address, int64_t, int64_t, int, Ids>());
   py::class_<Stack>(module, "Stack").def(py::init<Address, int64_t, int64_t>());
   py::class_<DeltaPools>(module, "DeltaPools").def(py::init<Stack, Stack, Stack, Stack>());
@@ -120,6 +132,13 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("update_history", &update_history);
   module.def("prepare_drafter_inputs", &prepare_drafter_inputs);
   module.def("cached_attention", &cached_attention);
+  module.def("latent_attention", &latent_attention);
+  module.def("router_logits", &router_logits);
+  module.def("choose_experts", &choose_experts);
+  module.def("grouped_linear", &grouped_linear);
+  module.def("quantized_grouped_linear", &quantized_grouped_linear);
+  module.def("scalar_grouped_linear", &scalar_grouped_linear);
+  module.def("sum_experts", &sum_experts);
   module.def("gated_delta", &gated_delta);
   module.def("gated_delta_commit", &gated_delta_commit);
   module.def("gated_delta_prefill", &gated_delta_prefill);

@@ -281,6 +281,30 @@ struct TreeMask {
 void cached_attention(const CudaStream& stream, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch);
 
+// Queries and keys each have a latent part of 512 values, and a rotated part of 64.
+struct LatentParts {
+  Heads query;             // of request 0
+  int64_t request_stride;  // of the query
+  Heads keys;              // has one head
+};
+
+struct LatentAttention {
+  LatentParts latent;
+  LatentParts rotated;
+  int entries;  // in the cache, from 1 to 2^30
+  int heads;
+  Ids table;       // [requests, W]
+  int block_size;  // a power of two
+  Ids positions;   // [requests, tokens]
+  int max_length;  // at most W * block_size
+  float scale;
+  Address output;  // [requests, tokens, heads, 512]
+};
+
+// A block has `teams` tiles of 16 queries. The scratch is as for cached_attention.
+void latent_attention(const CudaStream& stream, DType dtype, const LatentAttention& attention,
+                      const TreeMask& tree, int teams, int splits, Address scratch);
+
 // Adds each contiguous tensor's sum to its place in `sums`, which is int64. A size may be zero.
 void checksum(const CudaStream& stream, const std::vector<Address>& data,
               const std::vector<int64_t>& bytes, Address sums);

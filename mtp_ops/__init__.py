@@ -7,9 +7,13 @@ from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.outputs import GenerationResult, Statistics, StepTree
 from mtp_ops.ops.attention.cache_compact import cache_compact
 from mtp_ops.ops.attention.cached_attention import cached_attention
+from mtp_ops.ops.attention.latent_attention import latent_attention
 from mtp_ops.ops.drafting.draft_inputs import draft_inputs
 from mtp_ops.ops.drafting.prepare_drafter_inputs import prepare_drafter_inputs
 from mtp_ops.ops.drafting.update_history import update_history
+from mtp_ops.ops.experts import grouped_linear as _grouped_linear  # noqa: F401  (for the decoder)
+from mtp_ops.ops.experts.fused_experts import fused_experts
+from mtp_ops.ops.experts.route_tokens import route_tokens
 from mtp_ops.ops.gemm import linear as _linear  # noqa: F401  (only the backend calls it)
 from mtp_ops.ops.gemm.eh_proj import eh_proj
 from mtp_ops.ops.gemm.lm_head_argmax import lm_head_argmax, lm_head_outputs
@@ -57,9 +61,11 @@ __all__ = [
     "cached_attention",
     "draft_inputs",
     "eh_proj",
+    "fused_experts",
     "gated_delta",
     "gated_delta_commit",
     "indexer_topk",
+    "latent_attention",
     "lm_head_argmax",
     "lm_head_outputs",
     "parallel",
@@ -67,6 +73,7 @@ __all__ = [
     "quantize",
     "quantized_linear",
     "refresh_screens",
+    "route_tokens",
     "sample_targets",
     "topk_logprobs",
     "tree_accept",

@@ -4,9 +4,9 @@
 // whichever 16 bytes are adjacent.
 #include <algorithm>
 
-#include "common/ids.cuh"
+#include "attention/merge.cuh"
+#include "attention/tree_row.cuh"
 #include "common/mma.cuh"
-#include "common/warp.cuh"
 
 namespace mtp {
 namespace {
@@ -18,11 +18,11 @@ constexpr int kMaxSplits = 32;
 constexpr int kChunkKeys = 16;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kResidentBlocks = 2;
-constexpr int kRowLanes = 4;          // lanes that share a row of a tile
-constexpr int kRun = 8;               // 16-bit values in one load
-constexpr int kThreadParts = kWarps;  // partial results that one thread merges
+constexpr int kRowLanes = 4;  // lanes that share a row of a tile
+constexpr int kRun = 8;       // 16-bit values in one load
 // A warp has registers for this much of a head. A pair of warps shares a wider one.
 constexpr int kMaxWarpDim = 128;
+static_assert(kThreadParts == kWarps);
 
 // The block table is read as 32-bit words, and the host works out all that it can beforehand.
 // Starts are a table of one column, whose cells count entries and whose blocks never end.
@@ -55,10 +55,7 @@ struct AttentionParams {
   Attention attention;
   int group;  // query heads for each KV head
   int row_tiles;
-  int splits;
-  int64_t query_rows;
-  float* partial_sums;    // [query rows, splits, dim]
-  float2* partial_stats;  // [query rows, splits]: the top score and the sum of weights
+  Partials partials;
   TreeMask tree;
   Table table;
 
@@ -83,40 +80,6 @@ struct Tile {
   }
   __device__ int head(const AttentionParams& p, int row) const {
     return kv_head * p.group + (first_row + row) % p.group;
-  }
-};
-
-// One token's row of a tree mask.
-struct TreeRow {
-  static constexpr int kWordBits = 32;
-  const uint32_t* bits;
-  int first;
-  uint32_t held[2];
-
-  TreeRow() = default;
-  __device__ TreeRow(const AttentionParams& p, int64_t request, int token) {
-    constexpr int64_t kFar = 1 << 30;  // past every key, and no difference overflows
-    bits = pointer<uint32_t>(p.tree.bits) + request * p.tree.request_stride +
-           token * p.tree.token_stride;
-    first = min(max(read(p.tree.firsts, request), -kFar), kFar);
-  }
-
-  // The shift rounds down, also below zero.
-  __device__ int word_of(int key) const { return (key - first) >> 5; }
-
-  // Loads the words that cover a chunk. Outside the mask, any word will do.
-  __device__ void load(int key, int words) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) held[i] = bits[min(max(word_of(key) + i, 0), words - 1)];
-  }
-
-  // Bit i is set if the mask shows entry `key` + i. That chunk's words must have been loaded.
-  __device__ uint32_t shown_from(int key, int words) const {
-    const auto word = [&](int i) {
-      const int index = word_of(key) + i;
-      return index < 0 ? ~0u : (index < words ? held[i] : 0);
-    };
-    return __funnelshift_r(word(0), word(1), (key - first) & (kWordBits - 1));
   }
 };
 
@@ -163,9 +126,6 @@ struct Cell {
     return {first, min(first + (last_position - position), last_entry)};
   }
 };
-
-// This gives zero for a row that has seen no key yet, so that its weights are 0 and not NaN.
-__device__ float finite_or_zero(float top) { return top == -INFINITY ? 0.0f : top; }
 
 // A warp keeps a running softmax over the chunks of keys that it is given. A lane holds two rows.
 template <typename T, int kDim>
@@ -316,50 +276,6 @@ __device__ void add_partner_scores(float (&scores)[2][4], int buffer) {
   }
 }
 
-// Merges a row's partial results, of which each of kLanes adjacent lanes holds kThreadParts.
-template <int kLanes>
-struct Merge {
-  float top = -INFINITY;
-  float mass = 0.0f;
-  float fades[kThreadParts];
-
-  // `stats` has each part's top score and sum of weights.
-  __device__ explicit Merge(const float2 (&stats)[kThreadParts]) {
-#pragma unroll
-    for (const float2& part : stats) top = max(top, part.x);
-    top = warp_max<kLanes>(top);
-#pragma unroll
-    for (int part = 0; part < kThreadParts; ++part) {
-      fades[part] = fast_exp2(stats[part].x - finite_or_zero(top));
-      mass += fades[part] * stats[part].y;
-    }
-    mass = warp_sum<kLanes>(mass);
-  }
-
-  __device__ Quad sum(const Quad (&parts)[kThreadParts]) const {
-    Quad sums;
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      float own = 0.0f;
-#pragma unroll
-      for (int part = 0; part < kThreadParts; ++part) own += fades[part] * parts[part].get(i);
-      sums.set(i, warp_sum<kLanes>(own));
-    }
-    return sums;
-  }
-
-  // A row that saw no key gives zeros.
-  template <typename T>
-  __device__ void store_result(const Quad& sums, T* destination) const {
-    const float inverse_mass = 1.0f / mass;
-    Pack<T, kQuad> result;
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i)
-      result.set(i, static_cast<T>(mass == 0.0f ? 0.0f : sums.get(i) * inverse_mass));
-    *reinterpret_cast<Pack<T, kQuad>*>(destination) = result;
-  }
-};
-
 // There is a block for each tile (x) and split (y). The teams of all splits take the chunks in
 // turn, so the work follows the lengths that are in use. A team is the warps that share a head.
 template <typename T, int kDim, bool kTree>
@@ -394,7 +310,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     positions[half] = read(a.positions, tile.request, tokens[half]);
   }
   const auto tree_row = [&](int token) {
-    return kTree ? TreeRow(p, tile.request, token) : TreeRow();
+    return kTree ? TreeRow(p.tree, tile.request, token) : TreeRow();
   };
   TreeRow tree[2] = {tree_row(tokens[0]), tree_row(tokens[1])};
   const int room = cell.room(p);
@@ -407,7 +323,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   // chunk's cell come with its values, so that neither adds a wait.
   const T* keys = pointer<T>(a.keys.data) + tile.kv_head * a.keys.head_stride + first_dim;
   const T* values = pointer<T>(a.values.data) + tile.kv_head * a.values.head_stride + first_dim;
-  const int step = p.splits * kTeams * kChunkKeys;
+  const int step = p.partials.splits * kTeams * kChunkKeys;
   Chunk chunk;
   const auto load_keys = [&](int position) {
     chunk = cell.chunk(p, position, last);
@@ -450,7 +366,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int row = threadIdx.x / kRowThreads;
   if (tile.token(p, row) >= a.positions.columns) return;
   const int64_t query_row = p.query_row(tile.request, tile.token(p, row), tile.head(p, row));
-  const int64_t partial = query_row * p.splits + blockIdx.y;
+  const int64_t partial = query_row * p.partials.splits + blockIdx.y;
   float2 stats[kWarps];
 #pragma unroll
   for (int w = 0; w < kTeams; ++w) stats[w] = warp_stats[w * kTeamWarps][row];
@@ -468,54 +384,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
           &warp_sums[w * kTeamWarps + member][row][dim - member * kWarpDim]);
     }
     const Quad sums = merge.sum(parts);
-    if (p.splits == 1) {
+    if (p.partials.splits == 1) {
       merge.store_result(sums, pointer<T>(a.output) + query_row * kDim + dim);
     } else {
-      *reinterpret_cast<Quad*>(p.partial_sums + partial * kDim + dim) = sums;
+      *reinterpret_cast<Quad*>(p.partials.sums + partial * kDim + dim) = sums;
     }
   }
-  if (p.splits > 1 && threadIdx.x % kRowThreads == 0)
-    p.partial_stats[partial] = {merge.top, merge.mass};
-}
-
-// A group of lanes takes each quad of the output, so that all loads are in flight at once. The
-// blocks are small, since the output projection cannot start until all of them have.
-template <typename T, int kLanes>
-__global__ void __launch_bounds__(kThreads) attention_merge_kernel(const AttentionParams p) {
-  const int width = p.attention.dim;
-  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes * kQuad;
-  const int64_t query_row = at / width;
-  const int dim = at % width;
-  // The release comes first, so that the output projection loads its weight during the attention.
-  release_next_launch();
-  wait_for_previous_launch();
-  if (query_row >= p.query_rows) return;
-
-  float2 stats[kThreadParts];
-  Quad parts[kThreadParts] = {};
-#pragma unroll
-  for (int part = 0; part < kThreadParts; ++part) {
-    const int split = part * kLanes + threadIdx.x % kLanes;
-    const int64_t partial = query_row * p.splits + split;
-    stats[part] = {-INFINITY, 0.0f};
-    if (split >= p.splits) continue;
-    stats[part] = p.partial_stats[partial];
-    parts[part] = *reinterpret_cast<const Quad*>(p.partial_sums + partial * width + dim);
-  }
-  const Merge<kLanes> merge(stats);
-  const Quad sums = merge.sum(parts);
-  if (threadIdx.x % kLanes == 0) merge.store_result(sums, pointer<T>(p.attention.output) + at);
-}
-
-// Launches the smallest group of lanes that covers the splits.
-template <typename T, int kLanes = 1>
-void launch_merge(const CudaStream& stream, const AttentionParams& p) {
-  if constexpr (kLanes * kThreadParts < kMaxSplits) {
-    if (kLanes * kThreadParts < p.splits) return launch_merge<T, 2 * kLanes>(stream, p);
-  }
-  const int64_t threads = p.query_rows * p.attention.dim / kQuad * kLanes;
-  launch(stream, {dim3(ceil_div<int64_t>(threads, kThreads)), kThreads},
-         attention_merge_kernel<T, kLanes>, p);
+  if (p.partials.splits > 1 && threadIdx.x % kRowThreads == 0)
+    p.partials.stats[partial] = {merge.top, merge.mass};
 }
 
 template <typename T, bool kTree>
@@ -538,18 +414,15 @@ void cached_attention(const CudaStream& stream, DType dtype, const Attention& at
   const int row_tiles = ceil_div<int64_t>(attention.positions.columns * group, kTileRows);
   const int64_t rows =
       attention.positions.rows * attention.positions.columns * attention.query_heads;
-  AttentionParams params{attention, group, row_tiles, splits, rows, pointer<float>(scratch)};
-  params.partial_stats =
-      reinterpret_cast<float2*>(params.partial_sums + rows * splits * attention.dim);
-  params.tree = tree;
-  params.table = table_of(attention);
+  const Partials partials = partials_in(scratch, rows, splits, dim, attention.output);
+  const AttentionParams params{attention, group, row_tiles, partials, tree, table_of(attention)};
   const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
   dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);
     launch(stream, {grid, kThreads},
            tree.bits ? kernel_for<T, true>(attention.dim) : kernel_for<T, false>(attention.dim),
            params);
-    if (splits > 1) launch_merge<T>(stream, params);
+    if (splits > 1) launch_merge<T>(stream, params.partials);
   });
 }
 

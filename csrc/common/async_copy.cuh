@@ -55,4 +55,11 @@ __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Waits for the oldest commit in a pipeline of 2 to 4 stages, all but one of which are in flight.
+__device__ inline void await_oldest_copies(int stages) {
+  await_copies<2>();
+  if (stages < 4) await_copies<1>();
+  if (stages < 3) await_copies<0>();
+}
+
 }  // namespace mtp

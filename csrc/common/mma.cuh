@@ -21,4 +21,19 @@ __device__ void mma_16x8x16(float* d, const uint32_t (&a)[4], uint32_t b0, uint3
   }
 }
 
+// These load four 8 by 8 matrices from shared memory. Each lane gives the address of one row.
+__device__ inline void load_fragments(uint32_t (&fragments)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ inline void load_transposed_fragments(uint32_t (&fragments)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(row)
+               : "memory");
+}
+
 }  // namespace mtp

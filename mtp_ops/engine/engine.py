@@ -63,7 +63,7 @@ class Engine:
         step_tokens = config.max_draft_len + 1
         self._scheduling = SchedulerConfig(
             max_batch_size=batch_size,
-            max_prefill_tokens=min(prefill_tokens, target.max_prefill_tokens),
+            max_prefill_tokens=prefill_tokens,
             block_size=BLOCK_SIZE,
             tokens_per_step=step_tokens,
             entries_per_step=max(config.num_nodes, step_tokens + proposer.lookahead_entries),

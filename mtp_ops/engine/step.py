@@ -13,7 +13,7 @@ from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.host_work import HostWork
 from mtp_ops.engine.inputs import BatchInputs, PrefillInputs, StartInputs
 from mtp_ops.layers.attention_metadata import AttentionMetadata
-from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.attention.visibility import TreeMask
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.ops.tree.tree_mask import tree_mask
 from mtp_ops.runtime import torch_compat

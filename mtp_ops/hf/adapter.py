@@ -15,18 +15,13 @@ from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.families import attention_of, family_of, text_config
 from mtp_ops.hf.layers import adapt_head, adapt_layer, matrices_of, view, with_our_attention
 from mtp_ops.hf.sharding import Sharding
-from mtp_ops.layers.quantization.experts import QuantizedExperts
+from mtp_ops.ops.attention import latent_attention
 from mtp_ops.ops.attention.cached_attention import HEAD_SIZES, has_kernel
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
-from mtp_ops.runtime import caller
+from mtp_ops.runtime import bindings, caller
 from mtp_ops.spec_decode.models import DraftModel, DraftParts, Target
 
-# batched_mm never waits for the device, but copies an expert for each token that it serves.
-_MAX_COPIED_EXPERT_BYTES = 1 << 20
-_MAX_COPIED_PACK_BYTES = 1 << 28
-_QUANTIZED_EXPERTS_WAIT = "quantised experts wait for the device"
-_GROUPED_MM_GENERATIONS = (9, 10)
 _OLDEST_TRITON_GENERATION, _OLDEST_BF16_GENERATION = 7, 8
 
 
@@ -52,7 +47,7 @@ def why_not_compiled(model: PreTrainedModel, modules: Sequence[Drafter]) -> str 
 def why_not_our_attention(target: Target, modules: Sequence[DraftParts]) -> str | None:
     """Names the head sizes that alone keep a GPU from our kernel.
 
-    It takes neither fp32 nor latent attention at any size, so those are not reported.
+    It takes fp32 at no size, and released latent attention has only one, so those are not reported.
     """
     layers: list[Any] = [layer for module in modules for layer in module.layers]
     layers += target.layers
@@ -65,26 +60,23 @@ def why_not_our_attention(target: Target, modules: Sequence[DraftParts]) -> str 
     return f"our kernel takes heads of {', '.join(smaller)} or {largest}, not of {others}"
 
 
-def _choose_experts(model: PreTrainedModel) -> tuple[str, dict[str, Any]]:
-    """transformers' implementation of the experts, and the limits that it puts on the target."""
-    config = text_config(model)
-    if model.device.type != "cuda" or not family_of(config).has_experts:
-        return "grouped_mm", {}
-    major, _ = torch.cuda.get_device_capability(model.device)
-    if model.dtype == torch.bfloat16 and major in _GROUPED_MM_GENERATIONS:
-        return "grouped_mm", {}
-    expert_bytes = 3 * config.moe_intermediate_size * config.hidden_size * model.dtype.itemsize
-    if expert_bytes <= _MAX_COPIED_EXPERT_BYTES:
-        token_bytes = expert_bytes * config.num_experts_per_tok
-        return "batched_mm", {"max_prefill_tokens": max(_MAX_COPIED_PACK_BYTES // token_bytes, 1)}
-    reason = "experts wait for the device, except in bfloat16 on Hopper or Blackwell"
-    return "grouped_mm", {"why_not_captured": reason}
+def _why_not_captured(model: PreTrainedModel, sharding: Sharding) -> str | None:
+    if sharding.group is not None and not uses_nccl(sharding.group):
+        return "only NCCL's collectives can be captured"
+    routes_on_gpu = model.device.type == "cuda" and family_of(model.config).has_experts
+    if routes_on_gpu and bindings.why_unusable(model.device.index):
+        return "without our kernels, experts wait for the device"
+    return None
 
 
 def _pads_contexts(model: PreTrainedModel, layers: Sequence[nn.Module]) -> bool:
     family = family_of(model.config)
-    if family.latent_attention or any(map(has_alterations, layers)):
+    if any(map(has_alterations, layers)):
         return True
+    if family.latent_attention:
+        config = text_config(model)
+        parts = config.kv_lora_rank, config.qk_rope_head_dim
+        return model.device.type == "cpu" or not latent_attention.has_kernel(model.dtype, *parts)
     sizes = {attention_of(layer).head_dim for layer in layers if not family.is_recurrent(layer)}
     # On the CPU, the attention op groups the requests by length.
     return model.device.type != "cpu" and not all(has_kernel(model.dtype, size) for size in sizes)
@@ -97,13 +89,8 @@ def head_width(model: PreTrainedModel) -> int:
 def adapt_model(model: PreTrainedModel, windows: Sequence[int | None] = ()) -> Target:
     """Without ``windows``, every layer attends to the whole text."""
     config = with_our_attention(text_config(model))
-    config._experts_implementation, limits = _choose_experts(model)
     family, sharding = family_of(config), Sharding.of(model)
     parts = family.parts(model)
-    if _has_quantized_experts(model):
-        limits = {"why_not_captured": _QUANTIZED_EXPERTS_WAIT}
-    if sharding.group is not None and not uses_nccl(sharding.group):
-        limits["why_not_captured"] = "only NCCL's collectives can be captured"
     return Target(
         parts.embed if has_alterations(parts.embed) else view(parts.embed, config),
         parts.rotary,
@@ -119,31 +106,23 @@ def adapt_model(model: PreTrainedModel, windows: Sequence[int | None] = ()) -> T
         pads_contexts=_pads_contexts(model, parts.layers),
         cpu_group=cpu_group_of(sharding.group),
         largest_state_ratio=sharding.largest_state_ratio(config),
-        **limits,
+        why_not_captured=_why_not_captured(model, sharding),
     )
 
 
 def adapt(model: PreTrainedModel, modules: Sequence[Drafter]) -> tuple[Target, list[DraftParts]]:
     """The target that this returns also keeps to the drafter's limits."""
     target, config = adapt_model(model), with_our_attention(text_config(model))
-    config._experts_implementation, _ = _choose_experts(model)
     drafter = [module.adapt(target, config) for module in modules]
-    if any(map(_has_quantized_experts, modules)):
-        target = dataclasses.replace(target, why_not_captured=_QUANTIZED_EXPERTS_WAIT)
     for small in (each for each in drafter if isinstance(each, DraftModel)):
         target = dataclasses.replace(
             target,
             why_not_captured=target.why_not_captured or small.why_not_captured,
-            max_prefill_tokens=min(target.max_prefill_tokens, small.max_prefill_tokens),
             pads_contexts=target.pads_contexts or small.pads_contexts,
         )
     if model.device.type == "cuda" and (reason := why_not_our_attention(target, drafter)):
         caller.warn(f"Steps will run torch's slower attention, because {reason}.")
     return target, drafter
-
-
-def _has_quantized_experts(module: nn.Module) -> bool:
-    return any(isinstance(part, QuantizedExperts) for part in module.modules())
 
 
 def _expert_share(model: PreTrainedModel) -> float:

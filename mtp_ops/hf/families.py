@@ -92,6 +92,8 @@ class Family:
     layouts: tuple[Layout, ...] = (DEEPSEEK, MIMO)  # a new module gets the first
     latent_attention: bool = False
     has_experts: bool = False
+    # "sigmoid" if its routers are DeepSeek's, and "softmax" if Qwen's. Others run as they are.
+    router_scoring: str | None = None
     has_recurrence: bool = False  # whether its linear_attention layers follow the gated delta rule
     multimodal: Multimodal | None = None
     # The config's keys for the number of MTP modules. The first that is set counts, since a

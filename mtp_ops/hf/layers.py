@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from mtp_ops.hf import gated_delta
+from mtp_ops.hf import experts, gated_delta
 from mtp_ops.hf.alterations import has_alterations
 from mtp_ops.hf.families import attention_of, family_of
 from mtp_ops.layers.attention import AttentionState
@@ -28,6 +28,7 @@ def with_our_attention(config: Any) -> Any:
     AttentionInterface.register(ATTENTION_NAME, _attend)
     config = copy.deepcopy(config)
     config._attn_implementation = ATTENTION_NAME
+    experts.use_our_experts(config)
     return config
 
 
@@ -50,6 +51,13 @@ def view(module: nn.Module, config: Any) -> Any:
     return twin
 
 
+def _layer_view(layer: nn.Module, config: Any) -> Any:
+    twin = view(layer, config)
+    if scoring := family_of(config).router_scoring:
+        experts.replace_routers(twin, scoring)
+    return twin
+
+
 def adapt_layer(
     layer: nn.Module, config: Any, window: int | None = None, causal: bool = True
 ) -> Any:
@@ -60,7 +68,7 @@ def adapt_layer(
     if has_alterations(layer):
         adapted = _OriginalLayer(layer, config)
     else:
-        adapted = _FusedLayer(view(layer, config), config)
+        adapted = _FusedLayer(_layer_view(layer, config), config)
     adapted.state_spec = adapted.state_spec._replace(span=Span(window, causal))
     return adapted
 
@@ -87,7 +95,7 @@ class _RecurrentLayer(nn.Module):
         super().__init__()
         gated_delta.check_layer(layer)
         self.layer, self.state_spec = (
-            view(layer, config),
+            _layer_view(layer, config),
             family_of(config).state_spec(layer, config),
         )
         if has_alterations(layer):

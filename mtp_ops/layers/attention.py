@@ -9,7 +9,9 @@ from mtp_ops.layers import prefill_attention
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
 from mtp_ops.layers.packed_prompts import current_prompts
 from mtp_ops.layers.spans import Span
-from mtp_ops.ops.attention.cached_attention import cached_attention, visible_paged_entries
+from mtp_ops.ops.attention.cached_attention import cached_attention
+from mtp_ops.ops.attention.latent_attention import latent_attention
+from mtp_ops.ops.attention.visibility import visible_paged_entries
 
 
 class AttentionState(NamedTuple):
@@ -68,14 +70,14 @@ class AttentionState(NamedTuple):
             return prefill_attention.attend(query, latents, rotated, up, scale, self.span.window)
         plain_size = query.shape[-1] - rotated.shape[-1]
         up = up.unflatten(0, (query.shape[2], -1))
-        index, visible = self.visible_entries()
-        seen = torch.cat([latents[index, 0], rotated[index, 0]], -1)
         absorbed = torch.einsum("bthn,hnr->bthr", query[..., :plain_size], up[:, :plain_size])
-        absorbed = torch.cat([absorbed, query[..., plain_size:]], -1)
-        scores = torch.einsum("bthr,blr->bthl", absorbed, seen).float() * scale
-        scores = scores.masked_fill(~visible[:, :, None], torch.finfo(scores.dtype).min)
-        weights = scores.softmax(-1).to(seen.dtype)
-        mixed = torch.einsum("bthl,blr->bthr", weights, seen[..., : up.shape[-1]])
+        seen = self.span.apply(self.metadata)
+        table, (tree_mask, tree_starts) = seen.block_table, seen.tree or (None, None)
+        assert table is not None
+        mixed = latent_attention(
+            absorbed, query[..., plain_size:], latents, rotated, seen.positions, table,
+            block_size=BLOCK_SIZE, scale=scale, tree_mask=tree_mask, tree_starts=tree_starts,
+        )  # fmt: skip
         return torch.einsum("bthr,hvr->bthv", mixed, up[:, plain_size:])
 
     def visible_entries(self) -> tuple[Tensor, Tensor]:

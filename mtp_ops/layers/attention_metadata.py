@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.attention.visibility import TreeMask
 
 BLOCK_SIZE = 16
 # Block 0 belongs to no request. Masked tokens are written to it, and it pads the block tables.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
-from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.attention.visibility import TreeMask
 from mtp_ops.ops.tree.tree_arguments import MASK_BITS, pack_bits, shown_entries
 from mtp_ops.runtime.sizes import ceil_div
 

@@ -15,6 +15,7 @@ from mtp_ops.runtime.availability import extension, obstacle
 PATH_VARIABLE = "MTP_OPS_PATH"
 # "portable" makes any GPU take the paths of one older than Hopper, so that tests can reach them.
 PATHS = ("auto", "portable", "matmul")
+VECTOR_BYTES = 16
 _OLDEST_PTX_THAT_WAITS = 90
 
 
@@ -102,6 +103,23 @@ def ids(tensor: Tensor | None) -> Any:
     if tensor is None:
         return extension.Ids(extension.Matrix(0, 0, 0, 0, 0), False)
     return extension.Ids(_as_matrix(tensor), tensor.dtype == torch.int64)
+
+
+def heads(tensor: Tensor) -> Any:
+    """Describes the last three dimensions."""
+    return extension.Heads(tensor.data_ptr(), tensor.stride(-3), tensor.stride(-2))
+
+
+def has_vector_rows(tensor: Tensor) -> bool:
+    """Whether its rows are contiguous, and start where a kernel can load 16 bytes."""
+    *outer, inner = tensor.stride()
+    offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer)]
+    return inner == 1 and all(offset % VECTOR_BYTES == 0 for offset in offsets)
+
+
+def with_vector_rows(tensor: Tensor) -> Tensor:
+    """Copies it if need be. Its rows must be whole vectors."""
+    return tensor if has_vector_rows(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _as_matrix(tensor: Tensor) -> Any:

@@ -1,7 +1,6 @@
 """What the engine needs of a model and of its drafter. An adapter fills these records in."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
@@ -57,7 +56,6 @@ class Target:
     device: torch.device
     expert_share: float = 1.0  # A token goes through this share of a layer's routed experts.
     why_not_captured: str | None = None
-    max_prefill_tokens: int = sys.maxsize  # It has no memory for more in one forward pass.
     pads_contexts: bool = False  # A step copies each request's cache, padded to the longest.
     cpu_group: CpuGroup = ALONE  # These ranks have collectives with each other.
     largest_state_ratio: Fraction = Fraction(1)  # This is the largest rank's state over ours.
@@ -135,6 +133,5 @@ class DraftModel(DraftParts):
     """A small model of its own. Either vocabulary may have padding rows that the other lacks."""
 
     shared_vocabulary: int
-    why_not_captured: str | None = None  # These three bind the target too.
-    max_prefill_tokens: int = sys.maxsize
+    why_not_captured: str | None = None  # These two bind the target too.
     pads_contexts: bool = False

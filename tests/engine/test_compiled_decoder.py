@@ -7,7 +7,6 @@ from engines import Script, finish_by_replays, graphs_of
 
 import compile_passes
 from mtp_ops.engine import model_runner
-from mtp_ops.hf import adapter
 from mtp_ops.runtime.compiling import StepCompiler
 
 COUNT = 14
@@ -66,27 +65,6 @@ def test_a_layer_with_a_hook_does_not_share_a_compilation():
 
 
 @pytest.mark.cuda
-def test_large_experts_in_fp32_run_uncaptured(monkeypatch):
-    monkeypatch.setattr(adapter, "_MAX_COPIED_EXPERT_BYTES", 0)
-    decoder = load(checkpoint("glm4_moe"), "cuda", compile=True)
-    with pytest.warns(RuntimeWarning, match="without CUDA graphs"):
-        tokens = decoder.generate(PROMPTS, COUNT).tokens
-    assert tokens == greedy(checkpoint("glm4_moe"), "cuda", COUNT)
-
-
-@pytest.mark.cuda
-def test_copies_of_small_experts_are_bounded(monkeypatch):
-    monkeypatch.setattr(adapter, "_MAX_COPIED_PACK_BYTES", 1 << 20)
-    decoder = load(checkpoint("glm4_moe"), "cuda", chunk=2048, enable_prefix_caching=False)
-    prompt = PROMPTS[2] * 80
-    decoder.generate([prompt], 1)
-    torch.cuda.reset_peak_memory_stats()
-    tokens = decoder.generate([prompt], 2).tokens
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 16 << 20  # or 90 MB
-    assert tokens == [plain(decoder.model, prompt, 2)]
-
-
-@pytest.mark.cuda
 @pytest.mark.parametrize("vanilla", [False, True])
 @pytest.mark.parametrize("mode", ["greedy", "sampled", "relaxed"])
 def test_a_replay_is_the_eager_step_and_never_waits(mode, vanilla):
@@ -110,7 +88,11 @@ def test_a_replay_is_the_eager_step_and_never_waits(mode, vanilla):
     [
         ("qwen2", torch.bfloat16, WIDE),
         ("llama", torch.float16, WIDE | {"num_attention_heads": 8}),
-        ("deepseek_v3", torch.bfloat16, WIDE | {"q_lora_rank": 512}),
+        (
+            "deepseek_v3",
+            torch.bfloat16,
+            WIDE | {"q_lora_rank": 512, "kv_lora_rank": 512, "qk_rope_head_dim": 64},
+        ),
         ("glm4_moe", torch.bfloat16, WIDE | {"head_dim": 128}),
     ],
 )

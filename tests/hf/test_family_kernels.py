@@ -20,13 +20,19 @@ from mtp_ops.runtime import bindings, registry
 DRAFTS = 3
 LAYER_OPS = {
     "_CachedAttention": "cached_attention",
+    "_LatentAttention": "latent_attention",
+    "_RouteTokens": "choose_experts",
+    "_FusedExperts": "sum_experts",
     "_GatedDelta": "gated_delta",
     "_GatedDeltaCommit": "gated_delta_commit",
 }
 # A step goes through the model's two layers, and through the MTP layer for each draft.
 ATTENTION = {"cached_attention": 2 + DRAFTS}
 HYBRID = {"cached_attention": 1 + DRAFTS, "gated_delta": 1, "gated_delta_commit": 1}
-LATENT = {}  # Latent attention has no kernel of ours.
+# The first layer is dense, except in the hybrids.
+EXPERTS = dict.fromkeys(("choose_experts", "sum_experts"), 1 + DRAFTS)
+ROUTED_HYBRID = HYBRID | dict.fromkeys(EXPERTS, 2 + DRAFTS)
+LATENT = {"latent_attention": 2 + DRAFTS} | EXPERTS
 
 
 def heads(queries, keys, size):
@@ -50,15 +56,15 @@ FAMILIES = {
     "mistral": (heads(32, 8, 128), ATTENTION),  # Mistral-7B
     "qwen2": (heads(28, 4, 128), ATTENTION),  # Qwen2.5-7B
     "qwen3": (heads(32, 8, 128), ATTENTION),  # Qwen3-8B
-    "qwen3_moe": (heads(32, 4, 128), ATTENTION),  # Qwen3-30B-A3B
+    "qwen3_moe": (heads(32, 4, 128), ATTENTION | EXPERTS),  # Qwen3-30B-A3B
     "smollm3": (heads(16, 4, 128), ATTENTION),  # SmolLM3-3B
     "mimo": (heads(32, 8, 128), ATTENTION),  # MiMo-7B
-    "glm4_moe": (heads(96, 8, 128), ATTENTION),  # GLM-4.5
+    "glm4_moe": (heads(96, 8, 128), ATTENTION | EXPERTS),  # GLM-4.5
     "qwen3_5": (hybrid(24, 4, 48), HYBRID),  # Qwen3.5-27B
     "qwen3_5_text": (hybrid(8, 2, 16), HYBRID),  # Qwen3.5-0.8B
-    "qwen3_5_moe": (hybrid(16, 2, 32), HYBRID),  # Qwen3.5-35B-A3B
-    "qwen3_5_moe_text": (hybrid(16, 2, 32), HYBRID),
-    "qwen3_next": (hybrid(16, 2, 32), HYBRID),  # Qwen3-Next-80B-A3B
+    "qwen3_5_moe": (hybrid(16, 2, 32), ROUTED_HYBRID),  # Qwen3.5-35B-A3B
+    "qwen3_5_moe_text": (hybrid(16, 2, 32), ROUTED_HYBRID),
+    "qwen3_next": (hybrid(16, 2, 32), ROUTED_HYBRID),  # Qwen3-Next-80B-A3B
     "deepseek_v3": (latent(128, 128), LATENT),  # DeepSeek-V3
     "glm4_moe_lite": (latent(192, 256), LATENT),  # GLM-4.7-Flash
 }
@@ -159,7 +165,8 @@ def test_other_head_sizes_fall_back_with_one_warning_on_a_gpu(tmp_path, monkeypa
         decoder = tiny_decoder(tmp_path, "qwen3_next", sizes, device)
         decoder.generate(PROMPTS, 2)
         watch = watch_a_step(decoder, monkeypatch)
-    assert (watch.launches, watch.references) == ({}, LAYER_OPS.keys())
+    assert watch.launches.keys() == EXPERTS.keys()
+    assert watch.references == {"_CachedAttention", "_GatedDelta", "_GatedDeltaCommit"}
     ours = [each for each in caught if "our kernel takes heads of" in str(each.message)]
     assert [each.filename for each in ours] == [__file__] * (device == "cuda")
 

@@ -18,7 +18,7 @@ from test_peft import LAYERS, SETTINGS, adapted, config
 
 import compile_passes
 from mtp_ops import SpeculativeDecoder
-from mtp_ops.hf import adapter, peft_models
+from mtp_ops.hf import peft_models
 
 REMEDY = 'quantization="none"'
 
@@ -68,14 +68,7 @@ def test_no_prefix_outlives_a_loaded_state(device, assign):
     assert not decoder.last_stats.cached_prompt_tokens
 
 
-def test_steps_with_quantised_experts_are_not_captured(device):
-    decoder = load_as("fp8", checkpoint("glm4_moe"), device)
-    target, _ = adapter.adapt(decoder.model, decoder.mtp_modules)
-    assert target.why_not_captured == "quantised experts wait for the device"
-
-
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Steps will run without CUDA graphs, because quantised experts")
 def test_experts_compile_once_for_any_routing(device):
     folder = releases.release("qwen3_5_moe")[0]
     decoder = load_as("int4", folder, device, compile=True, enable_prefix_caching=False)

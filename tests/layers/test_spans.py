@@ -7,7 +7,7 @@ from mtp_ops import tree_mask
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
 from mtp_ops.layers.spans import Span
-from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.attention.visibility import TreeMask
 
 # The step begins at these positions, on both sides of the cache's blocks. The last row pads.
 FIRSTS, WIDTH = [0, 3, 15, 16, 47, 200, 347, -1], 25

@@ -199,3 +199,27 @@ def test_noise_and_samples(random):
     arguments = logits[:, 0], counters[:, 0], settings[0]
     noisy = torch.ops.mtp.add_gumbel_noise(*(after_zeros(each, 4096) for each in arguments))
     assert_tails(noisy, torch.ops.mtp.add_gumbel_noise(*arguments))
+
+
+@pytest.mark.usefixtures("_each_path")
+def test_experts_and_routers(random):
+    input, router = random.integers(-1, 1, 3, 1024), random.integers(-1, 1, 4, 1024)
+    ids, weights = routed = mtp_ops.route_tokens(input, router, 2)
+    assert_tails(mtp_ops.route_tokens(far_apart(input), far_apart(router), 2), routed)
+    stacks = random.normal(3, 4, 1024, 1024, scale=0.03)
+    expected = mtp_ops.fused_experts(input, ids, weights, *stacks)
+    large = after_zeros(stacks.flatten(0, 1))
+    # The three projections are one tensor, each a few experts further on.
+    views = large[:-8], large[4:-4], large[8:]
+    result = mtp_ops.fused_experts(far_apart(input), ids + len(large) - 12, weights, *views)
+    assert_same(result, expected)
+
+
+def test_latent_attention(random):
+    queries = random.normal(1, 4, 3, 576).split([512, 64], 3)
+    caches = random.normal(32, 1, 576).split([512, 64], 2)
+    positions, table = torch.arange(28, 32, device=DEVICE)[None], torch.tensor([[1, 0]]).cuda()
+    expected = mtp_ops.latent_attention(*queries, *caches, positions, table, scale=0.1)
+    large = [after_zeros(cache, 512) for cache in caches]
+    table += len(large[0]) // 16 - 2
+    assert_same(mtp_ops.latent_attention(*queries, *large, positions, table, scale=0.1), expected)

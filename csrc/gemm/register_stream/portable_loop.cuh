@@ -97,9 +97,7 @@ struct PortableLoop {
 
   // After this the oldest step has arrived, and no warp still reads the one before it.
   __device__ static void await_step(const RegisterPlan& plan, int team) {
-    await_copies<kMaxStages - 2>();
-    if (plan.stages < 4) await_copies<1>();
-    if (plan.stages < 3) await_copies<0>();
+    await_oldest_copies(plan.stages);
     asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "r"(plan.team_warps * kWarpSize) : "memory");
   }
 };

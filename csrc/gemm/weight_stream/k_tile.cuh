@@ -1,6 +1,7 @@
 // A K-tile in shared memory, in the layout that the copy engine writes and wgmma reads.
 #pragma once
 
+#include "common/mma.cuh"
 #include "gemm/weight_stream/tile.cuh"
 
 namespace mtp {
@@ -11,13 +12,6 @@ constexpr int kProductBytes = 32;  // of K in one wgmma
 // Rows are swizzled, so that one vector from each of eight rows covers all banks.
 __device__ inline int k_tile_offset(int row, int vector) {
   return row * kKTileBytes + (vector ^ row % kVectorsPerRow) * kVectorBytes;
-}
-
-__device__ inline void load_fragments(uint32_t (&fragments)[4], uint32_t row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
-               : "r"(row)
-               : "memory");
 }
 
 // Loads this warp's rows of a tile, for one of the K-tile's products.

@@ -49,7 +49,6 @@ class DraftModelModule(Drafter):
             expert_share=own.expert_share,
             shared_vocabulary=min(own.vocabulary, target.vocabulary),
             why_not_captured=own.why_not_captured,
-            max_prefill_tokens=own.max_prefill_tokens,
             pads_contexts=own.pads_contexts,
         )
 

@@ -6,5 +6,6 @@ FAMILY = Family(
     "glm4_moe",
     layouts=(DEEPSEEK,),
     has_experts=True,
+    router_scoring="sigmoid",
     mtp_layer_settings={"first_k_dense_replace": 0},
 )

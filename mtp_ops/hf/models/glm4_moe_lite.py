@@ -7,5 +7,6 @@ FAMILY = Family(
     layouts=(DEEPSEEK,),
     latent_attention=True,
     has_experts=True,
+    router_scoring="sigmoid",
     mtp_layer_settings={"mlp_layer_types": ["sparse"]},
 )

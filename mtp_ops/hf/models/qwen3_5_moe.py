@@ -9,5 +9,6 @@ FAMILY = dataclasses.replace(
     qwen3_5.FAMILY,
     transformers_type="qwen3_5_moe_text",
     has_experts=True,
+    router_scoring="softmax",
     multimodal=Multimodal("qwen3_5_moe", encoders=("model.visual.",)),
 )

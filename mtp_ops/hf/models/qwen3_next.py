@@ -6,6 +6,7 @@ FAMILY = Family(
     "qwen3_next",
     layouts=(QWEN,),
     has_experts=True,
+    router_scoring="softmax",
     has_recurrence=True,
     mtp_layer_settings={
         "layer_types": ["full_attention"],

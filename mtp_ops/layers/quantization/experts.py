@@ -1,21 +1,21 @@
 """Takes the place of transformers' experts, when their weights stay quantised."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mtp_ops.layers.quantization.linear import PackedModule
 from mtp_ops.layers.quantization.read_only_weight import refuse_write
+from mtp_ops.ops.experts import grouped_linear
+from mtp_ops.ops.experts.fused_experts import Weight, fused_experts
+from mtp_ops.ops.experts.stack import Stack
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
-from mtp_ops.ops.quantized.quantized_linear import quantized_linear
-from mtp_ops.ops.quantized.records import check_scheme
-from mtp_ops.runtime import registry
-from mtp_ops.runtime.signature import Ids, Values
 
+# Takes rows and the expert of each. An id outside the experts gives zeros.
+Projection = Callable[[Tensor, Tensor], Tensor]
 Weights = Sequence[PackedWeight]
 
 
@@ -29,21 +29,46 @@ def quantized_experts(blank: nn.Module, gate: Weights, up: Weights, down: Weight
     return QuantizedExperts(gate, up, down, blank.get_submodule("act_fn"))
 
 
+def is_silu(activation: nn.Module) -> bool:
+    """transformers has a class of its own for it."""
+    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+def unfused_experts(
+    hidden: Tensor, ids: Tensor, weights: Tensor, activation: nn.Module, *projections: Projection
+) -> Tensor:
+    """Serves where ``fused_experts`` does not, with a launch for the gate, the up and the down."""
+    gate, up, down = projections
+    rows, experts = hidden.repeat_interleave(ids.shape[1], dim=0), ids.flatten()
+    rows = down(activation(gate(rows, experts)) * up(rows, experts), experts)
+    return (rows.unflatten(0, ids.shape) * weights[..., None].float()).sum(1).to(hidden.dtype)
+
+
 class QuantizedExperts(nn.Module):
-    """Rounds as transformers' ``grouped_mm`` experts do. It waits for the device."""
+    """An index outside the experts adds nothing."""
 
     def __init__(self, gate: Weights, up: Weights, down: Weights, act_fn: nn.Module) -> None:
         super().__init__()
         self.num_experts, self.act_fn = len(gate), act_fn
         # Under a linear's name, peft would try to put an adapter on each of these.
         self.gates, self.ups, self.downs = _Projection(gate), _Projection(up), _Projection(down)
+        self._is_fused = (
+            is_silu(act_fn)
+            and all(len(each) == 1 for each in (self.gates, self.ups, self.downs))
+            and all(each[0].order is None for each in (gate, up, down))
+            and gate[0].scheme == up[0].scheme
+        )
+
+    def stacks(self) -> list[Weight] | None:
+        """Returns the three projections, if ``fused_experts`` can take them."""
+        projections: tuple[Any, ...] = self.gates, self.ups, self.downs
+        return [each[0].packed for each in projections] if self._is_fused else None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        experts = top_k_index.flatten()
-        rows = hidden_states.repeat_interleave(top_k_index.shape[1], dim=0)
-        rows = self.act_fn(self.gates(rows, experts)) * self.ups(rows, experts)
-        rows = self.downs(rows, experts).unflatten(0, top_k_index.shape)
-        return (rows * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        routed, stacks = (hidden_states, top_k_index, top_k_weights), self.stacks()
+        if stacks and not (hidden_states.requires_grad or top_k_weights.requires_grad):
+            return fused_experts(*routed, *stacks)
+        return unfused_experts(*routed, self.act_fn, self.gates, self.ups, self.downs)
 
     def packed_weights(self) -> dict[str, PackedWeight]:
         """Returns each matrix by the name of its linear in a checkpoint, such as ``0.up_proj``."""
@@ -83,63 +108,24 @@ class _Stack(PackedModule):
     places: Tensor
 
     def __init__(self, weights: Weights, experts: list[int]) -> None:
-        own = [weights[expert] for expert in experts]
-        orders = [each.order for each in own if each.order is not None]
-        records = torch.stack([each.records for each in own])
-        order = torch.stack(orders) if orders else None
-        super().__init__(own[0]._replace(records=records, order=order))
-        self.register_buffer("places", torch.full((len(weights),), -1, device=records.device))
-        self.places[experts] = torch.arange(len(experts), device=records.device)
+        super().__init__(PackedWeight.stack([weights[expert] for expert in experts]))
+        self.register_buffer("places", torch.full((len(weights),), -1, device=self.records.device))
+        self.places[experts] = torch.arange(len(experts), device=self.records.device)
 
     def forward(self, rows: Tensor, experts: Tensor) -> Tensor:
-        places = self.places[experts]
+        inside = experts.clamp(0, len(self.places) - 1)
+        places = self.places[inside].where(inside == experts, -1)
+        if self.order is not None:
+            order = self.order[places]
+            rows = rows.gather(1, order.clamp(min=0)).masked_fill(order < 0, 0)
         if rows.requires_grad:  # The op has no gradients.
-            return _products(rows, places, self.packed)
-        return torch.ops.mtp.quantized_grouped_linear(
-            rows, places, self.records, self.order, scheme=self.scheme,
-            out_features=self.out_features,
-        )  # fmt: skip
+            stack = Stack(self.records, None, self.scheme, self.out_features, rows.shape[1])
+            return grouped_linear.products(rows, places, stack)
+        return torch.ops.mtp.grouped_linear(
+            rows, places, self.records, out_features=self.out_features, scheme=self.scheme
+        )
 
 
 def _weight_at(stack: PackedWeight, place: int) -> PackedWeight:
     order = None if stack.order is None else stack.order[place]
     return stack._replace(records=stack.records[place], order=order)
-
-
-def _products(input: Tensor, places: Tensor, stack: PackedWeight) -> Tensor:
-    output = input.new_zeros(len(input), stack.out_features)
-    in_order, rows = places.sort(stable=True)
-    chosen, counts = in_order.unique_consecutive(return_counts=True)
-    for place, own in zip(chosen.tolist(), rows.split(counts.tolist()), strict=False):
-        if 0 <= place < len(stack.records):
-            # Under autocast, the product may have another dtype.
-            output[own] = quantized_linear(input[own], _weight_at(stack, place)).to(input.dtype)
-    return output
-
-
-@registry.register("quantized_grouped_linear")
-class _GroupedLinear(registry.Op):
-    """Multiplies each row of ``input`` ``[S, K]`` by the stacked weight that ``places`` names.
-
-    A place outside the stack gives zeros. The op hides a loop that waits for the device, so that a
-    layer still compiles as one graph. It cannot be captured.
-    """
-
-    input: Annotated[Tensor, Values("S", "K")]
-    places: Annotated[Tensor, Ids("S")]
-    records: Tensor
-    order: Tensor | None
-    _: KW_ONLY
-    scheme: Annotated[str, check_scheme]
-    out_features: int
-
-    def fake(self) -> Tensor:
-        return self.input.new_empty(self.input.shape[0], self.out_features)
-
-    def reference(self) -> Tensor:
-        sizes = self.out_features, self.input.shape[1]
-        stack = PackedWeight(self.records, self.order, self.scheme, *sizes)
-        return _products(self.input, self.places, stack)
-
-    def kernel(self) -> Tensor:
-        return self.reference()

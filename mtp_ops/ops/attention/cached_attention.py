@@ -1,13 +1,20 @@
 """Computes grouped-query attention of a few new tokens over a KV cache."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.tree import tree_arguments
+from mtp_ops.ops.attention.visibility import (
+    TreeMask,
+    checked_tree,
+    native_tree,
+    visible_entries,
+    visible_paged_entries,
+)
 from mtp_ops.runtime import bindings, checks, registry
+from mtp_ops.runtime.bindings import has_vector_rows
 from mtp_ops.runtime.signature import Bits, Ids, Integer, SameDtype, Values
 from mtp_ops.runtime.sizes import ceil_div, clamp
 
@@ -18,7 +25,6 @@ _TILE_ROWS = 16
 _CHUNK_KEYS = 16
 _MAX_SPLITS = 32
 _RESIDENT_BLOCKS = 2
-_VECTOR_BYTES = 16
 # A block takes 64 keys at a time. But max_length is only a bound, and a block without keys would
 # keep the next kernel off its multiprocessor.
 _SPLIT_KEYS = 96
@@ -27,11 +33,6 @@ _SPLIT_KEYS = 96
 _LONG_SPLIT_KEYS, _MAX_WAVES = 4096, 16
 
 _SHORTEST_GROUP = 128  # Below this length, another call costs the CPU more than the padding does.
-
-
-class TreeMask(NamedTuple):
-    bits: Tensor  # int32 [B, T, words]
-    firsts: Tensor  # [B]: the position that bit 0 stands for
 
 
 def cached_attention(
@@ -69,49 +70,6 @@ def cached_attention(
     )  # fmt: skip
 
 
-def visible_entries(
-    starts: Tensor, positions: Tensor, entries: int, max_length: int, tree: TreeMask | None = None
-) -> tuple[Tensor, Tensor]:
-    """Returns each request's entries ``[B, L]``, padded with its last, and mask ``[B, T, L]``."""
-    starts, positions = starts.long()[:, None], positions.long()
-    valid = (starts >= 0) & (positions < max_length) & (positions < entries - starts)
-    offsets, visible = _visible_positions(positions.where(valid, -1), max_length, tree)
-    return (starts + offsets).clamp(0, entries - 1), visible
-
-
-def visible_paged_entries(
-    block_table: Tensor,
-    block_size: int,
-    positions: Tensor,
-    entries: int,
-    tree: TreeMask | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Does for a paged cache what :func:`visible_entries` does. L is ``W * block_size``."""
-    length = block_table.shape[1] * block_size
-    positions = positions.long()
-    offsets, visible = _visible_positions(positions.where(positions < length, -1), length, tree)
-    # The first clamp keeps the product from overflowing.
-    blocks = block_table.long().clamp(0, entries // block_size + 1).gather(1, offsets // block_size)
-    return (blocks * block_size + offsets % block_size).clamp(max=entries - 1), visible
-
-
-def _visible_positions(
-    positions: Tensor, length: int, tree: TreeMask | None
-) -> tuple[Tensor, Tensor]:
-    """Returns each request's positions ``[B, L]``, padded with its last, and the mask."""
-    offsets = torch.arange(length, device=positions.device)
-    visible = offsets <= positions[:, :, None]
-    if tree is not None:
-        visible = visible & tree_arguments.shown_entries(tree.bits, tree.firsts, length)
-    return torch.minimum(offsets, positions.amax(1, keepdim=True).clamp(min=0)), visible
-
-
-def _has_vector_rows(tensor: Tensor) -> bool:
-    *outer, inner = tensor.stride()
-    offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer)]
-    return inner == 1 and all(offset % _VECTOR_BYTES == 0 for offset in offsets)
-
-
 def has_kernel(dtype: torch.dtype, head_size: int) -> bool:
     """Without one, a GPU gathers the visible entries and runs the reference."""
     return dtype.itemsize == 2 and head_size in HEAD_SIZES
@@ -123,19 +81,6 @@ def _splits(device: bindings.Device, tiles: int, keys: int) -> int:
     filling = min(resident // tiles, ceil_div(keys, _SPLIT_KEYS))
     shortening = min(_MAX_WAVES * resident // tiles, keys // _LONG_SPLIT_KEYS)
     return clamp(max(filling, shortening), 1, _MAX_SPLITS)
-
-
-def _heads(tensor: Tensor) -> Any:
-    return bindings.extension.Heads(tensor.data_ptr(), tensor.stride(-3), tensor.stride(-2))
-
-
-def _native_tree(tree: TreeMask | None) -> Any:
-    if tree is None:
-        return bindings.extension.TreeMask(0, 0, 0, 0, bindings.ids(None))
-    bits, firsts = tree
-    return bindings.extension.TreeMask(
-        bits.data_ptr(), *bits.stride()[:2], bits.shape[2], bindings.ids(firsts)
-    )
 
 
 @registry.register("cached_attention")
@@ -164,13 +109,8 @@ class _CachedAttention(registry.Op):
         if len(places) != 1:
             given = "both" if places else "neither"
             raise ValueError(f"give exactly one of starts and block_table, got {given}")
-        self.places, self.tree = places[0], None
-        if (bits := self.tree_mask) is not None and self.tree_starts is not None:
-            shape = (requests, tokens, max(bits.shape[2], 1))
-            checks.shape("tree_mask", bits, shape, "to match query")
-            self.tree = TreeMask(bits, self.tree_starts)
-        elif bits is not None or self.tree_starts is not None:
-            raise ValueError("give both tree_mask and tree_starts, or neither")
+        self.places = places[0]
+        self.tree = checked_tree(self.tree_mask, self.tree_starts)
 
     def fake(self) -> Tensor:
         return self.query.new_empty(self.query.shape)
@@ -235,8 +175,8 @@ class _CachedAttention(registry.Op):
             has_kernel(query.dtype, query.shape[3])
             and (self.block_table is None or is_whole_chunks)
             and len(self.keys) <= checks.MAX_SIZE
-            and _has_vector_rows(self.keys)
-            and _has_vector_rows(self.values)
+            and has_vector_rows(self.keys)
+            and has_vector_rows(self.values)
         )
 
     def kernel(self) -> Tensor:
@@ -246,11 +186,7 @@ class _CachedAttention(registry.Op):
         limit = self._length_limit()
         if not (query.numel() and limit and self._fits_the_kernel()):
             return self.reference()
-        if not _has_vector_rows(query):
-            query = query.clone(memory_format=torch.contiguous_format)
-        tree = self.tree
-        if tree is not None and tree.bits.stride(2) != 1:
-            tree = tree._replace(bits=tree.bits.contiguous())
+        query = bindings.with_vector_rows(query)
 
         tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
         # Warps that share a head take the same keys, so a block takes fewer at a time.
@@ -260,8 +196,8 @@ class _CachedAttention(registry.Op):
         scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)
         block_size = 0 if self.block_table is None else self.block_size
         attention = bindings.extension.Attention(
-            _heads(query), query.stride(0), _heads(keys), _heads(values), entries,
-            heads, kv_heads, size, bindings.ids(self.places), block_size,
+            bindings.heads(query), query.stride(0), bindings.heads(keys), bindings.heads(values),
+            entries, heads, kv_heads, size, bindings.ids(self.places), block_size,
             bindings.ids(self.positions), limit, size**-0.5 if self.scale is None else self.scale,
             output.data_ptr(),
         )  # fmt: skip
@@ -270,7 +206,7 @@ class _CachedAttention(registry.Op):
                 stream,
                 bindings.dtype(query),
                 attention,
-                _native_tree(tree),
+                native_tree(self.tree),
                 splits,
                 scratch.data_ptr(),
             )

@@ -1,5 +1,6 @@
 """Packs a quantised matrix for ``quantized_linear``, and unpacks it again."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -64,6 +65,19 @@ class PackedWeight(NamedTuple):
         )
         packed = records.write(scheme, Sections(codes, scales, zero_points, global_scale))
         return cls(packed, order, scheme.name, *matrix.codes.shape)
+
+    @classmethod
+    def stack(cls, weights: Sequence["PackedWeight"]) -> "PackedWeight":
+        """Joins experts' weights of one shape and scheme, along a new first dimension."""
+        forms = {(*each[2:], None if each.order is None else len(each.order)) for each in weights}
+        if len(forms) != 1:
+            found = sorted({each[2:] for each in weights})
+            raise ValueError(f"weights must all be packed alike and have one shape, got {found}")
+        orders = [each.order for each in weights if each.order is not None]
+        return weights[0]._replace(
+            records=torch.stack([each.records for each in weights]),
+            order=torch.stack(orders) if orders else None,
+        )
 
     def unpack(self) -> QuantizedMatrix:
         """Returns a matrix of the same weights. Its groups may be parts of the original ones."""

@@ -102,13 +102,13 @@ class _QuantizedLinear(FusedLinear):
     def matmul(self, index: int, activations: Tensor) -> Tensor:
         weight, rows = self.weights[index], self.heights[index]
         if self._has_kernels and weight.numel():
-            weight = _dense(weight)
+            weight = dense_records(weight)
             tiles, steps, _ = weight.shape
             padded = activations.new_empty(tiles * records.ROWS, steps * records.COLUMNS)
             with bindings.launching(weight) as stream:
                 described = register_stream.describe(weight, rows, None, padded)
                 bindings.extension.expand_records(
-                    stream, bindings.dtype(padded), described, steps, _layout_of(self._scheme)
+                    stream, bindings.dtype(padded), described, steps, layout_of(self._scheme)
                 )
         else:
             padded = records.expand(self._scheme, weight, activations.dtype)
@@ -127,7 +127,7 @@ class _QuantizedLinear(FusedLinear):
         if bindings.requested_path() == "matmul":
             return None
         self.settled &= all(map(_is_dense, self.weights))
-        self.weights = [_dense(weight) for weight in self.weights]
+        self.weights = [dense_records(weight) for weight in self.weights]
         if width % _K_TILE_COLUMNS:
             device = device._replace(hopper=False)
         extension = bindings.extension
@@ -138,22 +138,22 @@ class _QuantizedLinear(FusedLinear):
             extension.hopper_quantized_linear
             if device.hopper
             else extension.portable_quantized_linear,
-            _layout_of(self._scheme),
+            layout_of(self._scheme),
         )
 
 
 def _is_dense(weight: Tensor) -> bool:
     """The kernels copy aligned vectors, which a packed weight has unless it is a view."""
-    _, steps, size = weight.shape
-    return weight.stride() == (steps * size, size, 1) and weight.data_ptr() % 16 == 0
+    steps, size = weight.shape[-2:]
+    return weight.stride()[-3:] == (steps * size, size, 1) and bindings.has_vector_rows(weight)
 
 
-def _dense(weight: Tensor) -> Tensor:
+def dense_records(weight: Tensor) -> Tensor:
     return weight if _is_dense(weight) else weight.new_empty(weight.shape).copy_(weight)
 
 
 @functools.cache
-def _layout_of(scheme: records.Scheme) -> Any:
+def layout_of(scheme: records.Scheme) -> Any:
     extension = bindings.extension
     _, zero_points_at, global_scale_at, record_bytes = itertools.accumulate(scheme.section_bytes)
     return extension.RecordLayout(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import AttentionMetadata
-from mtp_ops.ops.attention.cached_attention import TreeMask
+from mtp_ops.ops.attention.visibility import TreeMask
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.ops.tree.topk_logprobs import topk_logprobs
 from mtp_ops.runtime.compiling import CompileWrapper

@@ -147,14 +147,13 @@ def test_experts_give_the_dequantised_ones_results_and_gradients(device, kinds):
         ours.load_state_dict(floats.state_dict(), strict=False)
 
 
-def test_the_experts_op_is_well_formed(device):
-    stack = experts_of(["shuffled"] * 2, device)[0].gates[0]
-    input, places = torch.randn(4, 136, device=device), torch.tensor([1, -1, 0, 2], device=device)
-    torch.library.opcheck(
-        torch.ops.mtp.quantized_grouped_linear,
-        (input, places, stack.records, stack.order),
-        {"scheme": stack.scheme, "out_features": 72},
-    )
+@pytest.mark.parametrize("kinds", [["int4"] * 4, ["shuffled", "nvfp4", "shuffled", "block fp8"]])
+def test_an_index_outside_the_experts_adds_nothing(device, kinds):
+    ours, floats = experts_of(kinds, device)
+    hidden, chosen, weights = routed(9, len(kinds), device)
+    expected = floats(hidden, chosen[:, :1], weights[:, :1])
+    chosen[::2, 1], chosen[1::2, 1] = len(kinds), -1
+    assert_close(ours(hidden, chosen, weights), expected)
 
 
 @pytest.mark.compat

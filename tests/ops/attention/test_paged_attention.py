@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import mtp_ops
 from mtp_ops.ops.attention import cached_attention as module
-from mtp_ops.ops.attention.cached_attention import TreeMask, visible_paged_entries
+from mtp_ops.ops.attention.visibility import TreeMask, visible_paged_entries
 from mtp_ops.runtime.sizes import ceil_div
 
 pytestmark = pytest.mark.kernels

@@ -1,0 +1,295 @@
+// The register stream for experts. A block multiplies some rows of one expert by all the tokens
+// that chose it. It finds those itself, so no kernel has to sort the pairs first.
+//
+// Blocks are small and several share a multiprocessor, which evens out their unequal work.
+#pragma once
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "experts/pairs.cuh"
+#include "gemm/register_stream/fragments.cuh"
+
+namespace mtp::registers {
+
+// The first three are mirrored in mtp_ops/ops/experts/grouped_planning.py.
+constexpr int kMaxGroupedTokens = 64, kMaxGroupedWarps = 4, kMaxGroupedStages = 4;
+// A warp has a tile of the gate and the same one of the up projection, or else two adjacent ones.
+constexpr int kGroupedTiles = 2;
+// A block searches so many pairs. Further ones have blocks of their own.
+constexpr int kRangePairs = 4096;
+constexpr int kTokenGroupBytes = kStepKTiles * kMmaTokens * kKTileBytes;
+
+template <typename Weights>
+struct GroupedParams {
+  Matrix activations;
+  Choices choices;
+  ExpertWeights weights[kGroupedTiles];
+  typename Weights::Layout layout;
+  GroupedPlan plan;
+  Address output;
+  int rows;
+  bool is_gated;
+  // With fewer pairs than experts, the first pair that chose an expert has its blocks.
+  bool by_pair;
+  int row_blocks;
+  int shared_groups;  // The shared expert's tokens are cut into so many tiles.
+  int steps;
+  int token_bytes;  // of a stage, whose weights follow
+  int stage_bytes;
+};
+
+struct alignas(kKTileBytes) GroupMemory {
+  uint32_t members[kRangePairs / kWarpSize];  // has a bit for each pair of the range
+  int result_rows[kMaxGroupedTokens];
+  int input_rows[kMaxGroupedTokens];
+};
+
+// The tokens that a block multiplies by one expert.
+class Group {
+ public:
+  template <typename Weights>
+  __device__ Group(const GroupedParams<Weights>& p, GroupMemory& memory)
+      : choices_(p.choices), memory_(memory) {
+    const int slot = static_cast<int>(blockIdx.x / p.row_blocks) - p.shared_groups;
+    if (slot < 0) {
+      const int token = (slot + p.shared_groups) * p.plan.token_tile;
+      first_ = pair_count(choices_) + token;
+      size = min(p.plan.token_tile, choices_.tokens - token);
+      return;
+    }
+    expert = p.by_pair ? pointer<int32_t>(choices_.ids)[slot] : slot % choices_.experts;
+    first_ = p.by_pair ? 0 : slot / choices_.experts * kRangePairs;
+    find_members();
+    if (!within(expert, choices_.experts) || (p.by_pair && member(0) != slot)) size = 0;
+  }
+
+  // Lists the rows of `count` members. The block must then synchronise.
+  __device__ void list(int first, int count, bool by_token) const {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      const int row = first_ + (expert < 0 ? first + i : member(first + i));
+      memory_.result_rows[i] = row;
+      memory_.input_rows[i] = by_token ? token_of(choices_, row) : row;
+    }
+  }
+
+  int expert = -1;
+  int size = 0;
+
+ private:
+  __device__ void find_members() {
+    constexpr int kLoads = 8;  // in flight together
+    const int32_t* ids = pointer<int32_t>(choices_.ids) + first_;
+    const int pairs = min(pair_count(choices_) - first_, kRangePairs);
+    for (int base = threadIdx.x - lane(); base < pairs; base += kLoads * blockDim.x) {
+      int chosen[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        chosen[i] = ids[min(static_cast<int>(base + i * blockDim.x) + lane(), pairs - 1)];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int pair = base + i * blockDim.x + lane();
+        const uint32_t word = __ballot_sync(kFullWarp, pair < pairs && chosen[i] == expert);
+        if (lane() == 0 && pair < pairs) memory_.members[pair / kWarpSize] = word;
+      }
+    }
+    __syncthreads();
+    for (int word = lane(); word * kWarpSize < pairs; word += kWarpSize)
+      size += __popc(memory_.members[word]);
+    size = __reduce_add_sync(kFullWarp, size);
+  }
+
+  __device__ int member(int index) const {
+    int word = 0;
+    for (; index >= __popc(memory_.members[word]); ++word) index -= __popc(memory_.members[word]);
+    uint32_t bits = memory_.members[word];
+    for (; index > 0; --index) bits &= bits - 1;
+    return word * kWarpSize + __ffs(bits) - 1;
+  }
+
+  const Choices& choices_;
+  GroupMemory& memory_;
+  int first_;
+};
+
+// One pass over K, for up to a tile of tokens.
+template <typename Weights>
+class GroupedPass {
+  using T = typename Weights::Element;
+  static constexpr int kGroups = kMaxGroupedTokens / kMmaTokens;
+  static constexpr int kStepVectors = kStepKTiles * kVectorsPerRow;
+
+ public:
+  __device__ GroupedPass(const GroupedParams<Weights>& p, const GroupMemory& memory, int tokens)
+      : p_(p), memory_(memory), stages_(shared_address(&memory + 1)), tokens_(tokens) {}
+
+  __device__ void multiply(int expert) {
+    const int warp = threadIdx.x / kWarpSize, ahead = p_.plan.stages - 1;
+    const uint32_t own = stages_ + p_.token_bytes + warp * kGroupedTiles * p_.layout.step_bytes;
+    // A tile past the end is the last one again, and its sums are not stored.
+    const auto cursor = [&](int i) {
+      return typename Weights::Cursor(p_.layout, weight_of(p_.weights[i], expert, p_.rows),
+                                      min(tile(i), (p_.rows - 1) / kTileRows), 0,
+                                      own + i * p_.layout.step_bytes);
+    };
+    typename Weights::Cursor weights[] = {cursor(0), cursor(1)};
+    const auto copy_weights = [&](uint32_t stage) {
+#pragma unroll
+      for (auto& each : weights) each.copy_next(p_.layout, 1, stage);
+    };
+    const typename Weights::Reader reader(p_.layout, own);
+
+#pragma unroll 1
+    for (int step = 0; step < min(ahead, p_.steps); ++step) copy_weights(step * p_.stage_bytes);
+    wait_for_previous_launch();
+#pragma unroll 1
+    for (int step = 0; step < ahead; ++step) {
+      if (step < p_.steps) copy_tokens(step, step * p_.stage_bytes);
+      commit_copies();
+    }
+
+    const uint32_t last_stage = ahead * p_.stage_bytes;
+    uint32_t stage = 0, free_stage = last_stage;
+#pragma unroll 1
+    for (int step = 0; step < p_.steps; ++step) {
+      await_oldest_copies(p_.plan.stages);
+      __syncthreads();
+      if (step + ahead < p_.steps) {
+        copy_weights(free_stage);
+        copy_tokens(step + ahead, free_stage);
+      }
+      commit_copies();
+      const Fragments fragments[] = {reader.load(stage), reader.load(stage + p_.layout.step_bytes)};
+      add(fragments, stage);
+      free_stage = stage;
+      stage = stage == last_stage ? 0 : stage + p_.stage_bytes;
+    }
+  }
+
+  __device__ void store() const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (group * kMmaTokens >= tokens_) break;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int token = group * kMmaTokens + lane() % kLanesPerRow * 2 + i % 2;
+        if (token >= tokens_) continue;
+        T* result = pointer<T>(p_.output) + int64_t{memory_.result_rows[token]} * p_.rows;
+        const auto put = [&](int of_tile, T value) {
+          const int row = tile(of_tile) * kTileRows + lane_row() + i / 2 * kRowsApart;
+          if (row < p_.rows) result[row] = value;
+        };
+        const float first = sums_[group][0][i], second = sums_[group][1][i];
+        put(0, p_.is_gated ? gated<T>(first, second) : static_cast<T>(first));
+        if (!p_.is_gated) put(1, static_cast<T>(second));
+      }
+    }
+  }
+
+ private:
+  __device__ int tile(int i) const {
+    const int warp = blockIdx.x % p_.row_blocks * p_.plan.warps + threadIdx.x / kWarpSize;
+    return p_.is_gated ? warp : warp * kGroupedTiles + i;
+  }
+
+  // Each 8 tokens have their two K-tiles together. A NaN past K would spoil a sum.
+  __device__ static int token_offset(int token, int vector) {
+    return token / kMmaTokens * kTokenGroupBytes +
+           vector / kVectorsPerRow * kMmaTokens * kKTileBytes +
+           k_tile_offset(token % kMmaTokens, vector % kVectorsPerRow);
+  }
+
+  __device__ void copy_tokens(int step, uint32_t stage) const {
+    const Matrix& input = p_.activations;
+    const int vector = threadIdx.x % kStepVectors;
+    const int column = step * kStepColumns + vector * kVectorSize<T>;
+#pragma unroll 2
+    for (int i = threadIdx.x / kStepVectors; i < tokens_; i += blockDim.x / kStepVectors) {
+      const T* source = pointer<T>(input.data) + memory_.input_rows[i] * input.row_stride + column;
+      copy_or_clear_async(stages_ + stage + token_offset(i, vector), source,
+                          column < input.columns);
+    }
+  }
+
+  // The sums of tokens past the last are garbage, which reaches no other token.
+  __device__ void add(const Fragments (&weights)[kGroupedTiles], uint32_t stage) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (group * kMmaTokens >= tokens_) break;
+#pragma unroll
+      for (int first = 0; first < kSlices; first += 2) {
+        uint32_t x[4];
+        const int offset = token_offset(lane() % kMmaTokens, 2 * first + lane() / kMmaTokens);
+        load_fragments(x, stages_ + stage + group * kTokenGroupBytes + offset);
+#pragma unroll
+        for (int i = 0; i < 2 * kGroupedTiles; ++i) {
+          const int slice = i / kGroupedTiles, tile = i % kGroupedTiles;
+          mma_16x8x16<T>(sums_[group][tile], weights[tile].slices[first + slice], x[2 * slice],
+                         x[2 * slice + 1]);
+        }
+      }
+    }
+  }
+
+  const GroupedParams<Weights>& p_;
+  const GroupMemory& memory_;
+  const uint32_t stages_;
+  const int tokens_;
+  float sums_[kGroups][kGroupedTiles][4] = {};
+};
+
+template <typename Weights>
+__global__ void __launch_bounds__(kMaxGroupedWarps* kWarpSize, 3)
+    grouped_stream_kernel(const __grid_constant__ GroupedParams<Weights> p) {
+  extern __shared__ __align__(kKTileBytes) uint8_t shared[];
+  GroupMemory& memory = *reinterpret_cast<GroupMemory*>(shared);
+  if (!p.plan.starts_early) wait_for_previous_launch();
+  release_next_launch();
+  const Group group(p, memory);
+  for (int first = 0; first < group.size; first += p.plan.token_tile) {
+    const int tokens = min(group.size - first, p.plan.token_tile);
+    group.list(first, tokens, p.is_gated);
+    __syncthreads();
+    GroupedPass<Weights> pass(p, memory, tokens);
+    pass.multiply(group.expert);
+    pass.store();
+    __syncthreads();
+  }
+  // Even with no work, this launch must not end before the last: the next waits only for this one.
+  if (blockIdx.x == 0) wait_for_previous_launch();
+}
+
+template <typename Weights>
+void launch_grouped(const CudaStream& stream, const GroupedProducts& products,
+                    const GroupedPlan& plan, const typename Weights::Layout& layout) {
+  require(plan.token_tile % kMmaTokens == 0 && plan.token_tile <= kMaxGroupedTokens &&
+              plan.warps <= kMaxGroupedWarps && plan.stages >= 2 &&
+              plan.stages <= kMaxGroupedStages,
+          "the plan has too many tokens or warps, or too few or too many stages");
+  const Choices& choices = products.choices;
+  const int pairs = pair_count(choices);
+  GroupedParams<Weights> p{products.activations,
+                           choices,
+                           {products.weights.front(), products.weights.back()},
+                           layout,
+                           plan,
+                           products.output,
+                           products.rows};
+  p.is_gated = products.weights.size() > 1;
+  p.by_pair = pairs < std::min(choices.experts, kRangePairs);
+  p.row_blocks = ceil_div(p.rows, plan.warps * kTileRows * (p.is_gated ? 1 : kGroupedTiles));
+  p.shared_groups = choices.has_shared ? ceil_div(choices.tokens, plan.token_tile) : 0;
+  p.steps = ceil_div<int>(p.activations.columns, kStepColumns);
+  p.token_bytes = plan.token_tile / kMmaTokens * kTokenGroupBytes;
+  const int weight_bytes = plan.warps * kGroupedTiles * layout.step_bytes;
+  p.stage_bytes = p.token_bytes + ceil_div(weight_bytes, kKTileBytes) * kKTileBytes;
+  const int64_t routed =
+      p.by_pair ? pairs : int64_t{ceil_div(pairs, kRangePairs)} * choices.experts;
+  const int shared_bytes = sizeof(GroupMemory) + plan.stages * p.stage_bytes;
+  leave_room_for_a_pipeline(stream.device, grouped_stream_kernel<Weights>);
+  launch(stream,
+         {dim3((p.shared_groups + routed) * p.row_blocks), plan.warps * kWarpSize, shared_bytes},
+         grouped_stream_kernel<Weights>, p);
+}
+
+}  // namespace mtp::registers

@@ -1,0 +1,127 @@
+"""Runs a transformers layer's router and experts on our ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface
+
+from mtp_ops.layers.quantization.experts import QuantizedExperts, is_silu, unfused_experts
+from mtp_ops.layers.quantization.linear import PackedLinear
+from mtp_ops.layers.quantization.sharded_linear import ShardedLinear
+from mtp_ops.ops.experts.fused_experts import Weight, fused_experts
+from mtp_ops.ops.experts.route_tokens import route_tokens
+from mtp_ops.ops.quantized.packed_weight import PackedWeight
+
+_NAME = "mtp_ops"
+
+
+def use_our_experts(config: Any) -> None:
+    ExpertsInterface.register(_NAME, _run_experts)
+    config._experts_implementation = _NAME
+
+
+def replace_routers(layer: nn.Module, scoring: str) -> None:
+    """Changes a view of a layer. A part that something has wrapped, as peft does, stays."""
+    block: Any
+    for name, block in list(layer.named_modules()):
+        if not (hasattr(block, "experts") and _is_plain(getattr(block, "gate", None))):
+            continue
+        block.gate = _Router(block.gate, scoring)
+        shared = getattr(block, "shared_experts", None) or getattr(block, "shared_expert", None)
+        if _is_plain(block) and _can_join(block, shared):
+            layer.set_submodule(name, _WithSharedExpert(block, shared))
+
+
+def _is_plain(module: object) -> bool:
+    return type(module).__module__.startswith("transformers.models.")
+
+
+def _stacks_of(experts: Any) -> list[Weight] | None:
+    """Returns the gate, up and down projections, if ``fused_experts`` can take them."""
+    if isinstance(experts, QuantizedExperts):
+        return experts.stacks()
+    if not is_silu(experts.act_fn):
+        return None
+    return [*experts.gate_up_proj.chunk(2, 1), experts.down_proj]
+
+
+def _run_experts(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if stacks := _stacks_of(experts):
+        return fused_experts(hidden_states, top_k_index, top_k_weights, *stacks)
+
+    def projection(weight: Tensor) -> Any:
+        return lambda rows, ids: torch.ops.mtp.grouped_linear(
+            rows, ids, weight, out_features=weight.shape[1]
+        )
+
+    projections = map(projection, (*experts.gate_up_proj.chunk(2, 1), experts.down_proj))
+    return unfused_experts(hidden_states, top_k_index, top_k_weights, experts.act_fn, *projections)
+
+
+def _weights_of(mlp: Any) -> list[Weight]:
+    linears = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    return [each.packed if isinstance(each, PackedLinear) else each.weight for each in linears]
+
+
+def _can_join(block: Any, shared: Any) -> bool:
+    """Whether the shared expert has the form of the others, so that their launches can run it."""
+    if not (_is_plain(shared) and is_silu(shared.act_fn)):
+        return False
+    if not (_is_plain(block.experts) or isinstance(block.experts, QuantizedExperts)):
+        return False
+    if hasattr(block, "shared_expert_gate") and type(block.shared_expert_gate) is not nn.Linear:
+        return False
+    linears = shared.gate_proj, shared.up_proj, shared.down_proj
+    kinds = ShardedLinear, PackedLinear
+    if not all((type(x) is nn.Linear or isinstance(x, kinds)) and x.bias is None for x in linears):
+        return False
+    return [*map(_form, _weights_of(shared))] == [*map(_form, _stacks_of(block.experts) or ())]
+
+
+def _form(weight: Weight) -> tuple[Any, ...]:
+    if isinstance(weight, PackedWeight):
+        return weight.scheme, weight.order is None, weight.out_features, weight.in_features
+    return weight.dtype, *weight.shape[-2:]
+
+
+class _Router(nn.Module):
+    """Stands for DeepSeek's router, which scores by a sigmoid, or for Qwen's."""
+
+    def __init__(self, router: Any, scoring: str) -> None:
+        super().__init__()
+        self.router, self.scoring = router, scoring
+
+    def route(self, rows: Tensor, shared_gate: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        router = self.router
+        # Qwen3.5's router has no such setting, and always normalises.
+        rules = {"normalize": bool(getattr(router, "norm_topk_prob", True))}
+        if self.scoring == "sigmoid":
+            rules |= {"bias": router.e_score_correction_bias, "scale": router.routed_scaling_factor}
+            rules |= {"groups": router.num_group, "top_groups": router.topk_group}
+        return route_tokens(
+            rows, router.weight, router.top_k, scoring=self.scoring, shared_gate=shared_gate,
+            **rules,  # type: ignore[arg-type]
+        )  # fmt: skip
+
+    def forward(self, hidden_states: Tensor) -> tuple[None, Tensor, Tensor]:
+        """transformers' routers return their logits first, which only training reads."""
+        ids, weights = self.route(hidden_states.flatten(0, -2))
+        return None, weights, ids
+
+
+class _WithSharedExpert(nn.Module):
+    def __init__(self, block: Any, shared: nn.Module) -> None:
+        super().__init__()
+        self.gate, self.experts, self.shared = block.gate, block.experts, shared
+        self.shared_gate = getattr(block, "shared_expert_gate", None)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        rows, stacks = hidden_states.flatten(0, -2), _stacks_of(self.experts)
+        assert stacks is not None
+        shared_gate = None if self.shared_gate is None else self.shared_gate.weight
+        ids, weights = self.gate.route(rows, shared_gate)
+        mixed = fused_experts(rows, ids, weights, *stacks, shared=_weights_of(self.shared))
+        return mixed.view(hidden_states.shape)

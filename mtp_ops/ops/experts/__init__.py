@@ -1,0 +1,1 @@
+"""Routes tokens to experts, and runs the experts that they chose."""
