@@ -7,12 +7,11 @@ are right at a given rate. With --checkpoint, that checkpoint's default drafter 
 import argparse
 import collections
 import itertools
-import json
 import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ from mtp_ops.spec_decode.proposers.base import Drafts
 from mtp_ops.training.prompts import encode
 
 ON_GPU = torch.cuda.is_available()
-PROMPT_TOKENS = 512 if ON_GPU else 16
+PROMPT_TOKENS = 128 if ON_GPU else 16
 # The decoders take turns of so many tokens, so that a host's changing speed slows all alike.
 TURN_TOKENS = 1 << 20 if ON_GPU else 8
 BLOCK_SIZE = 8
@@ -69,9 +68,6 @@ def race(
     """Returns the figures of a row. Speeds are over all calls, after their prefills."""
     seconds, stats = dict.fromkeys(decoders, 0.0), collections.defaultdict(list)
     for prompts in calls:
-        for decoder in decoders.values() if ON_GPU else ():
-            for _ in range(2):  # The cache grows in the first, which ends its graphs.
-                decoder.generate(prompts, tokens)
         streams = {name: each.stream(prompts, tokens) for name, each in decoders.items()}
         for mark in range(0, tokens + TURN_TOKENS, TURN_TOKENS):
             for name, stream in streams.items():
@@ -87,9 +83,7 @@ def race(
     speeds = {name: sum(each.tokens for each in stats[name]) / seconds[name] for name in decoders}
     adaptive, best = speeds.pop("adaptive"), max(speeds, key=speeds.__getitem__)
     return {
-        "tokens/s with no drafts": speeds["0"],
-        "best length": best,
-        "its tokens/s": speeds[best],
+        "tokens/s by length": ", ".join(f"{n}: {speed:.0f}" for n, speed in speeds.items()),
         "adaptive": adaptive,
         "its drafts a step": statistics.mean(each.drafts_per_step for each in stats["adaptive"]),
         "adaptive / best": adaptive / speeds[best],
@@ -97,14 +91,50 @@ def race(
 
 
 def calls_at_rate(
-    decoders: dict[str, SpeculativeDecoder], rate: float, batch: int, tokens: int
+    proposers: list[RightAtRate], rate: float, batch: int, calls: int
 ) -> Iterator[list[list[int]]]:
     """Yields prompts, and gives each call other right and wrong drafts."""
-    proposers = [RightAtRate(each, PROMPT_TOKENS + tokens) for each in decoders.values()]
-    for seed in itertools.count():
+    for seed in range(calls):
         for proposer in proposers:
             proposer.draw(rate, seed)
         yield torch.randint(1, 1000, (batch, PROMPT_TOKENS)).tolist()
+
+
+def rows_at_rates(
+    decoders: dict[str, SpeculativeDecoder], arguments: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
+    """Drafts that are never right race only against none."""
+    tokens = arguments.tokens
+    proposers = [RightAtRate(each, PROMPT_TOKENS + tokens) for each in decoders.values()]
+
+    def row(rate: float, batch: int) -> dict[str, Any]:
+        racing = {
+            name: each for name, each in decoders.items() if rate or name in ("0", "adaptive")
+        }
+        calls = calls_at_rate(proposers, rate, batch, arguments.calls)
+        return {"batch": batch, "rate": rate} | race(racing, calls, tokens)
+
+    return warmed(row, list(itertools.product(arguments.rates, arguments.batches)))
+
+
+def rows_of_text(
+    decoders: dict[str, SpeculativeDecoder], tokenizer: Any, arguments: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
+    def row(task: str, batch: int) -> dict[str, Any]:
+        prompts = (encode(tokenizer, text) for text in itertools.cycle(TASKS[task]))
+        calls = [[*itertools.islice(prompts, batch)] for _ in range(arguments.calls)]
+        return {"batch": batch, "task": task} | race(decoders, calls, arguments.tokens)
+
+    return warmed(row, list(itertools.product(TASKS, arguments.batches)))
+
+
+def warmed(row: Callable[..., dict[str, Any]], cases: list[tuple[Any, int]]) -> Iterator[Any]:
+    """On a GPU each row first runs untimed. The largest go first, since growth ends the graphs."""
+    by_size = sorted(cases, key=lambda case: -case[1]) if ON_GPU else []
+    for case in [case for case in by_size if case[1] == by_size[0][1]] + by_size:
+        row(*case)
+    timing.wait_for_turn()
+    return itertools.starmap(row, cases)
 
 
 def decoders_for(
@@ -120,6 +150,7 @@ def decoders_for(
         "compile": ON_GPU,
         "max_batch_size": batch,
         "enable_prefix_caching": False,
+        "prefill_chunk_size": 2048,  # Each decoder keeps a prefill's memory.
     }
     return {
         name: SpeculativeDecoder(model, config, mtp_modules=modules, **options)
@@ -129,7 +160,7 @@ def decoders_for(
 
 def random_model(name: str) -> tuple[Any, dict[str, list[Any]]]:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(models.settings_of(name)))
+        models.write_configs(name, Path(folder))
         decoder = SpeculativeDecoder.from_pretrained(
             folder, SpeculativeConfig(), None if ON_GPU else "fp32", load_format="dummy"
         )
@@ -154,31 +185,26 @@ def main() -> None:
     parser.add_argument("--tokens", type=timing.positive, default=128)
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
-    results, tokens = timing.Results(arguments.json, needs_gpu=ON_GPU), arguments.tokens
+    results = timing.Results(arguments.json, needs_gpu=ON_GPU)
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
     if arguments.checkpoint:
         own = SpeculativeDecoder.from_pretrained(
             arguments.checkpoint, dtype=None if ON_GPU else "fp32"
         )
         drafters = {each.kind: [each] for each in own.mtp_modules} or {"n-grams": []}
-        for name, batch, task in itertools.product(drafters, arguments.batches, TASKS):
-            decoders = decoders_for(
-                own.model, drafters[name], [0, *arguments.lengths], batch, arguments.limit
-            )
-            prompts = (encode(own.tokenizer, text) for text in itertools.cycle(TASKS[task]))
-            calls = [[*itertools.islice(prompts, batch)] for _ in range(arguments.calls)]
-            figures = race(decoders, calls, tokens)
-            results.add({"drafter": name, "batch": batch, "task": task} | figures)
-        return
-    model, drafters = random_model(arguments.model)
-    for rate, name, batch in itertools.product(
-        arguments.rates, arguments.drafters, arguments.batches
-    ):
-        lengths = [0, *arguments.lengths] if rate else [0]
-        decoders = decoders_for(model, drafters[name], lengths, batch, arguments.limit)
-        drawn = itertools.islice(calls_at_rate(decoders, rate, batch, tokens), arguments.calls)
-        figures = race(decoders, drawn, tokens)
-        results.add({"drafter": name, "batch": batch, "rate": rate} | figures)
+        model = own.model
+    else:
+        model, drafters = random_model(arguments.model)
+        drafters = {name: drafters[name] for name in arguments.drafters}
+    for name, modules in drafters.items():
+        lengths = [0, *arguments.lengths] if arguments.checkpoint or any(arguments.rates) else [0]
+        decoders = decoders_for(model, modules, lengths, max(arguments.batches), arguments.limit)
+        if arguments.checkpoint:
+            rows = rows_of_text(decoders, own.tokenizer, arguments)
+        else:
+            rows = rows_at_rates(decoders, arguments)
+        for row in rows:
+            results.add({"drafter": name} | row)
 
 
 if __name__ == "__main__":

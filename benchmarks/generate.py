@@ -26,9 +26,7 @@ from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.layers.quantization.linear import PackedModule
 from mtp_ops.ops.screening.screened_argmax import BITS
 
-DRAFTS = 3
 SKIPPED_STEPS, TIMED_STEPS = 4, 48
-READ_BYTES = 4 << 30
 SCREENS: dict[str, dict[str, Any]] = {
     "off": {"draft_screen": None},
     "default": {},
@@ -36,12 +34,6 @@ SCREENS: dict[str, dict[str, Any]] = {
     "both": {"draft_screen": "int4", "verify_screen": "int8"},
 }
 ROWS = ["1x512", "1x5000", "8x512", "8x5000", "32x512"]
-
-
-def bytes_per_microsecond() -> float:
-    data = torch.randint(256, (READ_BYTES,), dtype=torch.uint8, device="cuda")
-    read = timing.fastest_read([data])
-    return READ_BYTES / timing.each_microseconds({"read": read}, [(data,)])["read"]
 
 
 def own_weights(part: torch.nn.Module) -> list[torch.Tensor]:
@@ -78,7 +70,8 @@ def bytes_in_a_step(
     for hook in hooks:
         hook.remove()
 
-    token_bytes = (own.cache.block_bytes + depth * own.proposer.cache.block_bytes) / BLOCK_SIZE
+    passes = len(own.proposer.work(depth).layers)
+    token_bytes = (own.cache.block_bytes + passes * own.proposer.cache.block_bytes) / BLOCK_SIZE
     cached = len(prompts) * (len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2) * token_bytes
     states = 2 * len(prompts) * own.cache.slot_bytes  # They are read and written.
     return read / SKIPPED_STEPS + cached + states
@@ -126,13 +119,12 @@ def measure(
     model: Any,
     module: Any,
     row: str,
-    bandwidth: float,
     options: dict[str, Any],
     config: SpeculativeConfig,
 ) -> dict[str, Any]:
     batch, length = map(int, row.split("x"))
     prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
-    floor = bytes_in_a_step(model, module, prompts, config) / bandwidth
+    step_bytes = bytes_in_a_step(model, module, prompts, config)
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -149,20 +141,23 @@ def measure(
     assert any(key[0] == "step" for key in graphs), "no step was captured"
     assert report.fusions or "fusions" in options, "none of our kernels ran"
     time_steps(decoder, prompts)
+    timing.wait_for_turn()
     prefills, steps = zip(*(time_steps(decoder, prompts) for _ in range(3)), strict=True)
     parts = [*model.modules(), *module.modules()]
     weights = sum(
         weight.nbytes for weight in {each for part in parts for each in own_weights(part)}
     )
+    heads = len(engine.runner.model.proposer.work(config.max_draft_len).head)
     unread = sum(
         passes * model.lm_head.weight.nbytes * (1 - BITS[screen] / 16)
-        for screen, passes in ((engine.config.draft_screen, DRAFTS), (config.verify_screen, 1))
+        for screen, passes in ((engine.config.draft_screen, heads), (config.verify_screen, 1))
         if screen
     )
     caches = engine.scheduler.pool.size * engine.runner.block_bytes
     extra = torch.cuda.max_memory_reserved() - weights - caches
     check(decoder, prompts[-1], tokens[-1])
-    step = statistics.median(steps)
+    step, bandwidth = statistics.median(steps), timing.bytes_per_microsecond()
+    floor = step_bytes / bandwidth
     return {
         "draft screen": engine.config.draft_screen or "none",
         "batch": batch,
@@ -224,7 +219,6 @@ def main() -> None:
     arguments = parser.parse_args()
     results = timing.Results(arguments.json)
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
-    bandwidth = bytes_per_microsecond()
     torch.manual_seed(0)
     model, module = models.load(arguments.model, stored=arguments.stored)
     options = {} if arguments.fusions is None else {"fusions": arguments.fusions}
@@ -232,10 +226,11 @@ def main() -> None:
     for screens, row in itertools.product(
         sorted(arguments.screens, key=list(SCREENS).index), arguments.rows
     ):
-        config = SpeculativeConfig(max_draft_len=DRAFTS, **SCREENS[screens])
-        figures = measure(model, module, row, bandwidth, options, config)
+        drafts = models.drafts_of(arguments.model)
+        config = SpeculativeConfig(max_draft_len=drafts, **SCREENS[screens])
+        figures = measure(model, module, row, options, config)
         results.add({"model": arguments.model, "screens": screens, **figures})
-    summary = {"read TB/s": bandwidth / 1e6}
+    summary = {"read TB/s": timing.bytes_per_microsecond() / 1e6}
     if arguments.use_mtp:
         summary["use_mtp step, 1x512"] = use_mtp_step(model, module, 512)
     results.add({**summary})

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.drafters.source import DRAFTER_FOLDER
 
 
 def _qwen3_5(layers: int, tied: bool = False, **sizes: int) -> dict[str, Any]:
+    kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if "num_experts" in sizes else ("qwen3_5", "Qwen3_5")
     rope = {"rope_type": "default", "rope_theta": 10**7, "partial_rotary_factor": 0.25}
     text = {
-        "model_type": "qwen3_5_text",
+        "model_type": f"{kind}_text",
         "vocab_size": 248320,
         "num_hidden_layers": layers,
         "layer_types": [*["linear_attention"] * 3, "full_attention"] * (layers // 4),
@@ -27,8 +29,8 @@ def _qwen3_5(layers: int, tied: bool = False, **sizes: int) -> dict[str, Any]:
         "dtype": "bfloat16",
     }
     outer: dict[str, Any] = {
-        "model_type": "qwen3_5",
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": kind,
+        "architectures": [f"{name}ForConditionalGeneration"],
     }
     outer["vision_config"] = {
         "out_hidden_size": sizes["hidden_size"],
@@ -36,6 +38,31 @@ def _qwen3_5(layers: int, tied: bool = False, **sizes: int) -> dict[str, Any]:
     }
     return outer | {"text_config": text | sizes, "tie_word_embeddings": tied}
 
+
+_QWEN3_8B = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000,
+}
+# These models get a block drafter. The others get an MTP layer, which makes three drafts.
+BLOCK_DRAFTERS: dict[str, dict[str, Any]] = {
+    "qwen3-8b-dflash": _QWEN3_8B | {
+        "architectures": ["DFlashDraftModel"],
+        "num_hidden_layers": 5,
+        "num_target_layers": 36,
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
+        "dtype": "bfloat16",
+    },
+}  # fmt: skip
 
 # What matters of each release's config.json. transformers' defaults are the rest.
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -72,6 +99,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 3,
         "tie_word_embeddings": True,
     },
+    "qwen3-8b-dflash": _QWEN3_8B,
     "glm-4.7-flash": {"model_type": "glm4_moe_lite", "rope_theta": 1000000},
     "qwen3.5-0.8b": _qwen3_5(
         24, tied=True, hidden_size=1024, intermediate_size=3584, num_attention_heads=8,
@@ -85,6 +113,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3.5-27b": _qwen3_5(
         64, hidden_size=5120, intermediate_size=17408, num_attention_heads=24,
         num_key_value_heads=4, linear_num_value_heads=48,
+    ),
+    "qwen3.5-35b-a3b": _qwen3_5(
+        40, hidden_size=2048, num_attention_heads=16, num_key_value_heads=2,
+        linear_num_value_heads=32, num_experts=256, num_experts_per_tok=8,
+        moe_intermediate_size=512, shared_expert_intermediate_size=512,
     ),
     "llama-3-8b": {
         "model_type": "llama",
@@ -130,18 +163,31 @@ def settings_of(model: str) -> dict[str, Any]:
     if base in CONFIGS and suffix in QUANTIZATIONS:
         return settings_of(base) | {"quantization_config": QUANTIZATIONS[suffix]}
     if model in CONFIGS:
-        return CONFIGS[model] | {"num_nextn_predict_layers": 1, "dtype": "bfloat16"}
+        heads = int(model not in BLOCK_DRAFTERS)
+        return CONFIGS[model] | {"num_nextn_predict_layers": heads, "dtype": "bfloat16"}
     return json.loads(Path(model, "config.json").read_bytes())
 
 
+def drafts_of(model: str) -> int:
+    return BLOCK_DRAFTERS[model]["block_size"] - 1 if model in BLOCK_DRAFTERS else 3
+
+
+def write_configs(model: str, folder: Path, **changes: Any) -> None:
+    """Makes a folder that loads with ``load_format="dummy"``."""
+    (folder / "config.json").write_text(json.dumps(settings_of(model) | changes))
+    if model in BLOCK_DRAFTERS:
+        (folder / DRAFTER_FOLDER).mkdir()
+        (folder / DRAFTER_FOLDER / "config.json").write_text(json.dumps(BLOCK_DRAFTERS[model]))
+
+
 def load(model: str, *, stored: bool = False, **changes: int) -> tuple[Any, Any]:
-    """The transformers model and its first MTP module. Only ``stored`` reads a folder's weights."""
+    """The transformers model and its drafter. Only ``stored`` reads a folder's weights."""
     torch.cuda.empty_cache()  # or weights would be carved from a free block, and keep it reserved
     if stored:
         decoder = SpeculativeDecoder.from_pretrained(model, SpeculativeConfig())
     else:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(settings_of(model) | changes))
+            write_configs(model, Path(folder), **changes)
             decoder = SpeculativeDecoder.from_pretrained(
                 folder, SpeculativeConfig(), load_format="dummy"
             )

@@ -1,5 +1,6 @@
 """Timing that the benchmarks share: CUDA graph replays, host time and the read floor."""
 
+import fcntl
 import functools
 import itertools
 import json
@@ -25,8 +26,10 @@ Call = Callable[[], object]
 # Past its limit on recompiles, Dynamo would quietly run a contender eagerly.
 torch._dynamo.config.fail_on_recompile_limit_hit = True
 
+TURNS = "MTP_OPS_BENCHMARK_TURNS"
 _ROOT = Path(__file__).resolve().parents[1]
 _L2_MULTIPLE = 4
+_READ_BYTES = 4 << 30
 _FLOOR_BLOCK_BYTES = 32768
 
 
@@ -35,6 +38,21 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+@functools.cache
+def wait_for_turn() -> None:
+    """Lets benchmarks compile side by side, and then time one at a time. Call it once warm.
+
+    With ``TURNS`` set to ``FOLDER:COUNT``, it waits until so many processes have come here, and
+    then for the folder's lock, which the process keeps. Whoever starts them marks one that fails.
+    """
+    if turns := os.environ.get(TURNS):
+        folder, count = turns.rsplit(":", 1)
+        Path(folder, f"{os.getpid()}.ready").touch()
+        while len(list(Path(folder).glob("*.ready"))) < int(count):
+            time.sleep(0.2)
+        fcntl.flock(os.open(Path(folder, "lock"), os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
 
 
 def copies_past_l2(size_bytes: int) -> int:
@@ -173,6 +191,12 @@ def fastest_read(copies: Sequence[Tensor], flushed: bool = False) -> Callable[[T
         flushed=flushed,
     )
     return readers[min(times, key=times.__getitem__)]
+
+
+@functools.cache
+def bytes_per_microsecond() -> float:
+    data = torch.randint(256, (_READ_BYTES,), dtype=torch.uint8, device="cuda")
+    return _READ_BYTES / each_microseconds({"read": fastest_read([data])}, [(data,)])["read"]
 
 
 class Results:

@@ -182,7 +182,7 @@ def random_eagle3(model: Any) -> EagleModule:
 
 def measure_steps(results: timing.Results, rows: list[str]) -> None:
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
-    bandwidth = generate.bytes_per_microsecond()
+    bandwidth = timing.bytes_per_microsecond()
     model = models.load("llama-3-8b")[0]
     module = random_eagle3(model)
     for row in rows:

@@ -8,7 +8,6 @@ process, and are then timed one at a time. So all of their models must fit the c
 """
 
 import argparse
-import fcntl
 import json
 import os
 import random
@@ -22,11 +21,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import models
+import timing
 import torch
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 
-DRAFTS, MAX_RUNNING = 3, 64
+MAX_RUNNING = 64
 SHORT, LONG = 16, 80
 RAGGED_REQUESTS, TURN_HISTORY, TURN_TOKENS = 256, 8000, 32
 # Each holds all that the documented rows need at once, so vLLM never preempts.
@@ -36,6 +36,7 @@ VLLM_CACHE_GIB = {
     "mimo-7b-int4": 4,
     "dense-1.5b": 2,
     "glm-4.7-flash": 4,
+    "qwen3-8b-dflash": 2,
     "qwen3.5-9b": 12,
     "qwen3.5-0.8b": 1,
 }
@@ -75,8 +76,8 @@ def random_prompts(lengths: list[int]) -> Prompts:
 
 
 def start_ours(folder: Path, model: str, rows: list[str]) -> Engine:
-    (folder / "config.json").write_text(json.dumps(models.settings_of(model)))
-    config = SpeculativeConfig(max_draft_len=DRAFTS)
+    models.write_configs(model, folder)
+    config = SpeculativeConfig(max_draft_len=models.drafts_of(model))
     decoder = SpeculativeDecoder.from_pretrained(
         folder, config, load_format="dummy", max_batch_size=MAX_RUNNING
     )
@@ -94,13 +95,18 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
     os.environ.update(VLLM_SETTINGS)
     import vllm
 
-    settings = models.settings_of(model) | {"max_position_embeddings": 40960}
-    if settings["model_type"] == "mimo":  # Its own type would need remote code.
-        settings |= {"model_type": "qwen2", "architectures": ["MiMoForCausalLM"]}
-    (folder / "config.json").write_text(json.dumps(settings))
+    kind, drafts = models.settings_of(model)["model_type"], models.drafts_of(model)
+    # MiMo's own type would need remote code.
+    renamed = (
+        {"model_type": "qwen2", "architectures": ["MiMoForCausalLM"]} if kind == "mimo" else {}
+    )
+    models.write_configs(model, folder, max_position_embeddings=40960, **renamed)
+    drafter = {"method": "mtp"}
+    if model in models.BLOCK_DRAFTERS:
+        drafter = {"method": "dflash", "model": str(folder / models.DRAFTER_FOLDER)}
     sizes = [sizes_of(row) for row in rows]
     running = min(max(map(len, sizes)), MAX_RUNNING)
-    captured = [n * (DRAFTS + 1) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64) if n <= running]
+    captured = [n * (drafts + 1) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64) if n <= running]
     hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"}
     llm = vllm.LLM(
         str(folder),
@@ -113,8 +119,8 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
         gpu_memory_utilization=0.05,
         kv_cache_memory_bytes=VLLM_CACHE_GIB[model] << 30,
         compilation_config={"cudagraph_capture_sizes": sorted({1, 2, 8, *captured})},
-        speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS},
-        **(hybrid if settings["model_type"] == "qwen3_5" else {}),
+        speculative_config=drafter | {"num_speculative_tokens": drafts},
+        **(hybrid if kind.startswith("qwen3_5") else {}),
     )
 
     def generate(prompts: Prompts, limits: list[int]) -> Prompts:
@@ -164,7 +170,7 @@ def measure(engine: Engine, row: str, repeats: int) -> dict[str, float]:
     return {"step, ms": (best(LONG) - best(SHORT)) / (LONG - SHORT), "prefill, ms": best(1)}
 
 
-def work(out: Path, job: str, jobs: int, repeats: int) -> None:
+def work(out: Path, job: str, repeats: int) -> None:
     name, model, listed = job.split(":")
     rows, start = listed.split(","), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
@@ -173,11 +179,8 @@ def work(out: Path, job: str, jobs: int, repeats: int) -> None:
         for row in sorted(rows, key=lambda row: -sum(map(sum, sizes_of(row)))):
             measure(engine, row, repeats=1)
         ready = time.perf_counter() - start
-        (out / f"{job}.ready").touch()
-        while len(list(out.glob("*.ready"))) < jobs:
-            time.sleep(0.5)
-        with (out / "lock").open("w") as lock, (out / "rows.jsonl").open("a") as saved:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        timing.wait_for_turn()
+        with (out / "rows.jsonl").open("a") as saved:
             for row in rows:
                 figures = measure(engine, row, repeats) | {"accepted": engine.accepted()}
                 record: dict[str, Any] = {"engine": f"{name} {engine.version}".strip()}
@@ -197,18 +200,19 @@ def main() -> None:
     arguments = parser.parse_args()
     out, jobs = arguments.out, arguments.jobs
     if arguments.work:
-        return work(out, arguments.work, len(jobs), arguments.repeats)
+        return work(out, arguments.work, arguments.repeats)
 
     out.mkdir(parents=True)
     (out / "rows.jsonl").touch()
-    workers = {}
+    os.environ.setdefault(timing.TURNS, f"{out}:{len(jobs)}")
+    turns, workers = Path(os.environ[timing.TURNS].rsplit(":", 1)[0]), {}
     for job in jobs:
         with (out / f"{job}.log").open("w") as log:
             command = [sys.executable, __file__, *sys.argv[1:], "--work", job]
             workers[job] = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
     while None in [worker.poll() for worker in workers.values()]:
-        for job in (job for job, worker in workers.items() if worker.returncode):
-            (out / f"{job}.ready").touch()  # The others must not wait for it.
+        for failed_id in (worker.pid for worker in workers.values() if worker.returncode):
+            (turns / f"{failed_id}.ready").touch()  # The others must not wait for it.
         time.sleep(0.5)
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}", sep=", ")
     print((out / "rows.jsonl").read_text(), end="")
