@@ -71,7 +71,7 @@ def _why_not_captured(model: PreTrainedModel, sharding: Sharding) -> str | None:
 
 def _pads_contexts(model: PreTrainedModel, layers: Sequence[nn.Module]) -> bool:
     family = family_of(model.config)
-    if any(map(has_alterations, layers)):
+    if family.indexer is not None or any(map(has_alterations, layers)):
         return True
     if family.latent_attention:
         config = text_config(model)

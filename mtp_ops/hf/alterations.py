@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -9,6 +10,8 @@ from mtp_ops.runtime import torch_compat
 
 # transformers leaves these on a model for good, and outside its own calls they change nothing.
 _INERT_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+# transformers wraps its methods with decorators from the other two.
+_OWN_PACKAGES = frozenset({"transformers", "kernels", "torch"})
 
 
 def alteration(module: nn.Module) -> str | None:
@@ -29,6 +32,14 @@ def first_alteration(named_modules: Iterable[tuple[str, nn.Module]]) -> str | No
 def has_alterations(module: nn.Module) -> bool:
     """Whether it, or any part of it, has an alteration."""
     return first_alteration(module.named_modules()) is not None
+
+
+def is_transformers(function: Any) -> bool:
+    """Asks which modules defined it and all that it wraps, since a patch may copy its names."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    if module.partition(".")[0] not in _OWN_PACKAGES:
+        return False
+    return not hasattr(function, "__wrapped__") or is_transformers(function.__wrapped__)
 
 
 def _is_inert(hook: object) -> bool:

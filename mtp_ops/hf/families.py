@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.cache.state_cache import StateSpec
-from mtp_ops.hf import gated_delta, models
+from mtp_ops.hf import gated_delta, models, sparse_attention
 
 
 class Layout(NamedTuple):
@@ -91,6 +91,7 @@ class Family:
     transformers_type: str  # the model_type of the transformers classes that run it
     layouts: tuple[Layout, ...] = (DEEPSEEK, MIMO)  # a new module gets the first
     latent_attention: bool = False
+    indexer: sparse_attention.Indexer | None = None  # It picks what latent attention sees.
     has_experts: bool = False
     # "sigmoid" if its routers are DeepSeek's, and "softmax" if Qwen's. Others run as they are.
     router_scoring: str | None = None
@@ -136,6 +137,8 @@ class Family:
         """Says what a decoder layer keeps of the tokens that it has seen."""
         if self.is_recurrent(layer):
             return gated_delta.state_spec(layer)
+        if self.indexer is not None:
+            return sparse_attention.state_spec(layer)
         attention = attention_of(layer)
         if self.latent_attention:
             return KVSpec((1, attention.kv_lora_rank), (1, attention.qk_rope_head_dim))
@@ -148,6 +151,7 @@ class Family:
         """Names the linears that tensor parallelism cuts, in any layer that has them.
 
         transformers' own plans differ between its releases, and keep recurrent states whole.
+        An indexer stays whole, so that all ranks pick the same entries with no collective.
         """
         attention = ["q_proj", "q_b_proj", "kv_b_proj", "k_proj", "v_proj"]
         mixer = ["in_proj_z", "in_proj_a", "in_proj_b", "in_proj_qkvz", "in_proj_ba"]
@@ -197,7 +201,7 @@ def family_named(model_type: object, settings: Mapping[str, Any]) -> Family:
     if isinstance(model_type, str) and model_type in families():
         return families()[model_type]
     text = settings.get("text_config") or settings
-    others = set(text.get("layer_types") or ()) - _ATTENTION_LAYERS
+    others = set(text.get("layer_types") or ()) - _ATTENTION_LAYERS - sparse_attention.LAYER_TYPES
     stateful = sorted(kind for kind in others if "sparse" not in kind and "chunked" not in kind)
     if stateful or any(setting in text for setting in _RECURRENT_SETTINGS):
         raise ValueError(
@@ -216,7 +220,9 @@ def family_of(config: PreTrainedConfig) -> Family:
     config = config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     known = _ATTENTION_LAYERS | ({"linear_attention"} if family.has_recurrence else set())
-    if others := kinds - known:
+    if family.indexer is not None:
+        family.indexer.check(config)
+    elif others := kinds - known:
         raise ValueError(f"the state of {', '.join(sorted(others))} layers cannot be rewound")
     if len(kinds) > 1 and not _reads_layer_types(config):
         raise ValueError(f"{config.model_type} with mixed layer_types is not supported")

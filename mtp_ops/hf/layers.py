@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from mtp_ops.hf import experts, gated_delta
+from mtp_ops.hf import experts, gated_delta, sparse_attention
 from mtp_ops.hf.alterations import has_alterations
 from mtp_ops.hf.families import attention_of, family_of
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.gated_delta import RecurrentState
 from mtp_ops.layers.spans import Span
+from mtp_ops.layers.sparse_attention import SparseState
 from mtp_ops.parallel.layers import DataParallelHead, OutputShardedLinear
 from mtp_ops.runtime import torch_compat
 
@@ -62,8 +63,11 @@ def adapt_layer(
     layer: nn.Module, config: Any, window: int | None = None, causal: bool = True
 ) -> Any:
     """``config`` comes from :func:`with_our_attention`. ``Span`` explains the other two."""
-    if family_of(config).is_recurrent(layer):
+    family = family_of(config)
+    if family.is_recurrent(layer):
         return _RecurrentLayer(layer, config)
+    if family.indexer is not None:
+        return _SparseLayer(layer, config, family.indexer)
     adapted: Any
     if has_alterations(layer):
         adapted = _OriginalLayer(layer, config)
@@ -88,22 +92,41 @@ def matrices_of(head: nn.Module) -> list[Tensor]:
     return [weight for weight in head.parameters() if weight.dim() == 2]
 
 
+def _shell_of(layer: nn.Module, config: Any) -> Any:
+    """A copy of the layer, in which a part can be replaced. Parts with hooks stay the originals."""
+    shell = _layer_view(layer, config)
+    if has_alterations(layer):
+        shell._modules = dict(layer._modules)
+    return shell
+
+
 class _RecurrentLayer(nn.Module):
-    """A copy of the layer around our own Gated DeltaNet. Parts with hooks stay the originals."""
+    """A copy of the layer around our own Gated DeltaNet."""
 
     def __init__(self, layer: nn.Module, config: Any) -> None:
         super().__init__()
         gated_delta.check_layer(layer)
-        self.layer, self.state_spec = (
-            _layer_view(layer, config),
-            family_of(config).state_spec(layer, config),
-        )
-        if has_alterations(layer):
-            self.layer._modules = dict(layer._modules)
+        self.state_spec = family_of(config).state_spec(layer, config)
+        self.layer = _shell_of(layer, config)
         self.layer.linear_attn = gated_delta.GatedDelta(self.layer.linear_attn)
 
     def forward(self, hidden: Tensor, rotary: Any, state: RecurrentState) -> Tensor:
         return self.layer(hidden, attention_mask=state, position_embeddings=rotary)
+
+
+class _SparseLayer(nn.Module):
+    """A copy of the layer around our own sparse attention."""
+
+    def __init__(self, layer: nn.Module, config: Any, indexer: sparse_attention.Indexer) -> None:
+        super().__init__()
+        sparse_attention.check_layer(layer)
+        self.state_spec = family_of(config).state_spec(layer, config)
+        self.layer, self.returns_picks = _shell_of(layer, config), indexer.shares_picks
+        self.layer.self_attn = sparse_attention.SparseAttention(self.layer.self_attn, indexer)
+
+    def forward(self, hidden: Tensor, rotary: Any, state: SparseState) -> Tensor:
+        output = self.layer(hidden, attention_mask=state, position_embeddings=rotary)
+        return output[0] if self.returns_picks else output
 
 
 class _Layer(nn.Module):

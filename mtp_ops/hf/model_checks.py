@@ -1,20 +1,16 @@
 """Refuses a model whose tokens the decoder would not reproduce."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mtp_ops.hf.alterations import alteration
+from mtp_ops.hf.alterations import alteration, is_transformers
 from mtp_ops.hf.families import family_of, text_config
 from mtp_ops.layers.quantization.registry import check_declared, refuse_quantised
 from mtp_ops.layers.quantization.sharded_linear import ShardedLinear
 from mtp_ops.runtime import torch_compat
 
-# transformers wraps its methods with decorators from the other two.
-_OWN_PACKAGES = frozenset({"transformers", "kernels", "torch"})
 _SKIPPED = (
     "the decoder would skip that, since it calls the embedding, layers, norm and lm_head itself; "
     "apply it to one of those, or generate without the decoder"
@@ -35,7 +31,7 @@ def _check_attention(model: PreTrainedModel) -> None:
     """Our attention replaces the model's, which must therefore be plain and causal."""
     implementation = text_config(model)._attn_implementation
     function = ALL_ATTENTION_FUNCTIONS.get(implementation)
-    if function is not None and not _is_transformers(function):
+    if function is not None and not is_transformers(function):
         raise ValueError(
             f"the decoder would replace the custom attention function {implementation!r} with its "
             f'own; call model.set_attn_implementation("sdpa"), or generate without the decoder'
@@ -50,14 +46,6 @@ def _check_attention(model: PreTrainedModel) -> None:
                 f"merge the adapter, as with peft's merge_and_unload(), or leave kv_b_proj out of "
                 f"its target_modules"
             )
-
-
-def _is_transformers(function: Any) -> bool:
-    """Asks which modules defined it and all that it wraps, since a patch may copy its names."""
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    if module.partition(".")[0] not in _OWN_PACKAGES:
-        return False
-    return not hasattr(function, "__wrapped__") or _is_transformers(function.__wrapped__)
 
 
 def check_outer_calls(model: PreTrainedModel) -> None:
@@ -79,7 +67,7 @@ def check_outer_calls(model: PreTrainedModel) -> None:
                     f"{type(module).__name__} overrides {plain.__name__}.{method}; {_SKIPPED}"
                 )
             own = torch_compat.uncompiled(getattr(module, method))
-            if not _is_transformers(getattr(own, "__func__", own)):
+            if not is_transformers(getattr(own, "__func__", own)):
                 raise ValueError(f"{name} has a replaced {method}; {_SKIPPED}")
 
 

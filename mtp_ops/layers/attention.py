@@ -26,17 +26,9 @@ class AttentionState(NamedTuple):
     span: Span = Span()
 
     def store(self, keys: Tensor, values: Tensor) -> None:
-        """NaN and infinity are stored as 0, and clear their place in the metadata's ``finite``.
-
-        Earlier tokens give a later one no weight, but 0 * NaN would still reach them, and that
-        token may be padding or a wrong draft. The flags are not reduced here, so that they cost no
-        kernel of their own.
-        """
-        entries, finite = self.metadata.entries, self.metadata.finite
-        for buffer, new in ((self.keys, keys), (self.values, values)):
-            buffer[entries] = cleaned = new.nan_to_num(0, 0, 0)
-            if finite is not None:
-                finite[..., : new.shape[-1]].logical_and_(cleaned == new)
+        """NaN and infinity are stored as 0, and clear their flags."""
+        self.metadata.store(self.keys, keys)
+        self.metadata.store(self.values, values)
 
     def attend(self, query: Tensor, scale: float) -> Tensor:
         if self.metadata.block_table is None:

@@ -24,8 +24,19 @@ class AttentionMetadata(NamedTuple):
     block_table: Tensor | None = None  # [B, W]
     slots: Tensor | None = None  # [B]: each request's place in per-request state; -1 pads.
     tree: TreeMask | None = None  # With it, positions number the nodes and are not their depths.
-    finite: Tensor | None = None  # Flags that `AttentionState.store` clears.
+    finite: Tensor | None = None  # Flags that `store` clears.
     parents: Tensor | None = None  # [B, T], in a step that checks trees.
+
+    def store(self, buffer: Tensor, new: Tensor) -> None:
+        """Writes ``[B, T, heads, D]``. NaN and infinity are stored as 0, and clear their flags.
+
+        Earlier tokens give a later one no weight, but 0 * NaN would still reach them, and that
+        token may be padding or a wrong draft. The flags are not reduced here, so that they cost no
+        kernel of their own.
+        """
+        buffer[self.entries] = cleaned = new.nan_to_num(0, 0, 0)
+        if self.finite is not None:
+            self.finite[..., : new.shape[-1]].logical_and_(cleaned == new)
 
     def entries_at(self, positions: Tensor) -> Tensor:
         """Looks ``[B, T]`` positions up in the block table. Those outside it get the null block."""

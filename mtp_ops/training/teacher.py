@@ -49,4 +49,5 @@ class Teacher:
                     layer.register_forward_hook(lambda *call: outputs.append(call[2]))
                 )
             final = trunk(tokens, use_cache=False).last_hidden_state
-        return [final, *outputs]
+        # A layer that shares its indexer's picks returns those too.
+        return [final, *(each[0] if isinstance(each, tuple) else each for each in outputs)]

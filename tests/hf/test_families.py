@@ -30,6 +30,8 @@ RELEASED = [
     "MiMo-7B-Base",
     "GLM-4.7-Flash",
     "Qwen3.5-0.8B-Base",
+    "DeepSeek-V3.2",
+    "GLM-5.2",
     *map(slow, ["Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B", "Qwen3.8-27B", "Qwen3-Next-80B-A3B"]),
 ]
 every_family = pytest.mark.parametrize(
@@ -164,6 +166,8 @@ def test_a_released_config_at_a_tiny_size(tmp_path, name):
     if "text_config" in config:
         text, config["vision_config"] = config["text_config"], tiny["vision_config"]
     shrunk = {*releases.SIZES, "pad_token_id", "layer_types", "full_attention_interval"}
+    shrunk |= {"indexer_types", "mlp_layer_types", "first_k_dense_replace", "n_group", "topk_group"}
+    config.pop("quantization_config", None)  # These tensors are floats.
     text |= {key: tiny.get(key) for key in text.keys() & shrunk}
     tensors = releases.write(config, tmp_path, fused_mtp=name.startswith("Qwen3.6"))
     # The releases ask for bf16, in which a near tie could fall either way.

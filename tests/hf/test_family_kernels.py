@@ -21,6 +21,7 @@ DRAFTS = 3
 LAYER_OPS = {
     "_CachedAttention": "cached_attention",
     "_LatentAttention": "latent_attention",
+    "_IndexerTopk": "indexer_topk",
     "_RouteTokens": "choose_experts",
     "_FusedExperts": "sum_experts",
     "_GatedDelta": "gated_delta",
@@ -33,6 +34,8 @@ HYBRID = {"cached_attention": 1 + DRAFTS, "gated_delta": 1, "gated_delta_commit"
 EXPERTS = dict.fromkeys(("choose_experts", "sum_experts"), 1 + DRAFTS)
 ROUTED_HYBRID = HYBRID | dict.fromkeys(EXPERTS, 2 + DRAFTS)
 LATENT = {"latent_attention": 2 + DRAFTS} | EXPERTS
+SPARSE = LATENT | {"indexer_topk": 2 + DRAFTS}
+SHARED_PICKS = LATENT | {"indexer_topk": 1 + DRAFTS}
 
 
 def heads(queries, keys, size):
@@ -67,6 +70,8 @@ FAMILIES = {
     "qwen3_next": (hybrid(16, 2, 32), ROUTED_HYBRID),  # Qwen3-Next-80B-A3B
     "deepseek_v3": (latent(128, 128), LATENT),  # DeepSeek-V3
     "glm4_moe_lite": (latent(192, 256), LATENT),  # GLM-4.7-Flash
+    "deepseek_v32": (latent(128, 128) | {"index_head_dim": 128}, SPARSE),  # DeepSeek-V3.2
+    "glm_moe_dsa": (latent(192, 256) | {"index_head_dim": 128}, SHARED_PICKS),  # GLM-5.2
 }
 
 

@@ -1,5 +1,7 @@
 """An MTP module's drafts, computed from a checkpoint's raw tensors with no model library."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from releases import is_hybrid, mtp_names, text_of, trunk_prefix
@@ -46,19 +48,51 @@ class Module:
     def rotate(self, x):
         """`[T, heads, D]`, where dimension i turns with dimension i + D / 2."""
         half = x.shape[2] // 2
-        speeds = self.config["rope_theta"] ** (-torch.arange(half) / half)
-        angles = torch.arange(len(x))[:, None, None] * speeds
+        angles = torch.arange(len(x))[:, None, None] * self.speeds(half)
         turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles)
         return torch.cat([turned.real, turned.imag], 2)
+
+    def rotate_pairs(self, x):
+        return self.rotate(torch.cat([x[..., ::2], x[..., 1::2]], 2))
+
+    def speeds(self, pairs):
+        """YaRN slows the pairs that turn seldom within the original context."""
+        theta, yarn = self.config["rope_theta"], self.config.get("rope_scaling")
+        speeds = theta ** (-torch.arange(pairs) / pairs)
+        if not yarn:
+            return speeds
+        most_turns = yarn["original_max_position_embeddings"] / (2 * math.pi)
+        fast, slow = (
+            pairs * math.log(most_turns / yarn[turns], theta)
+            for turns in ("beta_fast", "beta_slow")
+        )
+        ramp = (torch.arange(pairs) - math.floor(fast)) / (math.ceil(slow) - math.floor(fast))
+        return speeds.lerp(speeds / yarn["factor"], ramp.clamp(0, 1))
 
     def attention(self, x):
         q, k, v = self.latent_heads(x) if "kv_lora_rank" in self.config else self.grouped_heads(x)
         scores = torch.einsum("thd,shd->hts", q, k) / q.shape[2] ** 0.5
-        scores = scores + torch.full(scores.shape[1:], -torch.inf).triu(1)
-        mixed = torch.einsum("hts,shd->thd", scores.softmax(2), v)
+        if yarn := self.config.get("rope_scaling"):
+            scores = scores * (1 + 0.1 * yarn["mscale_all_dim"] * math.log(yarn["factor"])) ** 2
+        mask = torch.full(scores.shape[1:], -torch.inf).triu(1)
+        if "index_topk" in self.config:
+            ranks = (self.index_scores(x) + mask).argsort(1, descending=True).argsort(1)
+            mask = mask.masked_fill(ranks >= self.config["index_topk"], -torch.inf)
+        mixed = torch.einsum("hts,shd->thd", (scores + mask).softmax(2), v)
         if self.is_hybrid:
             mixed = mixed * self.queries_and_gates(x)[1].sigmoid()
         return self.linear("self_attn.o_proj", mixed.flatten(1))
+
+    def index_scores(self, x):
+        """`[T, T]`, up to a positive factor."""
+        size, turning = self.config["index_head_dim"], self.config["qk_rope_head_dim"]
+        rotate = self.rotate_pairs if self.config.get("indexer_rope_interleave") else self.rotate
+        q = self.linear("self_attn.indexer.wq_b", self.query_latents(x)).view(len(x), -1, size)
+        affine = (self.own[f"self_attn.indexer.k_norm.{part}"] for part in ("weight", "bias"))
+        k = F.layer_norm(self.linear("self_attn.indexer.wk", x), [size], *affine, 1e-6)[:, None]
+        q, k = (torch.cat([rotate(part[..., :turning]), part[..., turning:]], 2) for part in (q, k))
+        weights = self.linear("self_attn.indexer.weights_proj", x)
+        return torch.einsum("th,ths->ts", weights, (q @ k[:, 0].T).relu())
 
     def queries_and_gates(self, x):
         """Each head's rows are a query and then a gate."""
@@ -80,20 +114,19 @@ class Module:
             results.append(part.repeat_interleave(heads // part.shape[1], 1))
         return results
 
+    def query_latents(self, x):
+        return self.norm("self_attn.q_a_layernorm", self.linear("self_attn.q_a_proj", x), 1e-6)
+
     def latent_heads(self, x):
         heads, plain = self.config["num_attention_heads"], self.config["qk_nope_head_dim"]
-
-        def rotate_pairs(part):
-            return self.rotate(torch.cat([part[..., ::2], part[..., 1::2]], 2))
-
-        q = self.norm("self_attn.q_a_layernorm", self.linear("self_attn.q_a_proj", x), 1e-6)
-        q = self.linear("self_attn.q_b_proj", q).view(len(x), heads, -1)
+        q = self.linear("self_attn.q_b_proj", self.query_latents(x)).view(len(x), heads, -1)
         both = self.linear("self_attn.kv_a_proj_with_mqa", x)
         latent, shared = both.tensor_split([self.config["kv_lora_rank"]], 1)
         latent = self.norm("self_attn.kv_a_layernorm", latent, 1e-6)
         kv = self.linear("self_attn.kv_b_proj", latent).view(len(x), heads, -1)
-        q = torch.cat([q[..., :plain], rotate_pairs(q[..., plain:])], 2)
-        k = torch.cat([kv[..., :plain], rotate_pairs(shared[:, None]).expand(-1, heads, -1)], 2)
+        q = torch.cat([q[..., :plain], self.rotate_pairs(q[..., plain:])], 2)
+        shared = self.rotate_pairs(shared[:, None]).expand(-1, heads, -1)
+        k = torch.cat([kv[..., :plain], shared], 2)
         return q, k, kv[..., plain:]
 
     def gated(self, name, x):

@@ -18,6 +18,8 @@ SIZES = {
     "q_lora_rank": 32, "kv_lora_rank": 40, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
     "v_head_dim": 32, "shared_expert_intermediate_size": 56, "linear_num_key_heads": 2,
     "linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
+    # An indexer's head adds 0 for half of all keys. With so many, no two keys tie at a score of 0.
+    "index_n_heads": 20, "index_head_dim": 24, "index_topk": 6,
 }  # fmt: skip
 
 
@@ -40,6 +42,7 @@ _LATENT = _sizes(
     "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
     num_key_value_heads=4, rope_scaling=None,
 )  # fmt: skip
+_SPARSE = _DENSE | _ROUTED | _LATENT | _sizes("index_n_heads", "index_head_dim", "index_topk")
 _UNUSED_WINDOW = {"sliding_window": 4, "max_window_layers": 1, "use_sliding_window": False}
 _RECURRENT = _sizes(
     "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
@@ -94,6 +97,11 @@ CONFIGS = {
         "head_dim", attention_bias=True, use_qk_norm=True, partial_rotary_factor=0.5
     ),
     "glm4_moe_lite": _DENSE | _ROUTED | _LATENT | {"partial_rotary_factor": 1.0},
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": _SPARSE | _sizes(
+        "head_dim", indexer_types=["full", "shared"], mlp_layer_types=["dense", "sparse"],
+        indexer_rope_interleave=True, index_share_for_mtp_iteration=True,
+    ),
     "qwen3_5": _multimodal(_QWEN3_5_DENSE, tie_word_embeddings=True),
     "qwen3_5_moe": _multimodal(_QWEN3_5_MOE) | {"tie_word_embeddings": False},
     "qwen3_5_text": _QWEN3_5_DENSE | {"tie_word_embeddings": False},
@@ -165,6 +173,17 @@ def _attention_shapes(c):
     if is_hybrid(c):
         shapes["q_proj.weight"] = (2 * heads * size, width)
     return shapes
+
+
+def _indexer_shapes(c):
+    width, heads, size = c["hidden_size"], c["index_n_heads"], c["index_head_dim"]
+    return {
+        "wq_b.weight": (heads * size, c["q_lora_rank"]),
+        "wk.weight": (size, width),
+        "k_norm.weight": (size,),
+        "k_norm.bias": (size,),
+        "weights_proj.weight": (heads, width),
+    }
 
 
 def _recurrence_shapes(c):
@@ -245,6 +264,8 @@ def shapes_of(config, fused_mtp=False):
             shapes |= {f"{prefix}linear_attn.{n}": s for n, s in _recurrence_shapes(c).items()}
         else:
             shapes |= {f"{prefix}self_attn.{n}": s for n, s in _attention_shapes(c).items()}
+        if "index_topk" in c and c.get("indexer_types", [])[index : index + 1] != ["shared"]:
+            shapes |= {f"{prefix}self_attn.indexer.{n}": s for n, s in _indexer_shapes(c).items()}
         fused = fused_mtp if index == depth else c["model_type"] == "qwen3_5_moe_text"
         shapes |= {f"{prefix}mlp.{n}": s for n, s in _mlp_shapes(c, index, fused).items()}
         shapes |= {f"{prefix}{n}_layernorm.weight": (width,) for n in ("input", "post_attention")}
