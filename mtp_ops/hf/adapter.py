@@ -128,4 +128,5 @@ def adapt(model: PreTrainedModel, modules: Sequence[Drafter]) -> tuple[Target, l
 def _expert_share(model: PreTrainedModel) -> float:
     counts = (part.num_experts for name, part in model.named_modules() if name.endswith(".experts"))
     experts = next(counts, None)
-    return text_config(model).num_experts_per_tok / experts if experts else 1.0
+    # A rank with some of the experts serves all ranks' tokens, and so meets more of them.
+    return min(text_config(model).num_experts_per_tok / experts, 1.0) if experts else 1.0
