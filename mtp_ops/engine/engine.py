@@ -38,7 +38,10 @@ _Fault = tuple[int, str]
 
 
 class Engine:
-    """``weights`` are all tensors on which the caches' contents depend."""
+    """``weights`` are all tensors on which the caches' contents depend.
+
+    Over several ``expert_ranks``, a layer's experts serve the tokens of them all.
+    """
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Engine:
         config: SpeculativeConfig,
         settings: EngineSettings,
         compile_options: Mapping[str, Any] | None,
+        expert_ranks: int = 1,
     ) -> None:
         target = proposer.target
         self.config, self.cpu_group, self._device = config, target.cpu_group, target.device
@@ -58,8 +62,12 @@ class Engine:
             slot_bytes += proposer.cache.slot_bytes
             nodes = 1 if config.adapts else config.num_nodes
             batch_size = settings.batch_size(target.device, nodes, slot_bytes)
-            self.runner = ModelRunner(target, cache, proposer, config, compile_options, batch_size)
-        prefill_tokens = settings.prefill_tokens(target.device, compile_options is not None)
+            self.runner = ModelRunner(
+                target, cache, proposer, config, compile_options, batch_size, expert_ranks > 1
+            )
+        prefill_tokens = settings.prefill_tokens(
+            target.device, compile_options is not None, expert_ranks
+        )
         step_tokens = config.max_draft_len + 1
         self._scheduling = SchedulerConfig(
             max_batch_size=batch_size,

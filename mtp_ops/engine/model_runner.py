@@ -13,11 +13,11 @@ from mtp_ops.engine.graph_cache import GraphCache
 from mtp_ops.engine.host_work import CatchUp, HostBatch
 from mtp_ops.engine.inputs import BatchInputs, InputBuilder
 from mtp_ops.engine.penalty_tables import PenaltyTables
-from mtp_ops.engine.plan import Chunk, DraftLengths, Plan, Sequence
+from mtp_ops.engine.plan import Chunk, DraftLengths, Plan, SchedulerConfig, Sequence
 from mtp_ops.engine.plan_output import PlanOutput, Trees
-from mtp_ops.engine.request import MAX_LOGPROBS
+from mtp_ops.engine.request import MAX_LOGPROBS, Request
 from mtp_ops.engine.step import SpeculativeModel
-from mtp_ops.layers.attention_metadata import BLOCK_SIZE
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE, NULL_BLOCK
 from mtp_ops.ops.screening import screen_store
 from mtp_ops.runtime import caller, cuda_graphs
 from mtp_ops.runtime.compiling import EAGER, PrefillCompiler, StepCompiler
@@ -33,6 +33,8 @@ _CAPTURED_TOKENS, _WIDE_MODEL = (2048, 8192), 4096
 _TOKEN_GRANULES = 64, 512
 # Each size is compiled apart.
 _TOP_LOGPROBS_SIZES = 1, 20, MAX_LOGPROBS
+# A filler is never scheduled, so its limits do not matter.
+_FILLER_CONFIG = SchedulerConfig(1, 1, BLOCK_SIZE, 1, 1, 0, prefix_caching=False)
 
 
 class _BatchShape(NamedTuple):
@@ -41,8 +43,22 @@ class _BatchShape(NamedTuple):
     needs: Needs
 
 
+class _PrefillShape(NamedTuple):
+    tokens: int = 0
+    chunks: int = 0
+    has_images: int = False
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> "_PrefillShape":
+        tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        return cls(tokens, len(chunks), any(chunk.sequence.request.images for chunk in chunks))
+
+
 class ModelRunner:
-    """``compile_options`` are the backend's. With None, nothing is compiled or captured."""
+    """``compile_options`` are the backend's. With None, nothing is compiled or captured.
+
+    With ``prefills_together``, ranks with different prompts have collectives in their layers.
+    """
 
     def __init__(
         self,
@@ -52,7 +68,9 @@ class ModelRunner:
         config: SpeculativeConfig,
         compile_options: Mapping[str, Any] | None,
         max_batch_size: int,
+        prefills_together: bool = False,
     ) -> None:
+        self._prefills_together = prefills_together
         self._config, self._device, self._cpu_group = config, target.device, target.cpu_group
         self._max_rows = bucket(max(max_batch_size, 2))
         self.model = SpeculativeModel(target, cache, proposer, config, self._max_rows)
@@ -110,9 +128,11 @@ class ModelRunner:
     def resize(self, size: CacheSize) -> None:
         """This ends the graphs."""
         self.graph_cache.clear()
+        # The slot after the last is for a rank that has nothing to prefill.
+        has_spare = self._prefills_together and size.slots > 0
         try:
             for cache in self._caches:
-                cache.resize(size)
+                cache.resize(size._replace(slots=size.slots + has_spare))
         except RuntimeError as error:
             error.add_note(
                 f"The KV cache needs {size.blocks * self.block_bytes / 1e9:.3g} GB, for "
@@ -135,10 +155,14 @@ class ModelRunner:
         starts = [chunk.sequence for chunk in chunks if chunk.is_last]
         size = CacheSize(blocks, self._slots_for(chunks))
         penalised = max((s.slot + 1 for s in starts if s.request.penalties), default=0)
-        (has_work, resizes, penalised, *lengths), start_shape, step_shape = self._agree(
-            (plan.has_work, size != self._size, penalised, *plan.lengths),
-            self._shape(starts),
-            self._shape(plan.decodes),
+        prefill_shape = _PrefillShape.of(chunks)
+        shared = prefill_shape if self._prefills_together else ()
+        (has_work, resizes, penalised, checked, drafted, *most), start_shape, step_shape = (
+            self._agree(
+                (plan.has_work, size != self._size, penalised, *plan.lengths, *shared),
+                self._shape(starts),
+                self._shape(plan.decodes),
+            )
         )
         if not has_work:
             return None
@@ -147,16 +171,18 @@ class ModelRunner:
         if penalised > self._tables.slots:
             self.graph_cache.clear()
             self._tables.grow(bucket(penalised))
-        plan.lengths = DraftLengths(*lengths)
+        plan.lengths = DraftLengths(checked, drafted)
+        prefill_shape = _PrefillShape(*most) if most else prefill_shape
         output = PlanOutput(plan)
-        if chunks:
-            self._prefill(chunks, output)
-        if start_shape.rows:
-            self._start(starts, start_shape, catch_up, output)
-        if step_shape.rows:
-            # Attention starts its rows in order, so the longest should not come last.
-            decodes = sorted(plan.decodes, key=lambda sequence: -len(sequence.blocks))
-            self._step(decodes, step_shape, record_trees, catch_up, output)
+        with self._cpu_group.equal_rows():
+            if prefill_shape.tokens:
+                self._prefill(chunks, prefill_shape, output)
+            if start_shape.rows:
+                self._start(starts, start_shape, catch_up, output)
+            if step_shape.rows:
+                # Attention starts its rows in order, so the longest should not come last.
+                decodes = sorted(plan.decodes, key=lambda sequence: -len(sequence.blocks))
+                self._step(decodes, step_shape, record_trees, catch_up, output)
         return output
 
     def _slots_for(self, chunks: list[Chunk]) -> int:
@@ -202,17 +228,18 @@ class ModelRunner:
         )
         return agreed, start, step
 
-    def _prefill(self, chunks: list[Chunk], output: PlanOutput) -> None:
-        size = sum(chunk.end - chunk.start for chunk in chunks)
-        has_images = any(chunk.sequence.request.images for chunk in chunks)
+    def _prefill(self, chunks: list[Chunk], shape: _PrefillShape, output: PlanOutput) -> None:
+        size, count, has_images = shape
         is_captured = self.captures and not has_images and size <= self._max_captured_tokens
         if is_captured:
             size = _padded_tokens(size)
         elif self._run_prefill is not EAGER:
             size = max(size, 2)  # A size of 1 would be compiled apart.
         shifts = max(self.model.proposer.lookahead_tokens, 1)
-        rows, builder = self._table_rows(len(chunks), is_captured), self._inputs(is_captured)
-        inputs, prompts = builder.prefill(chunks, size, shifts, self._max_rows, rows)
+        rows, builder = self._table_rows(count, is_captured), self._inputs(is_captured)
+        inputs, prompts = builder.prefill(
+            chunks or [self._filler()], size, shifts, self._max_rows, rows
+        )
         work = functools.partial(self.model.prefill, self._run_prefill, inputs)
         for cache in self._caches:
             cache.restore(
@@ -223,6 +250,12 @@ class ModelRunner:
         for cache in self._caches:
             cache.save({chunk.sequence.slot: chunk.snapshot for chunk in chunks if chunk.snapshot})
         output.add_prefill(chunks, inputs.finite)
+
+    def _filler(self) -> Chunk:
+        """Returns a token of no request, which writes only the null block and the spare slot."""
+        sequence = Sequence(Request([0, 0], 1), _FILLER_CONFIG)
+        sequence.slot, sequence.blocks = self._size.slots, [NULL_BLOCK]
+        return Chunk(sequence, 0, 1)
 
     def _table_rows(self, chunks: int, is_captured: bool) -> int:
         """Recurrent layers run inside the graph, so each takes up to 1, 4 or 16 chunks, etc."""

@@ -72,12 +72,13 @@ class EngineSettings:
         fitting = min(fitting, _STATE_BYTES // max(slot_bytes, 1))
         return self.max_batch_size or clamp(fitting, *_DEFAULT_BATCH_SIZES)
 
-    def with_short_prefills(self) -> "EngineSettings":
+    def with_short_prefills(self, expert_ranks: int) -> "EngineSettings":
         """Returns the settings for a device without :func:`has_room_to_prefill`."""
-        size = self.prefill_chunk_size or _PREFILL_TOKENS["cpu"]
+        size = self.prefill_tokens(torch.device("cpu"), False, expert_ranks)
         return dataclasses.replace(self, prefill_chunk_size=size)
 
-    def prefill_tokens(self, device: torch.device, compiled: bool) -> int:
+    def prefill_tokens(self, device: torch.device, compiled: bool, expert_ranks: int) -> int:
+        """By default, a rank's experts get as many tokens from all ranks as from one device."""
         # Layers that are not compiled keep more of their activations at once.
         kind = device.type if compiled and device.type in _PREFILL_TOKENS else "cpu"
-        return self.prefill_chunk_size or _PREFILL_TOKENS[kind]
+        return self.prefill_chunk_size or max(_PREFILL_TOKENS[kind] // expert_ranks, 1)

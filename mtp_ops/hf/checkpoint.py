@@ -2,6 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import hashlib
+import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mtp_ops.hf.folder import WEIGHTS_SETTING, Folder
+from mtp_ops.hf.tensor_file import TensorFile
 from mtp_ops.layers.quantization import registry
 from mtp_ops.layers.quantization.stored_weights import StoredWeights, in_unknown_formats
 
@@ -17,6 +21,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _LFS_POINTER_START = b"version https://git-lfs"
 _DOWNLOADS_AT_ONCE = 8
+_SHA256 = re.compile("[0-9a-f]{64}")
 _TRUNK_PREFIXES = ("model.", "", "model.model.", "model.language_model.")
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -35,6 +40,8 @@ class Checkpoint:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.source = folder, folder.source
         self._open_files: dict[str, Any] = {}
+        self._paths: dict[str, str] = {}
+        self._tensor_files: dict[str, TensorFile] = {}
         registry.check_declared(self.source, folder.quantization)
         # In transformers' order, so that the target and its head come from the same files.
         named = folder.settings.get(WEIGHTS_SETTING)
@@ -111,9 +118,25 @@ class Checkpoint:
             raise ValueError(f"{name} in {self.source} must hold integers, got {stored.dtype}")
         return stored.to(torch.int64, copy=True)
 
-    def read(self, name: str) -> Tensor:
-        with self._file_of(name) as file:
-            return file.get_tensor(name)
+    def read(self, name: str, *index: slice) -> Tensor:
+        """``index`` has a start and a stop for each of the first dimensions."""
+        if all(span == slice(0, size) for span, size in zip(index, self.shape(name), strict=False)):
+            with self._file_of(name) as file:
+                return file.get_tensor(name)
+        if (shard := self.files[name]) not in self._tensor_files:
+            self._tensor_files[shard] = TensorFile(self._paths[shard])
+        return self._tensor_files[shard].read(name, self.stored_dtype(name), index)
+
+    def header_digest(self) -> str:
+        """Returns a digest of the names, shapes and dtypes of the tensors in the open shards."""
+        slices = ((name, f.get_slice(name)) for f in self._open_files.values() for name in f.keys())  # noqa: SIM118
+        headers = sorted((name, each.get_shape(), each.get_dtype()) for name, each in slices)
+        return hashlib.sha256(repr(headers).encode()).hexdigest()[:16]
+
+    def content_hashes(self) -> list[str] | None:
+        """Returns the open shards' SHA-256 if they lie in a hub cache, which names them by it."""
+        names = [os.path.basename(os.path.realpath(path)) for path in self._paths.values()]
+        return sorted(names) if all(map(_SHA256.fullmatch, names)) else None
 
     def _is_idle_bias(self, name: str) -> bool:
         """AutoGPTQ gave every quantised linear a bias, of zeros if the model has none."""
@@ -145,6 +168,7 @@ class Checkpoint:
                 self._open_files[file] = safe_open(path, framework="pt", backend="pread")
             except SafetensorError as error:
                 raise ValueError(f"{path} {_damage(path, error)}") from error
+            self._paths[file] = path
         return self._open_files[file]
 
 

@@ -36,7 +36,6 @@ from mtp_ops.hf import (
     padding,
     peft_models,
     saving,
-    sharding,
 )
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.choice import settled
@@ -45,7 +44,7 @@ from mtp_ops.hf.families import text_config
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.generation_config import ConfiguredProcessors, with_defaults
 from mtp_ops.hf.grammar import as_schema
-from mtp_ops.hf.sharding import Mode, Sharding
+from mtp_ops.hf.sharding import Mode, Sharding, identity
 from mtp_ops.hf.text import TextCodec
 from mtp_ops.hf.thinking import with_think_ids
 from mtp_ops.parallel.cpu_group import ALONE, cpu_group_of
@@ -108,10 +107,11 @@ class SpeculativeDecoder:
             if mtp_modules is None:
                 mtp_modules = loading.load_drafter(model, config, self._text.find_tokenizer)
             config = settled(config, mtp_modules, model)
+            self._sharding.check_drafter(mtp_modules)
         if self._cpu_group.size > 1:
             own = {"compile": compile, **dataclasses.asdict(settings)}
             own |= {f"the compile option {k}": v for k, v in (options or {}).items()}
-            own |= _shared_settings(config) | sharding.identity(model, mtp_modules)
+            own |= _shared_settings(config) | identity.as_loaded(model, mtp_modules)
             self._cpu_group.agree("making a decoder", own)
         self._model, self._config = model, config
         self._engines = EngineKeeper(self._wrapper, mtp_modules, config, settings, options)
@@ -143,6 +143,7 @@ class SpeculativeDecoder:
         ``options`` are the constructor's, or the hub's ``revision``, ``subfolder``, ``token``,
         ``cache_dir`` and ``local_files_only``. With a ``device_mesh``, all of its ranks must call
         this. They run tensor-parallel, or data-parallel if the config has ``enable_attention_dp``.
+        Those share any routed experts out between them. Each reads only its part of the files.
         """
         group = None if device_mesh is None else group_of(device_mesh)
         cpu_group = cpu_group_of(group)
@@ -164,8 +165,8 @@ class SpeculativeDecoder:
             )
             config = with_think_ids(config, loading.vocabulary_in(folder), text.find_tokenizer)
             model, modules = loading.load(
-                folder, config, dtype, device_for(device_mesh, device),
-                Sharding.asked_for(config, group), load_format, quantization,
+                folder, config, dtype, device_for(device_mesh, device), group, load_format,
+                quantization,
             )  # fmt: skip
         cpu_group.exchange("finishing the load", None)
         decoder = cls(model, config, mtp_modules=modules, compile=compile, **options)

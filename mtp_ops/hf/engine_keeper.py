@@ -9,11 +9,10 @@ from mtp_ops.config.speculative import AUTO_SCREEN, SpeculativeConfig
 from mtp_ops.engine import auto_screen
 from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.settings import EngineSettings, has_room_to_prefill
-from mtp_ops.hf import adapter, model_checks, peft_models, sharding, weights
+from mtp_ops.hf import adapter, model_checks, peft_models, weights
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.fingerprint import Fingerprint
-from mtp_ops.hf.layers import picks_from_keys
-from mtp_ops.hf.sharding import Sharding
+from mtp_ops.hf.sharding import Sharding, identity
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.runtime import caller
 from mtp_ops.spec_decode.proposers.choice import choose_proposer
@@ -52,14 +51,12 @@ class EngineKeeper:
             if self._closed:
                 raise RuntimeError("this decoder has been closed")
             peft_models.check(self._wrapper)
-            self._sharding.check_adapters(getattr(model, "peft_config", None))
+            adapters = getattr(model, "peft_config", None) or {}
+            self._sharding.check_adapters({name: vars(each) for name, each in adapters.items()})
             model_checks.check_outer_calls(model)
         # Ranks must send the same kind of message, and capture their graphs at the same steps.
         if self._cpu_group.size > 1:
-            heads = sharding.heads_of(model, self.modules)
-            altered = [not picks_from_keys(head) for head in heads]
-            shared = {"whether each LM head has a hook or a wrapper": altered}
-            self._cpu_group.agree(_STAGE, shared | sharding.replicated(model, self.modules))
+            self._cpu_group.agree(_STAGE, identity.as_now(model, self.modules))
         [changed] = self._cpu_group.most(
             _STAGE, self._built is None or not self._built[0].still_holds()
         )
@@ -94,19 +91,20 @@ class EngineKeeper:
         with self._cpu_group.sharing_errors():
             model_checks.check_model(model)
             if Sharding.of(model) != self._sharding:
-                raise ValueError("the model's sharded lm_head may be wrapped, but not replaced")
+                raise ValueError("a sharded lm_head or mlp may be wrapped, but not replaced")
             self.modules = tuple(weights.converted(each, model) for each in self.modules)
             target, drafter = adapter.adapt(model, self.modules)
             proposer = choose_proposer(config, target, drafter)
             pays = is_auto and auto_screen.pays_here(proposer, config, settings, options)
             has_room = has_room_to_prefill(target.device)
         if not all(self._cpu_group.exchange("sizing a prefill", has_room)):
-            settings = settings.with_short_prefills()
+            settings = settings.with_short_prefills(self._sharding.expert_ranks)
         if is_auto:
             pays = all(self._cpu_group.exchange("choosing a draft screen", pays))
             config = dataclasses.replace(config, draft_screen="int4" if pays else None)
         with self._cpu_group.sharing_errors():
             fingerprint = Fingerprint(model, self.modules)
-            engine = Engine(proposer, fingerprint.tensors, config, settings, options)
+            ranks = self._sharding.expert_ranks
+            engine = Engine(proposer, fingerprint.tensors, config, settings, options, ranks)
         self._engines.add(engine)
         return fingerprint, engine

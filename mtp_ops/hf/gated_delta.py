@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from mtp_ops.cache.recurrent import RecurrentSpec
 from mtp_ops.hf.alterations import alteration
 from mtp_ops.layers.gated_delta import RecurrentState
-from mtp_ops.layers.quantization.sharded_linear import shard_linear
-from mtp_ops.parallel.layers import copy_of
 
 
 def _mixer_of(layer: Any) -> Any:
@@ -45,36 +43,6 @@ def check_layer(layer: Any) -> None:
         raise ValueError("linear_attn.conv1d must be a plain Conv1d; merge any adapter on it first")
     if mixer.activation not in ("silu", "swish"):
         raise ValueError(f"a recurrent layer needs hidden_act='silu', got {mixer.activation!r}")
-
-
-def keep_key_heads(mixer: Any, heads: slice) -> list[str]:
-    """Cuts the convolution, its input and the decays to these key heads and their values.
-
-    Returns the paths of the modules whose own weights it has cut.
-    """
-    conv = mixer.conv1d
-
-    def own(*wholes: Tensor) -> Tensor:
-        parts = [whole.unflatten(0, (mixer.num_k_heads, -1))[heads] for whole in wholes]
-        return torch.cat([part.flatten(0, 1) for part in parts])
-
-    # The channels are all queries, all keys and then all values, so a rank has three ranges.
-    ranges = [mixer.key_dim, mixer.key_dim, mixer.value_dim]
-    channels = own(*torch.arange(mixer.conv_dim, device=conv.weight.device).split(ranges))
-    cut = ["", "conv1d"]
-    if hasattr(mixer, "in_proj_qkv"):  # Qwen3-Next's lies head by head, as the plan cuts it.
-        mixer.in_proj_qkv = shard_linear(mixer.in_proj_qkv, channels, slice(None))
-        cut.append("in_proj_qkv")
-    conv.weight = copy_of(conv.weight[channels])
-    mixer.A_log, mixer.dt_bias = copy_of(own(mixer.A_log)), copy_of(own(mixer.dt_bias))
-
-    # transformers' own forward reads these sizes too.
-    mixer.num_k_heads, mixer.num_v_heads = heads.stop - heads.start, len(mixer.A_log)
-    mixer.key_dim = mixer.num_k_heads * mixer.head_k_dim
-    mixer.value_dim = mixer.num_v_heads * mixer.head_v_dim
-    mixer.conv_dim = len(channels)
-    conv.in_channels = conv.out_channels = conv.groups = mixer.conv_dim
-    return cut
 
 
 class GatedDelta(nn.Module):

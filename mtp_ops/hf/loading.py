@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import AUTO, SpeculativeConfig
@@ -29,7 +30,7 @@ def load(
     config: SpeculativeConfig,
     dtype: torch.dtype | None,
     device: torch.device,
-    sharding: Sharding,
+    group: ProcessGroup | None = None,
     load_format: str = "auto",
     quantization: str | None = None,
 ) -> tuple[PreTrainedModel, Sequence[Drafter]]:
@@ -54,18 +55,16 @@ def load(
             f"already quantised; load it as it is stored with quantization=None, or use the "
             f"model's 16-bit checkpoint"
         )
-    sharding.check_model(model.config)
+    sharding = Sharding.asked_for(config, group, model)
+    sharding.cutter(model.config).check(list(model.get_decoder().layers))
     # transformers applies an adapter that lies beside the weights, so we do too.
     has_adapter = load_format != "dummy" and folder.has_file(ADAPTER_FILE)
-    sharding.check_adapters(has_adapter)
-    target.materialise(
-        model, fill, device, lambda layer: sharding.shard_layer(layer, model.config), quantization
-    )
+    sharding.check_adapters({folder.source: folder.read_json(ADAPTER_FILE)} if has_adapter else {})
+    target.materialise(model, fill, device, sharding, quantization)
     if has_adapter:
         model.load_adapter(folder.source, adapter_kwargs=dict(folder.hub_options))
-    sharding.shard_model(model)
     modules = load_drafter(model, quantization)
-    sharding.shard_drafter(modules, model.config)
+    sharding.finish_drafter(modules)
     return model, modules
 
 
@@ -74,7 +73,7 @@ def load_model(
 ) -> PreTrainedModel:
     """Loads the target without a drafter."""
     without_drafts = SpeculativeConfig(max_draft_len=0)
-    return load(Folder(source, {}), without_drafts, dtype, device, Sharding())[0]
+    return load(Folder(source, {}), without_drafts, dtype, device)[0]
 
 
 def load_drafter(
@@ -85,7 +84,7 @@ def load_drafter(
     open_own = functools.partial(_own_checkpoint, model.name_or_path, options, config)
     load_modules = stored_drafter(open_own, options, Wanted(model, config, find_tokenizer))
     modules = load_modules(model, None)
-    Sharding.of(model).shard_drafter(modules, model.config)
+    Sharding.of(model).finish_drafter(modules)
     return modules
 
 

@@ -2,10 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable
 
 import torch
-from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import logging
@@ -15,6 +13,8 @@ from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.families import Family, family_of
 from mtp_ops.hf.folder import GENERATION_FILE, Folder
+from mtp_ops.hf.parts import Part
+from mtp_ops.hf.sharding import Sharding
 from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.layers.quantization.registry import check_declared
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES
@@ -94,26 +94,22 @@ def materialise(
     model: PreTrainedModel,
     fill: weights.Fill,
     device: torch.device,
-    finish_layer: Callable[[nn.Module], object],
+    sharding: Sharding,
     quantization: str | None,
 ) -> None:
-    """Gives a blank model its weights. ``finish_layer`` gets each layer before the next is read."""
-    trunk, dtype = model.get_decoder(), model.dtype
-    for name in ("lm_head", "model.embed_tokens", "model.norm"):
+    """Gives a blank model this rank's part of its weights."""
+    trunk, dtype, cutter = model.get_decoder(), model.dtype, sharding.cutter(model.config)
+    head_parts = sharding.head_parts(model.lm_head)
+    weights.materialise(model.lm_head, fill, model, dtype, device, "lm_head.", None, head_parts)
+    for name in ("model.embed_tokens", "model.norm"):
         weights.materialise(model.get_submodule(name), fill, model, dtype, device, f"{name}.")
-    # As in transformers, a head that was stored with other values is not tied.
-    if model.config.tie_word_embeddings and (
-        isinstance(fill, weights.Random)
-        or torch.equal(model.lm_head.weight, trunk.embed_tokens.weight)
-    ):
-        model.lm_head.weight = trunk.embed_tokens.weight
-    else:
-        model.config.tie_word_embeddings = False
-        model.all_tied_weights_keys = {}
+    _tie_head(model, isinstance(fill, weights.Random), head_parts.get("weight"))
+    model.lm_head = sharding.finish_head(model.lm_head)
     for index, layer in enumerate(logging.tqdm(trunk.layers, desc="Loading layers")):
         prefix = f"model.layers.{index}."
-        weights.materialise(layer, fill, model, dtype, device, prefix, quantization)
-        finish_layer(layer)
+        parts = cutter.parts(layer, weights.packs_any(layer, fill, prefix, quantization))
+        weights.materialise(layer, fill, model, dtype, device, prefix, quantization, parts)
+        cutter.finish(layer)
     # Its frequencies are computed, not stored.
     trunk.rotary_emb = type(trunk.rotary_emb)(model.config).to(device).eval()
     # Without this mark, transformers' post_init would draw these weights anew.
@@ -121,6 +117,20 @@ def materialise(
         loaded._is_hf_initialized = True
     if is_quantized(model):
         model.save_pretrained = _refuse_packed_layout
+    sharding.finish_model(model, fill)
+
+
+def _tie_head(model: PreTrainedModel, is_random: bool, part: Part | None) -> None:
+    """As in transformers, a head that was stored with other values is not tied. Nor is a part."""
+    head, table = model.lm_head, model.get_decoder().embed_tokens.weight
+    if model.config.tie_word_embeddings:
+        if part is None and (is_random or torch.equal(head.weight, table)):
+            head.weight = table
+            return
+        if part is not None and is_random:
+            head.weight.detach().copy_(table.detach()[part.rows])
+    model.config.tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
 
 
 def _refuse_packed_layout(*_: object, **__: object) -> None:

@@ -6,24 +6,26 @@ are quantised and packed one at a time, so no device ever holds a quantised mode
 
 import abc
 import copy
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.parts import STACKS, Entry, Part, Piece
 from mtp_ops.layers.quantization.base import WeightFormat
 from mtp_ops.layers.quantization.experts import quantized_experts
 from mtp_ops.layers.quantization.linear import QuantizedLinear
 from mtp_ops.layers.quantization.stored_layer import check_shape
+from mtp_ops.layers.quantization.window import Window, shifted
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
-from mtp_ops.ops.quantized.quantize import METHODS, Recipe, quantize_as
+from mtp_ops.ops.quantized.quantize import METHODS, NVFP4, WHOLE, Recipe, quantize_as
 
 EXPAND = "none"  # With this ``quantization``, stored codes become floats.
-_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _ALWAYS_FLOATS = (
     # Latent attention, the sharded MTP input projection and the heads read these as floats.
     *("kv_b_proj", "eh_proj", "lm_head"),
@@ -31,19 +33,22 @@ _ALWAYS_FLOATS = (
     *("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba"),
 )
 _RANDOM_STD = 0.02  # This is transformers' initializer_range.
+_MAX_ENTRIES = 1 << 16  # The CPU's generator takes only the low 32 bits of a seed.
 
 
 class Fill(abc.ABC):
-    """Gives the values of the entries of a ``state_dict``."""
+    """Gives the values of the entries of a ``state_dict``, piece by piece."""
+
+    checkpoint: Checkpoint | None = None  # It reads these files, if any.
 
     @abc.abstractmethod
-    def __call__(self, name: str, tensor: Tensor) -> None:
-        """Writes the entry into the tensor."""
+    def __call__(self, piece: Piece, tensor: Tensor) -> None:
+        """Writes the piece into a tensor of its own shape."""
 
     def matrices(
-        self, name: str, blank: Tensor, device: torch.device
+        self, pieces: list[Piece], dtype: torch.dtype, device: torch.device
     ) -> Iterator[QuantizedMatrix] | None:
-        """Returns a quantised entry's matrices, as ``_row_parts`` cuts it, and None for floats.
+        """Returns the matrices of a quantised entry's pieces, and None for floats.
 
         Nothing is read before the result is iterated.
         """
@@ -54,58 +59,74 @@ class Fill(abc.ABC):
         return False
 
     def rounded(
-        self, name: str, blank: Tensor, device: torch.device, recipe: Recipe
+        self, pieces: list[Piece], dtype: torch.dtype, device: torch.device, recipe: Recipe
     ) -> Iterator[QuantizedMatrix]:
-        """Yields the matrices of an entry of floats, quantised."""
-        self(name, floats := torch.empty_like(blank, device=device))
-        try:
-            yield from (quantize_as(part, recipe) for part in _row_parts(name, floats))
-        except ValueError as error:
-            raise ValueError(f"cannot quantise {name}: {error}") from error
+        """Yields the pieces of an entry of floats, with the codes that they have in the whole."""
+        # NVFP4 also has a scale for the whole matrix.
+        block = (WHOLE, WHOLE) if recipe.code_type == NVFP4.code_type else recipe.block
+        for piece in pieces:
+            wide = piece._replace(spans=Window._make(piece.spans).widened(block, piece.shape))
+            self(wide, floats := torch.empty(wide.own_shape, dtype=dtype, device=device))
+            try:
+                matrix = quantize_as(floats, recipe)
+            except ValueError as error:
+                raise ValueError(f"cannot quantise {piece.name}: {error}") from error
+            pairs = zip(piece.spans, wide.spans, strict=True)
+            rows, columns = (shifted(own, -around.start) for own, around in pairs)
+            yield matrix if wide == piece else matrix.part(rows, columns)
 
 
 class Stored(Fill):
     """Fills from a checkpoint. ``stored_name`` maps a ``state_dict`` key to its name there."""
 
+    checkpoint: Checkpoint
+
     def __init__(self, checkpoint: Checkpoint, stored_name: Callable[[str], str]) -> None:
-        self._checkpoint, self._stored_name = checkpoint, stored_name
+        self.checkpoint, self._stored_name = checkpoint, stored_name
 
     def check(self, kind: str, blanks: dict[str, Tensor], candidates: list[str]) -> None:
         """Checks by the headers that each blank is stored in its shape, and each candidate used."""
-        parts = [part for name, blank in blanks.items() for part in self._parts(name, blank)]
-        self._checkpoint.check_names(kind, [stored for stored, _ in parts], candidates)
-        for stored, part in parts:
-            self._checkpoint.weights.check_floats(stored)
-            shape = self._checkpoint.weights.shape(stored)
-            check_shape(stored, shape, part.shape, "the model's config")
+        shapes = self._stored_shapes(blanks)
+        self.checkpoint.check_names(kind, [stored for stored, _ in shapes], candidates)
+        for stored, shape in shapes:
+            self.checkpoint.weights.check_floats(stored)
+            check_shape(stored, self.checkpoint.weights.shape(stored), shape, "the model's config")
 
-    def __call__(self, name: str, tensor: Tensor) -> None:
-        if not tensor.is_floating_point():
-            tensor.copy_(self._checkpoint.integers(self._stored_name(name)))
-            return
-        for stored, part in self._parts(name, tensor):
-            self._checkpoint.weights.read_into(stored, part)
+    def __call__(self, piece: Piece, tensor: Tensor) -> None:
+        stored, index, expert = self._place_of(piece)
+        if tensor.is_floating_point():
+            self.checkpoint.weights.read_into(stored, tensor, *index, expert=expert)
+        else:
+            tensor.copy_(self.checkpoint.integers(stored)[index])
 
     def matrices(
-        self, name: str, blank: Tensor, device: torch.device
+        self, pieces: list[Piece], dtype: torch.dtype, device: torch.device
     ) -> Iterator[QuantizedMatrix] | None:
-        weights, names = self._checkpoint.weights, [each for each, _ in self._parts(name, blank)]
-        if not all(map(weights.is_quantized, names)):
+        weights, places = self.checkpoint.weights, list(map(self._place_of, pieces))
+        if not all(weights.is_quantized(stored) for stored, _, _ in places):
             return None
-        matrices = (matrix for each in names for matrix in weights.matrices(each, device))
-        is_fused = len(names) == 1 and name.endswith(".experts.gate_up_proj")
-        return _halves(matrices) if is_fused else matrices
+        return (weights.matrix(name, device, *index, expert=e) for name, index, e in places)
 
     def has_codes(self, blanks: Mapping[str, Tensor]) -> bool:
-        names = (each for name, blank in blanks.items() for each, _ in self._parts(name, blank))
-        return any(map(self._checkpoint.weights.is_quantized, names))
+        names = (stored for stored, _ in self._stored_shapes(blanks))
+        return any(map(self.checkpoint.weights.is_quantized, names))
 
-    def _parts(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
-        """Pairs each stored weight with its view of the entry."""
-        stored = self._stored_name(name)
-        if stored in self._checkpoint.weights:
-            return [(stored, tensor)]
-        return list(zip(_names_apart(stored, tensor), _row_parts(stored, tensor), strict=True))
+    def _place_of(self, piece: Piece) -> tuple[str, tuple[slice, ...], int | None]:
+        """Returns the stored weight, the index within it, and the expert if that is a stack."""
+        stored = self._stored_name(piece.name)
+        if piece.expert is not None and stored in self.checkpoint.weights:
+            return stored, piece.spans_in_expert, piece.expert
+        return piece.name_apart(stored), piece.spans, None
+
+    def _stored_shapes(self, blanks: Mapping[str, Tensor]) -> list[tuple[str, Sequence[int]]]:
+        shapes: list[tuple[str, Sequence[int]]] = []
+        for name, blank in blanks.items():
+            if (stored := self._stored_name(name)) in self.checkpoint.weights:
+                shapes.append((stored, blank.shape))
+            else:
+                pieces = Entry.of(name, blank.shape).pieces
+                shapes += [(piece.name_apart(stored), piece.shape) for piece in pieces]
+        return shapes
 
 
 class Random(Fill):
@@ -121,24 +142,34 @@ class Random(Fill):
         spellings: Callable[[str], list[str]] = lambda name: [name],
     ) -> None:
         self._declared, self._spellings = declared, spellings
-        self._seeds = itertools.count()
+        self._next_seed = itertools.count().__next__
+        self._seeds: dict[str, int] = {}  # by entry
 
-    def __call__(self, name: str, tensor: Tensor) -> None:
-        if tensor.dim() > 1:
-            generator = torch.Generator(tensor.device).manual_seed(next(self._seeds))
-            tensor.normal_(std=_RANDOM_STD, generator=generator)
-        else:
-            tensor.fill_(name.endswith("weight"))  # A norm's weight is 1, and the rest are 0.
+    def __call__(self, piece: Piece, tensor: Tensor) -> None:
+        if tensor.dim() < 2:
+            tensor.fill_(piece.name.endswith("weight"))  # A norm's weight is 1, and the rest are 0.
+            return
+        if piece.name not in self._seeds:
+            self._seeds[piece.name] = self._next_seed()
+        # Each matrix of a stack has a seed of its own, so that no rank draws another's experts.
+        place = 2 * (piece.expert or 0) + piece.projection
+        seed = self._seeds[piece.name] + place * _MAX_ENTRIES
+        whole = tensor if tensor.shape == piece.shape else tensor.new_empty(piece.shape)
+        whole.normal_(std=_RANDOM_STD, generator=torch.Generator(tensor.device).manual_seed(seed))
+        if whole is not tensor:
+            tensor.copy_(whole[piece.spans])
 
     def matrices(
-        self, name: str, blank: Tensor, device: torch.device
+        self, pieces: list[Piece], dtype: torch.dtype, device: torch.device
     ) -> Iterator[QuantizedMatrix] | None:
-        stored = (_names_apart(each, blank)[0] for each in self._spellings(name))
+        # The first expert stands for all, on every rank.
+        first = pieces[0] if pieces[0].expert is None else pieces[0]._replace(expert=0)
+        stored = map(first.name_apart, self._spellings(first.name))
         modules = [each.removesuffix(".weight") for each in stored]
         if self._declared is None or any(map(self._declared.skips, modules)):
             return None
         recipe = next(filter(None, map(self._declared.recipe, modules)), None)
-        return None if recipe is None else self.rounded(name, blank, device, recipe)
+        return None if recipe is None else self.rounded(pieces, dtype, device, recipe)
 
     def has_codes(self, blanks: Mapping[str, Tensor]) -> bool:
         return self._declared is not None
@@ -148,7 +179,7 @@ class Random(Fill):
     ) -> "Random":
         """Returns a fill for a drafter, which goes on with this one's seeds."""
         other = Random(declared, spellings)
-        other._seeds = self._seeds
+        other._next_seed = self._next_seed
         return other
 
 
@@ -156,34 +187,12 @@ class _Copied(Fill):
     def __init__(self, state: Mapping[str, Tensor]) -> None:
         self._state = state
 
-    def __call__(self, name: str, tensor: Tensor) -> None:
-        tensor.copy_(self._state[name])
-
-
-def _expert_parts(name: str) -> tuple[str, ...]:
-    owner, _, leaf = name.rpartition(".")
-    return _EXPERT_PARTS[leaf] if owner.endswith(".experts") else ()
-
-
-def _names_apart(name: str, tensor: Tensor) -> list[str]:
-    """transformers stacks the experts' matrices, which released checkpoints keep apart."""
-    if not (parts := _expert_parts(name)):
-        return [name]
-    owner = name.rpartition(".")[0]
-    return [f"{owner}.{expert}.{part}.weight" for expert in range(len(tensor)) for part in parts]
-
-
-def _row_parts(name: str, tensor: Tensor) -> list[Tensor]:
-    """Cuts a stack expert by expert, with the gate and then the up projection of each."""
-    if not (parts := _expert_parts(name)):
-        return [tensor]
-    return list(tensor.flatten(0, 1).chunk(len(tensor) * len(parts)))
-
-
-def _halves(matrices: Iterable[QuantizedMatrix]) -> Iterator[QuantizedMatrix]:
-    for matrix in matrices:
-        half = len(matrix.codes) // 2
-        yield from (matrix.part(rows, slice(None)) for rows in (slice(half), slice(half, None)))
+    def __call__(self, piece: Piece, tensor: Tensor) -> None:
+        whole = self._state[piece.name]
+        if piece.expert is None:
+            tensor.copy_(whole[piece.spans])
+        else:
+            tensor.copy_(whole[piece.expert][piece.spans_in_expert])
 
 
 def dtype_of(name: str, tensor: Tensor, model: Any, dtype: torch.dtype) -> torch.dtype:
@@ -205,15 +214,28 @@ def materialise(
     device: torch.device,
     prefix: str = "",
     quantization: str | None = None,
+    parts: Mapping[str, Part] | None = None,
 ) -> None:
-    """Replaces the module's ``state_dict`` with new tensors. ``model`` is its family's model."""
+    """Replaces the module's ``state_dict`` with new tensors. ``model`` is its family's model.
+
+    Of the parameters that ``parts`` names, only those parts are read and kept.
+    """
+    parts = parts or {}
+    entries = {
+        key: Entry.of(prefix + key, blank.shape, parts.get(key))
+        for key, blank in module.state_dict().items()
+    }
+    for key in parts:
+        owner, _, leaf = key.rpartition(".")
+        blank = module.get_parameter(key).new_empty(entries[key].shape)
+        setattr(module.get_submodule(owner), leaf, nn.Parameter(blank))
 
     def matrices(key: str) -> Iterator[QuantizedMatrix] | None:
-        name, blank = prefix + key, module.get_parameter(key).to(dtype)
-        found = None if quantization == EXPAND else fill.matrices(name, blank, device)
+        pieces = entries[key].pieces
+        found = None if quantization == EXPAND else fill.matrices(pieces, dtype, device)
         if found is None and quantization in METHODS:
-            return fill.rounded(name, blank, device, METHODS[quantization])
-        return found
+            found = fill.rounded(pieces, dtype, device, METHODS[quantization])
+        return _joined(found) if found and len(pieces) > 1 and pieces[0].expert is None else found
 
     packed: dict[str, list[PackedWeight]] = {}
     layers = {path: _matrix_keys(path, layer) for path, layer in module.named_modules()}
@@ -222,11 +244,12 @@ def materialise(
         if len(found) == len(keys):
             packed |= {key: list(map(PackedWeight.pack, each)) for key, each in found.items()}
     state = {}
-    for name, blank in module.state_dict().items():
-        if name not in packed:
-            own_dtype = dtype_of(prefix + name, blank, model, dtype)
-            state[name] = torch.empty(blank.shape, dtype=own_dtype, device=device)
-            fill(prefix + name, state[name])
+    for key, blank in module.state_dict().items():
+        if key not in packed:
+            own_dtype = dtype_of(prefix + key, blank, model, dtype)
+            state[key] = torch.empty(blank.shape, dtype=own_dtype, device=device)
+            for piece, view in entries[key].views(state[key]):
+                fill(piece, view)
     module.load_state_dict(state, strict=False, assign=True)
     for path, keys in layers.items():
         if keys and keys[0] in packed:
@@ -234,12 +257,30 @@ def materialise(
             module.set_submodule(path, layer.eval())
 
 
+def packs_any(module: nn.Module, fill: Fill, prefix: str, quantization: str | None) -> bool:
+    """Says whether :func:`materialise` would leave the module with quantised weights."""
+    if quantization is not None:
+        return quantization in METHODS
+    return fill.has_codes(module.state_dict(prefix=prefix))
+
+
+def _joined(ranges: Iterator[QuantizedMatrix]) -> Iterator[QuantizedMatrix]:
+    """Yields one matrix with the rows of all. They come from one weight, and so agree otherwise."""
+    matrices = list(ranges)
+    rows: dict[str, Any] = {
+        field: torch.cat([getattr(matrix, field) for matrix in matrices])
+        for field in ("codes", "scales", "zero_points")
+        if getattr(matrices[0], field) is not None
+    }
+    yield dataclasses.replace(matrices[0], **rows)
+
+
 def _matrix_keys(path: str, layer: nn.Module) -> list[str]:
     """Names the layer's parameters that may be quantised. A root, such as the head, has none."""
     leaf = path.rpartition(".")[2]
     if leaf == "experts":
         own = dict(layer.named_parameters(recurse=False))
-        return [f"{path}.{stack}" for stack in _EXPERT_PARTS if stack in own]
+        return [f"{path}.{stack}" for stack in STACKS if stack in own]
     is_linear = type(layer) is nn.Linear and path and leaf not in _ALWAYS_FLOATS
     return [f"{path}.weight"] if is_linear else []
 
@@ -252,10 +293,14 @@ def _quantized(blank: nn.Module, dtype: torch.dtype, *weights: list[PackedWeight
 
 
 def materialise_drafter(
-    module: nn.Module, fill: Fill, model: Any, quantization: str | None = None
+    module: nn.Module,
+    fill: Fill,
+    model: Any,
+    quantization: str | None = None,
+    parts: Mapping[str, Part] | None = None,
 ) -> None:
     """Gives a drafter its weights, on the model's device and in its dtype."""
-    materialise(module, fill, model, model.dtype, model.device, quantization=quantization)
+    materialise(module, fill, model, model.dtype, model.device, "", quantization, parts)
     # Layers share a compilation only if they agree in this.
     module.eval().requires_grad_(model.get_decoder().norm.weight.requires_grad)
 
@@ -270,7 +315,9 @@ def converted(module: nn.Module, model: Any) -> Any:
         return module
     state = module.state_dict(keep_vars=True)
     # With these for its tensors, the copy takes no memory of its own.
-    blanks = {id(tensor): _on_meta(tensor) for tensor in state.values()}
+    blanks: dict[int, Any] = {id(tensor): _on_meta(tensor) for tensor in state.values()}
+    # A process group cannot be copied.
+    blanks |= {id(part.group): part.group for part in module.modules() if hasattr(part, "group")}
     duplicate = copy.deepcopy(module, blanks)
     materialise_drafter(duplicate, _Copied(state), model)
     return duplicate

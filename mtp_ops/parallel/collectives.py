@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Ranks, Shard, group_of
 from mtp_ops.runtime import checks
 
@@ -41,6 +42,18 @@ def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     tensor = tensor.contiguous()
     dist.all_reduce(tensor, group=group)
     return tensor
+
+
+def own_sum(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """This rank's ``[rows, ...]`` of the sum over the ranks of ``[ranks * rows, ...]``."""
+    own = tensor.new_empty(tensor.shape[0] // dist.get_world_size(group), *tensor.shape[1:])
+    dist.reduce_scatter_tensor(own, tensor.contiguous(), group=group)
+    return own
+
+
+def common_rows(rows: int, group: ProcessGroup, stage: str) -> int:
+    """The most rows that any rank has. In compiled code, all must have as many."""
+    return rows if torch.compiler.is_compiling() else cpu_group_of(group).most_rows(stage, rows)
 
 
 def pad_rows(tensor: Tensor, rows: int) -> Tensor:

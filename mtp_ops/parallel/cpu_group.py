@@ -30,6 +30,7 @@ class CpuGroup:
     def __init__(self, group: ProcessGroup | None = None) -> None:
         self.size = 1 if group is None else dist.get_world_size(group)
         self._broken_by: str | None = None
+        self._has_equal_rows = False
         if group is not None and self.size > 1:
             self._timeout = torch_compat.group_timeout(group)
             with self._reaching("connecting"):
@@ -59,6 +60,19 @@ class CpuGroup:
     def most(self, stage: str, *numbers: int) -> list[int]:
         """Returns the largest of each number over the ranks."""
         return [max(each) for each in zip(*self.exchange(stage, numbers), strict=True)]
+
+    def most_rows(self, stage: str, rows: int) -> int:
+        """Returns the largest number over the ranks. Within ``equal_rows`` it sends nothing."""
+        return rows if self._has_equal_rows else self.most(stage, rows)[0]
+
+    @contextlib.contextmanager
+    def equal_rows(self) -> Iterator[None]:
+        """Wraps work whose shapes the ranks have agreed on."""
+        self._has_equal_rows = self.size > 1
+        try:
+            yield
+        finally:
+            self._has_equal_rows = False
 
     def agree(self, stage: str, settings: Mapping[str, Any]) -> None:
         """Raises ValueError on every rank unless all have the same settings."""

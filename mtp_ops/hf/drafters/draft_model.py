@@ -13,6 +13,7 @@ from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
 from mtp_ops.hf.families import families, layer_windows, text_config
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.model_files import write_model
+from mtp_ops.hf.sharding import Sharding
 from mtp_ops.spec_decode.models import DraftModel, Target
 
 _DEFAULT_DRAFT_LEN = 5
@@ -33,7 +34,7 @@ class DraftModelModule(Drafter):
     def materialise(
         self, fill: weights.Fill, model: PreTrainedModel, quantization: str | None
     ) -> None:
-        targets.materialise(self.model, fill, model.device, lambda layer: None, quantization)
+        targets.materialise(self.model, fill, model.device, Sharding(), quantization)
 
     def adapt(self, target: Target, model_config: PreTrainedConfig) -> DraftModel:
         # The frequencies are no weights, so they have not followed those to another device.

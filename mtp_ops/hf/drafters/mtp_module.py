@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from mtp_ops.hf import weights
 from mtp_ops.hf.compressing import weights_of
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.families import Layout, family_of, text_config
 from mtp_ops.hf.layers import adapt_layer
+from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.spec_decode.models import DraftModule, Target
 
 
@@ -51,6 +53,24 @@ class MtpModule(Drafter):
     def forward(self, embeds: Tensor, hidden: Tensor, rotary: tuple[Tensor, Tensor]) -> Tensor:
         """Runs whole sequences ``[B, T, H]``, for training. With SDPA, attention is causal."""
         return self.norm(self.layer(self.stem(embeds, hidden), position_embeddings=rotary))
+
+    def materialise(
+        self, fill: weights.Fill, model: PreTrainedModel, quantization: str | None
+    ) -> None:
+        """Its layer is cut as the model's are."""
+        sharding, stem = Sharding.of(model), self.stem
+        cutter, cuts_stem = (
+            sharding.cutter(text_config(model)),
+            sharding.mode is Mode.TENSOR_PARALLEL,
+        )
+        quantized = weights.packs_any(self.layer, fill, "layer.", quantization)
+        parts = {f"layer.{key}": part for key, part in cutter.parts(self.layer, quantized).items()}
+        parts |= sharding.head_parts(stem.eh_proj, "stem.eh_proj") if cuts_stem else {}
+        weights.materialise_drafter(self, fill, model, quantization, parts)
+        cutter.finish(self.layer)
+        if cuts_stem:
+            stem.eh_proj = sharding.finish_head(stem.eh_proj)
+        sharding.note_origin(self, fill)
 
     def adapt(self, target: Target, model_config: PreTrainedConfig) -> DraftModule:
         return DraftModule(

@@ -62,7 +62,7 @@ class MtpSource:
         """Loads the modules on the model's device, and in its dtype."""
         modules = [blank_module(model, layout) for layout, _ in self._stored]
         for module, (_, prefix) in zip(modules, self._stored, strict=True):
-            weights.materialise_drafter(module, self._fill(module, prefix), model, quantization)
+            module.materialise(self._fill(module, prefix), model, quantization)
         return modules
 
     def _fill(self, module: MtpModule, prefix: str) -> weights.Stored:

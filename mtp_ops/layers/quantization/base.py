@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from mtp_ops.layers.quantization.stored_layer import StoredLayer
+from mtp_ops.layers.quantization.window import Window
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import Recipe
 
@@ -52,8 +53,8 @@ class WeightFormat(abc.ABC):
         """Returns ``[N, K]``. Raises ValueError if the parts disagree, or the config with them."""
 
     @abc.abstractmethod
-    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
-        """Moves the parts to the device and unpacks them there. ``shape`` has checked them."""
+    def matrix(self, layer: StoredLayer, window: Window, device: torch.device) -> QuantizedMatrix:
+        """Reads what the window needs, and unpacks it on the device. ``shape`` has checked it."""
 
     def declared(self, layer: StoredLayer, code_type: str) -> Recipe | None:
         """Returns the config's recipe, if any, for a layer that is stored with such codes."""

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, in_blocks, nibbles
+from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, in_blocks
+from mtp_ops.layers.quantization.window import Window
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import NVFP4, WHOLE
 
@@ -19,15 +20,21 @@ def fp8_shape(layer: StoredLayer) -> list[int]:
 
 
 def fp8_matrix(
-    layer: StoredLayer, scales: Tensor, block: Sequence[int], device: torch.device
+    layer: StoredLayer, scale: str, block: Sequence[int], window: Window, device: torch.device
 ) -> QuantizedMatrix:
-    stored = layer.read("weight", device)
+    """``scale`` names the part with the scales. Those of one byte are exponents."""
+    stored = layer.read("weight", device, *window)
+    scales = layer.read_scales(scale, device, layer.shape("weight"), block, window.blocks(block))
+    if scales.element_size() == 1:
+        scales = scales.view(torch.float8_e8m0fnu).float()
     if stored.dtype != torch.float8_e4m3fn and not _fits_fp8(stored):
         raise ValueError(
             f"it has scales, but its {stored.dtype} values are not FP8 codes; if they are already "
             f"scaled, remove the scales"
         )
-    return in_blocks("e4m3", stored.to(torch.float8_e4m3fn).view(torch.uint8), scales, block)
+    return in_blocks(
+        "e4m3", stored.to(torch.float8_e4m3fn).view(torch.uint8), scales, block, window
+    )
 
 
 def are_fp8_codes(floats: Tensor) -> bool:
@@ -53,10 +60,14 @@ def nvfp4_shape(layer: StoredLayer, codes: str, global_scale: str) -> list[int]:
 
 
 def nvfp4_matrix(
-    layer: StoredLayer, codes: str, global_scale: Tensor, device: torch.device
+    layer: StoredLayer, codes: str, global_scale: Tensor, window: Window, device: torch.device
 ) -> QuantizedMatrix:
-    unpacked, scales = nibbles(layer.read(codes, device)), layer.read("weight_scale", device)
+    (rows, pairs), block = layer.shape(codes), NVFP4.block
+    unpacked = layer.read_nibbles(codes, device, window, packed=1)
+    scales = layer.read_scales(
+        "weight_scale", device, (rows, 2 * pairs), block, window.blocks(block)
+    )
     if scales.dtype != torch.float8_e4m3fn and not _fits_fp8(scales):
         raise ValueError(f"its weight_scale has {scales.dtype} values that are not FP8")
     scales = scales.to(torch.float8_e4m3fn)
-    return in_blocks("e2m1", unpacked, scales, NVFP4.block, global_scale=global_scale)
+    return in_blocks("e2m1", unpacked, scales, block, window, global_scale=global_scale)

@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.quantized.matrix import QuantizedMatrix, groups_of
+from mtp_ops.layers.quantization.window import Window, length_of, shifted, units_of
+from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import WHOLE
 from mtp_ops.runtime.sizes import ceil_div
 
@@ -25,8 +26,8 @@ class Tensors(Protocol):
     def stored_dtype(self, name: str) -> torch.dtype:
         """Reads only a header."""
 
-    def read(self, name: str) -> Tensor:
-        """Returns the tensor on the CPU, as it is stored."""
+    def read(self, name: str, *index: slice) -> Tensor:
+        """Reads only these ranges of the first dimensions, to the CPU and as they are stored."""
 
 
 class StoredLayer:
@@ -54,8 +55,25 @@ class StoredLayer:
     def dtype(self, part: str) -> torch.dtype:
         return self.tensors.stored_dtype(self.name(part))
 
-    def read(self, part: str, device: torch.device) -> Tensor:
-        return self.tensors.read(self.name(part)).to(device)
+    def read(self, part: str, device: torch.device, *index: slice) -> Tensor:
+        return self.tensors.read(self.name(part), *index).to(device)
+
+    def read_nibbles(self, part: str, device: torch.device, window: Window, packed: int) -> Tensor:
+        """Returns a window of 4-bit codes as uint8. ``packed`` is the dimension that they share."""
+        per_word, index = 2 * self.dtype(part).itemsize, list(window)
+        index[packed] = units_of(window[packed], per_word)
+        codes = nibbles(self.read(part, device, *index).movedim(packed, -1))
+        own = shifted(window[packed], -index[packed].start * per_word)
+        return codes[:, own].movedim(-1, packed)
+
+    def read_scales(
+        self, part: str, device: torch.device, shape: Sequence[int], block: Sequence[int],
+        blocks: Window,
+    ) -> Tensor:  # fmt: skip
+        """Returns a window of the grid of scales that :meth:`check_scales` has checked."""
+        spans = (span for span, size, step in zip(blocks, shape, block, strict=True) if size > step)
+        index = [slice(0, 1) if size == 1 else next(spans) for size in self.shape(part)]
+        return self.read(part, device, *index).reshape(*map(length_of, blocks))
 
     def check_dtype(self, part: str, dtypes: Collection[torch.dtype]) -> None:
         if (dtype := self.dtype(part)) not in dtypes:
@@ -93,8 +111,16 @@ def check_shape(name: str, shape: Sequence[int], expected: Sequence[int], reason
 
 def nibbles(packed: Tensor) -> Tensor:
     """Unpacks the last dimension of bytes or words into uint8, with the lowest four bits first."""
-    octets = packed.contiguous().view(-1).view(torch.uint8)
+    # A single word counts as contiguous whatever its stride.
+    octets = packed.contiguous().as_strided((packed.numel(),), (1,)).view(torch.uint8)
     return torch.stack([octets & 15, octets >> 4], -1).view(*packed.shape[:-1], -1)
+
+
+def blocks_under(
+    window: Window, shape: Sequence[int], block: Sequence[int], shuffled: bool
+) -> Window:
+    """Returns the blocks whose scales a window needs. Shuffled columns may lie in any group."""
+    return (window._replace(columns=slice(0, shape[1])) if shuffled else window).blocks(block)
 
 
 def in_blocks(
@@ -102,23 +128,29 @@ def in_blocks(
     codes: Tensor,
     scales: Tensor,
     block: Sequence[int],
+    window: Window,
     *,
     zero_points: Tensor | None = None,
     groups: Tensor | None = None,
     global_scale: Tensor | None = None,
 ) -> QuantizedMatrix:
-    """Returns the matrix with a scale for each block. ``groups`` may shuffle the columns."""
-    (rows, columns), (height, width) = codes.shape, block
+    """Returns a window of a matrix, from its codes and the scales of :func:`blocks_under` it.
+
+    ``groups`` may shuffle the columns, and has all of the matrix's.
+    """
+    bands, own_groups = (
+        torch.arange(span.start, span.stop, device=codes.device) // step - span.start // step
+        for span, step in zip(window, block, strict=True)
+    )
     scales = scales.float() if scales.dtype == torch.float64 else scales
-    scales = scales.reshape(ceil_div(rows, height), ceil_div(columns, width))
     matrix = QuantizedMatrix(
         code_type,
         codes,
-        scales[groups_of(rows, height, codes.device)],
-        groups_of(columns, width, codes.device) if groups is None else groups.long(),
+        scales[bands],
+        own_groups if groups is None else groups[window.columns].long(),
         zero_points,
         None if global_scale is None else global_scale.float().reshape(()),
     )
-    if groups is not None and (most := int(matrix.groups.bincount().max())) > width:
-        raise ValueError(f"its g_idx puts {most} columns in a group, but group_size is {width}")
+    if groups is not None and (most := int(groups.unique(return_counts=True)[1].max())) > block[1]:
+        raise ValueError(f"its g_idx puts {most} columns in a group, but group_size is {block[1]}")
     return matrix

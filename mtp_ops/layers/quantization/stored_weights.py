@@ -5,9 +5,8 @@ experts, a norm's scale.
 """
 
 import collections
-import functools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from mtp_ops.layers.quantization import registry
 from mtp_ops.layers.quantization.base import WeightFormat
 from mtp_ops.layers.quantization.float_codes import are_fp8_codes
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, Tensors
+from mtp_ops.layers.quantization.window import Window
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.runtime.sizes import ceil_div
 
@@ -92,35 +92,37 @@ class StoredWeights:
                 f"weights must be {registry.supported()}"
             )
 
-    def matrices(self, name: str, device: torch.device) -> Iterator[QuantizedMatrix]:
-        """Yields a quantised weight's matrix, or each expert's if it is a stack."""
-        self.shape(name)
+    def matrix(
+        self, name: str, device: torch.device, *index: slice, expert: int | None = None
+    ) -> QuantizedMatrix:
+        """Reads these rows and columns of a quantised weight, or of one ``expert`` in a stack."""
+        window = Window._make(index) if index else Window.whole(self.shape(name)[-2:])
         weight_format, layer = self._quantized[name]
-        layers: Iterable[StoredLayer] = [layer]
-        if _STACK.fullmatch(name):
-            stack = _Stack(layer)
-            layers = map(stack.expert, range(stack.count))
+        layer = layer if expert is None else _Stack(layer).expert(expert)
+        weight_format.shape(layer)
         try:
-            yield from (weight_format.matrix(each, device) for each in layers)
+            return weight_format.matrix(layer, window, device)
         except ValueError as error:
             raise ValueError(f"{name} in {self._tensors.source} is not valid: {error}") from error
 
-    def read_into(self, name: str, tensor: Tensor) -> None:
-        """Writes the weight as floats. Codes are expanded on the tensor's device."""
+    def read_into(
+        self, name: str, tensor: Tensor, *index: slice, expert: int | None = None
+    ) -> None:
+        """Writes what :meth:`matrix` would read as floats. Codes are expanded on their device."""
         if name not in self._quantized:
-            tensor.copy_(self._floats(name))
+            tensors = self._tensors if expert is None else _Expert(self._tensors, expert)
+            tensor.copy_(self._floats(name, tensors, index))
             return
-        parts = tensor.view(-1, *tensor.shape[-2:])
-        for part, matrix in zip(parts, self.matrices(name, tensor.device), strict=True):
-            height = ceil_div(_WEIGHTS_PER_BAND, part.shape[1])
-            for start in range(0, len(part), height):
-                rows = slice(start, start + height)
-                part[rows] = matrix.part(rows, slice(None)).dequantize()
+        matrix = self.matrix(name, tensor.device, *index, expert=expert)
+        height = ceil_div(_WEIGHTS_PER_BAND, tensor.shape[1])
+        for start in range(0, len(tensor), height):
+            rows = slice(start, start + height)
+            tensor[rows] = matrix.part(rows, slice(None)).dequantize()
 
-    def _floats(self, name: str) -> Tensor:
+    def _floats(self, name: str, tensors: Tensors, index: Sequence[slice]) -> Tensor:
         """A tool that casts a whole file may drop the scales, which no header shows."""
         self.check_floats(name)
-        floats, module = self._tensors.read(name), name.removesuffix(".weight")
+        floats, module = tensors.read(name, *index), name.removesuffix(".weight")
         declared = self._declared
         is_declared = declared and declared.recipe(module) and not declared.skips(module)
         if is_declared and floats.dim() > 1 and are_fp8_codes(floats):
@@ -136,7 +138,6 @@ class _Stack:
 
     def __init__(self, layer: StoredLayer) -> None:
         self._layer = layer
-        self.read = functools.cache(layer.tensors.read)
         counts = {tuple(layer.shape(part)[:1]) for part in layer.names}
         if len(counts) > 1 or counts == {()}:
             shapes = ", ".join(f"{name} {layer.shape(part)}" for part, name in layer.names.items())
@@ -144,13 +145,13 @@ class _Stack:
         [(self.count,)] = counts
 
     def expert(self, index: int) -> StoredLayer:
-        tensors = _Expert(self._layer.tensors, self, index)
+        tensors = _Expert(self._layer.tensors, index)
         return StoredLayer(tensors, self._layer.module, self._layer.names)
 
 
 class _Expert:
-    def __init__(self, tensors: Tensors, stack: _Stack, index: int) -> None:
-        self._tensors, self._stack, self._index = tensors, stack, index
+    def __init__(self, tensors: Tensors, expert: int) -> None:
+        self._tensors, self._own = tensors, slice(expert, expert + 1)
         self.source = tensors.source
 
     def shape(self, name: str) -> list[int]:
@@ -159,8 +160,8 @@ class _Expert:
     def stored_dtype(self, name: str) -> torch.dtype:
         return self._tensors.stored_dtype(name)
 
-    def read(self, name: str) -> Tensor:
-        return self._stack.read(name)[self._index]
+    def read(self, name: str, *index: slice) -> Tensor:
+        return self._tensors.read(name, self._own, *index)[0]
 
 
 def _layers(tensors: Tensors, names: Iterable[str]) -> dict[str, StoredLayer]:

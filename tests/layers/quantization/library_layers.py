@@ -41,19 +41,22 @@ class InMemory:
     source = "memory"
 
     def __init__(self, tensors):
-        self.read = tensors.__getitem__
+        self._tensors = tensors
+
+    def read(self, name, *index):
+        return self._tensors[name][index]
 
     def shape(self, name):
-        return list(self.read(name).shape)
+        return list(self._tensors[name].shape)
 
     def stored_dtype(self, name):
-        return self.read(name).dtype
+        return self._tensors[name].dtype
 
 
 def matrix_of(parts, settings, device="cpu"):
     tensors = {f"{UP}.{part}": tensor for part, tensor in parts.items()}
     weights = StoredWeights(InMemory(tensors), tensors, settings)
-    [matrix] = weights.matrices(f"{UP}.weight", torch.device(device))
+    matrix = weights.matrix(f"{UP}.weight", torch.device(device))
     assert weights.shape(f"{UP}.weight") == list(matrix.codes.shape)
     assert list(weights) == [f"{UP}.weight"]
     return matrix

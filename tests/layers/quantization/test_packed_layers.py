@@ -15,8 +15,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from mtp_ops import PackedWeight
 from mtp_ops.layers.quantization.experts import quantized_experts
-from mtp_ops.layers.quantization.linear import QuantizedLinear
-from mtp_ops.layers.quantization.sharded_linear import shard_linear
+from mtp_ops.layers.quantization.linear import PackedLinear, QuantizedLinear
+from mtp_ops.layers.quantization.sharded_linear import as_shard
 
 REMEDY = 'quantization="none"'
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3)
@@ -28,32 +28,39 @@ def linear_of(kind, device, rows=40, columns=200):
     return QuantizedLinear(PackedWeight.pack(matrix), bias, torch.float32), matrix.dequantize()
 
 
+def test_a_shard_has_its_linears_weights(device):
+    layer, floats = linear_of("int4", device)
+    shard, input = as_shard(layer), torch.randn(3, layer.in_features, device=device)
+    assert torch.equal(shard.weight, floats)
+    assert_close(shard(input), F.linear(input, floats, layer.bias))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_shard_has_those_weights(device, kind):
-    layer, floats = linear_of(kind, device)
-    picked = torch.tensor([3, 4, 20, 39], device=device)
+def test_a_part_of_a_matrix_is_packed_with_those_weights(device, kind):
+    matrix = random_matrix(kind, 40, 200, device)
     for rows, columns in [
         (slice(7, 33), slice(None)),
         (slice(None), slice(24, 131)),
-        (picked, slice(128, 256)),
+        (slice(3, 5), slice(128, 256)),
         (slice(0, 0), slice(None)),
         (slice(None), slice(0, 0)),
     ]:
-        shard, expected = shard_linear(layer, rows, columns), floats[rows, columns]
+        shard = PackedLinear(PackedWeight.pack(matrix.part(rows, columns)), None, torch.float32)
+        expected = matrix.dequantize()[rows, columns]
         assert torch.equal(shard.weight, expected)
         input = torch.randn(3, shard.in_features, device=device)
-        assert_close(shard(input), F.linear(input, expected, layer.bias[rows]))
+        assert_close(shard(input), F.linear(input, expected))
 
 
 def test_peft_does_not_take_a_shard_for_a_layer():
-    shard = shard_linear(linear_of("int4", "cpu")[0], slice(16), slice(None))
+    shard = as_shard(linear_of("int4", "cpu")[0])
     with pytest.raises(ValueError, match="is not supported"):
         peft.get_peft_model(nn.Sequential(shard), peft.LoraConfig(target_modules=["0"]))
 
 
 def test_only_a_linear_is_sharded():
     with pytest.raises(TypeError, match="got a Identity"):
-        shard_linear(nn.Identity(), slice(None), slice(None))
+        as_shard(nn.Identity())
 
 
 def test_describing_the_weight_does_not_expand_it(device, monkeypatch):

@@ -165,6 +165,27 @@ def test_a_weight_is_expanded_in_bands_of_rows(monkeypatch, case):
     assert heights == [13, 13, 6]
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_window_has_those_weights_and_reads_little_else(case):
+    tensors = {f"{UP}.{part}": tensor for part, tensor in parts_of(case, "a").items()}
+    files, sizes = InMemory(tensors), []
+    weights = stored_weights.StoredWeights(files, tensors, settings_of(case))
+    whole, read = weights.matrix(f"{UP}.weight", torch.device("cpu")).dequantize(), files.read
+
+    def counting(name, *index):
+        if name.endswith((".weight", ".qweight", ".weight_packed")):
+            sizes.append(read(name, *index).nbytes / tensors[name].nbytes)
+        return read(name, *index)
+
+    files.read, spans = counting, [slice(0, 32), slice(16, 32), slice(3, 21), slice(9, 10)]
+    for index in itertools.product(spans, repeat=2):
+        part = weights.matrix(f"{UP}.weight", torch.device("cpu"), *index)
+        assert torch.equal(part.dequantize(), whole[index])
+        # A word holds eight codes.
+        rows, columns = (-(-span.stop // 8) - span.start // 8 for span in index)
+        assert sizes.pop() <= rows * columns / 16 and not sizes
+
+
 def test_shuffled_groups_of_compressed_tensors(device):
     case = "compressed int4 zeros"
     parts, settings = parts_of(case, "odd"), settings_of(case, {"actorder": "group"})

@@ -9,6 +9,7 @@ from torch import Tensor
 from mtp_ops.layers.quantization.base import WeightFormat
 from mtp_ops.layers.quantization.settings import check_setting, group_size_in, names_in
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer, in_blocks, nibbles
+from mtp_ops.layers.quantization.window import Window, shifted, units_of
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import Recipe
 from mtp_ops.runtime.sizes import ceil_div
@@ -55,15 +56,22 @@ class Awq(WeightFormat):
         layer.check("qzeros", [torch.int32], [groups, words], reason)
         return [8 * words, columns]
 
-    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
-        codes, zero_points = (_by_output(layer.read(p, device)) for p in ("qweight", "qzeros"))
-        scales = layer.read("scales", device).T
-        return in_blocks("uint4", codes, scales, self._recipe.block, zero_points=zero_points)
+    def matrix(self, layer: StoredLayer, window: Window, device: torch.device) -> QuantizedMatrix:
+        (rows, columns), block = window, self._recipe.block
+        groups = window.blocks(block).columns
+        codes = _by_output(layer, "qweight", columns, rows, device)
+        zero_points = _by_output(layer, "qzeros", groups, rows, device)
+        scales = layer.read("scales", device, groups, rows).T
+        return in_blocks("uint4", codes, scales, block, window, zero_points=zero_points)
 
 
-def _by_output(words: Tensor) -> Tensor:
+def _by_output(
+    layer: StoredLayer, part: str, inputs: slice, outputs: slice, device: torch.device
+) -> Tensor:
     """A word holds its four even outputs, and then the odd ones."""
-    return nibbles(words).unflatten(1, (-1, 2, 4)).mT.flatten(1).T
+    words = units_of(outputs, 8)
+    codes = nibbles(layer.read(part, device, inputs, words)).unflatten(1, (-1, 2, 4))
+    return codes.mT.flatten(1).T[shifted(outputs, -8 * words.start)]
 
 
 FORMAT = Awq

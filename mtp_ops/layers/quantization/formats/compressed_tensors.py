@@ -19,9 +19,10 @@ from mtp_ops.layers.quantization.stored_layer import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     StoredLayer,
+    blocks_under,
     in_blocks,
-    nibbles,
 )
+from mtp_ops.layers.quantization.window import Window
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import NVFP4, WHOLE, Recipe
 from mtp_ops.runtime.sizes import ceil_div
@@ -83,22 +84,32 @@ class CompressedTensors(WeightFormat):
             self._check_integers(layer, shape, block, recipe)
         return shape
 
-    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
+    def matrix(self, layer: StoredLayer, window: Window, device: torch.device) -> QuantizedMatrix:
         code_type = _code_type(layer)
         if code_type == "e2m1":
             divisor = layer.read(_GLOBAL_SCALE, device).double()
-            return nvfp4_matrix(layer, _PACKED, divisor.reciprocal(), device)
-        rows, columns = shape = self.shape(layer)
-        scales, block = layer.read(_SCALE, device), self._block(layer, shape)
+            return nvfp4_matrix(layer, _PACKED, divisor.reciprocal(), window, device)
+        shape = self.shape(layer)
+        block = self._block(layer, shape)
         if code_type == "e4m3":
-            return fp8_matrix(layer, scales, block, device)
-        codes, zero_points, groups = nibbles(layer.read(_PACKED, device))[:, :columns], None, None
-        if _ZERO_POINT in layer:
-            zero_points = nibbles(layer.read(_ZERO_POINT, device).T).T[:rows]
+            return fp8_matrix(layer, _SCALE, block, window, device)
+        zero_points = groups = None
         if _GROUPS in layer:
             groups = layer.read(_GROUPS, device)
             groups = None if (groups == -1).all() else groups  # The library starts them at -1.
-        return in_blocks("uint4", codes, scales, block, zero_points=zero_points, groups=groups)
+        blocks = blocks_under(window, shape, block, groups is not None)
+        if _ZERO_POINT in layer:
+            own = blocks._replace(rows=window.rows)
+            zero_points = layer.read_nibbles(_ZERO_POINT, device, own, packed=0)
+        return in_blocks(
+            "uint4",
+            layer.read_nibbles(_PACKED, device, window, packed=1),
+            layer.read_scales(_SCALE, device, shape, block, blocks),
+            block,
+            window,
+            zero_points=zero_points,
+            groups=groups,
+        )
 
     def _target_of(self, module: str) -> str:
         """As in the library, a module's name goes before a pattern, and that before a class."""

@@ -14,6 +14,7 @@ from mtp_ops.layers.quantization.settings import (
     names_in,
 )
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer
+from mtp_ops.layers.quantization.window import Window
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import METHODS, WHOLE, Recipe
 
@@ -54,11 +55,8 @@ class Fp8(WeightFormat):
         layer.check_scales(part, shape, self._recipe.block)
         return shape
 
-    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
-        scales = layer.read(_scale_part(layer), device)
-        if scales.element_size() == 1:
-            scales = scales.view(torch.float8_e8m0fnu).float()
-        return fp8_matrix(layer, scales, self._recipe.block, device)
+    def matrix(self, layer: StoredLayer, window: Window, device: torch.device) -> QuantizedMatrix:
+        return fp8_matrix(layer, _scale_part(layer), self._recipe.block, window, device)
 
 
 def _scale_part(layer: StoredLayer) -> str:

@@ -16,10 +16,12 @@ from mtp_ops.layers.quantization.stored_layer import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     StoredLayer,
+    blocks_under,
     in_blocks,
     nibbles,
 )
-from mtp_ops.ops.quantized.matrix import SYMMETRIC_ZERO_POINT, QuantizedMatrix
+from mtp_ops.layers.quantization.window import Window, shifted, units_of
+from mtp_ops.ops.quantized.matrix import SYMMETRIC_ZERO_POINT, QuantizedMatrix, groups_of
 from mtp_ops.ops.quantized.quantize import Recipe
 from mtp_ops.runtime.sizes import ceil_div
 
@@ -81,10 +83,20 @@ class Gptq(WeightFormat):
         layer.check("qzeros", [torch.int32], [groups, ceil_div(rows, 8)], reason)
         return [rows, columns]
 
-    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
-        (rows, columns), recipe = self.shape(layer), self.recipe(layer.module)
-        words = layer.read("qzeros", device)
-        zero_points = nibbles(words + _ONES if self._version == "gptq" else words).T[:rows]
+    def matrix(self, layer: StoredLayer, window: Window, device: torch.device) -> QuantizedMatrix:
+        (rows, columns), recipe = window, self.recipe(layer.module)
+        groups = layer.read("g_idx", device) if "g_idx" in layer else None
+        if groups is not None and groups.equal(
+            groups_of(len(groups), recipe.block[1], device).to(groups)
+        ):
+            groups = None
+        own_groups = blocks_under(
+            window, self.shape(layer), recipe.block, groups is not None
+        ).columns
+        own_words = units_of(rows, 8)
+        words = layer.read("qzeros", device, own_groups, own_words)
+        zero_points = nibbles(words + _ONES if self._version == "gptq" else words).T
+        zero_points = zero_points[shifted(rows, -8 * own_words.start)]
         if not recipe.has_zero_points and (zero_points != SYMMETRIC_ZERO_POINT).any():
             raise ValueError(
                 f"the config has sym=True, but read with checkpoint_format={self._version!r} its "
@@ -92,11 +104,12 @@ class Gptq(WeightFormat):
             )
         matrix = in_blocks(
             "uint4",
-            nibbles(layer.read("qweight", device).T)[:, :columns],
-            layer.read("scales", device).T,
+            layer.read_nibbles("qweight", device, Window(columns, rows), packed=0).T,
+            layer.read("scales", device, own_groups, rows).T,
             recipe.block,
+            window,
             zero_points=zero_points,
-            groups=layer.read("g_idx", device) if "g_idx" in layer else None,
+            groups=groups,
         )
         if recipe.has_zero_points:
             self._check_version(matrix, zero_points)

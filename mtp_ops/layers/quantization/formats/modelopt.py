@@ -10,6 +10,7 @@ from mtp_ops.layers.quantization.base import WeightFormat
 from mtp_ops.layers.quantization.float_codes import fp8_matrix, fp8_shape, nvfp4_matrix, nvfp4_shape
 from mtp_ops.layers.quantization.settings import check_setting, lies_in, mappings_in, names_in
 from mtp_ops.layers.quantization.stored_layer import FLOAT_DTYPES, StoredLayer
+from mtp_ops.layers.quantization.window import Window
 from mtp_ops.ops.quantized.matrix import QuantizedMatrix
 from mtp_ops.ops.quantized.quantize import METHODS, NVFP4, WHOLE, Recipe
 
@@ -65,10 +66,10 @@ class ModelOpt(WeightFormat):
         layer.check_scales(_SCALE, shape, self._fp8_block(layer))
         return shape
 
-    def matrix(self, layer: StoredLayer, device: torch.device) -> QuantizedMatrix:
+    def matrix(self, layer: StoredLayer, window: Window, device: torch.device) -> QuantizedMatrix:
         if _is_nvfp4(layer):
-            return nvfp4_matrix(layer, "weight", layer.read(_GLOBAL_SCALE, device), device)
-        return fp8_matrix(layer, layer.read(_SCALE, device), self._fp8_block(layer), device)
+            return nvfp4_matrix(layer, "weight", layer.read(_GLOBAL_SCALE, device), window, device)
+        return fp8_matrix(layer, _SCALE, self._fp8_block(layer), window, device)
 
     def _fp8_block(self, layer: StoredLayer) -> tuple[int, int]:
         return (self.declared(layer, "e4m3") or _TENSOR_FP8).block
