@@ -30,7 +30,7 @@ _ALWAYS_FLOATS = (
     # Latent attention, the sharded MTP input projection and the heads read these as floats.
     *("kv_b_proj", "eh_proj", "lm_head"),
     # Routers and gates have so few rows that they would save nothing, and are sensitive.
-    *("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba"),
+    *("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj"),
 )
 _RANDOM_STD = 0.02  # This is transformers' initializer_range.
 _MAX_ENTRIES = 1 << 16  # The CPU's generator takes only the low 32 bits of a seed.
@@ -200,6 +200,8 @@ def dtype_of(name: str, tensor: Tensor, model: Any, dtype: torch.dtype) -> torch
     if not tensor.is_floating_point():
         return tensor.dtype
     in_fp32 = tuple(f".{ending}" for ending in model._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        in_fp32 += tuple(f".{module}.weight" for module in model._keep_in_fp32_modules or ())
     return torch.float32 if name.endswith(in_fp32) else dtype
 
 

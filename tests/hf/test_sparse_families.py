@@ -136,6 +136,8 @@ def test_transformers_keeps_the_heads_weights_in_fp32_in_an_fp16_model(device):
     folder = folder_of(DEEPSEEK)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16).to(device)
     assert model.model.layers[0].self_attn.indexer.weights_proj.weight.dtype == torch.float32
+    ours = load(folder, device, dtype="fp16").model
+    torch.testing.assert_close(ours.state_dict(), model.state_dict(), rtol=0, atol=0)
     result = SpeculativeDecoder(model, compile=False).generate([LONG], COUNT, logprobs=5)
     assert logprob_errors(folder, [LONG], result).median() < 0.01
 
@@ -183,7 +185,7 @@ def test_random_weights_in_block_fp8(tmp_path, device):
     config = config_of(DEEPSEEK, quantization_config=BLOCK_FP8)
     (tmp_path / "config.json").write_text(json.dumps(config))
     decoder = load_as(None, tmp_path, device, load_format="dummy")
-    assert packed_in_indexers(decoder).count("wq_b") == 3
+    assert packed_in_indexers(decoder) == ["wq_b", "wk"] * 3
     assert decoder.generate([LONG], 5).tokens == [plain(decoder.model, LONG, 5)]
 
 
