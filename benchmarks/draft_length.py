@@ -6,6 +6,7 @@ are right at a given rate. With --checkpoint, that checkpoint's default drafter 
 
 import argparse
 import collections
+import gc
 import itertools
 import statistics
 import tempfile
@@ -40,10 +41,12 @@ class RightAtRate:
     def __init__(self, decoder: SpeculativeDecoder, length: int) -> None:
         model = decoder._engine().runner.model
         self._real, model.proposer = model.proposer, self  # type: ignore[assignment]
-        slots = model.states.tokens
+        self._engine, slots = decoder._engine(), model.states.tokens
         self._wrong = slots.new_zeros(len(slots), length + 3 * MAX_DRAFT_LEN)
 
     def draw(self, rate: float, seed: int) -> None:
+        # The draws go by slot, so every decoder and call must hand the slots out alike.
+        self._engine.scheduler._free_slots.sort(reverse=True)
         draws = torch.rand(self._wrong.shape, generator=torch.Generator().manual_seed(seed))
         self._wrong.copy_(draws >= rate)
 
@@ -133,7 +136,6 @@ def warmed(row: Callable[..., dict[str, Any]], cases: list[tuple[Any, int]]) -> 
     by_size = sorted(cases, key=lambda case: -case[1]) if ON_GPU else []
     for case in [case for case in by_size if case[1] == by_size[0][1]] + by_size:
         row(*case)
-    timing.wait_for_turn()
     return itertools.starmap(row, cases)
 
 
@@ -196,14 +198,18 @@ def main() -> None:
     else:
         model, drafters = random_model(arguments.model)
         drafters = {name: drafters[name] for name in arguments.drafters}
+    rows = {}
     for name, modules in drafters.items():
         lengths = [0, *arguments.lengths] if arguments.checkpoint or any(arguments.rates) else [0]
         decoders = decoders_for(model, modules, lengths, max(arguments.batches), arguments.limit)
         if arguments.checkpoint:
-            rows = rows_of_text(decoders, own.tokenizer, arguments)
+            rows[name] = rows_of_text(decoders, own.tokenizer, arguments)
         else:
-            rows = rows_at_rates(decoders, arguments)
-        for row in rows:
+            rows[name] = rows_at_rates(decoders, arguments)
+    gc.freeze()  # A full collection would take as long as a whole row.
+    timing.wait_for_turn()
+    for name, own_rows in rows.items():
+        for row in own_rows:
             results.add({"drafter": name} | row)
 
 

@@ -16,7 +16,6 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import mtp_ops
 from mtp_ops import PackedWeight
 from mtp_ops.ops.experts import grouped_planning
-from mtp_ops.runtime import bindings
 
 
 class Layer(NamedTuple):
@@ -51,8 +50,11 @@ def packed(stack: Tensor, method: str) -> PackedWeight:
     return PackedWeight.stack([PackedWeight.pack(mtp_ops.quantize(stack[0], method))] * len(stack))
 
 
-def with_plan(plan: grouped_planning.GroupedPlan, call: Any, *arguments: Tensor) -> Tensor:
-    with mock.patch.object(grouped_planning, "choose", lambda *_: plan):
+def with_plan(warps: int, stages: int, call: Any, *arguments: Tensor) -> Tensor:
+    def choose(device: object, work: grouped_planning.GroupedWork) -> grouped_planning.GroupedPlan:
+        return grouped_planning.plan_of(work, warps, stages)
+
+    with mock.patch.object(grouped_planning, "choose", choose):
         return call(*arguments)
 
 
@@ -76,13 +78,9 @@ def measure(
         torch.testing.assert_close(ours(*calls[0]), theirs(*calls[0]), rtol=0.03, atol=0.03)
         contenders["transformers"] = theirs
     data = [each if is_plain else each.records for each in stacks]
-    step_bytes = 4096 if is_plain else data[0].shape[-1]
-    work = grouped_planning.GroupedWork(tokens, 1, 1, 1, 1, step_bytes)
-    tiles = {min(tile, -(-tokens // 8) * 8) for tile in (16, 32, 64)} if plans else ()
-    for choice in itertools.product(tiles, grouped_planning.WARPS, grouped_planning.STAGES):
-        plan = grouped_planning.GroupedPlan(*choice)
-        if grouped_planning.shared_bytes(work, plan) <= bindings.device_of(router).shared_bytes:
-            contenders[str(choice)] = functools.partial(with_plan, plan, ours)
+    for choice in itertools.product(grouped_planning.WARPS, grouped_planning.STAGES):
+        if plans:
+            contenders[str(choice)] = functools.partial(with_plan, *choice, ours)
     bound = {name: timing.bound(each, calls) for name, each in contenders.items()}
     times = timing.graph_microseconds(bound, rounds=2 if plans else 7, replays=1 if plans else 3)
     chosen = sum(len(ids.unique()) for _, ids, _ in calls) / CALLS

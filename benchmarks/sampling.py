@@ -12,7 +12,7 @@ from typing import Any
 import models
 import timing
 import torch
-from generate import DRAFTS, time_steps
+from generate import time_steps
 from transformers import AutoTokenizer
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
@@ -88,8 +88,9 @@ def main() -> None:
     model, module = models.load(arguments.model)
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
     for batch in arguments.batches:
+        config = SpeculativeConfig(max_draft_len=models.drafts_of(arguments.model))
         decoder = SpeculativeDecoder(
-            model, SpeculativeConfig(max_draft_len=DRAFTS), mtp_modules=[module],
+            model, config, mtp_modules=[module],
             tokenizer=tokenizer, max_batch_size=batch, enable_prefix_caching=False,
         )  # fmt: skip
         measure(results, decoder, batch)

@@ -23,9 +23,10 @@ import mtp_ops
 from mtp_ops.ops.topk import topk_plan
 from mtp_ops.runtime import bindings
 
-PARTS = ("cells", "hard", "rewrite")
+PARTS = ("cells", "hard", "rewrite", "hints")
 MOST_CALLS = 96  # in one graph; L2 is flushed between replays
 OVERLAP = 0.6
+DRIFTED_OVERLAPS = 0.4, 0.6, 0.9, 0.99
 FLASHINFER_BACK_ENDS = ("filtered", "multi_cta", "cub")
 
 
@@ -203,6 +204,28 @@ def measure_hard(results: timing.Results, cells: list[Cell]) -> None:
         )
 
 
+def measure_hints(results: timing.Results, cells: list[Cell], law: str) -> None:
+    """A hint is the answer for the same scores plus noise, as after one step's drift."""
+    hints: dict[str, Callable[[Tensor, int], Tensor]] = {
+        f"{overlap:.0%} right": functools.partial(topk_rows.noisy_hint, overlap=overlap)
+        for overlap in DRIFTED_OVERLAPS
+    }
+    hints["the answer"] = lambda scores, k: scores.topk(k).indices
+
+    def with_hint(hints: dict[int, Tensor], x: Inputs) -> Tensor:
+        return ours(x, hint=hints[id(x)])
+
+    for cell in cells:
+        copies = copies_of(cell, law, None)
+        scores = torch.cat([x.scores for x in copies])
+        contenders: dict[str, Contender] = {"no hint": ours}
+        for name, make in hints.items():
+            parts = (make(scores, cell.k).int() - 1).split(cell.rows)
+            by_copy = dict(zip(map(id, copies), parts, strict=True))
+            contenders[name] = functools.partial(with_hint, by_copy)
+        results.add({**cell._asdict(), **measure(contenders, copies, floor=True)})
+
+
 def measure_rewrite(results: timing.Results, cells: list[Cell], law: str) -> None:
     contenders = {
         f"{name}{', sorted' * is_sorted}": functools.partial(function, sorted=is_sorted)
@@ -232,12 +255,15 @@ def main() -> None:
         parser.error("every k is above every width")
     results = timing.Results(arguments.json)
     torch.manual_seed(0)
+    timing.wait_for_turn()
     if "cells" in arguments.parts:
         measure_cells(results, cells, arguments.law, arguments.flashinfer)
     if "hard" in arguments.parts:
         measure_hard(results, cells)
     if "rewrite" in arguments.parts:
         measure_rewrite(results, cells, arguments.law)
+    if "hints" in arguments.parts:
+        measure_hints(results, cells, arguments.law)
 
 
 if __name__ == "__main__":

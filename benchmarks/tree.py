@@ -182,14 +182,13 @@ def random_eagle3(model: Any) -> EagleModule:
 
 def measure_steps(results: timing.Results, rows: list[str]) -> None:
     warnings.filterwarnings("ignore", "Draft acceptance is near zero")
-    bandwidth = timing.bytes_per_microsecond()
     model = models.load("llama-3-8b")[0]
     module = random_eagle3(model)
     for row in rows:
         shape, _, nodes = row.rpartition("x")
         chain = int(nodes) == DEPTH + 1
         config = SpeculativeConfig(max_draft_len=DEPTH) if chain else dynamic_tree(int(nodes))
-        figures = generate.measure(model, module, shape, bandwidth, {}, config)
+        figures = generate.measure(model, module, shape, {}, config)
         results.add({"nodes": config.num_nodes, **figures})
 
 

@@ -77,7 +77,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .def(py::init<Address, int64_t, int64_t, Address, int64_t>());
   py::class_<GroupedProducts>(module, "GroupedProducts")
       .def(py::init<DType, Matrix, Choices, std::vector<ExpertWeights>, int, Address>());
-  py::class_<GroupedPlan>(module, "GroupedPlan").def(py::init<int, int, int, bool>());
+  py::class_<GroupedPlan>(module, "GroupedPlan").def(py::init<int, int, bool>());
   py::class_<TreeMask>(module, "TreeMask").def(py::init<Address, int64_t, int64_t, int, Ids>());
   py::class_<Stack>(module, "Stack").def(py::init<Address, int64_t, int64_t>());
   py::class_<DeltaPools>(module, "DeltaPools").def(py::init<Stack, Stack, Stack, Stack>());

@@ -2,8 +2,7 @@
 // of one tensor-core tile, so K and V are read once. They go from memory straight into the
 // registers that mma wants: a dot product does not mind the order of its terms, so each lane takes
 // whichever 16 bytes are adjacent.
-#include <algorithm>
-
+#include "attention/block_table.cuh"
 #include "attention/merge.cuh"
 #include "attention/tree_row.cuh"
 #include "common/mma.cuh"
@@ -23,33 +22,6 @@ constexpr int kRun = 8;       // 16-bit values in one load
 // A warp has registers for this much of a head. A pair of warps shares a wider one.
 constexpr int kMaxWarpDim = 128;
 static_assert(kThreadParts == kWarps);
-
-// The block table is read as 32-bit words, and the host works out all that it can beforehand.
-// Starts are a table of one column, whose cells count entries and whose blocks never end.
-struct Table {
-  const int32_t* words;
-  int64_t row_stride;
-  int64_t column_stride;
-  int high_word;  // of a cell: 1 in an int64, and 0 in an int32
-  int last_column;
-  int column_shift;  // from a position to its column
-  int cell_shift;    // from a cell to its first entry
-  uint32_t beyond;   // a cell that lies past the cache
-};
-
-Table table_of(const Attention& a) {
-  constexpr int kEndless = 31;
-  const Ids& cells = a.places;
-  const int shift = a.block_size ? cuda::std::countr_zero<uint32_t>(a.block_size) : 0;
-  return {pointer<int32_t>(cells.data),
-          cells.row_stride << cells.is_int64,
-          cells.column_stride << cells.is_int64,
-          cells.is_int64,
-          static_cast<int>(std::min<int64_t>(cells.columns - 1, a.max_length)),
-          a.block_size ? shift : kEndless,
-          shift,
-          static_cast<uint32_t>(a.entries >> shift) + 1};
-}
 
 struct AttentionParams {
   Attention attention;
@@ -92,40 +64,19 @@ struct Chunk {
   __device__ int entry(int key) const { return min(first + key, last); }
 };
 
-// The table's cell for a position is held as the words that were loaded, since widening an int32
-// would wait for the load.
-struct Cell {
-  int32_t low;
-  int32_t high;
+// Returns how many positions a request has. Any of its cells can tell.
+__device__ int room_of(const AttentionParams& p, const Cell& cell) {
+  const Attention& a = p.attention;
+  const int after_start = cell.high < 0 ? 0 : a.entries - cell.start(p.table);
+  return min(a.max_length, a.block_size ? a.max_length : after_start);
+}
 
-  __device__ Cell(const Table& table, int64_t request, int position) {
-    const int column = min(position >> table.column_shift, table.last_column);
-    const int32_t* words = table.words + request * table.row_stride + column * table.column_stride;
-    low = words[0];
-    high = words[table.high_word];
-  }
-
-  // Returns the block's first entry, clamped between 0 and a little past the cache.
-  __device__ uint32_t start(const Table& table) const {
-    const uint32_t value = table.high_word * high ? ~0u : low;
-    return high < 0 ? 0 : min(value, table.beyond) << table.cell_shift;
-  }
-
-  // Returns how many positions the request has. Any of its cells can tell.
-  __device__ int room(const AttentionParams& p) const {
-    const Attention& a = p.attention;
-    const int after_start = high < 0 ? 0 : a.entries - start(p.table);
-    return min(a.max_length, a.block_size ? a.max_length : after_start);
-  }
-
-  // Chunks are aligned and no larger than a block, so a chunk's entries are adjacent.
-  __device__ Chunk chunk(const AttentionParams& p, int position, int last_position) const {
-    const uint32_t offset = position & ((1u << p.table.column_shift) - 1);
-    const int last_entry = p.attention.entries - 1;
-    const int first = min(start(p.table) + offset, static_cast<uint32_t>(last_entry));
-    return {first, min(first + (last_position - position), last_entry)};
-  }
-};
+// Chunks are aligned and no larger than a block, so a chunk's entries are adjacent.
+__device__ Chunk chunk_at(const AttentionParams& p, const Cell& cell, int position,
+                          int last_position) {
+  const int first = cell.entry(p.table, position);
+  return {first, min(first + (last_position - position), p.table.last_entry)};
+}
 
 // A warp keeps a running softmax over the chunks of keys that it is given. A lane holds two rows.
 template <typename T, int kDim>
@@ -313,7 +264,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     return kTree ? TreeRow(p.tree, tile.request, token) : TreeRow();
   };
   TreeRow tree[2] = {tree_row(tokens[0]), tree_row(tokens[1])};
-  const int room = cell.room(p);
+  const int room = room_of(p, cell);
 #pragma unroll
   for (int half = 0; half < 2; ++half)
     state.lengths[half] = within(positions[half], room) ? positions[half] + 1 : 0;
@@ -326,7 +277,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int step = p.partials.splits * kTeams * kChunkKeys;
   Chunk chunk;
   const auto load_keys = [&](int position) {
-    chunk = cell.chunk(p, position, last);
+    chunk = chunk_at(p, cell, position, last);
     state.load_keys(keys, a.keys.token_stride, chunk);
   };
   const auto load_the_rest = [&](int position) {
@@ -415,7 +366,9 @@ void cached_attention(const CudaStream& stream, DType dtype, const Attention& at
   const int64_t rows =
       attention.positions.rows * attention.positions.columns * attention.query_heads;
   const Partials partials = partials_in(scratch, rows, splits, dim, attention.output);
-  const AttentionParams params{attention, group, row_tiles, partials, tree, table_of(attention)};
+  const Table table =
+      table_of(attention.places, attention.block_size, attention.entries, attention.max_length);
+  const AttentionParams params{attention, group, row_tiles, partials, tree, table};
   const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
   dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);

@@ -3,6 +3,7 @@
 //
 // A team of four warps has a tile of 16 queries. Each warp holds a quarter of every query and of
 // every result in its registers, and the team adds up its partial scores.
+#include "attention/block_table.cuh"
 #include "attention/merge.cuh"
 #include "attention/tree_row.cuh"
 #include "common/async_copy.cuh"
@@ -33,7 +34,7 @@ struct LatentParams {
   LatentAttention attention;
   TreeMask tree;
   Partials partials;
-  int block_shift;
+  Table table;
   int row_blocks;
 };
 
@@ -44,16 +45,14 @@ class ChunkLoader {
   __device__ ChunkLoader(const LatentParams& p, int64_t request) : p_(p), request_(request) {}
 
   __device__ void look_up(int first) {
-    const Ids& table = p_.attention.table;
     position_ = first + lane();
-    block_ = read(table, request_, min(int64_t{position_ >> p_.block_shift}, table.columns - 1));
+    cell_ = Cell(p_.table, request_, position_);
   }
 
   // Keys past `last` become zeros, since their entries may hold NaN.
   __device__ void copy(uint32_t stage, int last) const {
     const LatentAttention& a = p_.attention;
-    const int64_t start = min(max(block_, int64_t{0}), int64_t{a.entries}) << p_.block_shift;
-    const int own = min(start + (position_ & (a.block_size - 1)), int64_t{a.entries - 1});
+    const int own = cell_.entry(p_.table, position_);
     const int present = last + 1 - (position_ - lane()), at = lane() * kVectorSize<T>;
 #pragma unroll 1
     for (int key = threadIdx.x / kWarpSize; key < kChunkKeys; key += blockDim.x / kWarpSize) {
@@ -74,7 +73,7 @@ class ChunkLoader {
   const LatentParams& p_;
   const int64_t request_;
   int position_;
-  int64_t block_;
+  Cell cell_;
 };
 
 // A warp keeps a running softmax. A lane holds two rows, which are 8 apart.
@@ -171,6 +170,7 @@ struct WarpAttention {
       }
       weights[tile / 2][tile % 2 * 2 + half] = rounded.words[0];
     }
+    if (__all_sync(kFullWarp, fade == 1.0f)) return;
 #pragma unroll
     for (auto& tile : sums) tile[half * 2] *= fade, tile[half * 2 + 1] *= fade;
   }
@@ -194,6 +194,9 @@ struct WarpAttention {
   __device__ void store(const Partials& partials, int64_t row, int half, float mass) const {
     const int64_t partial = row * partials.splits + blockIdx.y;
     const int64_t first = partial * kRank + quarter * kWarpRank + pair();
+    if (partials.splits > 1 && quarter == 0 && pair() == 0)
+      partials.stats[partial] = {tops[half], mass};
+    if (partials.splits > 1 && mass == 0.0f) return;
     const float inverse_mass = mass == 0.0f ? 0.0f : 1.0f / mass;
 #pragma unroll
     for (int tile = 0; tile < 2 * kRankSlices; ++tile) {
@@ -207,8 +210,6 @@ struct WarpAttention {
       result.set(1, static_cast<T>(own[1] * inverse_mass));
       *reinterpret_cast<Pack<T, 2>*>(pointer<T>(partials.output) + first + tile * 8) = result;
     }
-    if (partials.splits > 1 && quarter == 0 && pair() == 0)
-      partials.stats[partial] = {tops[half], mass};
   }
 };
 
@@ -295,9 +296,10 @@ void latent_attention(const CudaStream& stream, DType dtype, const LatentAttenti
           "latent_attention takes blocks whose size is a power of two, 3 teams and 64 splits");
   const int64_t requests = attention.positions.rows;
   const int rows = attention.positions.columns * attention.heads;
-  const LatentParams params{attention, tree,
-                            partials_in(scratch, requests * rows, splits, kRank, attention.output),
-                            cuda::std::countr_zero(block_size), ceil_div(rows, teams * kTileRows)};
+  const LatentParams params{
+      attention, tree, partials_in(scratch, requests * rows, splits, kRank, attention.output),
+      table_of(attention.table, block_size, attention.entries, attention.max_length),
+      ceil_div(rows, teams * kTileRows)};
   const int shared_bytes = 2 * kStageBytes + teams * sizeof(TeamScores);
   dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);

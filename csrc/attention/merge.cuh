@@ -94,6 +94,11 @@ __global__ void __launch_bounds__(kMergeThreads) attention_merge_kernel(const Pa
     stats[part] = p.stats[partial];
     parts[part] = *reinterpret_cast<const Quad*>(p.sums + partial * width + dim);
   }
+  // Sums that weigh nothing need not have been written.
+#pragma unroll
+  for (int part = 0; part < kThreadParts; ++part) {
+    if (stats[part].y == 0.0f) parts[part] = {};
+  }
   const Merge<kLanes> merge(stats);
   const Quad sums = merge.sum(parts);
   if (threadIdx.x % kLanes == 0) merge.store_result(sums, pointer<T>(p.output) + at);

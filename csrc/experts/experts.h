@@ -56,11 +56,10 @@ struct GroupedProducts {
   Address output;
 };
 
-// mtp_ops/ops/experts/grouped_planning.py makes the first three choices.
+// mtp_ops/ops/experts/grouped_planning.py makes the first two choices.
 struct GroupedPlan {
-  int token_tile;  // An expert with more tokens than this is read again.
   int warps;
-  int stages;
+  int pipeline_bytes;  // of shared memory
   // The launch before has waited for all earlier work, and writes neither the ids nor the weights.
   bool starts_early;
 };

@@ -12,8 +12,10 @@
 
 namespace mtp::registers {
 
-// The first three are mirrored in mtp_ops/ops/experts/grouped_planning.py.
-constexpr int kMaxGroupedTokens = 64, kMaxGroupedWarps = 4, kMaxGroupedStages = 4;
+// These are mirrored in mtp_ops/ops/experts/grouped_planning.py. An expert with more tokens is
+// read again.
+constexpr int kMaxGroupedTokens = 64;
+constexpr int kMaxGroupedWarps = 4, kMaxGroupedStages = 4;
 // A warp has a tile of the gate and the same one of the up projection, or else two adjacent ones.
 constexpr int kGroupedTiles = 2;
 // A block searches so many pairs. Further ones have blocks of their own.
@@ -35,8 +37,8 @@ struct GroupedParams {
   int row_blocks;
   int shared_groups;  // The shared expert's tokens are cut into so many tiles.
   int steps;
-  int token_bytes;  // of a stage, whose weights follow
-  int stage_bytes;
+  int weight_bytes;  // of a stage
+  int pass_tokens;   // A token may name an expert twice, so a group can be larger than the batch.
 };
 
 struct alignas(kKTileBytes) GroupMemory {
@@ -53,9 +55,9 @@ class Group {
       : choices_(p.choices), memory_(memory) {
     const int slot = static_cast<int>(blockIdx.x / p.row_blocks) - p.shared_groups;
     if (slot < 0) {
-      const int token = (slot + p.shared_groups) * p.plan.token_tile;
+      const int token = (slot + p.shared_groups) * kMaxGroupedTokens;
       first_ = pair_count(choices_) + token;
-      size = min(p.plan.token_tile, choices_.tokens - token);
+      size = min(kMaxGroupedTokens, choices_.tokens - token);
       return;
     }
     expert = p.by_pair ? pointer<int32_t>(choices_.ids)[slot] : slot % choices_.experts;
@@ -121,11 +123,14 @@ class GroupedPass {
 
  public:
   __device__ GroupedPass(const GroupedParams<Weights>& p, const GroupMemory& memory, int tokens)
-      : p_(p), memory_(memory), stages_(shared_address(&memory + 1)), tokens_(tokens) {}
+      : p_(p), memory_(memory), pipeline_(shared_address(&memory + 1)), tokens_(tokens) {}
 
   __device__ void multiply(int expert) {
-    const int warp = threadIdx.x / kWarpSize, ahead = p_.plan.stages - 1;
-    const uint32_t own = stages_ + p_.token_bytes + warp * kGroupedTiles * p_.layout.step_bytes;
+    // A stage has the weights and then the tokens, so a block with few tokens gets more stages.
+    const int stage_bytes = p_.weight_bytes + ceil_div(tokens_, kMmaTokens) * kTokenGroupBytes;
+    const int stages = min(p_.plan.pipeline_bytes / stage_bytes, kMaxGroupedStages);
+    const int warp = threadIdx.x / kWarpSize, ahead = stages - 1;
+    const uint32_t own = pipeline_ + warp * kGroupedTiles * p_.layout.step_bytes;
     // A tile past the end is the last one again, and its sums are not stored.
     const auto cursor = [&](int i) {
       return typename Weights::Cursor(p_.layout, weight_of(p_.weights[i], expert, p_.rows),
@@ -140,19 +145,19 @@ class GroupedPass {
     const typename Weights::Reader reader(p_.layout, own);
 
 #pragma unroll 1
-    for (int step = 0; step < min(ahead, p_.steps); ++step) copy_weights(step * p_.stage_bytes);
+    for (int step = 0; step < min(ahead, p_.steps); ++step) copy_weights(step * stage_bytes);
     wait_for_previous_launch();
 #pragma unroll 1
     for (int step = 0; step < ahead; ++step) {
-      if (step < p_.steps) copy_tokens(step, step * p_.stage_bytes);
+      if (step < p_.steps) copy_tokens(step, step * stage_bytes);
       commit_copies();
     }
 
-    const uint32_t last_stage = ahead * p_.stage_bytes;
+    const uint32_t last_stage = ahead * stage_bytes;
     uint32_t stage = 0, free_stage = last_stage;
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
-      await_oldest_copies(p_.plan.stages);
+      await_oldest_copies(stages);
       __syncthreads();
       if (step + ahead < p_.steps) {
         copy_weights(free_stage);
@@ -162,7 +167,7 @@ class GroupedPass {
       const Fragments fragments[] = {reader.load(stage), reader.load(stage + p_.layout.step_bytes)};
       add(fragments, stage);
       free_stage = stage;
-      stage = stage == last_stage ? 0 : stage + p_.stage_bytes;
+      stage = stage == last_stage ? 0 : stage + stage_bytes;
     }
   }
 
@@ -192,6 +197,10 @@ class GroupedPass {
     return p_.is_gated ? warp : warp * kGroupedTiles + i;
   }
 
+  __device__ uint32_t tokens_in(uint32_t stage) const {
+    return pipeline_ + stage + p_.weight_bytes;
+  }
+
   // Each 8 tokens have their two K-tiles together. A NaN past K would spoil a sum.
   __device__ static int token_offset(int token, int vector) {
     return token / kMmaTokens * kTokenGroupBytes +
@@ -206,7 +215,7 @@ class GroupedPass {
 #pragma unroll 2
     for (int i = threadIdx.x / kStepVectors; i < tokens_; i += blockDim.x / kStepVectors) {
       const T* source = pointer<T>(input.data) + memory_.input_rows[i] * input.row_stride + column;
-      copy_or_clear_async(stages_ + stage + token_offset(i, vector), source,
+      copy_or_clear_async(tokens_in(stage) + token_offset(i, vector), source,
                           column < input.columns);
     }
   }
@@ -220,7 +229,7 @@ class GroupedPass {
       for (int first = 0; first < kSlices; first += 2) {
         uint32_t x[4];
         const int offset = token_offset(lane() % kMmaTokens, 2 * first + lane() / kMmaTokens);
-        load_fragments(x, stages_ + stage + group * kTokenGroupBytes + offset);
+        load_fragments(x, tokens_in(stage) + group * kTokenGroupBytes + offset);
 #pragma unroll
         for (int i = 0; i < 2 * kGroupedTiles; ++i) {
           const int slice = i / kGroupedTiles, tile = i % kGroupedTiles;
@@ -233,7 +242,7 @@ class GroupedPass {
 
   const GroupedParams<Weights>& p_;
   const GroupMemory& memory_;
-  const uint32_t stages_;
+  const uint32_t pipeline_;
   const int tokens_;
   float sums_[kGroups][kGroupedTiles][4] = {};
 };
@@ -246,8 +255,8 @@ __global__ void __launch_bounds__(kMaxGroupedWarps* kWarpSize, 3)
   if (!p.plan.starts_early) wait_for_previous_launch();
   release_next_launch();
   const Group group(p, memory);
-  for (int first = 0; first < group.size; first += p.plan.token_tile) {
-    const int tokens = min(group.size - first, p.plan.token_tile);
+  for (int first = 0; first < group.size; first += p.pass_tokens) {
+    const int tokens = min(group.size - first, p.pass_tokens);
     group.list(first, tokens, p.is_gated);
     __syncthreads();
     GroupedPass<Weights> pass(p, memory, tokens);
@@ -262,10 +271,6 @@ __global__ void __launch_bounds__(kMaxGroupedWarps* kWarpSize, 3)
 template <typename Weights>
 void launch_grouped(const CudaStream& stream, const GroupedProducts& products,
                     const GroupedPlan& plan, const typename Weights::Layout& layout) {
-  require(plan.token_tile % kMmaTokens == 0 && plan.token_tile <= kMaxGroupedTokens &&
-              plan.warps <= kMaxGroupedWarps && plan.stages >= 2 &&
-              plan.stages <= kMaxGroupedStages,
-          "the plan has too many tokens or warps, or too few or too many stages");
   const Choices& choices = products.choices;
   const int pairs = pair_count(choices);
   GroupedParams<Weights> p{products.activations,
@@ -278,14 +283,17 @@ void launch_grouped(const CudaStream& stream, const GroupedProducts& products,
   p.is_gated = products.weights.size() > 1;
   p.by_pair = pairs < std::min(choices.experts, kRangePairs);
   p.row_blocks = ceil_div(p.rows, plan.warps * kTileRows * (p.is_gated ? 1 : kGroupedTiles));
-  p.shared_groups = choices.has_shared ? ceil_div(choices.tokens, plan.token_tile) : 0;
+  p.shared_groups = choices.has_shared ? ceil_div(choices.tokens, kMaxGroupedTokens) : 0;
   p.steps = ceil_div<int>(p.activations.columns, kStepColumns);
-  p.token_bytes = plan.token_tile / kMmaTokens * kTokenGroupBytes;
   const int weight_bytes = plan.warps * kGroupedTiles * layout.step_bytes;
-  p.stage_bytes = p.token_bytes + ceil_div(weight_bytes, kKTileBytes) * kKTileBytes;
+  p.weight_bytes = ceil_div(weight_bytes, kKTileBytes) * kKTileBytes;
+  p.pass_tokens = std::min(ceil_div(choices.tokens, kMmaTokens) * kMmaTokens, kMaxGroupedTokens);
+  const int largest_stage = p.weight_bytes + p.pass_tokens / kMmaTokens * kTokenGroupBytes;
+  require(plan.warps <= kMaxGroupedWarps && plan.pipeline_bytes >= 2 * largest_stage,
+          "the plan has too many warps, or no room for two stages");
   const int64_t routed =
       p.by_pair ? pairs : int64_t{ceil_div(pairs, kRangePairs)} * choices.experts;
-  const int shared_bytes = sizeof(GroupMemory) + plan.stages * p.stage_bytes;
+  const int shared_bytes = sizeof(GroupMemory) + plan.pipeline_bytes;
   leave_room_for_a_pipeline(stream.device, grouped_stream_kernel<Weights>);
   launch(stream,
          {dim3((p.shared_groups + routed) * p.row_blocks), plan.warps * kWarpSize, shared_bytes},

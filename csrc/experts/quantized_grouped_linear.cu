@@ -7,7 +7,7 @@ namespace mtp {
 void quantized_grouped_linear(const CudaStream& stream, const GroupedProducts& products,
                               const GroupedPlan& plan, const RecordLayout& layout) {
   using namespace registers;
-  dispatch_records<E4m3>(products.dtype, layout, [&](auto weights) {
+  dispatch_records<NativeE4m3>(products.dtype, layout, [&](auto weights) {
     launch_grouped<decltype(weights)>(stream, products, plan, layout);
   });
 }

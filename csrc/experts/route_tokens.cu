@@ -81,8 +81,9 @@ template <typename T>
 __global__ void __launch_bounds__(kMaxExperts)
     choose_experts_kernel(const Matrix logits, const Routing routing, int32_t* ids,
                           float* weights) {
-  __shared__ __align__(kVectorBytes) uint32_t ranks[kMaxExperts];
-  __shared__ float values[kMaxExperts], chosen[kMaxExperts];
+  __shared__ uint32_t ranks[kMaxExperts];
+  __shared__ float scores[kMaxExperts], values[kMaxExperts];
+  __shared__ int chosen[kMaxExperts];
   const int experts = routing.experts, top_k = routing.top_k;
   const bool exists = threadIdx.x<experts, has_shared = logits.columns> experts;
   const int expert = exists ? threadIdx.x : 0;
@@ -126,23 +127,41 @@ __global__ void __launch_bounds__(kMaxExperts)
     if (place_among(ranks, routing.groups, expert / size) >= routing.top_groups) biased = -INFINITY;
     __syncthreads();
   }
-  if (exists) ranks[expert] = rank_of(biased);
+  if (exists) ranks[expert] = rank_of(biased), scores[expert] = score;
   __syncthreads();
-  const int place = exists ? place_among(ranks, experts, expert) : top_k;
-  if (place < top_k) chosen[place] = score;
-  __syncthreads();
-  if (place >= top_k) return;
+  if (threadIdx.x >= kWarpSize) return;
 
-  if (routing.normalizes) {
-    float total = 0.0f;
-    for (int i = 0; i < top_k; ++i) total += chosen[i];
-    score /= total + 1e-20f;
+  // One warp takes the best that is left, again and again. A lane looks after every 32nd expert.
+  const auto own_best = [&] {
+    ArgmaxKey best = 0;
+#pragma unroll 8
+    for (int i = lane(); i < experts; i += kWarpSize)
+      best = max(best, ArgmaxKey{ranks[i]} << 32 | ~static_cast<uint32_t>(i));
+    return best;
+  };
+  ArgmaxKey best = own_best();
+  float total = 0.0f;
+  for (int place = 0; place < top_k; ++place) {
+    const uint32_t rank = best >> 32;
+    const bool leads = rank == __reduce_max_sync(kFullWarp, rank);
+    const int winner = ~__reduce_max_sync(kFullWarp, leads ? static_cast<uint32_t>(best) : 0);
+    total += scores[winner];
+    if (winner % kWarpSize == lane()) {
+      chosen[place] = winner;
+      ranks[winner] = 0;  // No score has this rank.
+      best = own_best();
+    }
+    __syncwarp();
   }
-  score *= routing.scale;
+
   weights += int64_t{blockIdx.x} * (top_k + has_shared);
-  weights[place] = routing.is_softmax ? round_to<T>(score) : score;
-  ids[int64_t{blockIdx.x} * top_k + place] = expert;
-  if (has_shared && place == 0) weights[top_k] = round_to<T>(sigmoid(round_to<T>(shared_logit)));
+  for (int place = lane(); place < top_k; place += kWarpSize) {
+    const float own = scores[chosen[place]];
+    const float weight = (routing.normalizes ? own / (total + 1e-20f) : own) * routing.scale;
+    weights[place] = routing.is_softmax ? round_to<T>(weight) : weight;
+    ids[int64_t{blockIdx.x} * top_k + place] = chosen[place];
+  }
+  if (has_shared && lane() == 0) weights[top_k] = round_to<T>(sigmoid(round_to<T>(shared_logit)));
 }
 
 }  // namespace

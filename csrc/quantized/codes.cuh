@@ -84,6 +84,13 @@ struct ConvertedE4m3 {
   }
 };
 
+// For a kernel that is compiled for every GPU.
+#if __CUDA_ARCH__ >= 890
+struct NativeE4m3 : ConvertedE4m3 {};
+#else
+struct NativeE4m3 : E4m3 {};
+#endif
+
 struct E2m1 {
   static constexpr int kBits = 4;
   static constexpr float kBiasFactor = 1 << 14;

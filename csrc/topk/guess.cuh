@@ -83,7 +83,15 @@ class Hint {
   // The hinted columns have moved on by `shift`.
   __device__ Hint(const Row<T>& row, const Ids& columns, int request, int shift)
       : row_(row), columns_(columns), request_(request), shift_(shift) {
-    if (columns.data) probe_ = score(columns.columns * lane() / kWarpSize);
+    // A probe is only a guess, so an int64's low word will do. Widening would wait for the load.
+    const int64_t at = request * columns.row_stride +
+                       (columns.columns * lane() / kWarpSize) * columns.column_stride;
+    if (columns.data) probed_column_ = pointer<int32_t>(columns.data)[at << columns.is_int64];
+  }
+
+  // Call this once other loads are on their way, since it waits for the column.
+  __device__ void probe() {
+    if (columns_.data) probe_ = score_of(probed_column_);
   }
 
   // The whole block calls this. Most hints hold some score below the sample's threshold, and a few
@@ -94,7 +102,7 @@ class Hint {
     uint32_t rank = ~0u;
 #pragma unroll 4
     for (int i = threadIdx.x; i < columns_.columns; i += blockDim.x)
-      rank = min(rank, rank_of(score(i)));
+      rank = min(rank, rank_of(score_of(read(columns_, request_, i))));
     atomicMin(worst, rank);
     __syncthreads();
     const float floor = float_of_rank(*worst);
@@ -102,8 +110,7 @@ class Hint {
   }
 
  private:
-  __device__ float score(int index) const {
-    const int64_t column = read(columns_, request_, index);
+  __device__ float score_of(int64_t column) const {
     if (column < -shift_ || column >= row_.length - shift_) return -INFINITY;
     return row_.scores[column + shift_];
   }
@@ -111,6 +118,7 @@ class Hint {
   Row<T> row_;
   const Ids& columns_;
   int request_, shift_;
+  int32_t probed_column_ = 0;
   float probe_ = -INFINITY;
 };
 

@@ -122,9 +122,10 @@ __global__ void __launch_bounds__(kMaxThreads)
     bool is_hopeful = true;
     if (row.length >= plan.sampled_length) {
       const Sample<T> sample(row, plan.spacing);
-      slice.start_loading();
       const int shift = rows.compress_ratio == 1 ? request.token + 1 : 0;
-      const Hint<T> hint(row, rows.hint, request.index, shift);
+      Hint<T> hint(row, rows.hint, request.index, shift);
+      slice.start_loading();
+      hint.probe();
       const Range range = glance.range();
       const LinearBins bins(range.low, range.high);
       sample.count(bins, histogram);

@@ -21,6 +21,9 @@ _MIN_GAIN = 1.02
 # While drafts do not pay, trying one now and then takes this share of the time.
 _TRIAL_SHARE, _MAX_TRIAL_GAP = 0.01, 64
 _GAP_GROWTH = 3  # A gap is at most so many times the steps before it, for each request.
+# Choosing takes the host time for each request. A large batch's rates move slowly, so it chooses
+# only at every few steps.
+_LARGE_BATCH, _LARGE_BATCH_STEPS = 64, 4
 
 
 class Costs(Protocol):
@@ -54,7 +57,8 @@ class AdaptiveLength(FixedLength):
     def __init__(self, max_drafts: int, costs: Costs, token_bytes: float, slot_bytes: int) -> None:
         super().__init__(max_drafts)
         self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
-        self._fading = _FADING if costs.drafting(1, 1) else _LOOKUP_FADING
+        self._drafts_are_free = not costs.drafting(1, 1)
+        self._fading = _LOOKUP_FADING if self._drafts_are_free else _FADING
         self._sampling = costs.sampling
         self._token_bytes, self._slot_bytes = token_bytes, slot_bytes
         self._checking, self._drafting = map(functools.cache, (costs.checking, costs.drafting))
@@ -63,6 +67,22 @@ class AdaptiveLength(FixedLength):
         batch = plan.decodes + plan.starts
         if not batch:
             return DraftLengths(0, 0)
+        size, oldest = len(batch), batch[0]
+        if size < _LARGE_BATCH or plan.starts or oldest.planned_steps % _LARGE_BATCH_STEPS == 0:
+            self._reconsider(batch, keeps_length=bool(plan.decodes))
+        drafted = best = oldest.wanted_drafts
+        if self._drafts_are_free:
+            drafted = self.max_drafts
+        elif not best:
+            drafted = int(self._is_trial_due(batch))
+        in_hand = max((sequence.drafts for sequence in plan.decodes), default=0)
+        return DraftLengths(min(best, in_hand), drafted)
+
+    def note(self, record: Acceptance, hits: int, trials: int) -> None:
+        record.hits = record.hits * self._fading + hits
+        record.trials = record.trials * self._fading + trials
+
+    def _reconsider(self, batch: list[Sequence], keeps_length: bool) -> None:
         size, cached = len(batch), sum(len(s.request.tokens) for s in batch)
         reading = cached * self._token_bytes + size * self._slot_bytes
         tokens = self._expected_tokens(batch)
@@ -73,19 +93,11 @@ class AdaptiveLength(FixedLength):
 
         speeds = {n: tokens[n] / (checking(n) + self._drafting(size, n)) for n in self._lengths}
         best = max(speeds, key=speeds.__getitem__)
-        if plan.decodes and speeds[best] < speeds[plan.decodes[0].wanted_drafts] * _MIN_GAIN:
-            best = plan.decodes[0].wanted_drafts
+        if keeps_length and speeds[best] < speeds[batch[0].wanted_drafts] * _MIN_GAIN:
+            best = batch[0].wanted_drafts
+        gap = min(self._drafting(size, 1) / checking(0) / _TRIAL_SHARE, _MAX_TRIAL_GAP)
         for sequence in batch:
-            sequence.wanted_drafts = best
-
-        trial_share = self._drafting(size, 1) / checking(0)
-        drafted = best or int(self._is_trial_due(batch, trial_share))
-        in_hand = max((sequence.drafts for sequence in plan.decodes), default=0)
-        return DraftLengths(min(best, in_hand), drafted if trial_share else self.max_drafts)
-
-    def note(self, record: Acceptance, hits: int, trials: int) -> None:
-        record.hits = record.hits * self._fading + hits
-        record.trials = record.trials * self._fading + trials
+            sequence.wanted_drafts, sequence.trial_gap = best, gap
 
     def _drawing(self, batch: list[Sequence]) -> float:
         """Returns the time of picking a token. One request's settings slow all rows down."""
@@ -106,9 +118,9 @@ class AdaptiveLength(FixedLength):
         tokens = np.vander(rates, self.max_drafts + 1, increasing=True).cumsum(1)
         return (1 / (1 / tokens).mean(0)).tolist()
 
-    def _is_trial_due(self, batch: list[Sequence], trial_share: float) -> bool:
+    def _is_trial_due(self, batch: list[Sequence]) -> bool:
         """The gaps start short in a small batch, where the first few misses prove little."""
-        gap, growth = min(trial_share / _TRIAL_SHARE, _MAX_TRIAL_GAP), _GAP_GROWTH * len(batch)
+        gap, growth = batch[0].trial_gap, _GAP_GROWTH * len(batch)
         due = sum(
             s.undrafted_steps >= min(gap, growth * (s.planned_steps - s.undrafted_steps))
             for s in batch

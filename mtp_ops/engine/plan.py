@@ -50,6 +50,7 @@ class Sequence:
         self.snapshot_ends: list[int] = []  # After so many tokens, a snapshot is still to come.
         self.drafts = 0  # Its next step will have so many in hand.
         self.wanted_drafts = 0  # So many seemed best at its last step.
+        self.trial_gap = 0.0  # Without drafts, one is tried after so many steps.
         self.undrafted_steps = 0  # So many of its last steps in a row made none.
         self.may_publish = self.may_publish_reply = True
 

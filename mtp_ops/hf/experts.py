@@ -28,7 +28,7 @@ def replace_routers(layer: nn.Module, scoring: str) -> None:
         if not (hasattr(block, "experts") and _is_plain(getattr(block, "gate", None))):
             continue
         block.gate = _Router(block.gate, scoring)
-        shared = getattr(block, "shared_experts", None) or getattr(block, "shared_expert", None)
+        shared: Any = getattr(block, "shared_experts", getattr(block, "shared_expert", None))
         if _is_plain(block) and _can_join(block, shared):
             layer.set_submodule(name, _WithSharedExpert(block, shared))
 

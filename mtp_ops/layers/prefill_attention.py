@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_ops.layers import causal_attention
@@ -44,7 +43,7 @@ def _attend(
 ) -> Tensor:
     prompts = current_prompts()
     key_values = (keys.numel() + values.numel()) // len(keys) if up is None else 2 * len(up)
-    max_keys = _GROUP_BYTES // (key_values * query.element_size())
+    max_keys = max(_GROUP_BYTES // (key_values * query.element_size()), query.shape[1])
     if prompts.key_bounds[-1] <= max_keys or len(prompts.key_bounds) == 2:
         return _attend_group(query[0], keys, values, up, scale, window, prompts).contiguous()[None]
     result = _empty_result(query, keys, values, up)
@@ -99,9 +98,16 @@ def _expand_latents(
 ) -> tuple[Tensor, Tensor]:
     """Returns each head's keys and values."""
     plain_size = query_size - rotated.shape[-1]
-    both = F.linear(latents[:, 0], up).unflatten(-1, (heads, -1))
-    keys = torch.cat([both[..., :plain_size], rotated.expand(-1, heads, -1)], -1)
-    return keys, both[..., plain_size:]
+    keys = latents.new_empty(len(latents), heads, query_size)
+    values = latents.new_empty(len(latents), heads, len(up) // heads - plain_size)
+    keys[..., plain_size:] = rotated
+    # Each head's product is written in place, since joining the parts would cost as much again.
+    weights = up.unflatten(0, (heads, -1)).tensor_split([plain_size], 1)
+    for weight, part in zip(weights, (keys[..., :plain_size], values), strict=True):
+        torch.bmm(
+            latents.transpose(0, 1).expand(heads, -1, -1), weight.mT, out=part.transpose(0, 1)
+        )
+    return keys, values
 
 
 _OP = define_op(

@@ -22,11 +22,14 @@ class Device(NamedTuple):
     product_time: float  # A product of a weight and one token's activation takes so long.
     repacking: float  # The second and the third token each add this share to the reading.
     overlaps: bool  # It computes while it reads.
+    doubling_overhead: float = (
+        0  # A layer's small kernels take so much longer for twice the tokens.
+    )
     noise_time: float = 0  # A sampled logit takes so long,
     sort_time: float = 0  # or so long under a filter with no top-k.
 
 
-_GPU = Device(40e6, 1 / 85, 0, overlaps=True)
+_GPU = Device(75e6, 1 / 85, 0, overlaps=True, doubling_overhead=6e6)
 _CPU = Device(10e6, 0.27, 0.25, overlaps=False, noise_time=450, sort_time=2400)
 # Without instructions for the dtype, a CPU takes a dot product for each token and row.
 _EMULATING_CPU = _CPU._replace(product_time=1.6, repacking=0, overlaps=True)
@@ -64,7 +67,8 @@ class Weights(NamedTuple):
         products = tokens * (self.dense_values + self.routed_values * self.expert_share)
         parts = reading, products * device.product_time
         work = math.hypot(*parts) if device.overlaps else sum(parts)
-        return work + self.layers * device.layer_overhead
+        overhead = device.layer_overhead + device.doubling_overhead * math.log2(tokens)
+        return work + self.layers * overhead
 
 
 def _sizes(modules: Iterable[nn.Module]) -> tuple[int, int]:

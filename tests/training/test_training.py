@@ -68,7 +68,8 @@ def test_a_trained_drafter_passes_on_held_out_prompts(run, kind, least, device):
             tensor *= 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
 
     edited(checkpoint("llama"), run.base, quieten)
-    options = "--reply-tokens", 32, "--batch-tokens", 64, "--learning-rate", 0.01, "--block-size", 4
+    options = "--reply-tokens", 32, "--batch-tokens", 64, "--learning-rate", 0.01
+    options += () if kind == "mtp" else ("--block-size", 4)
     printed = run.run("--drafter", kind, "--steps", 80, "--device", device, *options)
     decoder = run.check_head(run.output)
     [reported] = re.findall(rf"{decoder.mtp_modules[0].kind} +(\S+)", printed)

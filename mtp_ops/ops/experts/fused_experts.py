@@ -101,7 +101,7 @@ class _FusedExperts(registry.Op):
             )
         upwards = self.up_scheme, self.inner, width
         layouts = upwards, upwards, (self.down_scheme, width, self.inner)
-        shared = self.shared or [None] * 3
+        shared: Sequence[Tensor | None] = self.shared or [None] * 3
         self.stacks = [Stack(self.routed[i], shared[i], *layouts[i]) for i in range(3)]
         for name, stack in zip(_NAMES, self.stacks, strict=True):
             stack.check(name, self.input.dtype)

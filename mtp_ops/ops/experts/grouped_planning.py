@@ -5,22 +5,20 @@ With ``--plans``, benchmarks/fused_experts.py times the other choices.
 
 from typing import NamedTuple
 
-from mtp_ops.ops.gemm.register_planning import PORTABLE_SHARED_BYTES, STEP_COLUMNS, TILE_ROWS
+from mtp_ops.ops.gemm.register_planning import STEP_COLUMNS, TILE_ROWS
 from mtp_ops.runtime.bindings import Device
-from mtp_ops.runtime.sizes import ceil_div, clamp, round_up
+from mtp_ops.runtime.sizes import ceil_div, round_up
 
 # These mirror the kernel.
-WARPS, STAGES = (4, 2, 1), (4, 3, 2)
-MMA_TOKENS, MAX_TOKENS = 8, 64
-_WARP_TILES, _GROUP_BYTES = 2, 1024
-# The most popular expert has about so many times the mean of the tokens.
-_SKEW, _MIN_TOKENS = 4, 16
+WARPS, STAGES = (1, 2, 4), (2, 3, 4)
+MAX_TOKENS = 64
+_MMA_TOKENS, _WARP_TILES = 8, 2
+PLAIN_STEP_BYTES = TILE_ROWS * STEP_COLUMNS * 2
 
 
 class GroupedPlan(NamedTuple):
-    token_tile: int
     warps: int
-    stages: int
+    pipeline_bytes: int
 
 
 class GroupedWork(NamedTuple):
@@ -35,23 +33,22 @@ class GroupedWork(NamedTuple):
 
 
 def choose(device: Device, work: GroupedWork) -> GroupedPlan:
-    """Takes the widest blocks that fill the device, and the stages that fit."""
-    pairs = work.tokens * work.top_k
-    busiest = clamp(_SKEW * pairs // work.experts, _MIN_TOKENS, MAX_TOKENS)
-    token_tile = round_up(min(work.tokens, busiest), MMA_TOKENS)
-    all_warps = min(pairs, work.experts) * ceil_div(work.rows, _WARP_TILES * TILE_ROWS)
-    plans = (
-        GroupedPlan(token_tile, warps, stages)
-        for warps in WARPS
-        for stages in STAGES
-        if warps == 1 or all_warps >= 2 * warps * device.multiprocessors
-        if stages <= ceil_div(work.columns, STEP_COLUMNS) + 1
-    )
-    # On Hopper, two blocks share a multiprocessor.
-    limit = device.shared_bytes // 2 - _GROUP_BYTES if device.hopper else PORTABLE_SHARED_BYTES
-    return next(plan for plan in plans if shared_bytes(work, plan) <= limit)
+    """Many resident blocks serve better than deep pipelines, above all for packed weights."""
+    if work.tokens > 2 * _MMA_TOKENS:
+        plan = plan_of(work, warps=4, stages=2)
+        # With a little more room, an expert with up to 16 tokens has three stages.
+        deeper = plan_of(work._replace(tokens=2 * _MMA_TOKENS), warps=4, stages=3)
+        is_worth_it = device.hopper and 3 * plan.pipeline_bytes > device.shared_bytes
+        return max(plan, deeper) if is_worth_it else plan
+    chosen = min(work.tokens * work.top_k, work.experts)
+    all_warps = chosen * ceil_div(work.rows, _WARP_TILES * TILE_ROWS)
+    warps = 2 if all_warps >= 4 * device.multiprocessors else 1
+    is_short = work.columns <= 2 * STEP_COLUMNS
+    return plan_of(work, warps, stages=2 if is_short or work.step_bytes < PLAIN_STEP_BYTES else 3)
 
 
-def shared_bytes(work: GroupedWork, plan: GroupedPlan) -> int:
-    weight_bytes = round_up(plan.warps * _WARP_TILES * work.step_bytes, 128)
-    return _GROUP_BYTES + plan.stages * (plan.token_tile * 2 * STEP_COLUMNS + weight_bytes)
+def plan_of(work: GroupedWork, warps: int, stages: int) -> GroupedPlan:
+    """Has so many stages for an expert that all tokens chose, and perhaps more for the others."""
+    weight_bytes = round_up(warps * _WARP_TILES * work.step_bytes, 128)
+    token_bytes = min(round_up(work.tokens, _MMA_TOKENS), MAX_TOKENS) * STEP_COLUMNS * 2
+    return GroupedPlan(warps, stages * (weight_bytes + token_bytes))

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_ops.ops.experts import grouped_planning
-from mtp_ops.ops.gemm.register_planning import STEP_COLUMNS, TILE_ROWS
 from mtp_ops.ops.quantized import records
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
 from mtp_ops.ops.quantized.quantized_linear import dense_records, layout_of, quantized_linear
@@ -117,7 +116,7 @@ def launch(
         if not is_streamed:
             return extension.scalar_grouped_linear(stream, products)
         scheme = None if stack.scheme is None else records.scheme_named(stack.scheme)
-        step_bytes = scheme.record_bytes if scheme else TILE_ROWS * STEP_COLUMNS * 2
+        step_bytes = scheme.record_bytes if scheme else grouped_planning.PLAIN_STEP_BYTES
         (tokens, top_k), rows = ids.shape, stack.rows * len(stacks)
         work = grouped_planning.GroupedWork(
             tokens, top_k, len(stack.routed), rows, stack.columns, step_bytes

@@ -18,7 +18,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8)
 _MAX_TEAMS, _MAX_STAGE_STEPS, _MIN_STAGES = 8, 16, 2
 _SCHEDULERS = 4  # of a multiprocessor
 # Every card since sm_80 has this much.
-PORTABLE_SHARED_BYTES = 99 << 10
+_PORTABLE_SHARED_BYTES = 99 << 10
 # This leaves room for the pipeline's barriers and alignment, and for a block of the norm beside it.
 _SPARE_SHARED_BYTES = 7168
 
@@ -104,7 +104,7 @@ def choose(device: Device, work: Work) -> RegisterPlan:
 
 def candidates(device: Device, work: Work) -> Iterator[RegisterPlan]:
     """Yields the plans whose blocks fill the device about evenly, with all the stages that fit."""
-    limit = device.shared_bytes - _SPARE_SHARED_BYTES if device.hopper else PORTABLE_SHARED_BYTES
+    limit = device.shared_bytes - _SPARE_SHARED_BYTES if device.hopper else _PORTABLE_SHARED_BYTES
     most_stages, lengths = (16, (1, 2, 4)) if device.hopper else (4, (1,))
     for loop, splits in itertools.product(_loops_for(device, work.tokens), _SPLITS):
         if splits > max(work.steps // 2, 1):

@@ -39,6 +39,9 @@ class Noise(NamedTuple):
 
     def after(self, positions: Tensor | int) -> "Noise":
         """Returns the noise of so many positions later. A tensor is broadcast."""
+        if isinstance(positions, Tensor):
+            # Inductor would multiply a range in 32 bits. This hides where the values came from.
+            positions = (self.counters + positions) - self.counters
         counters = self.counters + positions * _POSITION_STRIDE
         return Noise(counters, self.temperatures.expand_as(counters), self.d2t)
 

@@ -79,11 +79,13 @@ def test_generated_shapes(op_device):
 @pytest.mark.kernels
 @pytest.mark.parametrize("stages", grouped_planning.STAGES)
 @pytest.mark.parametrize("warps", grouped_planning.WARPS)
-@pytest.mark.parametrize("token_tile", [8, 24, 64])
-def test_every_plan(monkeypatch, token_tile, warps, stages):
-    plan = grouped_planning.GroupedPlan(token_tile, warps, stages)
-    monkeypatch.setattr(grouped_planning, "choose", lambda *_: plan)
-    check(oracle.Random(0, BF16, "cuda"), 70, 3, 3, 168, 904)
+@pytest.mark.parametrize(("tokens", "top_k"), [(3, 9), (20, 1), (70, 6)])
+def test_every_plan(monkeypatch, tokens, top_k, warps, stages):
+    def choose(device, work):
+        return grouped_planning.plan_of(work, warps, stages)
+
+    monkeypatch.setattr(grouped_planning, "choose", choose)
+    check(oracle.Random(0, BF16, "cuda"), tokens, top_k, 2, 168, 904)
 
 
 def test_many_tokens_go_in_ranges_and_pieces(op_device, monkeypatch):
@@ -204,5 +206,5 @@ def test_a_plan_fits_the_smallest_card(hopper):
             work = grouped_planning.GroupedWork(tokens, 8, 256, 1024, 64, step_bytes)
             for each in (work, work._replace(columns=7168, rows=4096)):
                 plan = grouped_planning.choose(device, each)
-                assert grouped_planning.shared_bytes(each, plan) <= device.shared_bytes
-                assert min(tokens, 16) <= plan.token_tile <= 64
+                least = grouped_planning.plan_of(each, plan.warps, 2).pipeline_bytes
+                assert least <= plan.pipeline_bytes <= device.shared_bytes - 1024
