@@ -157,13 +157,12 @@ class ModelRunner:
         penalised = max((s.slot + 1 for s in starts if s.request.penalties), default=0)
         prefill_shape = _PrefillShape.of(chunks)
         shared = prefill_shape if self._prefills_together else ()
-        (has_work, resizes, penalised, checked, drafted, *most), start_shape, step_shape = (
-            self._agree(
-                (plan.has_work, size != self._size, penalised, *plan.lengths, *shared),
-                self._shape(starts),
-                self._shape(plan.decodes),
-            )
+        numbers, start_shape, step_shape = self._agree(
+            (plan.has_work, size != self._size, penalised, *plan.lengths, *shared),
+            self._shape(starts),
+            self._shape(plan.decodes),
         )
+        has_work, resizes, penalised, checked, drafted, *largest = numbers
         if not has_work:
             return None
         if resizes:
@@ -172,7 +171,7 @@ class ModelRunner:
             self.graph_cache.clear()
             self._tables.grow(bucket(penalised))
         plan.lengths = DraftLengths(checked, drafted)
-        prefill_shape = _PrefillShape(*most) if most else prefill_shape
+        prefill_shape = _PrefillShape(*largest) if largest else prefill_shape
         output = PlanOutput(plan)
         with self._cpu_group.equal_rows():
             if prefill_shape.tokens:

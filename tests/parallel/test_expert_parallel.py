@@ -164,6 +164,19 @@ def test_one_ranks_faults_and_adapters_stay_its_own(tmp_path):
     ranks.run(2, _faults, folder, other, few, with_adapter)
 
 
+def _with_an_adapter(mesh, folder, base):
+    prompts, alone = PROMPTS[mesh.get_local_rank() :], load(folder)
+    tokens = assert_as_alone(sharded(mesh, folder, **SHARED_HEAD), alone, prompts, 4)
+    assert tokens != load(base).generate(prompts, 4).tokens
+
+
+def test_an_adapter_beside_the_weights_is_applied(tmp_path):
+    base = checkpoint("deepseek_v3", **FIVE)
+    adapter = peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False, lora_alpha=64)
+    peft.get_peft_model(load(base).model, adapter).save_pretrained(edited(base, tmp_path))
+    ranks.run(2, _with_an_adapter, tmp_path, base)
+
+
 def _cast(mesh, folder):
     ours = sharded(mesh, folder, dtype=torch.bfloat16, **OWN_HEAD)
     alone = load(folder, dtype=torch.bfloat16)

@@ -7,6 +7,7 @@ from eagles import eagle
 from quantized import KINDS
 from quantized_models import COUNT, load_as, texts_of, with_random_codes
 from test_parallel_recurrence import written
+from test_partial_reads import SHARED_HEAD, as_in_a_hub_cache
 
 from mtp_ops import SpeculativeConfig
 from mtp_ops.layers.quantization.linear import PackedModule
@@ -76,6 +77,8 @@ def test_compiled_ranks_give_the_dequantised_models_text(tmp_path):
 def _differing(mesh, folders, floats, drafter):
     rank = mesh.get_local_rank()
     with pytest.raises(ValueError, match="checksum of the model's weights must be the same"):
+        sharded(mesh, folders[rank], config=SpeculativeConfig(**SHARED_HEAD))
+    with pytest.raises(ValueError, match="SHA-256 of the files must be the same"):
         sharded(mesh, folders[rank])
     # An EAGLE drafter's layers stay whole, so the ranks go on comparing them.
     config = SpeculativeConfig(speculative_model=str(drafter))
@@ -89,4 +92,5 @@ def _differing(mesh, folders, floats, drafter):
 def test_ranks_with_other_codes_are_refused(tmp_path):
     for name in "ab":
         with_random_codes(checkpoint("llama"), ["int4"]).save_pretrained(tmp_path / name)
+        as_in_a_hub_cache(tmp_path / name)
     ranks.run(2, _differing, [tmp_path / "a", tmp_path / "b"], checkpoint("llama"), eagle(3))

@@ -85,15 +85,9 @@ class Gptq(WeightFormat):
 
     def matrix(self, layer: StoredLayer, window: Window, device: torch.device) -> QuantizedMatrix:
         (rows, columns), recipe = window, self.recipe(layer.module)
-        groups = layer.read("g_idx", device) if "g_idx" in layer else None
-        if groups is not None and groups.equal(
-            groups_of(len(groups), recipe.block[1], device).to(groups)
-        ):
-            groups = None
-        own_groups = blocks_under(
-            window, self.shape(layer), recipe.block, groups is not None
-        ).columns
-        own_words = units_of(rows, 8)
+        groups = _shuffled_groups(layer, recipe.block[1], device)
+        blocks = blocks_under(window, self.shape(layer), recipe.block, groups is not None)
+        own_groups, own_words = blocks.columns, units_of(rows, 8)
         words = layer.read("qzeros", device, own_groups, own_words)
         zero_points = nibbles(words + _ONES if self._version == "gptq" else words).T
         zero_points = zero_points[shifted(rows, -8 * own_words.start)]
@@ -134,6 +128,14 @@ class Gptq(WeightFormat):
 
     def _settings_of(self, module: str) -> dict[str, Any]:
         return {**self.settings, **self._rule_of(module)[1]}
+
+
+def _shuffled_groups(layer: StoredLayer, size: int, device: torch.device) -> torch.Tensor | None:
+    """Returns None for groups in order, of which a window needs only its own."""
+    if "g_idx" not in layer:
+        return None
+    groups = layer.read("g_idx", device).long()
+    return None if groups.equal(groups_of(len(groups), size, device)) else groups
 
 
 def _recipe_of(settings: Mapping[str, Any]) -> Recipe:
