@@ -49,8 +49,8 @@ def measure(batch: int, length: int, heads: int, plans: bool) -> dict[str, Any]:
     torch.testing.assert_close(ours(caches[0]), gathering(caches[0]), rtol=0.03, atol=0.03)
     contenders: dict[str, Any] = {"floor": timing.fastest_read(caches, flushed=True)}
     contenders |= {"ours": ours, "gathering": gathering}
-    splits = [n for n in (1, 2, 4, 8, 18, 26, 44, 64) if plans and batch * n <= 150]
-    for plan in itertools.product(range(1, op.MAX_TEAMS + 1), splits):
+    splits = [n for n in (1, 2, 4, 8, 16, 32, 64) if plans and batch * n <= 150]
+    for plan in itertools.product(range(1, op.HOPPER_TILES + 1), splits):
         contenders[str(plan)] = functools.partial(with_plan, plan)
     calls = {name: timing.bound(each, [(c,) for c in caches]) for name, each in contenders.items()}
     times = timing.graph_microseconds(calls, rounds=2 if plans else 7, flushed=True)

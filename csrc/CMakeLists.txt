@@ -44,7 +44,8 @@ pybind11_add_module(_mtp_ops_cuda NO_EXTRAS
   bindings.cpp
   attention/cache_compact.cu
   attention/cached_attention.cu
-  attention/latent_attention.cu
+  attention/latent/hopper_latent.cu
+  attention/latent/portable_latent.cu
   checksum/checksum.cu
   drafting/draft_inputs.cu
   drafting/prepare_drafter_inputs.cu

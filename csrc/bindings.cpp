@@ -70,6 +70,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<LatentParts>(module, "LatentParts").def(py::init<Heads, int64_t, Heads>());
   py::class_<LatentAttention>(module, "LatentAttention")
       .def(py::init<LatentParts, LatentParts, int, int, Ids, int, Ids, int, float, Address>());
+  py::class_<LatentPlan>(module, "LatentPlan").def(py::init<int, int, Address>());
   py::class_<Routing>(module, "Routing")
       .def(py::init<int, int, bool, Address, int, int, bool, float>());
   py::class_<Choices>(module, "Choices").def(py::init<Address, int, int, int, bool>());
@@ -132,7 +133,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   module.def("update_history", &update_history);
   module.def("prepare_drafter_inputs", &prepare_drafter_inputs);
   module.def("cached_attention", &cached_attention);
-  module.def("latent_attention", &latent_attention);
+  module.def("portable_latent_attention", &portable_latent_attention);
+  module.def("hopper_latent_attention", &hopper_latent_attention);
   module.def("router_logits", &router_logits);
   module.def("choose_experts", &choose_experts);
   module.def("grouped_linear", &grouped_linear);

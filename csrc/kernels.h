@@ -301,9 +301,18 @@ struct LatentAttention {
   Address output;  // [requests, tokens, heads, 512]
 };
 
-// A block has `teams` tiles of 16 queries. The scratch is as for cached_attention.
-void latent_attention(const CudaStream& stream, DType dtype, const LatentAttention& attention,
-                      const TreeMask& tree, int teams, int splits, Address scratch);
+struct LatentPlan {
+  int tiles;  // of 16 queries, in a block
+  int splits;
+  Address scratch;  // as for cached_attention
+};
+
+void portable_latent_attention(const CudaStream& stream, DType dtype,
+                               const LatentAttention& attention, const TreeMask& tree,
+                               const LatentPlan& plan);
+void hopper_latent_attention(const CudaStream& stream, DType dtype,
+                             const LatentAttention& attention, const TreeMask& tree,
+                             const LatentPlan& plan);
 
 // Adds each contiguous tensor's sum to its place in `sums`, which is int64. A size may be zero.
 void checksum(const CudaStream& stream, const std::vector<Address>& data,

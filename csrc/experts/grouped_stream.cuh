@@ -222,19 +222,33 @@ class GroupedPass {
 
   // The sums of tokens past the last are garbage, which reaches no other token.
   __device__ void add(const Fragments (&weights)[kGroupedTiles], uint32_t stage) {
+    // Two groups at a time give the tensor cores four sums that do not wait for each other.
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (group * kMmaTokens >= tokens_) break;
+    for (int group = 0; group < kGroups; group += 2) {
+      if ((group + 1) * kMmaTokens < tokens_) {
+        add_groups<2>(weights, stage, group);
+      } else if (group * kMmaTokens < tokens_) {
+        add_groups<1>(weights, stage, group);
+      }
+    }
+  }
+
+  template <int kCount>
+  __device__ void add_groups(const Fragments (&weights)[kGroupedTiles], uint32_t stage, int first) {
 #pragma unroll
-      for (int first = 0; first < kSlices; first += 2) {
-        uint32_t x[4];
-        const int offset = token_offset(lane() % kMmaTokens, 2 * first + lane() / kMmaTokens);
-        load_fragments(x, tokens_in(stage) + group * kTokenGroupBytes + offset);
+    for (int slice = 0; slice < kSlices; slice += 2) {
+      const int offset = token_offset(lane() % kMmaTokens, 2 * slice + lane() / kMmaTokens);
+      uint32_t x[kCount][4];
 #pragma unroll
-        for (int i = 0; i < 2 * kGroupedTiles; ++i) {
-          const int slice = i / kGroupedTiles, tile = i % kGroupedTiles;
-          mma_16x8x16<T>(sums_[group][tile], weights[tile].slices[first + slice], x[2 * slice],
-                         x[2 * slice + 1]);
+      for (int i = 0; i < kCount; ++i)
+        load_fragments(x[i], tokens_in(stage) + (first + i) * kTokenGroupBytes + offset);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int i = 0; i < kCount * kGroupedTiles; ++i) {
+          const int group = i / kGroupedTiles, tile = i % kGroupedTiles;
+          mma_16x8x16<T>(sums_[first + group][tile], weights[tile].slices[slice + half],
+                         x[group][2 * half], x[group][2 * half + 1]);
         }
       }
     }

@@ -3,9 +3,10 @@
 import concurrent.futures
 import contextlib
 import hashlib
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -123,15 +124,22 @@ class Checkpoint:
         if all(span == slice(0, size) for span, size in zip(index, self.shape(name), strict=False)):
             with self._file_of(name) as file:
                 return file.get_tensor(name)
-        if (shard := self.files[name]) not in self._tensor_files:
+        return self._tensor_file(self.files[name]).read(name, self.stored_dtype(name), index)
+
+    def _tensor_file(self, shard: str) -> TensorFile:
+        if shard not in self._tensor_files:
             self._tensor_files[shard] = TensorFile(self._paths[shard])
-        return self._tensor_files[shard].read(name, self.stored_dtype(name), index)
+        return self._tensor_files[shard]
+
+    def sample_digest(self) -> str:
+        """Returns a digest of a few bytes of each tensor in the open shards."""
+        samples = (self._tensor_file(shard).samples().items() for shard in self._paths)
+        return _digest(itertools.chain.from_iterable(samples))
 
     def header_digest(self) -> str:
         """Returns a digest of the names, shapes and dtypes of the tensors in the open shards."""
         slices = ((name, f.get_slice(name)) for f in self._open_files.values() for name in f.keys())  # noqa: SIM118
-        headers = sorted((name, each.get_shape(), each.get_dtype()) for name, each in slices)
-        return hashlib.sha256(repr(headers).encode()).hexdigest()[:16]
+        return _digest((name, each.get_shape(), each.get_dtype()) for name, each in slices)
 
     def content_hashes(self) -> list[str] | None:
         """Returns the open shards' SHA-256 if they lie in a hub cache, which names them by it."""
@@ -182,3 +190,7 @@ def _damage(path: str, error: Exception) -> str:
 def first_few(names: list[str], limit: int = 6) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def _digest(items: Iterable[tuple[Any, ...]]) -> str:
+    return hashlib.sha256(repr(sorted(items)).encode()).hexdigest()[:16]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mtp_ops.layers.quantization.window import length_of
 
-_LENGTH_BYTES = 8
+_LENGTH_BYTES, _SAMPLE_BYTES = 8, 32
 
 
 class TensorFile:
@@ -29,6 +29,19 @@ class TensorFile:
             name: (_LENGTH_BYTES + length + entry["data_offsets"][0], entry["shape"])
             for name, entry in header.items()
         }
+        self._ends = {
+            name: _LENGTH_BYTES + length + entry["data_offsets"][1]
+            for name, entry in header.items()
+        }
+
+    def samples(self) -> dict[str, bytes]:
+        """Returns the last few bytes of each tensor. Training changes those as it does all."""
+        samples = {}
+        with open(self._path, "rb", buffering=0) as file:
+            for name, end in self._ends.items():
+                start = file.seek(max(end - _SAMPLE_BYTES, self._places[name][0]))
+                samples[name] = file.read(end - start)
+        return samples
 
     def read(self, name: str, dtype: torch.dtype, index: Sequence[slice]) -> Tensor:
         """``index`` has a start and a stop for each of the tensor's first dimensions."""

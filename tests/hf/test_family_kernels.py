@@ -20,7 +20,7 @@ from mtp_ops.runtime import bindings, registry
 DRAFTS = 3
 LAYER_OPS = {
     "_CachedAttention": "cached_attention",
-    "_LatentAttention": "latent_attention",
+    "_LatentAttention": "portable_latent_attention",
     "_IndexerTopk": "indexer_topk",
     "_RouteTokens": "choose_experts",
     "_FusedExperts": "sum_experts",
@@ -33,7 +33,7 @@ HYBRID = {"cached_attention": 1 + DRAFTS, "gated_delta": 1, "gated_delta_commit"
 # The first layer is dense, except in the hybrids.
 EXPERTS = dict.fromkeys(("choose_experts", "sum_experts"), 1 + DRAFTS)
 ROUTED_HYBRID = HYBRID | dict.fromkeys(EXPERTS, 2 + DRAFTS)
-LATENT = {"latent_attention": 2 + DRAFTS} | EXPERTS
+LATENT = {"portable_latent_attention": 2 + DRAFTS} | EXPERTS
 SPARSE = LATENT | {"indexer_topk": 2 + DRAFTS}
 SHARED_PICKS = LATENT | {"indexer_topk": 1 + DRAFTS}
 

@@ -36,14 +36,14 @@ def test_ranks_with_other_checkpoints_raise(tmp_path):
     folder = checkpoint("llama")
 
     def changed(name):
-        return edited(
-            folder, tmp_path / name, lambda tensors: tensors[name].view(-1)[-1].add_(0.01)
-        )
+        return edited(folder, tmp_path / name, lambda tensors: tensors[name][-1, -1].add_(0.01))
 
     cases = [
-        ("the model's weights", changed("model.layers.1.input_layernorm.weight"), {}),
-        ("the model's weights", changed("model.layers.1.self_attn.v_proj.weight"), SHARED_HEAD),
-        ("the drafter's weights", changed(MTP + "hnorm.weight"), {}),
+        ("the files' weights", changed("model.layers.1.self_attn.v_proj.weight"), {}),
+        ("the files' weights", changed("lm_head.weight"), SHARED_HEAD),
+        ("the files' weights", changed(MTP + "mlp.down_proj.weight"), {}),
+        ("the model's weights", changed("model.layers.1.self_attn.o_proj.weight"), SHARED_HEAD),
+        ("the drafter's weights", changed(MTP + "eh_proj.weight"), SHARED_HEAD),
         ("rms_norm_eps", edited(folder, tmp_path / "eps", rms_norm_eps=0.1), {}),
     ]
     ranks.run(2, _other_checkpoints, folder, cases)

@@ -115,6 +115,13 @@ __device__ inline uint64_t k_tile_descriptor(uint32_t address) {
   return kSwizzle128 | kGroupStride | kLeadingOffset | (address & 0x3ffff) >> 4;
 }
 
+// This views the same K-tile with its rows as the terms of a sum. A product then spans one swizzle
+// by two groups of rows, so the only stride that counts is that between the groups.
+__device__ inline uint64_t transposed_descriptor(uint32_t address) {
+  constexpr uint64_t kLeadingOffset = uint64_t{8 * kKTileBytes / 16} << 16;
+  return (k_tile_descriptor(address) & ~(0x3fffull << 16)) | kLeadingOffset;
+}
+
 __device__ inline uint64_t skip_bytes(uint64_t descriptor, uint32_t bytes) {
   return descriptor + (bytes >> 4);
 }
@@ -169,13 +176,13 @@ __device__ inline void await_products() {
                " {" MTP_NAMES_##count "}, " operands ", 1;"                \
                : MTP_SUMS_##count("+r", 0) : __VA_ARGS__, "l"(activations))
 #define MTP_FRAGMENTS "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3])
-#define MTP_REGISTER_WGMMA(type, tokens, count, operands)                          \
+#define MTP_REGISTER_WGMMA(type, tokens, count, operands, by_rows)                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type \
-               " {" MTP_NAMES_##count "}, " operands ", 1, 1, 1, 0;"                \
+               " {" MTP_NAMES_##count "}, " operands ", 1, 1, 1, " #by_rows ";"         \
                : MTP_SUMS_##count("+f", 0) : MTP_FRAGMENTS, "l"(activations))
 #define MTP_REGISTER_WGMMA_OF(type)                                                          \
-  if constexpr (kTokens == 64) MTP_REGISTER_WGMMA(type, 64, 32, "{%32, %33, %34, %35}, %36"); \
-  if constexpr (kTokens == 128) MTP_REGISTER_WGMMA(type, 128, 64, "{%64, %65, %66, %67}, %68")
+  if constexpr (kTokens == 64) MTP_REGISTER_WGMMA(type, 64, 32, "{%32, %33, %34, %35}, %36", 0); \
+  if constexpr (kTokens == 128) MTP_REGISTER_WGMMA(type, 128, 64, "{%64, %65, %66, %67}, %68", 0)
 // clang-format on
 
 // sums += weights [64, 16] times activations [kTokens, 16] transposed, by the four warps of a
@@ -204,7 +211,19 @@ __device__ void multiply(TileSums<kTokens>& sums, const uint32_t (&weights)[4],
   }
 }
 
-// This is the same for int8 [64, 32] and [kTokens, 32].
+// sums += weights [64, 16] times 16 rows of a K-tile, from a transposed_descriptor.
+template <typename T>
+__device__ void multiply_by_rows(TileSums<64>& sums, const uint32_t (&weights)[4],
+                                 uint64_t activations) {
+  float* d = sums.value;
+  if constexpr (cuda::std::is_same_v<T, __half>) {
+    MTP_REGISTER_WGMMA("f16", 64, 32, "{%32, %33, %34, %35}, %36", 1);
+  } else {
+    MTP_REGISTER_WGMMA("bf16", 64, 32, "{%32, %33, %34, %35}, %36", 1);
+  }
+}
+
+// This multiplies int8 [64, 32] by [kTokens, 32] transposed.
 template <typename T, int kTokens>
 __device__ void multiply(TileSums<kTokens, int32_t>& sums, uint64_t weights, uint64_t activations) {
   static_assert(kTokens == 16 || kTokens == 32 || kTokens == 64 || kTokens == 128);

@@ -42,6 +42,7 @@ def as_loaded(model: PreTrainedModel, modules: Sequence[Drafter]) -> dict[str, A
         "the checksum of the drafter's weights": [each.checksum for each in drafters],
         "the names, shapes and dtypes in the files": [each.headers for each in (own, *drafters)],
         "the SHA-256 of the files": hashes if are_comparable else None,
+        "a sample of the files' weights": [each.samples for each in (own, *drafters)],
         **_replicated(model, modules),
     }
 

@@ -11,13 +11,14 @@ from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Bits, Ids, Integer, SameDtype, Values
 from mtp_ops.runtime.sizes import ceil_div, clamp
 
-# These mirror csrc/attention/latent_attention.cu.
+# These mirror csrc/attention/latent.
 RANK, ROTATED_SIZE = 512, 64
 _TILE_ROWS, _CHUNK_KEYS = 16, 32
-MAX_TEAMS, MAX_SPLITS = 3, 64
+# A block of the portable kernel has up to three tiles. Four mean Hopper's, whose chunks are double.
+HOPPER_TILES, MAX_SPLITS = 4, 64
 # A batch that fills the device still waits for its longest request. So that one is cut into parts
 # of this many keys, as long as all blocks run in so many waves.
-_LONG_SPLIT_KEYS, _MAX_WAVES = 1024, 8
+_LONG_SPLIT_KEYS, _MAX_WAVES = 2048, 8
 
 
 def latent_attention(
@@ -56,14 +57,19 @@ def plan(device: bindings.Device, requests: int, rows: int, keys: int) -> tuple[
 
     Tiles share their reads of the cache only where there is work enough to fill the device anyway.
     """
-    tiles, chunks = ceil_div(rows, _TILE_ROWS), ceil_div(keys, _CHUNK_KEYS)
-    is_small = requests * tiles * chunks <= 4 * device.multiprocessors
-    teams = 1 if is_small else ceil_div(tiles, ceil_div(tiles, MAX_TEAMS))
-    blocks = requests * ceil_div(tiles, teams)
-    resident = device.multiprocessors * (2 if teams == 1 else 1)
+    all_tiles, chunks = ceil_div(rows, _TILE_ROWS), ceil_div(keys, _CHUNK_KEYS)
+    if requests * all_tiles * chunks <= 4 * device.multiprocessors:
+        # ``keys`` is only a bound, and blocks without keys slow the others down.
+        tiles, chunks = 1, ceil_div(2 * chunks, 3)
+    elif device.hopper:
+        tiles, chunks = HOPPER_TILES, ceil_div(chunks, 2)
+    else:
+        tiles = ceil_div(all_tiles, ceil_div(all_tiles, HOPPER_TILES - 1))
+    blocks = requests * ceil_div(all_tiles, tiles)
+    resident = device.multiprocessors * (2 if tiles == 1 else 1)
     filling = min(resident // blocks, chunks)
     shortening = min(_MAX_WAVES * resident // blocks, keys // _LONG_SPLIT_KEYS)
-    return teams, clamp(max(filling, shortening), 1, MAX_SPLITS)
+    return tiles, clamp(max(filling, shortening), 1, MAX_SPLITS)
 
 
 def _parts(query: Tensor, keys: Tensor) -> Any:
@@ -126,18 +132,19 @@ class _LatentAttention(registry.Op):
         ):
             return self.reference()
         query, rotated_query = map(bindings.with_vector_rows, (self.query, self.rotated_query))
-        teams, splits = plan(bindings.device_of(query), requests, tokens * heads, self.length)
-        output = self.fake()
+        tiles, splits = plan(bindings.device_of(query), requests, tokens * heads, self.length)
+        output, extension = self.fake(), bindings.extension
         partial_rows = requests * tokens * heads * splits if splits > 1 else 0
         scratch = query.new_empty(partial_rows, rank + 2, dtype=torch.float32)
-        attention = bindings.extension.LatentAttention(
+        attention = extension.LatentAttention(
             _parts(query, latents), _parts(rotated_query, rotated_keys), len(latents), heads,
             bindings.ids(self.block_table), self.block_size, bindings.ids(self.positions),
             self.length, self.scale, output.data_ptr(),
         )  # fmt: skip
+        launch = extension.portable_latent_attention
+        if tiles == HOPPER_TILES:
+            launch = extension.hopper_latent_attention
         with bindings.launching(query) as stream:
-            bindings.extension.latent_attention(
-                stream, bindings.dtype(query), attention, native_tree(self.tree), teams, splits,
-                scratch.data_ptr(),
-            )  # fmt: skip
+            native_plan = extension.LatentPlan(tiles, splits, scratch.data_ptr())
+            launch(stream, bindings.dtype(query), attention, native_tree(self.tree), native_plan)
         return output

@@ -20,6 +20,8 @@ Weight = Tensor | PackedWeight
 _NAMES = "gate", "up", "down"
 # With this many tokens in all and for each expert, torch's grouped matmul wins where it exists.
 _MATMUL_TOKENS, _MATMUL_EXPERT_TOKENS = 1024, 48
+# Packed weights are expanded for it first, one projection at a time.
+_PACKED_EXPERT_TOKENS, _MAX_EXPANDED_VALUES = 144, 1 << 29
 _MATMUL_GENERATIONS = (9, 10)
 # More tokens go in pieces, so that the results of their pairs have at most so many values.
 _PIECE_VALUES = 1 << 28
@@ -152,20 +154,18 @@ class _FusedExperts(registry.Op):
         return output
 
     def _prefers_matmuls(self, ids: Tensor) -> bool:
-        input, path = self.input, bindings.requested_path()
-        is_large = len(ids) >= _MATMUL_TOKENS
-        is_large &= ids.numel() >= _MATMUL_EXPERT_TOKENS * len(self.routed[0])
+        input, path, experts = self.input, bindings.requested_path(), len(self.routed[0])
+        is_packed = bool(self.up_scheme or self.down_scheme)
+        least = _PACKED_EXPERT_TOKENS if is_packed else _MATMUL_EXPERT_TOKENS
+        is_large = len(ids) >= _MATMUL_TOKENS and ids.numel() >= least * experts
         # In any other case, torch's grouped matmul waits for the device.
         return (
             (path == "matmul" or (path == "auto" and is_large))
             and input.dtype == torch.bfloat16
             and torch.cuda.get_device_capability(input.device)[0] in _MATMUL_GENERATIONS
-            and all(
-                each.scheme is None
-                and stacks.fits_the_stream(input.dtype, each.columns)
-                and each.routed.stride(1) >= each.columns
-                for each in self.stacks
-            )
+            and all(stacks.fits_the_stream(input.dtype, each.columns) for each in self.stacks)
+            and all(each.scheme or each.routed.stride(1) >= each.columns for each in self.stacks)
+            and not (is_packed and experts * self.inner * input.shape[1] > _MAX_EXPANDED_VALUES)
         )
 
     # These two return the pairs' results, each pair's row among them, and the shared expert's.
@@ -189,7 +189,7 @@ class _FusedExperts(registry.Op):
         places[pairs] = torch.arange(len(pairs), dtype=ids.dtype, device=ids.device)
 
         def product(rows: Tensor, stack: Stack) -> Tensor:
-            return F.grouped_mm(rows, stack.routed.mT, offs=ends)
+            return F.grouped_mm(rows, stack.routed_values(rows.dtype).mT, offs=ends)
 
         rows = input.index_select(0, pairs // ids.shape[1])
         results = product(_gated(product(rows, gate), product(rows, up)), down)

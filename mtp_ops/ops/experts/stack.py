@@ -10,7 +10,12 @@ from torch import Tensor
 from mtp_ops.ops.experts import grouped_planning
 from mtp_ops.ops.quantized import records
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
-from mtp_ops.ops.quantized.quantized_linear import dense_records, layout_of, quantized_linear
+from mtp_ops.ops.quantized.quantized_linear import (
+    dense_records,
+    expanded,
+    layout_of,
+    quantized_linear,
+)
 from mtp_ops.runtime import bindings, checks
 from mtp_ops.runtime.sizes import ceil_div
 
@@ -67,6 +72,13 @@ class Stack(NamedTuple):
             shared=None if self.shared is None else readable(self.shared),
             scheme=scheme if is_streamed else None,
         )
+
+    def routed_values(self, dtype: torch.dtype) -> Tensor:
+        """Returns ``[experts, rows, columns]``, of a stack that ``for_kernels`` has given."""
+        if self.scheme is None:
+            return self.routed
+        values = expanded(records.scheme_named(self.scheme), self.routed.flatten(0, 1), dtype)
+        return values.unflatten(0, (len(self.routed), -1))[:, : self.rows, : self.columns]
 
     def native(self) -> Any:
         size, shared = self.routed.element_size(), self.shared

@@ -102,14 +102,7 @@ class _QuantizedLinear(FusedLinear):
     def matmul(self, index: int, activations: Tensor) -> Tensor:
         weight, rows = self.weights[index], self.heights[index]
         if self._has_kernels and weight.numel():
-            weight = dense_records(weight)
-            tiles, steps, _ = weight.shape
-            padded = activations.new_empty(tiles * records.ROWS, steps * records.COLUMNS)
-            with bindings.launching(weight) as stream:
-                described = register_stream.describe(weight, rows, None, padded)
-                bindings.extension.expand_records(
-                    stream, bindings.dtype(padded), described, steps, layout_of(self._scheme)
-                )
+            padded = expanded(self._scheme, weight, activations.dtype)
         else:
             padded = records.expand(self._scheme, weight, activations.dtype)
         linear = Linear(padded[:rows, : activations.shape[1]], self.each_bias[index])
@@ -140,6 +133,19 @@ class _QuantizedLinear(FusedLinear):
             else extension.portable_quantized_linear,
             layout_of(self._scheme),
         )
+
+
+def expanded(scheme: records.Scheme, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Does in one launch what ``records.expand`` does, for a 16-bit ``dtype``."""
+    weight = dense_records(weight)
+    tiles, steps, _ = weight.shape
+    padded = weight.new_empty(tiles * records.ROWS, steps * records.COLUMNS, dtype=dtype)
+    with bindings.launching(weight) as stream:
+        described = register_stream.describe(weight, len(padded), None, padded)
+        bindings.extension.expand_records(
+            stream, bindings.dtype(padded), described, steps, layout_of(scheme)
+        )
+    return padded
 
 
 def _is_dense(weight: Tensor) -> bool:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import mtp_ops
 from mtp_ops.ops.attention import latent_attention as op
+from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels
 SCALE = 0.07
@@ -53,6 +54,12 @@ def check(
     torch.testing.assert_close(result.cpu().double(), expected, rtol=tolerance, atol=tolerance)
 
 
+def force(monkeypatch, tiles, splits):
+    if tiles == op.HOPPER_TILES and not bindings.device_of(torch.empty(0, device="cuda")).hopper:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(op, "plan", lambda *_: (tiles, splits))
+
+
 SHAPES = {
     "seed": oracle.seeds,
     "lengths": st.lists(st.sampled_from([130, 0, 1, 27, 31, 32, 63, 300]), max_size=3),
@@ -86,10 +93,18 @@ def test_the_torch_path(device, seed, dtype, **case):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("splits", [1, 2, 5, 33, op.MAX_SPLITS])
-@pytest.mark.parametrize("teams", range(1, op.MAX_TEAMS + 1))
-def test_every_plan(monkeypatch, teams, splits):
-    monkeypatch.setattr(op, "plan", lambda *_: (teams, splits))
-    check("cuda", oracle.Random(0, torch.bfloat16, "cpu"), [4200, 20], 4, 20, words=teams % 2)
+@pytest.mark.parametrize("tiles", range(1, op.HOPPER_TILES + 1))
+def test_every_plan(monkeypatch, tiles, splits):
+    force(monkeypatch, tiles, splits)
+    check("cuda", oracle.Random(0, torch.bfloat16, "cpu"), [4200, 20], 4, 20, words=splits % 2)
+
+
+@pytest.mark.cuda
+@given(**SHAPES, dtype=st.sampled_from(oracle.DTYPES[1:]), splits=st.integers(1, 3))
+def test_generated_shapes_on_hoppers_kernel(seed, dtype, splits, **case):
+    with pytest.MonkeyPatch.context() as patches:
+        force(patches, op.HOPPER_TILES, splits)
+        check("cuda", oracle.Random(seed, dtype, "cpu"), block_size=16 ** (seed % 2), **case)
 
 
 def arguments(device, entries=40):

@@ -118,7 +118,8 @@ def packed(kind, experts, rows, columns, device):
 @pytest.mark.many_cases
 @pytest.mark.parametrize("dtype", oracle.DTYPES)
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("shuffled", "odd blocks")])
-def test_packed_experts_are_those_of_their_floats(device, kind, dtype):
+def test_packed_experts_are_those_of_their_floats(op_device, kind, dtype):
+    device = op_device
     random, (inner, width) = oracle.Random(0, dtype, device), (168, 392)
     each = [packed(kind, 4, inner, width, device) for _ in "gu"]
     each.append(packed("int4", 4, width, inner, device))
