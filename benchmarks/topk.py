@@ -23,10 +23,8 @@ import mtp_ops
 from mtp_ops.ops.topk import topk_plan
 from mtp_ops.runtime import bindings
 
-PARTS = ("cells", "hard", "rewrite", "hints")
+PARTS = ("cells", "hard", "rewrite")
 MOST_CALLS = 96  # in one graph; L2 is flushed between replays
-OVERLAP = 0.6
-DRIFTED_OVERLAPS = 0.4, 0.6, 0.9, 0.99
 FLASHINFER_BACK_ENDS = ("filtered", "multi_cta", "cub")
 
 
@@ -41,22 +39,17 @@ class Inputs(NamedTuple):
     scores: Tensor
     lengths: Tensor
     k: int
-    hint: Tensor | None = None
 
 
 Contender = Callable[[Inputs], Any]
 
 
-def copies_of(cell: Cell, law: str, hint: Callable[[Tensor, int], Tensor] | None) -> list[Inputs]:
+def copies_of(cell: Cell, law: str) -> list[Inputs]:
     dtype = getattr(torch, cell.dtype)
     count = min(timing.copies_past_l2(cell.rows * cell.n * dtype.itemsize), MOST_CALLS)
     scores = topk_rows.draw(law, count * cell.rows, cell.n, dtype, "cuda")
     lengths = torch.full((cell.rows,), cell.n, dtype=torch.int32, device="cuda")
-    # The op moves a hint one column on, as the row has grown since.
-    hints = (hint(scores, cell.k).int() - 1).split(cell.rows) if hint else [None] * count
-    return [
-        Inputs(s, lengths, cell.k, h) for s, h in zip(scores.split(cell.rows), hints, strict=True)
-    ]
+    return [Inputs(each, lengths, cell.k) for each in scores.split(cell.rows)]
 
 
 def with_variable(name: str, value: str, contender: Contender) -> Contender:
@@ -69,10 +62,6 @@ def with_variable(name: str, value: str, contender: Contender) -> Contender:
 
 def ours(x: Inputs, **settings: Any) -> Tensor:
     return mtp_ops.indexer_topk(x.scores, x.lengths, x.k, **settings)
-
-
-def hinted(x: Inputs) -> Tensor:
-    return ours(x, hint=x.hint)
 
 
 def without_overlap(x: Inputs) -> Tensor:
@@ -140,21 +129,20 @@ def scratch_bytes(x: Inputs) -> int:
     """The most that any of our calls holds beside its result."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    results = [ours(x, hint=x.hint, deterministic=each).nbytes for each in (False, True)]
+    results = [ours(x, deterministic=each).nbytes for each in (False, True)]
     return torch.cuda.max_memory_allocated() - before - max(results)
 
 
 def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer: bool) -> None:
     own: dict[str, Contender] = {
         "mtp": ours,
-        "hinted": hinted,
         "radix": with_variable(topk_plan.ROWS_VARIABLE, "1", ours),
         "deterministic": functools.partial(ours, deterministic=True),
         "no overlap": without_overlap,
     }
     measured = []
     for cell in cells:
-        copies = copies_of(cell, law, functools.partial(topk_rows.noisy_hint, overlap=OVERLAP))
+        copies = copies_of(cell, law)
         peers = flashinfer_contenders(copies[0]) if has_peer else {}
         times = measure({"torch": torch_topk, **peers, **own}, copies, floor=True)
         row = {"floor": times["floor"], "torch": times["torch"]}
@@ -184,12 +172,10 @@ def measure_cells(results: timing.Results, cells: list[Cell], law: str, has_peer
 
 def measure_hard(results: timing.Results, cells: list[Cell]) -> None:
     """Gives each cell's worst case, which is the one with the least speed-up."""
-    cases: dict[str, tuple[str, Any]] = {law: (law, None) for law in topk_rows.HARD}
-    cases |= {f"hint: {name}": ("gaussian", hint) for name, hint in topk_rows.USELESS_HINTS.items()}
     for cell in cells:
         times = {
-            name: measure({"torch": torch_topk, "mtp": hinted}, copies_of(cell, *case)[:16], 1)
-            for name, case in cases.items()
+            law: measure({"torch": torch_topk, "mtp": ours}, copies_of(cell, law)[:16], 1)
+            for law in topk_rows.HARD
         }
         gains = {name: each["torch"] / each["mtp"] for name, each in times.items()}
         worst = min(gains, key=gains.__getitem__)
@@ -204,28 +190,6 @@ def measure_hard(results: timing.Results, cells: list[Cell]) -> None:
         )
 
 
-def measure_hints(results: timing.Results, cells: list[Cell], law: str) -> None:
-    """A hint is the answer for the same scores plus noise, as after one step's drift."""
-    hints: dict[str, Callable[[Tensor, int], Tensor]] = {
-        f"{overlap:.0%} right": functools.partial(topk_rows.noisy_hint, overlap=overlap)
-        for overlap in DRIFTED_OVERLAPS
-    }
-    hints["the answer"] = lambda scores, k: scores.topk(k).indices
-
-    def with_hint(hints: dict[int, Tensor], x: Inputs) -> Tensor:
-        return ours(x, hint=hints[id(x)])
-
-    for cell in cells:
-        copies = copies_of(cell, law, None)
-        scores = torch.cat([x.scores for x in copies])
-        contenders: dict[str, Contender] = {"no hint": ours}
-        for name, make in hints.items():
-            parts = (make(scores, cell.k).int() - 1).split(cell.rows)
-            by_copy = dict(zip(map(id, copies), parts, strict=True))
-            contenders[name] = functools.partial(with_hint, by_copy)
-        results.add({**cell._asdict(), **measure(contenders, copies, floor=True)})
-
-
 def measure_rewrite(results: timing.Results, cells: list[Cell], law: str) -> None:
     contenders = {
         f"{name}{', sorted' * is_sorted}": functools.partial(function, sorted=is_sorted)
@@ -233,7 +197,7 @@ def measure_rewrite(results: timing.Results, cells: list[Cell], law: str) -> Non
         for name, function in (("torch", torch_topk), ("mtp", rewritten))
     }
     for cell in cells:
-        results.add({**cell._asdict(), **measure(contenders, copies_of(cell, law, None))})
+        results.add({**cell._asdict(), **measure(contenders, copies_of(cell, law))})
 
 
 @torch.no_grad()
@@ -262,8 +226,6 @@ def main() -> None:
         measure_hard(results, cells)
     if "rewrite" in arguments.parts:
         measure_rewrite(results, cells, arguments.law)
-    if "hints" in arguments.parts:
-        measure_hints(results, cells, arguments.law)
 
 
 if __name__ == "__main__":

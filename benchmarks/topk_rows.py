@@ -1,4 +1,4 @@
-"""Scores and hints for the indexer's top-k, for its benchmark and tests. All use torch's seed."""
+"""Scores for the indexer's top-k, for its benchmark and tests. All use torch's seed."""
 
 import math
 from collections.abc import Callable
@@ -64,37 +64,11 @@ HARD: dict[str, Law] = {
     "periodic": lambda x: x + 9 * (_columns(x) % 256 < 8),
     "ties, then the best": _tied_but_the_last,
 }
-USELESS_HINTS: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "all 0": lambda x, k: x.new_zeros(len(x), k),
-    "all -1": lambda x, k: x.new_full((len(x), k), -1),
-    "out of range": lambda x, k: x.new_full((len(x), k), 2**31 - 1, dtype=torch.int32),
-    "the smallest": lambda x, k: x.topk(k, largest=False).indices,
-    "the best few": lambda x, k: x.topk(k).indices[:, torch.arange(k) % max(k // 4, 1)],
-}
 
 
 def draw(law: str, rows: int, width: int, dtype: torch.dtype, device: str) -> Tensor:
     noise = torch.randn(rows, width, device=device)
     return (REALISTIC | HARD)[law](noise).to(dtype).contiguous()
-
-
-def noisy_hint(scores: Tensor, k: int, overlap: float) -> Tensor:
-    """The top k of noisy scores, whose misses lie near the cut. A few rows set the noise."""
-    noise, few = torch.randn_like(scores), slice(8)
-    is_best = torch.zeros_like(scores[few]).scatter_(1, scores[few].topk(k).indices, 1)
-    low, high = 0.0, 16.0
-    for _ in range(12):
-        middle = (low + high) / 2
-        found = is_best.gather(1, (scores[few] + middle * noise[few]).topk(k).indices)
-        low, high = (middle, high) if found.float().mean() > overlap else (low, middle)
-    return noise.mul_(low).add_(scores).topk(k).indices.int()
-
-
-def constructed_hint(scores: Tensor, k: int, overlap: float) -> Tensor:
-    """True winners, and then losers from anywhere in the row."""
-    order, right = scores.argsort(descending=True), int(overlap * k)
-    losers = order[:, k:][:, torch.randperm(scores.shape[1] - k)[: k - right]]
-    return torch.cat([order[:, :right], losers], 1).int()
 
 
 def check(scores: Tensor, columns: Tensor) -> None:

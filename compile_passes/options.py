@@ -19,7 +19,15 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"max_autotune": True},
     "max-autotune-no-cudagraphs": {"max_autotune": True, "cudagraphs": False},
 }
-_OWN_NAMES = ("fusions", "cudagraphs", "split_ops", "max_captures", "screen", "settled_weights")
+_OWN_NAMES = (
+    "fusions",
+    "cudagraphs",
+    "split_ops",
+    "max_captures",
+    "screen",
+    "settled_weights",
+    "any_batch",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +38,7 @@ class Options:
     max_captures: int = 32  # for each piece
     screen: str | None = None
     settled_weights: bool = False
+    any_batch: bool = False
     inductor: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -54,6 +63,7 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     if screen not in (None, *BITS):
         raise ValueError(f"option screen must be None, 'int8' or 'int4', got {screen!r}")
     settled = _typed("settled_weights", given.pop("settled_weights", False), bool)
+    any_batch = _typed("any_batch", given.pop("any_batch", False), bool)
     return Options(
         fusions,
         cudagraphs,
@@ -61,6 +71,7 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
         max_captures,
         screen,
         settled,
+        any_batch,
         _inductor(given),
     )
 

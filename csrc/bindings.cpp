@@ -101,8 +101,7 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<CacheLayout>(module, "CacheLayout")
       .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
                     int64_t>());
-  py::class_<TopkRows>(module, "TopkRows")
-      .def(py::init<Values, Ids, int, int, Ids, int, Address>());
+  py::class_<TopkRows>(module, "TopkRows").def(py::init<Values, Ids, int, int, int, Address>());
   py::class_<TopkPlan>(module, "TopkPlan")
       .def(py::init<int, int, int, int, bool, int, int, int, bool>());
 

@@ -26,7 +26,7 @@ def _source_hash() -> bytes:
 class FusionPass(compat.CustomGraphPass):
     def __init__(self, options: Options) -> None:
         self._fusions, self._screen = options.fusions, options.screen
-        self._settled_weights = options.settled_weights
+        self._settled_weights, self._any_batch = options.settled_weights, options.any_batch
         # Inductor puts its own options in the key.
         self._settings = repr(dataclasses.replace(options, inductor={}))
         self._users_passes = compat.users_pre_passes(options.inductor)
@@ -39,6 +39,8 @@ class FusionPass(compat.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for users_pass in self._users_passes:
             users_pass(graph)
+        if self._any_batch:
+            linear.allow_any_batch(graph)
         for name in self._fusions:
             REWRITES[name](graph)
         if self._settled_weights:

@@ -9,6 +9,7 @@ what it leaves to torch's matmul is not reported as a miss.
 import contextlib
 import math
 import operator
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,7 @@ MIN_WEIGHT_BYTES = 1 << 19
 # A dynamic batch that is this small now is likely to be streamed in other calls. The op chooses
 # again each time, which keeps a guard out of the graph.
 MAX_DYNAMIC_TOKENS = 2 * planning.MAX_TOKENS
-_MARK = "mtp_stored_weights"
+_MARK, _ANY_BATCH = "mtp_stored_weights", "mtp_any_batch"
 _QUANTIZED = torch.ops.mtp.quantized_linear.default
 _CALLS = (aten.mm.default, aten.addmm.default, _QUANTIZED)
 
@@ -64,6 +65,13 @@ def apply(graph: Graph) -> None:
     compat.for_each_call(graph, _CALLS, _try_rewrite)
 
 
+def allow_any_batch(graph: Graph) -> None:
+    """Passes the option ``any_batch`` to this rewrite, and so must come before it."""
+    for node in graph.nodes:
+        if is_call(node, *_CALLS):
+            node.meta[_ANY_BATCH] = True
+
+
 def settle(graph: Graph) -> None:
     """Passes the option ``settled_weights`` to this rewrite's calls, whose weights are inputs."""
     for node in graph.nodes:
@@ -80,13 +88,13 @@ def _streamed(call: Node) -> _Projection | None:
         return None
     weight, tokens = value(projection.weight), math.prod(value(projection.product).shape[:-1])
     limit = quantized_linear.MAX_TOKENS if projection.scheme else planning.MAX_TOKENS
+    if not isinstance(tokens, int):
+        limit = sys.maxsize if call.meta.get(_ANY_BATCH) else MAX_DYNAMIC_TOKENS
     stored = filter(None, [projection.weight, projection.bias])
     fits = (
         all(node.op in ("placeholder", "get_attr") for node in stored)
         and all(isinstance(size, int) for size in (*weight.shape, *weight.stride()))
-        and 0
-        < compat.size_hint(tokens)
-        <= (limit if isinstance(tokens, int) else MAX_DYNAMIC_TOKENS)
+        and 0 < compat.size_hint(tokens) <= limit
         and (projection.scheme or planning.streams_projections(weight))
     )
     return projection if fits else None

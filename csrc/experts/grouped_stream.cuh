@@ -225,11 +225,9 @@ class GroupedPass {
     // Two groups at a time give the tensor cores four sums that do not wait for each other.
 #pragma unroll
     for (int group = 0; group < kGroups; group += 2) {
-      if ((group + 1) * kMmaTokens < tokens_) {
-        add_groups<2>(weights, stage, group);
-      } else if (group * kMmaTokens < tokens_) {
-        add_groups<1>(weights, stage, group);
-      }
+      if (tokens_ <= (group + 1) * kMmaTokens) return add_groups<1>(weights, stage, group);
+      add_groups<2>(weights, stage, group);
+      if (tokens_ <= (group + 2) * kMmaTokens) return;
     }
   }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/argmax_key.cuh"
-#include "common/ids.cuh"
 #include "topk/histogram.cuh"
 #include "topk/sources.cuh"
 #include "topk/topk.h"
@@ -74,52 +73,6 @@ class Sample {
   Row<T> row_;
   int spacing_, vectors_;
   Vector first_{};
-};
-
-// If k distinct columns are hinted, the cut is no lower than the worst of their scores.
-template <typename T>
-class Hint {
- public:
-  // The hinted columns have moved on by `shift`.
-  __device__ Hint(const Row<T>& row, const Ids& columns, int request, int shift)
-      : row_(row), columns_(columns), request_(request), shift_(shift) {
-    // A probe is only a guess, so an int64's low word will do. Widening would wait for the load.
-    const int64_t at = request * columns.row_stride +
-                       (columns.columns * lane() / kWarpSize) * columns.column_stride;
-    if (columns.data) probed_column_ = pointer<int32_t>(columns.data)[at << columns.is_int64];
-  }
-
-  // Call this once other loads are on their way, since it waits for the column.
-  __device__ void probe() {
-    if (columns_.data) probe_ = score_of(probed_column_);
-  }
-
-  // The whole block calls this. Most hints hold some score below the sample's threshold, and a few
-  // probes then spare the reading of the rest. `worst` is in shared memory, with all bits set.
-  __device__ float raise(float threshold, uint32_t* worst) const {
-    const bool all_alike = __all_sync(kFullWarp, probe_ == __shfl_sync(kFullWarp, probe_, 0));
-    if (all_alike || __any_sync(kFullWarp, probe_ <= threshold)) return threshold;
-    uint32_t rank = ~0u;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < columns_.columns; i += blockDim.x)
-      rank = min(rank, rank_of(score_of(read(columns_, request_, i))));
-    atomicMin(worst, rank);
-    __syncthreads();
-    const float floor = float_of_rank(*worst);
-    return floor > threshold && floor < kOrdinary ? floor : threshold;
-  }
-
- private:
-  __device__ float score_of(int64_t column) const {
-    if (column < -shift_ || column >= row_.length - shift_) return -INFINITY;
-    return row_.scores[column + shift_];
-  }
-
-  Row<T> row_;
-  const Ids& columns_;
-  int request_, shift_;
-  int32_t probed_column_ = 0;
-  float probe_ = -INFINITY;
 };
 
 }  // namespace mtp::topk

@@ -1,8 +1,9 @@
 // Each row's k best columns, in three attempts. A guess only decides which one succeeds:
-// 1. A sample gives a threshold, which a good hint may raise. One pass keeps the scores that reach
-//    it. If at least k do, and they fit in shared memory, the selection is among those.
+// 1. A sample gives a threshold, and one pass keeps the scores that reach it. If at least k do,
+//    and they fit in shared memory, the selection is among those.
 // 2. The same selection over the whole row, in two passes. Short rows start here.
 // 3. A radix select, for rows whose scores crowd together at the cut.
+#include "common/ids.cuh"
 #include "topk/guess.cuh"
 #include "topk/selection.cuh"
 
@@ -25,7 +26,6 @@ struct Params {
 // The list of candidates follows this, and then the pipeline.
 struct alignas(kLineBytes) Shared {
   Tally tally;
-  uint32_t worst_hinted;
   int candidate_count;
 };
 static_assert(sizeof(Shared) + kLineBytes <= 8576, "_TALLY_BYTES in mtp_ops/ops/topk/topk_plan.py");
@@ -95,7 +95,6 @@ __global__ void __launch_bounds__(kMaxThreads)
   histogram.clear();
   if (threadIdx.x == 0) {
     shared.tally.member_count = shared.tally.winner_count = shared.candidate_count = 0;
-    shared.worst_hinted = ~0u;
     shared.tally.members.open(cluster);
   }
   __syncthreads();
@@ -122,10 +121,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     bool is_hopeful = true;
     if (row.length >= plan.sampled_length) {
       const Sample<T> sample(row, plan.spacing);
-      const int shift = rows.compress_ratio == 1 ? request.token + 1 : 0;
-      Hint<T> hint(row, rows.hint, request.index, shift);
       slice.start_loading();
-      hint.probe();
       const Range range = glance.range();
       const LinearBins bins(range.low, range.high);
       sample.count(bins, histogram);
@@ -136,10 +132,8 @@ __global__ void __launch_bounds__(kMaxThreads)
       is_hopeful = cut.bin >= 0 && expected <= plan.capacity * cluster.size;
       if (is_hopeful) {
         const float lowest = bins.below(cut.bin);
-        const float threshold = rows.hint.data ? hint.raise(lowest, &shared.worst_hinted) : lowest;
         Item* const items = static_cast<Item*>(list.start);
-        const int count =
-            collect<T>(slice, threshold, items, plan.capacity, &shared.candidate_count);
+        const int count = collect<T>(slice, lowest, items, plan.capacity, &shared.candidate_count);
         // Candidates may crowd into one block. It then puts the cut in the first bin and overfills
         // that, and so the whole cluster gives up.
         if (count > plan.capacity && threadIdx.x == 0) histogram.add(0, rows.k + kMaxMembers);

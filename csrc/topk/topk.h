@@ -12,7 +12,6 @@ struct TopkRows {
   Ids seq_lens;   // without them, every column counts
   int next_n;
   int compress_ratio;
-  Ids hint;  // optional
   int k;
   Address columns;  // the result, int32 [rows, k]
 };

@@ -100,6 +100,7 @@ class Family:
     # The config's keys for the number of MTP modules. The first that is set counts, since a
     # trained head's folder may keep its base model's second one.
     mtp_count_settings: tuple[str, ...] = ("num_mtp_layers", "num_nextn_predict_layers")
+    releases_hide_mtp: bool = False  # Its releases have an MTP module that no config declares.
     # Changes to the model's config, after which its layer 0 is of the MTP layer's kind.
     mtp_layer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 

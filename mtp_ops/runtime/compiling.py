@@ -47,7 +47,9 @@ class StepCompiler(CompileWrapper):
         self._draft_screen, self._verify_screen = draft_screen, verify_screen
         # Combo kernels join a layer's rotations and cache writes into one launch.
         # A step starts with other kernels than a layer's, and writes no weight.
-        self._options = {"combo_kernels": on_gpu, "settled_weights": True, **options}
+        # A large batch ends as a small one, so its compilation must serve both.
+        own = {"combo_kernels": on_gpu, "settled_weights": True, "any_batch": True}
+        self._options = {**own, **options}
         self._compiled: dict[tuple[Callable[..., Any], str | None], Callable[..., Any]] = {}
 
     def __call__(self, part: Callable[..., Result], *args: Any) -> Result:

@@ -141,7 +141,6 @@ def test_a_saved_decoder_loads_whole(tmp_path, family):
 
 
 @every_family
-@pytest.mark.many_cases
 def test_random_weights_from_the_config_alone(tmp_path, device, family):
     (tmp_path / "config.json").write_text(json.dumps(releases.CONFIGS[family]))
     state = torch.get_rng_state()

@@ -40,6 +40,7 @@ def random_matrix(kind, rows, columns, device="cpu", exponents=(-7, -4), exact=F
         zero_points = torch.randint(16, scales.shape, dtype=torch.uint8).to(device)
     if "global_scale" in settings:
         global_scale = torch.tensor(0.5 if exact else settings["global_scale"], device=device)
+        global_scale *= 1 if exact else 1 - torch.rand(()).item() / 2  # Experts must differ in it.
     if settings.get("shuffled"):
         groups = groups[torch.randperm(columns)]
     tensors = (each.to(device) for each in (codes, scales.to(scale_dtype), groups))

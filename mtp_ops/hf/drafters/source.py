@@ -79,7 +79,7 @@ def random_drafter(own: Folder, wanted: Wanted, fill: weights.Random) -> LoadDra
         asked = _first(each for each in FORMATS if _asks_for(config, each))
         found = asked or _first(each for each in candidates if each.is_declared_in(folder))
         blanks = [(found or eagle_weights.FORMAT).blank(folder, wanted)]
-    elif count or config.decoding_type != AUTO:
+    elif count or family.releases_hide_mtp or config.decoding_type != AUTO:
         blanks = [blank_module(model, family.layouts[0]) for _ in range(_used(count, config))]
     declared = check_declared(folder.source, folder.quantization)
 

@@ -8,6 +8,7 @@ FAMILY = Family(
     has_experts=True,
     router_scoring="softmax",
     has_recurrence=True,
+    releases_hide_mtp=True,
     mtp_layer_settings={
         "layer_types": ["full_attention"],
         "mlp_only_layers": [],

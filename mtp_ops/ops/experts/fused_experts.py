@@ -19,9 +19,11 @@ from mtp_ops.runtime.signature import Ids, Integer, Values
 Weight = Tensor | PackedWeight
 _NAMES = "gate", "up", "down"
 # With this many tokens in all and for each expert, torch's grouped matmul wins where it exists.
-_MATMUL_TOKENS, _MATMUL_EXPERT_TOKENS = 1024, 48
+# The first keeps steps off it even where most ids name other ranks' experts.
+_MATMUL_TOKENS = 1536, 48
 # Packed weights are expanded for it first, one projection at a time.
-_PACKED_EXPERT_TOKENS, _MAX_EXPANDED_VALUES = 144, 1 << 29
+_PACKED_MATMUL_TOKENS, _MAX_EXPANDED_VALUES = (4096, 144), 1 << 29
+_MAX_MATMUL_GROUPS = 1023
 _MATMUL_GENERATIONS = (9, 10)
 # More tokens go in pieces, so that the results of their pairs have at most so many values.
 _PIECE_VALUES = 1 << 28
@@ -156,12 +158,13 @@ class _FusedExperts(registry.Op):
     def _prefers_matmuls(self, ids: Tensor) -> bool:
         input, path, experts = self.input, bindings.requested_path(), len(self.routed[0])
         is_packed = bool(self.up_scheme or self.down_scheme)
-        least = _PACKED_EXPERT_TOKENS if is_packed else _MATMUL_EXPERT_TOKENS
-        is_large = len(ids) >= _MATMUL_TOKENS and ids.numel() >= least * experts
+        in_all, for_each = _PACKED_MATMUL_TOKENS if is_packed else _MATMUL_TOKENS
+        is_large = len(ids) >= in_all and ids.numel() >= for_each * experts
         # In any other case, torch's grouped matmul waits for the device.
         return (
             (path == "matmul" or (path == "auto" and is_large))
             and input.dtype == torch.bfloat16
+            and experts <= _MAX_MATMUL_GROUPS
             and torch.cuda.get_device_capability(input.device)[0] in _MATMUL_GENERATIONS
             and all(stacks.fits_the_stream(input.dtype, each.columns) for each in self.stacks)
             and all(each.scheme or each.routed.stride(1) >= each.columns for each in self.stacks)

@@ -96,7 +96,7 @@ class PackedWeight(NamedTuple):
             scales[:rows],
             groups_of(codes.shape[1], scheme.group_size, device)[columns],
             None if zero_points is None else zero_points[:rows],
-            global_scale,
+            None if global_scale is None else global_scale[0, 0],
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -127,7 +127,10 @@ def write(scheme: Scheme, sections: Sections) -> Tensor:
 
 
 def read(scheme: Scheme, records: Tensor) -> Sections:
-    """Undoes :func:`write`, without waiting for the device. There must be at least one record."""
+    """Undoes :func:`write`, without waiting for the device. There must be at least one record.
+
+    Each row gets its own global scale.
+    """
     tiles, steps, _ = records.shape
     codes, scales, zero_points, global_scale = records.split(list(scheme.section_bytes), dim=2)
     codes = codes.unflatten(2, (-1, _THREADS, _VECTOR_BYTES)).transpose(2, 3)
@@ -143,7 +146,7 @@ def read(scheme: Scheme, records: Tensor) -> Sections:
         codes.reshape(tiles * ROWS, steps * COLUMNS),
         _by_row(scales),
         _by_row(zero_points.reshape(tiles, groups, ROWS)) if scheme.has_zero_points else None,
-        global_scale[0, 0].clone().view(torch.float32)[0] if scheme.has_global_scale else None,
+        _global_scales(global_scale) if scheme.has_global_scale else None,
     )
 
 
@@ -159,6 +162,13 @@ def expand(scheme: Scheme, records: Tensor, dtype: torch.dtype) -> Tensor:
         None if zero_points is None else zero_points[..., None],
     )
     return values.mul_(scales[..., None]).flatten(1).to(dtype)
+
+
+def _global_scales(section: Tensor) -> Tensor:
+    """Returns ``[rows, 1]``, since the records may be those of several matrices in a row."""
+    return (
+        section[:, 0].reshape(-1).clone().view(torch.float32)[::4, None].repeat_interleave(ROWS, 0)
+    )
 
 
 def _by_thread(values: Tensor) -> Tensor:

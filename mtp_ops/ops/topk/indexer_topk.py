@@ -30,7 +30,8 @@ def indexer_topk(
     Token t of request b ranks its first ``(seq_lens[b] - next_n + t + 1) // compress_ratio``
     columns. If those are k or fewer, it gets them in order, and then -1. NaN beats every number.
     With ``deterministic``, the lower column wins a tie and the columns rise; otherwise neither
-    is promised. ``hint`` ``[B, k]`` is the previous step's result, and can change only the time.
+    is promised. ``hint`` ``[B, k]`` is checked and not read, since a sample of the row guesses
+    the cut sooner.
     """
     return _IndexerTopk.dispatch(
         logits, seq_lens, k, hint,
@@ -82,4 +83,4 @@ class _IndexerTopk(registry.Op):
             return self.fake().fill_(-1)
         scores = selection.with_adjacent_columns(self.logits)
         lengths = Lengths(self.seq_lens, self.next_n, self.compress_ratio)
-        return selection.select(scores, self.k, lengths, self.hint, self.deterministic)
+        return selection.select(scores, self.k, lengths, self.deterministic)

@@ -42,18 +42,16 @@ def with_adjacent_columns(scores: Tensor) -> Tensor:
     return scores if scores.stride(1) == 1 else scores.contiguous()
 
 
-def select(scores: Tensor, k: int, lengths: Lengths, hint: Tensor | None, ordered: bool) -> Tensor:
+def select(scores: Tensor, k: int, lengths: Lengths, ordered: bool) -> Tensor:
     """Selects int32 ``[rows, k]`` on the GPU, rising if ``ordered`` is set. No size may be 0."""
     rows, width = scores.shape
     plan = topk_plan.for_rows(bindings.device_of(scores), rows, width, k, scores.element_size())
     columns = scores.new_empty(rows * plan.pieces, k, dtype=torch.int32)
     steps = lengths.next_n, lengths.compress_ratio
-    hints = bindings.ids(hint if plan.pieces == 1 else None)
     native = bindings.extension.TopkRows(
         bindings.values(scores),
         bindings.ids(lengths.seq_lens),
         *steps,
-        hints,
         k,
         columns.data_ptr(),
     )
@@ -70,7 +68,7 @@ def _merge(scores: Tensor, pieces: Tensor, piece_columns: int) -> Tensor:
     starts = torch.arange(0, count * piece_columns, piece_columns, device=scores.device)
     columns = (pieces + starts[:, None]).where(pieces >= 0, -1).flatten(1)
     best = scores.gather(1, columns.clamp(min=0)).masked_fill_(columns < 0, -math.inf)
-    return columns.gather(1, select(best, k, Lengths(), None, ordered=True)).int()
+    return columns.gather(1, select(best, k, Lengths(), ordered=True)).int()
 
 
 def _sort_in_place(scores: Tensor, columns: Tensor) -> Tensor:

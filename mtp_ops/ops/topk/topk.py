@@ -42,7 +42,7 @@ class _Topk(registry.Op):
             return self.fake()
         scores = selection.with_adjacent_columns(flatten_rows(self.scores))
         too_many = self.k > selection.MAX_ORDERED
-        columns = selection.select(scores, self.k, selection.Lengths(), None, ordered=too_many)
+        columns = selection.select(scores, self.k, selection.Lengths(), ordered=too_many)
         if too_many:
             columns = columns.long()
             if self.sorted:

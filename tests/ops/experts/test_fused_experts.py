@@ -10,6 +10,7 @@ from quantized import KINDS, random_matrix
 import mtp_ops
 from mtp_ops import PackedWeight
 from mtp_ops.ops.experts import fused_experts, grouped_planning
+from mtp_ops.ops.experts.stack import Stack
 from mtp_ops.runtime import bindings
 
 pytestmark = pytest.mark.kernels_and_cublas
@@ -130,6 +131,15 @@ def test_packed_experts_are_those_of_their_floats(op_device, kind, dtype):
         routed = input, *routing(random, tokens, 2, 3, "gated")
         result = mtp_ops.fused_experts(*routed, *stacks, shared=shared)
         assert_as_in_float64(result, *routed, floats, has_shared=True)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "zero points"])
+def test_records_are_expanded_for_the_scalar_kernel(kind):
+    each = packed(kind, 3, 24, 40, "cpu")
+    stack = Stack(PackedWeight.stack(each).records, each[0].records, each[0].scheme, 24, 40)
+    values = stack.for_kernels(torch.float32)
+    oracle.assert_same(values.routed[:, :24, :40], torch.stack([w.dequantize() for w in each]))
+    oracle.assert_same(values.shared[:24, :40], each[0].dequantize())
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES)

@@ -20,6 +20,7 @@ from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.fused_linear import FusedLinear
 from mtp_ops.ops.gemm.rms_norm import STYLES
 from mtp_ops.runtime import bindings
+from mtp_ops.runtime.compiling import StepCompiler
 
 pytestmark = pytest.mark.kernels_and_cublas
 
@@ -343,3 +344,17 @@ def test_weights_are_settled_only_by_the_option(monkeypatch, device, promised):
     monkeypatch.setattr(FusedLinear, "check", lambda call: (check(call), seen.add(call.settled)))
     compiled(*arguments)
     assert seen == {promised}
+
+
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+def test_a_step_that_starts_with_a_large_batch_still_streams_a_small_one(device):
+    def project(input, layer):
+        return layer(input)
+
+    layer = torch.nn.Linear(16, 8, device=device, dtype=torch.bfloat16)
+    input = oracle.Random(0, torch.bfloat16, device).normal(300, 16)
+    for options, fusions in [({}, {"linear": 1}), ({"any_batch": False}, {})]:
+        with compile_passes.record() as report:
+            StepCompiler(options, on_gpu=False)(project, input, layer)
+        assert report.fusions == fusions

@@ -85,11 +85,8 @@ def test_every_law(device, dtype, width, k):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_hint_changes_the_result(device, law, dtype):
     scores, k = cases.rows.draw(law, 2, 131072, dtype, "cpu"), 512
-    hints = [make(scores, k).int() for make in cases.rows.USELESS_HINTS.values()]
-    hints += [cases.rows.constructed_hint(scores, k, overlap) for overlap in (0, 0.4, 1)]
-    hints += [cases.rows.noisy_hint(scores, k, overlap) for overlap in (0.5, 0.99)]
-    for hint in hints:
-        run(scores, k, device, hint=hint.to(device) - 1, deterministic=True)
+    for hint in (scores.topk(k).indices, torch.full((2, k), 2**31 - 1)):
+        run(scores, k, device, hint=hint.to(device), deterministic=True)
 
 
 @pytest.mark.parametrize("k", [512, 1024, 2048])

@@ -46,11 +46,9 @@ def test_each_launch_on_every_law(monkeypatch, launch, dtype):
     lengths = [WIDTH - row % 3 * 5 for row in range(len(cases.LAWS))]
     lengths += [0, K, K + 1, 777, 6669 + K - 1, WIDTH, WIDTH]
     scores = torch.cat([cases.rows.draw(law, 1, WIDTH, dtype, "cpu") for law in laws])
-    hint = cases.stable_best(scores, K) - 1
-    hint[-1] = hint[-1, :4].repeat(K // 4)  # so high a threshold that too few reach it
     logits = cases.spoil_tails(scores, lengths).to("cuda")
     seq_lens = torch.tensor(lengths, device="cuda")
-    for settings in ({"deterministic": True}, {"hint": hint.to("cuda")}):
+    for settings in ({"deterministic": True}, {}):
         columns = mtp_ops.indexer_topk(logits, seq_lens, K, **settings)
         cases.check(scores, lengths, columns, "deterministic" in settings)
 
