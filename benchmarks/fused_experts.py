@@ -1,4 +1,4 @@
-"""A layer's experts against transformers' grouped matmul, with uniform routing."""
+"""A layer's experts against transformers' grouped matmul, with uniform or skewed routing."""
 
 import argparse
 import functools
@@ -59,7 +59,13 @@ def with_plan(warps: int, stages: int, call: Any, *arguments: Tensor) -> Tensor:
 
 
 def measure(
-    layer: Layer, peer: Any, stacks: list[Any], tokens: int, bandwidth: float, plans: bool
+    layer: Layer,
+    peer: Any,
+    stacks: list[Any],
+    tokens: int,
+    bandwidth: float,
+    plans: bool,
+    skew: float,
 ) -> dict[str, Any]:
     def ours(input: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return mtp_ops.fused_experts(input, ids, weights, *stacks)
@@ -72,6 +78,7 @@ def measure(
 
     router = peer.down_proj.new_empty(layer.experts, layer.width).normal_(std=0.02)
     inputs = router.new_empty(CALLS, tokens, layer.width).normal_()
+    inputs += skew * router.new_empty(CALLS, 1, layer.width).normal_()
     calls = [(input, *route(input)) for input in inputs]
     contenders: dict[str, Any] = {"ours": ours, "routing": route}
     if is_plain := isinstance(stacks[0], Tensor):
@@ -87,6 +94,7 @@ def measure(
     floor = chosen * sum(each[0].nbytes for each in data) / bandwidth
     others = sorted((time, name) for name, time in times.items() if name.startswith("("))
     return {
+        "most tokens of an expert": max(int(ids.flatten().bincount().max()) for _, ids, _ in calls),
         "floor": floor,
         "ours": times["ours"],
         "ours / floor": times["ours"] / floor,
@@ -101,6 +109,9 @@ def main() -> None:
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--formats", nargs="+", default=["bf16", "fp8", "int4"])
     parser.add_argument("--tokens", nargs="+", type=timing.positive, default=[1, 4, 32, 128])
+    parser.add_argument(
+        "--skew", type=float, default=0, help="the size of a part that all tokens share"
+    )
     parser.add_argument("--plans", action="store_true", help="also time the plans not chosen")
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
@@ -114,7 +125,7 @@ def main() -> None:
             stacks = floats if method == "bf16" else [packed(each, method) for each in floats]
             for tokens in arguments.tokens:
                 plans = arguments.plans and tokens <= 128
-                figures = measure(layer, peer, stacks, tokens, bandwidth, plans)
+                figures = measure(layer, peer, stacks, tokens, bandwidth, plans, arguments.skew)
                 results.add({"layer": name, "weights": method, "tokens": tokens} | figures)
 
 

@@ -100,7 +100,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
     "qwen3-8b-dflash": _QWEN3_8B,
-    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "rope_theta": 1000000},
+    # vLLM also reads keys that transformers has no default for.
+    "glm-4.7-flash": {
+        "model_type": "glm4_moe_lite",
+        "architectures": ["Glm4MoeLiteForCausalLM"],
+        "topk_method": "noaux_tc",
+        "first_k_dense_replace": 1,
+        "partial_rotary_factor": 1.0,
+        "rope_theta": 1000000,
+    },
     "qwen3.5-0.8b": _qwen3_5(
         24, tied=True, hidden_size=1024, intermediate_size=3584, num_attention_heads=8,
         num_key_value_heads=2, linear_num_value_heads=16,

@@ -38,6 +38,7 @@ VLLM_CACHE_GIB = {
     "glm-4.7-flash": 4,
     "qwen3-8b-dflash": 2,
     "qwen3.5-9b": 12,
+    "qwen3.5-35b-a3b": 2,
     "qwen3.5-0.8b": 1,
 }
 VLLM_SETTINGS = {

@@ -130,7 +130,7 @@ def test_values_out_of_range_stay_inside_the_cache(device):
 
 
 @pytest.mark.parametrize("entries", [40, 0])
-def test_the_op_is_well_formed(device, entries):
+def test_opcheck(device, entries):
     places = [torch.tensor([each], device=device) for each in ([17, -1, 3], [1, 0])]
     tensors = *arguments(device, entries), *places
     torch.library.opcheck(torch.ops.mtp.latent_attention, tensors, {"scale": SCALE})

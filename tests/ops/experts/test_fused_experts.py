@@ -155,7 +155,7 @@ def test_grouped_linear_is_exact_on_small_integers(device, dtype):
 @pytest.mark.cuda
 @pytest.mark.parametrize("path", bindings.PATHS)
 @pytest.mark.parametrize("dtype", oracle.DTYPES)
-def test_a_graph_follows_the_ids_and_repeats_its_bits(monkeypatch, dtype, path):
+def test_a_captured_call_follows_the_ids_and_repeats_its_bits(monkeypatch, dtype, path):
     monkeypatch.setenv(bindings.PATH_VARIABLE, path)
     random = oracle.Random(0, dtype, "cuda")
     input, stacks = random.normal(12, 1024), projections(random, 15, 512, 1024)
@@ -169,7 +169,7 @@ def test_a_graph_follows_the_ids_and_repeats_its_bits(monkeypatch, dtype, path):
         oracle.assert_same(result, mtp_ops.fused_experts(input, ids, weights, *stacks))
 
 
-def test_the_ops_are_well_formed(device):
+def test_opcheck(device):
     random = oracle.Random(0, BF16, device)
     input, stacks = random.normal(5, 16), [*projections(random, 2, 8, 16)]
     ids, weights = routing(random, 5, 2, 3, "gated")

@@ -88,7 +88,7 @@ def test_ties_and_nan_give_the_lowest_ids(device, scoring):
     oracle.assert_same(weights.cpu(), torch.tensor([[0.25] * 4, [torch.nan] * 4]))
 
 
-def test_the_op_is_well_formed(device):
+def test_opcheck(device):
     random = oracle.Random(0, torch.bfloat16, device)
     for tokens in (3, 0):
         arguments = [random.normal(*shape) for shape in [(tokens, 16), (8, 16), (8,), (1, 16)]]
