@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from transformers import PreTrainedModel
 from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.hf.alterations import first_alteration, has_alterations
 from mtp_ops.hf.drafters.base import Drafter
-from mtp_ops.hf.families import attention_of, family_of, text_config
+from mtp_ops.hf.families import attention_of, family_of, layer_windows, text_config
 from mtp_ops.hf.layers import adapt_head, adapt_layer, matrices_of, view, with_our_attention
 from mtp_ops.hf.sharding import Sharding
 from mtp_ops.ops.attention import latent_attention
@@ -86,15 +85,15 @@ def head_width(model: PreTrainedModel) -> int:
     return getattr(model.lm_head, "out_features", None) or text_config(model).vocab_size
 
 
-def adapt_model(model: PreTrainedModel, windows: Sequence[int | None] = ()) -> Target:
-    """Without ``windows``, every layer attends to the whole text."""
+def adapt_model(model: PreTrainedModel) -> Target:
     config = with_our_attention(text_config(model))
     family, sharding = family_of(config), Sharding.of(model)
     parts = family.parts(model)
+    windows = zip(parts.layers, layer_windows(config), strict=True)
     return Target(
         parts.embed if has_alterations(parts.embed) else view(parts.embed, config),
         parts.rotary,
-        [adapt_layer(layer, config, size) for layer, size in zip_longest(parts.layers, windows)],
+        [adapt_layer(layer, config, window) for layer, window in windows],
         parts.norm,
         adapt_head(parts.head),
         matrices_of(parts.head),

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from mtp_ops.config.speculative import AUTO, SpeculativeConfig
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.settings import EngineSettings
-from mtp_ops.hf.families import attention_windows, text_config
+from mtp_ops.hf.families import length_limits, text_config
 from mtp_ops.hf.loading import LOAD_FORMATS, QUANTIZATIONS
 from mtp_ops.runtime import checks
 
@@ -110,11 +110,12 @@ def check_requests(
     requests: Sequence[Request], model: PreTrainedModel, config: SpeculativeConfig
 ) -> None:
     longest = max((request.max_length for request in requests), default=0)
-    for name, window in attention_windows(text_config(model)).items():
+    for name, window in length_limits(text_config(model)).items():
         if longest - 1 > window:
             raise ValueError(
                 f"a prompt and its max_new_tokens come to {longest} tokens, but the decoder does "
-                f"not go past the model's {name} of {window}"
+                f"not go past the config's {name} of {window}, which {model.config.model_type} "
+                f"models apply to their cache and not to their mask; remove it from the config"
             )
     if config.use_relaxed_acceptance_for_thinking and any(r.sampling for r in requests):
         raise ValueError(

@@ -225,7 +225,7 @@ def family_of(config: PreTrainedConfig) -> Family:
         family.indexer.check(config)
     elif others := kinds - known:
         raise ValueError(f"the state of {', '.join(sorted(others))} layers cannot be rewound")
-    if len(kinds) > 1 and not _reads_layer_types(config):
+    if len(kinds) > 1 and not _reads(config, "layer_types"):
         raise ValueError(f"{config.model_type} with mixed layer_types is not supported")
     if not getattr(config, "is_causal", True):
         raise ValueError(
@@ -240,26 +240,28 @@ def family_of(config: PreTrainedConfig) -> Family:
     return family
 
 
-def _reads_layer_types(config: PreTrainedConfig) -> bool:
-    """Other families give every layer the window, whatever such a list says."""
-    return "layer_types" in {field.name for field in dataclasses.fields(config)}
+def _reads(config: PreTrainedConfig, setting: str) -> bool:
+    """A config keeps any entry of its file, but its model reads only the declared ones."""
+    return setting in {field.name for field in dataclasses.fields(config)}
 
 
-def attention_windows(config: PreTrainedConfig) -> dict[str, int]:
-    """The settings that keep some layer from attending to a sequence longer than their value."""
-    layer_types = getattr(config, "layer_types", None)
-    if layer_types is None:
-        # transformers' cache then drops old entries by either setting, whatever the family.
-        names = ["sliding_window", "attention_chunk_size"]
-    else:
-        slides = "sliding_attention" in layer_types or not _reads_layer_types(config)
-        names = ["sliding_window"] if slides else []
+def length_limits(config: PreTrainedConfig) -> dict[str, int]:
+    """The settings by which transformers' cache drops entries that the model's mask still shows.
+
+    Past their value, its own text depends on how much of it was the prompt.
+    """
+    names = [] if _reads(config, "sliding_window") else ["sliding_window"]
+    if (layer_types := getattr(config, "layer_types", None)) is None:
+        names.append("attention_chunk_size")
+    elif "sliding_attention" not in layer_types:
+        return {}
     return {name: size for name in names if (size := getattr(config, name, None)) is not None}
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:
     """Returns each layer's sliding window, or None for one that attends to the whole text."""
-    window = attention_windows(config).get("sliding_window")
-    if not _reads_layer_types(config):
+    window = config.sliding_window if _reads(config, "sliding_window") else None
+    if not _reads(config, "layer_types"):
         return [window] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in config.layer_types]
+    kinds = config.layer_types[: config.num_hidden_layers]
+    return [window if kind == "sliding_attention" else None for kind in kinds]

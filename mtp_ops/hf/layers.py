@@ -20,8 +20,7 @@ from mtp_ops.parallel.layers import DataParallelHead, OutputShardedLinear
 from mtp_ops.runtime import torch_compat
 
 ATTENTION_NAME = "mtp_ops"
-# A drafter's window is in its state, and requests are refused before they pass a model's.
-# The others do not change the result.
+# A layer's window is in its state. The others do not change the result.
 _KNOWN_ARGUMENTS = ("scaling", "sliding_window", "dropout", "position_ids", "use_cache")
 
 

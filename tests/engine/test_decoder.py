@@ -262,12 +262,9 @@ def test_it_follows_settings_and_hooks(device):
     assert texts[0] != texts[1] != texts[2] != texts[3]
 
 
-@pytest.mark.parametrize(
-    ("family", "setting"),
-    [("mistral", "sliding_window"), ("llama", "sliding_window"), ("llama", "attention_chunk_size")],
-)
-def test_a_window_is_a_limit(tmp_path, family, setting):
-    decoder = load(edited(checkpoint(family), tmp_path, **{setting: 12}))
+@pytest.mark.parametrize("setting", ["sliding_window", "attention_chunk_size"])
+def test_a_window_that_the_family_does_not_mask_is_a_limit(tmp_path, setting):
+    decoder = load(edited(checkpoint("llama"), tmp_path, **{setting: 12}))
     assert decoder.generate(PROMPTS[:1], 8).tokens == [plain(decoder.model, PROMPTS[0], 8)]
     with pytest.raises(ValueError, match=f"{setting} of 12"):
         decoder.generate(PROMPTS[:1], 9)
@@ -276,8 +273,7 @@ def test_a_window_is_a_limit(tmp_path, family, setting):
 def test_layer_types_do_not_hide_a_window_that_every_layer_has(tmp_path):
     kinds = ["full_attention"] * 2
     decoder = load(edited(checkpoint("mistral"), tmp_path, sliding_window=4, layer_types=kinds))
-    with pytest.raises(ValueError, match="sliding_window of 4"):
-        decoder.generate(PROMPTS[:1], 2)
+    assert decoder.generate(PROMPTS[:1], 8).tokens == [plain(decoder.model, PROMPTS[0], 8)]
     with pytest.raises(ValueError, match="mixed layer_types"):
         load(edited(tmp_path, tmp_path / "mixed", layer_types=[kinds[0], "sliding_attention"]))
 

@@ -10,7 +10,7 @@ from mtp_ops.hf import weights
 from mtp_ops.hf.adapter import adapt_model
 from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
-from mtp_ops.hf.families import families, layer_windows, text_config
+from mtp_ops.hf.families import families, text_config
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.model_files import write_model
 from mtp_ops.hf.sharding import Sharding
@@ -39,7 +39,7 @@ class DraftModelModule(Drafter):
     def adapt(self, target: Target, model_config: PreTrainedConfig) -> DraftModel:
         # The frequencies are no weights, so they have not followed those to another device.
         self.model.get_decoder().rotary_emb.to(target.device)
-        own = adapt_model(self.model, layer_windows(text_config(self.model)))
+        own = adapt_model(self.model)
         return DraftModel(
             embed=own.embed,
             rotary=own.rotary,
