@@ -85,7 +85,8 @@ __global__ void __launch_bounds__(kMaxExperts)
   __shared__ float scores[kMaxExperts], values[kMaxExperts];
   __shared__ int chosen[kMaxExperts];
   const int experts = routing.experts, top_k = routing.top_k;
-  const bool exists = threadIdx.x<experts, has_shared = logits.columns> experts;
+  const bool exists = threadIdx.x < experts;
+  const bool has_shared = logits.columns > experts;
   const int expert = exists ? threadIdx.x : 0;
   const float* row = pointer<float>(logits.data) + blockIdx.x * logits.row_stride;
   release_next_launch();

@@ -13,6 +13,7 @@ from mtp_ops.hf import adapter, model_checks, peft_models, weights
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.sharding import Sharding, identity
+from mtp_ops.hf.sharding.expert_parallel import check_no_copied_experts
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.runtime import caller
 from mtp_ops.spec_decode.proposers.choice import choose_proposer
@@ -53,6 +54,8 @@ class EngineKeeper:
             peft_models.check(self._wrapper)
             adapters = getattr(model, "peft_config", None) or {}
             self._sharding.check_adapters({name: vars(each) for name, each in adapters.items()})
+            if adapters and self._sharding.shares_experts:
+                check_no_copied_experts(model)
             model_checks.check_outer_calls(model)
         # Ranks must send the same kind of message, and capture their graphs at the same steps.
         if self._cpu_group.size > 1:

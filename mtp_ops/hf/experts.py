@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
+from mtp_ops.hf.alterations import is_transformers
 from mtp_ops.layers.quantization.experts import QuantizedExperts, is_silu, unfused_experts
 from mtp_ops.layers.quantization.linear import PackedLinear
 from mtp_ops.layers.quantization.sharded_linear import ShardedLinear
@@ -14,6 +15,7 @@ from mtp_ops.ops.experts.route_tokens import route_tokens
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
 
 _NAME = "mtp_ops"
+_IS_SWIGLU = "_is_swiglu"  # This marks a view of experts whose gating is the op's own.
 
 
 def use_our_experts(config: Any) -> None:
@@ -22,8 +24,10 @@ def use_our_experts(config: Any) -> None:
 
 
 def replace_routers(layer: nn.Module, scoring: str) -> None:
-    """Changes a view of a layer. A part that something has wrapped, as peft does, stays."""
+    """Changes a view of a layer. A part that has been wrapped, as by peft, or patched stays."""
     block: Any
+    for experts in (part for part in layer.modules() if hasattr(part, "gate_up_proj")):
+        setattr(experts, _IS_SWIGLU, _has_plain_gate(experts))
     for name, block in list(layer.named_modules()):
         if not (hasattr(block, "experts") and _is_plain(getattr(block, "gate", None))):
             continue
@@ -34,14 +38,33 @@ def replace_routers(layer: nn.Module, scoring: str) -> None:
 
 
 def _is_plain(module: object) -> bool:
-    return type(module).__module__.startswith("transformers.models.")
+    """Whether it computes what transformers wrote, so that our ops can stand for it."""
+    kind: Any = type(module)
+    return kind.__module__.startswith("transformers.models.") and is_transformers(kind.forward)
+
+
+def _is_plain_silu(activation: nn.Module) -> bool:
+    return is_silu(activation) and is_transformers(type(activation).forward)
+
+
+def _has_plain_gate(experts: Any) -> bool:
+    gating = getattr(getattr(experts, "_apply_gate", None), "__func__", None)
+    is_default = (
+        is_transformers(gating) and getattr(gating, "__name__", "") == "_default_apply_gate"
+    )
+    return is_default and _is_plain_silu(experts.act_fn)
+
+
+def _is_plain_linear(linear: Any) -> bool:
+    is_torchs = type(linear) is nn.Linear and is_transformers(nn.Linear.forward)
+    return (is_torchs or isinstance(linear, ShardedLinear | PackedLinear)) and linear.bias is None
 
 
 def _stacks_of(experts: Any) -> list[Weight] | None:
     """Returns the gate, up and down projections, if ``fused_experts`` can take them."""
     if isinstance(experts, QuantizedExperts):
         return experts.stacks()
-    if not is_silu(experts.act_fn):
+    if not getattr(experts, _IS_SWIGLU, False):
         return None
     return [*experts.gate_up_proj.chunk(2, 1), experts.down_proj]
 
@@ -57,8 +80,11 @@ def _run_experts(
             rows, ids, weight, out_features=weight.shape[1]
         )
 
+    def gating(gate: Tensor, up: Tensor) -> Tensor:
+        return experts._apply_gate(torch.cat([gate, up], -1))
+
     projections = map(projection, (*experts.gate_up_proj.chunk(2, 1), experts.down_proj))
-    return unfused_experts(hidden_states, top_k_index, top_k_weights, experts.act_fn, *projections)
+    return unfused_experts(hidden_states, top_k_index, top_k_weights, gating, *projections)
 
 
 def _weights_of(mlp: Any) -> list[Weight]:
@@ -68,15 +94,14 @@ def _weights_of(mlp: Any) -> list[Weight]:
 
 def _can_join(block: Any, shared: Any) -> bool:
     """Whether the shared expert has the form of the others, so that their launches can run it."""
-    if not (_is_plain(shared) and is_silu(shared.act_fn)):
+    if not (_is_plain(shared) and _is_plain_silu(shared.act_fn)):
         return False
     if not (_is_plain(block.experts) or isinstance(block.experts, QuantizedExperts)):
         return False
-    if hasattr(block, "shared_expert_gate") and type(block.shared_expert_gate) is not nn.Linear:
+    gate = getattr(block, "shared_expert_gate", None)
+    if gate is not None and not (type(gate) is nn.Linear and _is_plain_linear(gate)):
         return False
-    linears = shared.gate_proj, shared.up_proj, shared.down_proj
-    kinds = ShardedLinear, PackedLinear
-    if not all((type(x) is nn.Linear or isinstance(x, kinds)) and x.bias is None for x in linears):
+    if not all(map(_is_plain_linear, (shared.gate_proj, shared.up_proj, shared.down_proj))):
         return False
     return [*map(_form, _weights_of(shared))] == [*map(_form, _stacks_of(block.experts) or ())]
 

@@ -6,6 +6,7 @@ import torch
 from checkpoints import PROMPTS, plain
 from engines import finish_by_replays, set_capture
 from quantized_models import load_as
+from torch.utils._pytree import tree_map_only
 
 from mtp_ops.hf import adapter, experts
 
@@ -38,6 +39,36 @@ def test_a_block_is_transformers(tmp_path, device, family, changes, quantization
     assert isinstance(ours, experts._WithSharedExpert) == is_joined
     hidden = torch.randn(3, 11, releases.SIZES["hidden_size"], device=device)
     torch.testing.assert_close(ours(hidden), theirs(hidden))
+
+
+def _doubled(owner):
+    forward = owner.forward
+    return lambda *arguments: tree_map_only(torch.Tensor, _twice, forward(*arguments))
+
+
+def _twice(tensor):
+    return tensor * 2 if tensor.is_floating_point() else tensor
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_what_has_been_patched_still_runs(tmp_path, monkeypatch, quantization):
+    model = load_as(quantization, written(tmp_path, "qwen3_next", SAME_SIZE)).model
+    block, hidden = model.model.layers[1].mlp, torch.randn(3, 11, releases.SIZES["hidden_size"])
+    plain_result = block(hidden)
+    classes = map(type, (block, block.gate, block.shared_expert))
+    patches = [(kind, "forward", _doubled(kind)) for kind in classes]
+    patches.append((block.shared_expert_gate._parameters, "bias", torch.ones(1)))
+    patches.append((block.experts._modules, "act_fn", torch.nn.Tanh()))
+    if quantization is None:
+        patches.append((vars(block.experts), "_apply_gate", lambda both: both.chunk(2, -1)[1]))
+    for patch in patches:
+        with monkeypatch.context() as patched:
+            (patched.setitem if isinstance(patch[0], dict) else patched.setattr)(*patch)
+            assert not torch.allclose(block(hidden), plain_result), patch
+            ours = adapter.adapt_model(model).layers[1].layer.mlp
+            torch.testing.assert_close(ours(hidden), block(hidden))
+    block.experts.act_fn.register_forward_hook(lambda module, given, result: 2 * result)
+    assert not torch.allclose(block(hidden), plain_result)
 
 
 @pytest.mark.cuda

@@ -136,6 +136,18 @@ def _faults(mesh, folder, other, few, with_adapter):
     peft.get_peft_model(adapted.model, peft.LoraConfig(target_modules=["gate_proj", "up_proj"]))
     with pytest.raises(ValueError, match="this rank's experts serve all ranks"):
         adapted.generate(PROMPTS, 1)
+    adapted = sharded(mesh, folder, **OWN_HEAD)
+    copying = peft.LoraConfig(target_modules=targets, modules_to_save=["experts"])
+    peft.get_peft_model(adapted.model, copying)
+    with pytest.raises(ValueError, match="this rank's experts serve all ranks"):
+        adapted.generate(PROMPTS, 1)
+    changed = sharded(mesh, folder, **OWN_HEAD)
+    changed.model.to([torch.bfloat16, torch.float16][rank])
+    with pytest.raises(ValueError, match="the model's dtype must be the same on every rank"):
+        changed.generate(PROMPTS, 1)
+    changed.model.float().model.layers[1].mlp.gate.top_k = 1 + rank
+    with pytest.raises(ValueError, match="the routers' top_k must be the same on every rank"):
+        changed.generate(PROMPTS, 1)
 
     with pytest.raises(ValueError, match="with enable_attention_dp and without enable_lm_head"):
         SpeculativeDecoder(ours.model, SpeculativeConfig(**SHARED_HEAD))

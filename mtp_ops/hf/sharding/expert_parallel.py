@@ -85,3 +85,15 @@ def has_experts(layer: Any) -> bool:
 def group_of_experts(owner: nn.Module) -> ProcessGroup | None:
     """Returns the ranks that share the routed experts of a model or a drafter, if any do."""
     return next((part.group for part in owner.modules() if isinstance(part, SharedMixture)), None)
+
+
+def check_no_copied_experts(model: nn.Module) -> None:
+    """peft trains a copy of whatever ``modules_to_save`` names, with all that it holds."""
+    for path, part in model.named_modules():
+        if isinstance(part, SharedMixture) and (
+            ".modules_to_save." in path or hasattr(part.experts, "modules_to_save")
+        ):
+            raise ValueError(
+                f"a peft adapter has its own copy of {path}.experts, but this rank's experts serve "
+                f"all ranks; merge it into the checkpoint, and load that"
+            )

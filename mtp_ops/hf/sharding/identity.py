@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.layers import picks_from_keys
 from mtp_ops.hf.sharding.base import whole_weights
+from mtp_ops.hf.sharding.expert_parallel import SharedMixture
 from mtp_ops.hf.sharding.modes import Mode, Sharding
 from mtp_ops.hf.sharding.origin import origin_of
 from mtp_ops.parallel.cpu_group import cpu_group_of
@@ -52,7 +53,14 @@ def as_now(model: PreTrainedModel, modules: Sequence[Drafter]) -> dict[str, Any]
     owners: tuple[Any, ...] = (model, *modules)
     heads = [owner.lm_head for owner in owners if getattr(owner, "lm_head", None) is not None]
     altered = [not picks_from_keys(head) for head in heads]
-    return {"whether each LM head has a hook or a wrapper": altered, **_replicated(model, modules)}
+    routers = [part.gate for part in model.modules() if isinstance(part, SharedMixture)]
+    return {
+        # These two size the messages between ranks.
+        "the model's dtype": model.dtype,
+        "the routers' top_k": [getattr(router, "top_k", None) for router in routers],
+        "whether each LM head has a hook or a wrapper": altered,
+        **_replicated(model, modules),
+    }
 
 
 def _replicated(model: PreTrainedModel, modules: Sequence[nn.Module]) -> dict[str, Any]:

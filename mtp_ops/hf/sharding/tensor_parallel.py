@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from mtp_ops.hf.families import family_of
 from mtp_ops.hf.parts import Part
 from mtp_ops.hf.sharding.base import Cutter, mark_cut
+from mtp_ops.hf.sharding.expert_parallel import has_experts
 from mtp_ops.layers.quantization.experts import QuantizedExperts
 from mtp_ops.layers.quantization.sharded_linear import as_shard
 from mtp_ops.layers.quantization.window import length_of, shifted
@@ -82,22 +83,21 @@ class TensorParallel(Cutter):
                 parts[f"{path}.weight"] = Part(columns=own)
         for path, mixer in self._mixers(layer):
             parts |= {f"{path}.{key}": part for key, part in self._mixer_parts(mixer).items()}
-        if hasattr(layer.mlp, "experts"):
+        if has_experts(layer):
             own = self._features(self.config.moe_intermediate_size, quantized)
             parts["mlp.experts.gate_up_proj"] = Part((own,))
             parts["mlp.experts.down_proj"] = Part(columns=own)
         return parts
 
     def finish(self, layer: Any) -> None:
-        has_experts = hasattr(layer.mlp, "experts")
         for path, linear, by_output in list(self._linears(layer)):
-            if by_output or (has_experts and path.startswith("mlp.")):
+            if by_output or (has_experts(layer) and path.startswith("mlp.")):
                 layer.set_submodule(path, mark_cut(as_shard(linear)))
             else:
                 layer.set_submodule(path, _RowShardedLinear(linear, self.group))
         for _, mixer in self._mixers(layer):
             self._finish_mixer(mixer)
-        if has_experts:
+        if has_experts(layer):
             experts = mark_cut(layer.mlp.experts).requires_grad_(False)
             if not isinstance(experts, QuantizedExperts):
                 experts.intermediate_dim = experts.down_proj.shape[2]

@@ -13,9 +13,11 @@ from mtp_ops.ops.experts import grouped_linear
 from mtp_ops.ops.experts.fused_experts import Weight, fused_experts
 from mtp_ops.ops.experts.stack import Stack
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
+from mtp_ops.runtime import torch_compat
 
 # Takes rows and the expert of each. An id outside the experts gives zeros.
 Projection = Callable[[Tensor, Tensor], Tensor]
+Gating = Callable[[Tensor, Tensor], Tensor]  # Joins the results of the gate and the up.
 Weights = Sequence[PackedWeight]
 
 
@@ -35,12 +37,12 @@ def is_silu(activation: nn.Module) -> bool:
 
 
 def unfused_experts(
-    hidden: Tensor, ids: Tensor, weights: Tensor, activation: nn.Module, *projections: Projection
+    hidden: Tensor, ids: Tensor, weights: Tensor, gating: Gating, *projections: Projection
 ) -> Tensor:
     """Serves where ``fused_experts`` does not, with a launch for the gate, the up and the down."""
     gate, up, down = projections
     rows, experts = hidden.repeat_interleave(ids.shape[1], dim=0), ids.flatten()
-    rows = down(activation(gate(rows, experts)) * up(rows, experts), experts)
+    rows = down(gating(gate(rows, experts), up(rows, experts)), experts)
     return (rows.unflatten(0, ids.shape) * weights[..., None].float()).sum(1).to(hidden.dtype)
 
 
@@ -52,9 +54,8 @@ class QuantizedExperts(nn.Module):
         self.num_experts, self.act_fn = len(gate), act_fn
         # Under a linear's name, peft would try to put an adapter on each of these.
         self.gates, self.ups, self.downs = _Projection(gate), _Projection(up), _Projection(down)
-        self._is_fused = (
-            is_silu(act_fn)
-            and all(len(each) == 1 for each in (self.gates, self.ups, self.downs))
+        self._is_regular = (
+            all(len(each) == 1 for each in (self.gates, self.ups, self.downs))
             and all(each[0].order is None for each in (gate, up, down))
             and gate[0].scheme == up[0].scheme
         )
@@ -62,13 +63,19 @@ class QuantizedExperts(nn.Module):
     def stacks(self) -> list[Weight] | None:
         """Returns the three projections, if ``fused_experts`` can take them."""
         projections: tuple[Any, ...] = self.gates, self.ups, self.downs
-        return [each[0].packed for each in projections] if self._is_fused else None
+        # A model with hooks is never compiled.
+        has_hooks = not torch.compiler.is_compiling() and torch_compat.is_altered(self.act_fn)
+        fuses = self._is_regular and is_silu(self.act_fn) and not has_hooks
+        return [each[0].packed for each in projections] if fuses else None
+
+    def _gating(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.act_fn(gate) * up
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routed, stacks = (hidden_states, top_k_index, top_k_weights), self.stacks()
         if stacks and not (hidden_states.requires_grad or top_k_weights.requires_grad):
             return fused_experts(*routed, *stacks)
-        return unfused_experts(*routed, self.act_fn, self.gates, self.ups, self.downs)
+        return unfused_experts(*routed, self._gating, self.gates, self.ups, self.downs)
 
     def packed_weights(self) -> dict[str, PackedWeight]:
         """Returns each matrix by the name of its linear in a checkpoint, such as ``0.up_proj``."""

@@ -48,13 +48,18 @@ def fused_experts(
     ``shared`` has the three weights of one more such expert, which every token passes. A further
     column of ``weights`` scales it. The sum is taken in fp32, in the order of the columns.
     """
+    if not isinstance(shared, list | tuple | None) or isinstance(shared, PackedWeight):
+        raise TypeError(f"shared must be a list of three weights, got {type(shared).__name__}")
     routed, shared = (gate, up, down), shared or ()
     schemes = list(map(_scheme_of, _NAMES, routed))
     if schemes[0] != schemes[1]:
         raise ValueError(f"gate and up must be packed alike, got {schemes[0]} and {schemes[1]}")
     if shared and (own := [_scheme_of("shared", each) for each in shared]) != schemes:
         raise ValueError(f"shared must have three weights that are packed as {schemes}, got {own}")
-    checks.tensor("input", input)
+    checks.dimensions("input", checks.tensor("input", input), "tokens", "H")
+    for name, weight in zip(_NAMES, routed, strict=True):
+        if isinstance(weight, PackedWeight) and not weight.is_stack:
+            raise ValueError(f"{name} must hold all experts; join them with PackedWeight.stack")
     if isinstance(gate, PackedWeight):
         inner = gate.out_features
     else:

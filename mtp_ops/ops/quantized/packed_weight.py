@@ -69,6 +69,8 @@ class PackedWeight(NamedTuple):
     @classmethod
     def stack(cls, weights: Sequence["PackedWeight"]) -> "PackedWeight":
         """Joins experts' weights of one shape and scheme, along a new first dimension."""
+        if not all(isinstance(each, PackedWeight) and not each.is_stack for each in weights):
+            raise TypeError("weights must each be the PackedWeight of one matrix")
         forms = {(*each[2:], None if each.order is None else len(each.order)) for each in weights}
         if len(forms) != 1:
             found = sorted({each[2:] for each in weights})
@@ -79,8 +81,17 @@ class PackedWeight(NamedTuple):
             order=torch.stack(orders) if orders else None,
         )
 
+    @property
+    def is_stack(self) -> bool:
+        return self.records.dim() > 3
+
+    def _check_single(self) -> None:
+        if self.is_stack:
+            raise ValueError("this is a stack of experts, which only fused_experts reads")
+
     def unpack(self) -> QuantizedMatrix:
         """Returns a matrix of the same weights. Its groups may be parts of the original ones."""
+        self._check_single()
         scheme, rows = records.scheme_named(self.scheme), self.out_features
         device = self.records.device
         if not self.records.numel():
@@ -102,6 +113,7 @@ class PackedWeight(NamedTuple):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns what the matrix's own ``dequantize`` does, without waiting for the device."""
         check_float_dtype(dtype)
+        self._check_single()
         padded = records.expand(records.scheme_named(self.scheme), self.records, dtype)
         return padded[: self.out_features, self._places()].contiguous()
 

@@ -199,12 +199,20 @@ def test_wrong_arguments_are_named():
         ({"weights": F.pad(weights, (0, 1))}, ValueError, "weights must have shape"),
         ({"shared": [gate[0]]}, ValueError, "shared must have three"),
         ({"shared": [gate[0], up[0], up[0]]}, ValueError, "the shared down must have shape"),
+        ({"shared": gate}, TypeError, "shared must be a list"),
+        ({"input": gate[0, 0, 0]}, ValueError, r"input must have shape \[tokens, H\]"),
+        ({"down": narrow._replace(records=narrow.records[0])}, ValueError, "PackedWeight.stack"),
         ({"up": four_bits}, ValueError, "packed alike"),
         ({"down": narrow}, ValueError, r"down must have weights of \[16, 8\]"),
         ({"down": shuffled}, ValueError, "must not be shuffled"),
     ]:
         with pytest.raises(kind, match=message):
             mtp_ops.fused_experts(**good | changes)
+    with pytest.raises(TypeError, match="PackedWeight of one matrix"):
+        PackedWeight.stack([gate])
+    for read in (four_bits.unpack, four_bits.dequantize):
+        with pytest.raises(ValueError, match="a stack of experts"):
+            read()
     with pytest.raises(ValueError, match="packed alike"):
         PackedWeight.stack(packed("int4", 1, 8, 16, "cpu") + packed("nvfp4", 1, 8, 16, "cpu"))
 
