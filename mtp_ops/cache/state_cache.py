@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import AttentionMetadata
+from mtp_ops.layers.spans import Span
 
 
 class CacheSize(NamedTuple):
@@ -60,15 +61,32 @@ class StateSpec(Protocol):
         """The shape of one token's part of the metadata's ``finite``."""
 
 
+class SharedKVSpec(NamedTuple):
+    """The layer keeps nothing, and attends to the keys and values of an earlier one."""
+
+    layer: int
+    span: Span = Span()
+
+    @property
+    def flags_shape(self) -> tuple[int, ...]:
+        return (1,)
+
+
+LayerSpec = StateSpec | SharedKVSpec
+
+
 class ModelCache(StateCache):
     """Has a cache for each kind of state among some layers."""
 
     def __init__(
-        self, specs: Sequence[StateSpec], step_tokens: int, dtype: torch.dtype, device: torch.device
+        self, specs: Sequence[LayerSpec], step_tokens: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         by_kind: dict[type[StateCache], list[StateSpec]] = {}
-        self._places = []
+        self._places: list[tuple[type[StateCache], int] | SharedKVSpec] = []
         for spec in specs:
+            if isinstance(spec, SharedKVSpec):
+                self._places.append(spec)
+                continue
             alike = by_kind.setdefault(spec.kind, [])
             self._places.append((spec.kind, len(alike)))
             alike.append(spec)
@@ -83,8 +101,14 @@ class ModelCache(StateCache):
             cache.resize(size)
 
     def layer(self, index: int, metadata: AttentionMetadata) -> Any:
-        kind, place = self._places[index]
+        if isinstance(found := self._places[index], SharedKVSpec):
+            return self.shared(found, metadata)
+        kind, place = found
         return self._caches[kind].layer(place, metadata)
+
+    def shared(self, spec: SharedKVSpec, metadata: AttentionMetadata) -> Any:
+        """Returns one layer's state for another to read, which may be a drafter's."""
+        return self.layer(spec.layer, metadata)._replace(span=spec.span)
 
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         for cache in self._caches.values():

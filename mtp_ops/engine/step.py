@@ -18,7 +18,7 @@ from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.ops.tree.tree_mask import tree_mask
 from mtp_ops.runtime import torch_compat
 from mtp_ops.runtime.compiling import EAGER, CompileWrapper
-from mtp_ops.spec_decode.models import Scores, Target
+from mtp_ops.spec_decode.models import Scores, Target, layer_inputs
 from mtp_ops.spec_decode.proposers.base import Drafts, HiddenStates, Prefilled, Proposer, Verified
 from mtp_ops.spec_decode.proposers.module_calls import newest_of
 from mtp_ops.spec_decode.samplers import Sampled, Sampler, SamplerInputs, Settings
@@ -71,8 +71,9 @@ class SpeculativeModel:
             embeds = embeds.index_copy(1, inputs.images.rows, inputs.images.embeds[None].to(embeds))
             positions = inputs.images.rotary_positions
         finite = _all_finite(target, embeds)
+        rotary = layer_inputs(target, inputs.tokens, embeds, positions)
         metadata = AttentionMetadata(inputs.positions, inputs.entries[0], finite=finite)
-        last, aux = self._layers(run, embeds, target.rotary(embeds, positions), metadata)
+        last, aux = self._layers(run, embeds, rotary, metadata)
         inputs.finite.copy_(finite[0].flatten(1).all(1))
         hidden = HiddenStates(target.norm(last), aux)
         for kept, states in zip(self._last_hidden, (hidden.final, *aux), strict=True):
@@ -188,7 +189,8 @@ def _embed(target: Target, states: SlotStates, batch: BatchInputs, trees: bool) 
         parents = states.parents[batch.slots]
         depths, mask = tree_mask(parents)
     embeds = target.embed(tokens)
-    rotary = target.rotary(embeds, lengths + states.rotary_offsets[batch.slots, None] + depths)
+    places = lengths + states.rotary_offsets[batch.slots, None] + depths
+    rotary = layer_inputs(target, tokens, embeds, places)
     positions = (lengths + offsets).where(batch.slots[:, None] >= 0, -1)
     entries = _metadata(batch, positions).entries
     return tokens, parents, embeds, rotary, positions, entries, mask, _all_finite(target, embeds)

@@ -62,7 +62,7 @@ def why_not_our_attention(target: Target, modules: Sequence[DraftParts]) -> str 
 def _why_not_captured(model: PreTrainedModel, sharding: Sharding) -> str | None:
     if sharding.group is not None and not uses_nccl(sharding.group):
         return "only NCCL's collectives can be captured"
-    routes_on_gpu = model.device.type == "cuda" and family_of(model.config).has_experts
+    routes_on_gpu = model.device.type == "cuda" and _expert_count(model)
     if routes_on_gpu and bindings.why_unusable(model.device.index):
         return "without our kernels, experts wait for the device"
     return None
@@ -95,8 +95,8 @@ def adapt_model(model: PreTrainedModel) -> Target:
         parts.rotary,
         [adapt_layer(layer, config, window) for layer, window in windows],
         parts.norm,
-        adapt_head(parts.head),
-        matrices_of(parts.head),
+        adapt_head(parts.head, parts.logit_cap),
+        [] if parts.logit_cap else matrices_of(parts.head),  # A screen serves only a fused argmax.
         hidden_size=config.hidden_size,
         vocabulary=head_width(model),
         dtype=model.dtype,
@@ -106,6 +106,7 @@ def adapt_model(model: PreTrainedModel) -> Target:
         cpu_group=cpu_group_of(sharding.group),
         largest_state_ratio=sharding.largest_state_ratio(config),
         why_not_captured=_why_not_captured(model, sharding),
+        per_layer_inputs=parts.per_layer_inputs,
     )
 
 
@@ -124,8 +125,14 @@ def adapt(model: PreTrainedModel, modules: Sequence[Drafter]) -> tuple[Target, l
     return target, drafter
 
 
-def _expert_share(model: PreTrainedModel) -> float:
+def _expert_count(model: PreTrainedModel) -> int:
     counts = (part.num_experts for name, part in model.named_modules() if name.endswith(".experts"))
-    experts = next(counts, None)
+    return next(counts, 0)
+
+
+def _expert_share(model: PreTrainedModel) -> float:
+    if not (experts := _expert_count(model)):
+        return 1.0
+    picked = getattr(text_config(model), family_of(model.config).top_k_setting)
     # A rank with some of the experts serves all ranks' tokens, and so meets more of them.
-    return min(text_config(model).num_experts_per_tok / experts, 1.0) if experts else 1.0
+    return min(picked / experts, 1.0)

@@ -23,7 +23,8 @@ INDEX_FILE = "model.safetensors.index.json"
 _LFS_POINTER_START = b"version https://git-lfs"
 _DOWNLOADS_AT_ONCE = 8
 _SHA256 = re.compile("[0-9a-f]{64}")
-_TRUNK_PREFIXES = ("model.", "", "model.model.", "model.language_model.")
+_TRUNK_PREFIXES = ("model.", "", "model.model.", "model.language_model.", "language_model.model.")
+_HEAD_PREFIXES = ("", "model.", "language_model.")
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
@@ -92,8 +93,9 @@ class Checkpoint:
         A model that was saved without its head lacks ``model.``, and one in a wrapper has more.
         """
         if not name.startswith("model."):
-            return next((each for each in (name, f"model.{name}") if each in self.weights), name)
-        spellings = [prefix + name.removeprefix("model.") for prefix in _TRUNK_PREFIXES]
+            return next((p + name for p in _HEAD_PREFIXES if p + name in self.weights), name)
+        within = name.removeprefix("model.").removeprefix("language_model.")
+        spellings = [prefix + within for prefix in _TRUNK_PREFIXES]
         found = [each for each in spellings if each in self.weights]
         # Experts may be stored one by one, under no such name, and then lie beside the final norm.
         beside_norm = (

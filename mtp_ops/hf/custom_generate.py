@@ -34,7 +34,7 @@ _KNOWN_INPUTS = (
     "position_ids",
     "use_cache",
     "logits_to_keep",
-    "mm_token_type_ids",  # A processor adds these to text too, and only images make them matter.
+    *images.TYPE_IDS,  # A processor adds these to text too, and only images make them matter.
     _ENCODED,
     *_CACHE_KEYWORDS,
 )
@@ -81,7 +81,7 @@ def _prompts(
     """Drops the padding. The mask then says that a pad id which is left belongs to the text."""
     encoded = (inputs.get(_ENCODED) or {}).items()
     inputs = inputs | {_ENCODER_INPUTS.get(kind, kind): v for kind, v in encoded if v is not None}
-    known = (*_KNOWN_INPUTS, *(images.INPUTS if hasattr(model, "get_image_features") else ()))
+    known = (*_KNOWN_INPUTS, *images.inputs_of(model))
     for name, value in sorted(inputs.items(), key=lambda item: item[0]):
         if name not in known and value is not None and value is not False:
             raise _refuse(f"the model input {name}")
@@ -99,6 +99,7 @@ def _prompts(
             "; set padding_side='left', and pass an attention_mask if a prompt has the pad id",
         )
     positions, own_images = inputs.get("position_ids"), []
+    images.check_types(inputs)
     if images.has_images(inputs):
         own_images = images.images_by_prompt(model, input_ids, real, inputs)
     elif positions is not None and ((positions.to(real.device) != real.cumsum(1) - 1) & real).any():

@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mtp_ops.cache.paged_kv import KVSpec
-from mtp_ops.cache.state_cache import StateSpec
+from mtp_ops.cache.state_cache import LayerSpec
 from mtp_ops.hf import gated_delta, models, sparse_attention
 
 
@@ -57,6 +57,11 @@ class Multimodal(NamedTuple):
 
     model_type: str
     encoders: tuple[str, ...]  # the prefixes of their tensors
+    image_inputs: tuple[str, ...] = ()  # the arguments of its get_image_features, in order
+    # If the whole model treats text otherwise than its text model, it is loaded with these unset.
+    encoder_settings: tuple[str, ...] = ()
+    ignored_settings: tuple[str, ...] = ()  # Only the text model on its own applies these.
+    renames_adapters: bool = True  # transformers fits the whole model's adapters to the text model.
 
 
 class Heads(NamedTuple):
@@ -82,6 +87,16 @@ class ModelParts(NamedTuple):
     layers: list[nn.Module]
     norm: nn.Module
     head: nn.Module
+    logit_cap: float | None = None  # The head's logits become cap * tanh(logits / cap).
+    per_layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+class LayerArguments(nn.Module):
+    """Picks a layer's keyword arguments from the inputs that all layers get."""
+
+    def forward(self, inputs: Any, cache: Any) -> dict[str, Any]:
+        """``cache.read()`` gives keys and values to a layer that makes none."""
+        return {"position_embeddings": inputs}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +110,8 @@ class Family:
     has_experts: bool = False
     # "sigmoid" if its routers are DeepSeek's, and "softmax" if Qwen's. Others run as they are.
     router_scoring: str | None = None
+    top_k_setting: str = "num_experts_per_tok"  # the config's key for the experts of a token
+    can_shard: bool = True
     has_recurrence: bool = False  # whether its linear_attention layers follow the gated delta rule
     multimodal: Multimodal | None = None
     # The config's keys for the number of MTP modules. The first that is set counts, since a
@@ -129,12 +146,19 @@ class Family:
         layers = list(trunk.layers[: text_config(model).num_hidden_layers])
         return ModelParts(trunk.embed_tokens, trunk.rotary_emb, layers, trunk.norm, model.lm_head)
 
+    def layer_arguments(self, layer: nn.Module) -> LayerArguments:
+        return LayerArguments()
+
+    def unused_weights(self, config: PreTrainedConfig) -> tuple[str, ...]:
+        """Returns parts of the names of tensors that releases store, and no model reads."""
+        return ()
+
     def is_recurrent(self, layer: nn.Module) -> bool:
         """The layer may lie inside a wrapper."""
         names = (name for name, _ in layer.named_modules())
         return self.has_recurrence and any(name.endswith("linear_attn") for name in names)
 
-    def state_spec(self, layer: nn.Module, config: PreTrainedConfig) -> StateSpec:
+    def state_spec(self, layer: nn.Module, config: PreTrainedConfig) -> LayerSpec:
         """Says what a decoder layer keeps of the tokens that it has seen."""
         if self.is_recurrent(layer):
             return gated_delta.state_spec(layer)
@@ -231,12 +255,14 @@ def family_of(config: PreTrainedConfig) -> Family:
         raise ValueError(
             "is_causal=False is not supported: a token must not see the drafts after it"
         )
-    rope_type = config.rope_parameters.get("rope_type", "default")
-    if "dynamic" in rope_type or rope_type == "longrope":
-        raise ValueError(
-            f"rope_type {rope_type!r} changes its frequencies with the longest position it has "
-            f"seen, and that cannot be rewound after a rejected draft"
-        )
+    # Some families have parameters for each type of layer.
+    for rope in (config.rope_parameters, *filter(None, map(config.rope_parameters.get, kinds))):
+        rope_type = rope.get("rope_type", "default")
+        if "dynamic" in rope_type or rope_type == "longrope":
+            raise ValueError(
+                f"rope_type {rope_type!r} changes its frequencies with the longest position it has "
+                f"seen, and that cannot be rewound after a rejected draft"
+            )
     return family
 
 

@@ -1,5 +1,6 @@
 """Finds the files of a model, in a local folder or a hub repository."""
 
+import copy
 import functools
 import json
 import re
@@ -7,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 from transformers.utils import cached_file
 
-from mtp_ops.hf.families import Family, family_named
+from mtp_ops.hf.families import Family, Multimodal, family_named
 from mtp_ops.layers.quantization.registry import settings_of
 
 CONFIG_FILE = "config.json"
@@ -61,11 +62,25 @@ class Folder:
     @functools.cached_property
     def config(self) -> PreTrainedConfig:
         """The text model's config, with no remote code, nor quantisation, which we handle."""
-        is_multimodal = self.family.is_multimodal(self.settings.get("model_type"))
-        given = self._inner_settings() if is_multimodal else self.settings
+        given = self._inner_settings() if self.multimodal else self.settings
+        return self.build_config(self.family.config_class, given)
+
+    @property
+    def multimodal(self) -> Multimodal | None:
+        is_whole = self.family.is_multimodal(self.settings.get("model_type"))
+        return self.family.multimodal if is_whole else None
+
+    def model_config(self) -> PreTrainedConfig:
+        """Returns a new config for the model to load, which never has encoders."""
+        text, whole = copy.deepcopy(self.config), self.multimodal
+        if whole is None or not whole.encoder_settings:
+            return text
+        given = self.settings | dict.fromkeys(whole.encoder_settings) | {"text_config": text}
+        return self.build_config(CONFIG_MAPPING[whole.model_type], given)
+
+    def build_config(self, config_class: Any, given: Mapping[str, Any]) -> PreTrainedConfig:
         dropped = ("auto_map", "model_type", *_QUANTIZATION_SETTINGS, WEIGHTS_SETTING)
         settings = {name: value for name, value in given.items() if name not in dropped}
-        config_class = self.family.config_class
         try:
             return config_class(**settings)
         except Exception as error:  # transformers has error classes of its own.
@@ -77,6 +92,8 @@ class Folder:
             raise ValueError(
                 f"text_config in the {CONFIG_FILE} of {self.source} must be a mapping, got {text!r}"
             )
+        ignored = self.multimodal.ignored_settings if self.multimodal else ()
+        text = {name: value for name, value in text.items() if name not in ignored}
         shared = ("dtype", "torch_dtype", "tie_word_embeddings")
         return text | {
             n: self.settings[n] for n in shared if self.settings.get(n) and not text.get(n)

@@ -8,10 +8,25 @@ import torch
 from torch import Tensor
 
 from mtp_ops.engine.request import PromptImages
+from mtp_ops.hf.families import family_of
 from mtp_ops.runtime.checksum import checksum
 
-INPUTS = ("pixel_values", "image_grid_thw")
+TYPE_IDS = ("mm_token_type_ids", "token_type_ids")
 _AXES = 3  # time, height and width
+
+
+def inputs_of(model: Any) -> tuple[str, ...]:
+    """Returns the names of the images' inputs, if the decoder runs this model on images."""
+    whole = family_of(model.config).multimodal
+    has_tower = whole is not None and hasattr(model, "get_image_features")
+    return whole.image_inputs if whole and has_tower else ()
+
+
+def check_types(inputs: Mapping[str, Any]) -> None:
+    """Some models let such tokens see later ones, even if no image comes with them."""
+    for name in () if has_images(inputs) else TYPE_IDS:
+        if inputs.get(name) is not None and inputs[name].any():
+            raise ValueError(f"{name} marks tokens as other than text, but there are no images")
 
 
 def has_images(inputs: Mapping[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from mtp_ops.hf.alterations import has_alterations
 from mtp_ops.hf.families import attention_of, family_of
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.gated_delta import RecurrentState
+from mtp_ops.layers.logit_cap import CappedHead
 from mtp_ops.layers.spans import Span
 from mtp_ops.layers.sparse_attention import SparseState
 from mtp_ops.parallel.layers import DataParallelHead, OutputShardedLinear
@@ -22,6 +23,8 @@ from mtp_ops.runtime import torch_compat
 ATTENTION_NAME = "mtp_ops"
 # A layer's window is in its state. The others do not change the result.
 _KNOWN_ARGUMENTS = ("scaling", "sliding_window", "dropout", "position_ids", "use_cache")
+# The engine's cache makes these idle. If they differed, Dynamo would compile like layers apart.
+_IDLE_ATTRIBUTES = {"layer_idx": 0, "store_full_length_kv": False}
 
 
 def with_our_attention(config: Any) -> Any:
@@ -46,8 +49,7 @@ def view(module: nn.Module, config: Any) -> Any:
         twin.forward = types.MethodType(method.__func__, twin)
     if hasattr(module, "config"):
         twin.config = config
-    if hasattr(module, "layer_idx"):
-        twin.layer_idx = 0  # type: ignore[assignment]  # or Dynamo would compile each layer apart
+    vars(twin).update({name: v for name, v in _IDLE_ATTRIBUTES.items() if hasattr(module, name)})
     return twin
 
 
@@ -71,13 +73,15 @@ def adapt_layer(
     if has_alterations(layer):
         adapted = _OriginalLayer(layer, config)
     else:
-        adapted = _FusedLayer(_layer_view(layer, config), config)
+        adapted = _FusedLayer(layer, config)
     adapted.state_spec = adapted.state_spec._replace(span=Span(window, causal))
     return adapted
 
 
-def adapt_head(head: nn.Module) -> nn.Module:
+def adapt_head(head: nn.Module, logit_cap: float | None = None) -> nn.Module:
     """The engine uses a head's ``argmax`` if it has one, so one that must not be used is hidden."""
+    if logit_cap is not None:
+        return CappedHead(head, logit_cap)
     return nn.Sequential(head) if hasattr(head, "argmax") and not picks_from_keys(head) else head
 
 
@@ -134,18 +138,22 @@ class _Layer(nn.Module):
         family = family_of(config)
         self.layer, self.latent = layer, family.latent_attention
         self.state_spec = family.state_spec(layer, config)
+        self.arguments = family.layer_arguments(layer)
         # Renamed after 5.17, where the new name would vanish into **kwargs.
         parameters = inspect.signature(type(attention_of(layer)).forward).parameters
         self.cache_keyword = "cache" if "cache" in parameters else "past_key_values"
 
     def run(self, hidden: Tensor, rotary: Any, mask: object, cache: object) -> Tensor:
-        return self.layer(
-            hidden, attention_mask=mask, position_embeddings=rotary, **{self.cache_keyword: cache}
-        )
+        arguments = self.arguments(rotary, cache)
+        return self.layer(hidden, attention_mask=mask, **arguments, **{self.cache_keyword: cache})
 
 
 class _FusedLayer(_Layer):
     """A view of the layer, whose attention is ours and reads the cache in place."""
+
+    def __init__(self, layer: nn.Module, config: Any) -> None:
+        super().__init__(layer, config)
+        self.layer = _layer_view(layer, config)
 
     def forward(self, hidden: Tensor, rotary: Any, cache: AttentionState) -> Tensor:
         bridge = _Bridge(cache, self.latent)
@@ -162,6 +170,10 @@ class _Bridge:
         self.cache.store(keys.transpose(1, 2), values.transpose(1, 2))
         # Attention reads the cache itself, so the layer need not expand more than one token.
         return keys[:, :, :1], values[:, :, :1]
+
+    def read(self) -> tuple[Tensor, ...]:
+        """The layer only hands these to attention, which reads the cache itself."""
+        return self.cache.keys, self.cache.values
 
 
 def _attend(
@@ -207,5 +219,8 @@ class _GatheringCache:
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         self.cache.store(keys.transpose(1, 2), values.transpose(1, 2))
+        return self.read()
+
+    def read(self) -> tuple[Tensor, ...]:
         buffers = self.cache.keys, self.cache.values
         return tuple(buffer[self.entries].transpose(1, 2) for buffer in buffers)

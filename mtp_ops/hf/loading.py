@@ -59,6 +59,12 @@ def load(
     sharding.cutter(model.config).check(list(model.get_decoder().layers))
     # transformers applies an adapter that lies beside the weights, so we do too.
     has_adapter = load_format != "dummy" and folder.has_file(ADAPTER_FILE)
+    if has_adapter and folder.multimodal and not folder.multimodal.renames_adapters:
+        raise ValueError(
+            f"{folder.source} holds a peft adapter for the whole {folder.multimodal.model_type} "
+            f"model, but only the text model would be loaded; load the model with transformers, "
+            f"and pass it to SpeculativeDecoder(model, config)"
+        )
     sharding.check_adapters({folder.source: folder.read_json(ADAPTER_FILE)} if has_adapter else {})
     target.materialise(model, fill, device, sharding, quantization)
     if has_adapter:

@@ -36,7 +36,10 @@ def _check_attention(model: PreTrainedModel) -> None:
             f"the decoder would replace the custom attention function {implementation!r} with its "
             f'own; call model.set_attn_implementation("sdpa"), or generate without the decoder'
         )
+    of_text = set(model.get_decoder().modules())  # An encoder's attention stays its own.
     for name, module in model.named_modules():
+        if module not in of_text:
+            continue
         if name.endswith("self_attn") and not getattr(module, "is_causal", True):
             raise ValueError(f"{name} has is_causal=False, but a token must not see later drafts")
         if name.endswith("kv_b_proj") and type(module) not in (nn.Linear, ShardedLinear):

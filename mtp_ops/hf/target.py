@@ -1,9 +1,10 @@
 """Builds the transformers model of a folder, and loads its weights."""
 
-import copy
 import re
+from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import logging
@@ -11,7 +12,7 @@ from transformers.utils import logging
 from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import Checkpoint
 from mtp_ops.hf.drafters.mtp_weights import find_modules
-from mtp_ops.hf.families import Family, family_of
+from mtp_ops.hf.families import Family, family_of, text_config
 from mtp_ops.hf.folder import GENERATION_FILE, Folder
 from mtp_ops.hf.parts import Part
 from mtp_ops.hf.sharding import Sharding
@@ -43,8 +44,8 @@ def _generation_config(folder: Folder) -> GenerationConfig:
 
 
 def blank_model(folder: Folder, dtype: torch.dtype) -> PreTrainedModel:
-    """Builds the folder's text model on the meta device."""
-    config = copy.deepcopy(folder.config)  # The model changes its config.
+    """Builds the folder's model on the meta device, without any encoders."""
+    config = folder.model_config()
     config.name_or_path = folder.source
     config._commit_hash = folder.commit()
     with torch.device("meta"):
@@ -67,25 +68,35 @@ def stored_weights(checkpoint: Checkpoint, model: PreTrainedModel, family: Famil
     checkpoint.open_shards()
     names = {name: checkpoint.spelling_of(name) for name in model.state_dict()}
     if model.config.tie_word_embeddings:
-        for name, other in ((_HEAD, _EMBEDDING), (_EMBEDDING, _HEAD)):
+        embedding = f"{_trunk_path(model)}.embed_tokens.weight"
+        for name, other in ((_HEAD, embedding), (embedding, _HEAD)):
             if names[name] not in checkpoint.weights and names[other] in checkpoint.weights:
                 names[name] = names[other]
     others = tuple(prefix for _, prefix in find_modules(checkpoint, family))
     others += family.multimodal.encoders if family.multimodal else ()
+    unused = family.unused_weights(text_config(model))
+    own = [n for n in checkpoint.weights if not (n.startswith(others) or _UNUSED.fullmatch(n))]
     fill = weights.Stored(checkpoint, names.__getitem__)
-    fill.check(
-        "model",
-        model.state_dict(),
-        [n for n in checkpoint.weights if not (n.startswith(others) or _UNUSED.fullmatch(n))],
-    )
+    fill.check("model", model.state_dict(), [n for n in own if not any(p in n for p in unused)])
     return fill
+
+
+def _trunk_path(model: PreTrainedModel) -> str:
+    trunk = model.get_decoder()
+    return next(path for path, part in model.named_modules() if part is trunk)
+
+
+def beside_layers(trunk: nn.Module) -> dict[str, nn.Module]:
+    """Returns the trunk's other parts by name: embeddings, norms and the like."""
+    return {name: part for name, part in trunk.named_children() if name != "layers"}
 
 
 def random_weights(folder: Folder) -> weights.Random:
     """A multimodal release's config names the layers as they lie within its text model."""
 
     def spellings(name: str) -> list[str]:
-        return [name, name.replace("model.", "model.language_model.", 1)]
+        trunks = "model.language_model.", "language_model.model."
+        return [name, *(name.replace("model.", trunk, 1) for trunk in trunks)]
 
     return weights.Random(check_declared(folder.source, folder.quantization), spellings)
 
@@ -101,23 +112,31 @@ def materialise(
     trunk, dtype, cutter = model.get_decoder(), model.dtype, sharding.cutter(model.config)
     head_parts = sharding.head_parts(model.lm_head)
     weights.materialise(model.lm_head, fill, model, dtype, device, "lm_head.", None, head_parts)
-    for name in ("model.embed_tokens", "model.norm"):
-        weights.materialise(model.get_submodule(name), fill, model, dtype, device, f"{name}.")
+    path = _trunk_path(model)
+    for name, part in beside_layers(trunk).items():
+        weights.materialise(part, fill, model, dtype, device, f"{path}.{name}.")
     _tie_head(model, isinstance(fill, weights.Random), head_parts.get("weight"))
     model.lm_head = sharding.finish_head(model.lm_head)
     for index, layer in enumerate(logging.tqdm(trunk.layers, desc="Loading layers")):
-        prefix = f"model.layers.{index}."
+        prefix = f"{path}.layers.{index}."
         parts = cutter.parts(layer, weights.packs_any(layer, fill, prefix, quantization))
         weights.materialise(layer, fill, model, dtype, device, prefix, quantization, parts)
         cutter.finish(layer)
-    # Its frequencies are computed, not stored.
-    trunk.rotary_emb = type(trunk.rotary_emb)(model.config).to(device).eval()
+    _compute_buffers(trunk, device)
     # Without this mark, transformers' post_init would draw these weights anew.
     for loaded in (*model.modules(), *model.parameters(), *model.buffers()):
         loaded._is_hf_initialized = True
     if is_quantized(model):
         model.save_pretrained = _refuse_packed_layout
     sharding.finish_model(model, fill)
+
+
+def _compute_buffers(trunk: Any, device: torch.device) -> None:
+    """Checkpoints store neither the rotary frequencies nor an embedding's scale."""
+    trunk.rotary_emb = type(trunk.rotary_emb)(trunk.config).to(device).eval()
+    for part in trunk.children():
+        if (scale := getattr(part, "scalar_embed_scale", None)) is not None:
+            part.embed_scale = torch.tensor(scale, dtype=part.embed_scale.dtype, device=device)
 
 
 def _tie_head(model: PreTrainedModel, is_random: bool, part: Part | None) -> None:
@@ -129,7 +148,7 @@ def _tie_head(model: PreTrainedModel, is_random: bool, part: Part | None) -> Non
             return
         if part is not None and is_random:
             head.weight.detach().copy_(table.detach()[part.rows])
-    model.config.tie_word_embeddings = False
+    model.config.tie_word_embeddings = text_config(model).tie_word_embeddings = False
     model.all_tied_weights_keys = {}
 
 

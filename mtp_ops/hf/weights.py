@@ -31,7 +31,9 @@ _ALWAYS_FLOATS = (
     *("kv_b_proj", "eh_proj", "lm_head"),
     # Routers and gates have so few rows that they would save nothing, and are sensitive.
     *("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj"),
+    "proj",  # This is Gemma's router.
 )
+_FACTORS = ("weight", "scale", "scalar")
 _RANDOM_STD = 0.02  # This is transformers' initializer_range.
 _MAX_ENTRIES = 1 << 16  # The CPU's generator takes only the low 32 bits of a seed.
 
@@ -147,7 +149,7 @@ class Random(Fill):
 
     def __call__(self, piece: Piece, tensor: Tensor) -> None:
         if tensor.dim() < 2:
-            tensor.fill_(piece.name.endswith("weight"))  # A norm's weight is 1, and the rest are 0.
+            tensor.fill_(piece.name.endswith(_FACTORS))  # They are 1, and the rest are 0.
             return
         if piece.name not in self._seeds:
             self._seeds[piece.name] = self._next_seed()

@@ -36,7 +36,7 @@ class AttentionMetadata(NamedTuple):
         """
         buffer[self.entries] = cleaned = new.nan_to_num(0, 0, 0)
         if self.finite is not None:
-            self.finite[..., : new.shape[-1]].logical_and_(cleaned == new)
+            self.finite[..., : new.shape[-2], : new.shape[-1]].logical_and_(cleaned == new)
 
     def entries_at(self, positions: Tensor) -> Tensor:
         """Looks ``[B, T]`` positions up in the block table. Those outside it get the null block."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from mtp_ops.cache.state_cache import StateSpec
+from mtp_ops.cache.state_cache import LayerSpec
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise, add_gumbel_noise
 from mtp_ops.parallel.cpu_group import ALONE, CpuGroup
 
@@ -35,7 +35,7 @@ class Scores(NamedTuple):
 class Layer(Protocol):
     """A decoder layer. Its only state is what the cache of its ``state_spec`` gives it."""
 
-    state_spec: StateSpec
+    state_spec: LayerSpec
 
     def __call__(self, hidden: Tensor, rotary: Any, state: Any) -> Tensor: ...
 
@@ -59,12 +59,16 @@ class Target:
     pads_contexts: bool = False  # A step copies each request's cache, padded to the longest.
     cpu_group: CpuGroup = ALONE  # These ranks have collectives with each other.
     largest_state_ratio: Fraction = Fraction(1)  # This is the largest rank's state over ours.
-    flags_shape: tuple[int, ...] = dataclasses.field(init=False)  # That of its attention layers.
+    # Takes tokens and their embeddings, and gives a further input for each layer.
+    per_layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+    flags_shape: tuple[int, ...] = dataclasses.field(init=False)  # It fits every attention layer.
 
     def __post_init__(self) -> None:
         # Compiled code reads this, and should not have to look at every layer.
         shapes = [layer.state_spec.flags_shape for layer in self.layers]
-        object.__setattr__(self, "flags_shape", max(shapes, key=len))
+        rank = max(map(len, shapes))
+        sizes = zip(*(shape for shape in shapes if len(shape) == rank), strict=True)
+        object.__setattr__(self, "flags_shape", tuple(map(max, sizes)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,3 +139,14 @@ class DraftModel(DraftParts):
     shared_vocabulary: int
     why_not_captured: str | None = None  # These two bind the target too.
     pads_contexts: bool = False
+    per_layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+def layer_inputs(
+    model: Target | DraftModel, tokens: Tensor, embeds: Tensor, positions: Tensor
+) -> Any:
+    """Returns what all layers get beside their hidden states. Each picks its own part."""
+    rotary = model.rotary(embeds, positions)
+    if model.per_layer_inputs is None:
+        return rotary
+    return rotary, model.per_layer_inputs(tokens, embeds)

@@ -99,7 +99,9 @@ def _open(
 
 def _tokenizer_of(settings: TrainingSettings) -> Any:
     folder = Folder(settings.model, {})
-    if family_in(folder).has_experts and settings.drafter == "mtp":
+    if not (family := family_in(folder)).layouts:
+        raise ValueError(f"drafters for {folder.settings['model_type']} are not trained here")
+    if family.has_experts and settings.drafter == "mtp":
         raise ValueError(
             f"{settings.model} has experts, as its MTP layer would, and those are not trained "
             f"here; train a block drafter with --drafter dspark"

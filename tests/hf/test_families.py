@@ -34,8 +34,10 @@ RELEASED = [
     "GLM-5.2",
     *map(slow, ["Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B", "Qwen3.8-27B", "Qwen3-Next-80B-A3B"]),
 ]
+# The others have no MTP head, and test_gemma.py has them.
+WITH_MTP = [name for name, family in families().items() if family.layouts]
 every_family = pytest.mark.parametrize(
-    "family", [slow(name) if name == "qwen3_5_moe_text" else name for name in families()]
+    "family", [slow(name) if name == "qwen3_5_moe_text" else name for name in WITH_MTP]
 )
 
 
@@ -91,7 +93,7 @@ COMPILED_MARKS = {"mimo": pytest.mark.compat}
     "family",
     [
         pytest.param(name, marks=COMPILED_MARKS.get(name, pytest.mark.slow))
-        for name in families()
+        for name in WITH_MTP
         if not name.endswith("_text")  # These load the same classes as their wrappers' folders.
     ],
 )

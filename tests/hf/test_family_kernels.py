@@ -144,7 +144,7 @@ def watch_a_step(decoder, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error:Steps will run torch's slower attention")
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", [name for name, each in families().items() if each.layouts])
 def test_a_step_runs_the_familys_kernels(tmp_path, monkeypatch, device, family):
     sizes, kernels = FAMILIES[family]
     watch = watch_a_step(tiny_decoder(tmp_path, family, sizes, device), monkeypatch)
@@ -155,7 +155,7 @@ def test_every_supported_release_fits_its_kernels(tmp_path, monkeypatch):
     seen = {}
     for name in shared_files.release_names():
         config = json.loads(shared_files.release(name, "config.json").read_text())
-        if (family := config["model_type"]) in families():
+        if (family := config["model_type"]) in FAMILIES:
             (ours, kernels), text = FAMILIES[family], releases.text_of(config)
             decoder = tiny_decoder(tmp_path, family, {key: text[key] for key in ours}, "cpu")
             watch = seen[name] = watch_a_step(decoder, monkeypatch)

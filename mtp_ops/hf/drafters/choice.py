@@ -10,7 +10,7 @@ from mtp_ops.config.speculative import AUTO, MAX_DRAFT_LEN, DefaultDraftLen, Spe
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.source import check_type
-from mtp_ops.hf.families import text_config
+from mtp_ops.hf.families import family_of, text_config
 
 _NGRAM_DRAFT_LEN = 15
 _LOGGER = logging.getLogger("mtp_ops")
@@ -25,6 +25,11 @@ def settled(
         raise TypeError(
             f"mtp_modules must be another decoder's mtp_modules, got a {others[0]}; name a draft "
             f"model's folder in speculative_model"
+        )
+    if config.verify_screen and family_of(model.config).parts(model).logit_cap:
+        raise ValueError(
+            "verify_screen cannot be used with final_logit_softcapping: the cap rounds different "
+            "logits to one value, so the largest logit need not be the model's token"
         )
     if config.decoding_type == AUTO or (modules and config.needs_weights):
         config = _with_type(config, modules)

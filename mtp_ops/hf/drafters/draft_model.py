@@ -37,8 +37,9 @@ class DraftModelModule(Drafter):
         targets.materialise(self.model, fill, model.device, Sharding(), quantization)
 
     def adapt(self, target: Target, model_config: PreTrainedConfig) -> DraftModel:
-        # The frequencies are no weights, so they have not followed those to another device.
-        self.model.get_decoder().rotary_emb.to(target.device)
+        # Frequencies and scales are no weights, so they have not followed those to another device.
+        for part in targets.beside_layers(self.model.get_decoder()).values():
+            part.to(target.device)
         own = adapt_model(self.model)
         return DraftModel(
             embed=own.embed,
@@ -51,6 +52,7 @@ class DraftModelModule(Drafter):
             shared_vocabulary=min(own.vocabulary, target.vocabulary),
             why_not_captured=own.why_not_captured,
             pads_contexts=own.pads_contexts,
+            per_layer_inputs=own.per_layer_inputs,
         )
 
 

@@ -80,6 +80,7 @@ def random_drafter(own: Folder, wanted: Wanted, fill: weights.Random) -> LoadDra
         found = asked or _first(each for each in candidates if each.is_declared_in(folder))
         blanks = [(found or eagle_weights.FORMAT).blank(folder, wanted)]
     elif count or family.releases_hide_mtp or config.decoding_type != AUTO:
+        _check_has_layout(model)
         blanks = [blank_module(model, family.layouts[0]) for _ in range(_used(count, config))]
     declared = check_declared(folder.source, folder.quantization)
 
@@ -153,6 +154,7 @@ def _stored_mtp(checkpoint: Checkpoint, stored: list[StoredModule], wanted: Want
     if config.decoding_type not in ("MTP", AUTO):
         raise _lacks_asked(source, config)
     check_type(MtpModule, source, config)
+    _check_has_layout(model)
     declared = 0 if config.speculative_model else declared_count(checkpoint.folder, family)
     used = _used(max(len(stored), declared), config)
     if len(stored) < used:
@@ -173,6 +175,15 @@ def _stored_mtp(checkpoint: Checkpoint, stored: list[StoredModule], wanted: Want
     if not config.speculative_model and model.device.type != "meta":
         _warn_if_for_another(checkpoint, model)
     return MtpSource(checkpoint, model, stored[:used]).load
+
+
+def _check_has_layout(model: PreTrainedModel) -> None:
+    if not family_of(model.config).layouts:
+        raise ValueError(
+            f"{model.config.model_type} models have no MTP head. Name a drafter in "
+            f"speculative_model, set decoding_type='DraftTarget' if that is a draft model, or set "
+            f"decoding_type='NGram'"
+        )
 
 
 def _spellings(module: Drafter, config: PreTrainedConfig, name: str) -> list[str]:

@@ -24,11 +24,14 @@ class _Qwen35(Family):
         return parts._replace(rotary=_TextRotary(parts.rotary))
 
 
+WHOLE_MODEL = Multimodal(
+    "qwen3_5", encoders=("model.visual.",), image_inputs=("pixel_values", "image_grid_thw")
+)
 FAMILY = _Qwen35(
     "qwen3_5_text",
     layouts=(QWEN,),
     has_recurrence=True,
-    multimodal=Multimodal("qwen3_5", encoders=("model.visual.",)),
+    multimodal=WHOLE_MODEL,
     mtp_count_settings=("mtp_num_hidden_layers",),
     mtp_layer_settings={"layer_types": ["full_attention"]},
 )

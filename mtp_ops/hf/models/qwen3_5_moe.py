@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from mtp_ops.hf.families import Multimodal
 from mtp_ops.hf.models import qwen3_5
 
 FAMILY = dataclasses.replace(
@@ -10,5 +9,5 @@ FAMILY = dataclasses.replace(
     transformers_type="qwen3_5_moe_text",
     has_experts=True,
     router_scoring="softmax",
-    multimodal=Multimodal("qwen3_5_moe", encoders=("model.visual.",)),
+    multimodal=qwen3_5.WHOLE_MODEL._replace(model_type="qwen3_5_moe"),
 )

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import plain_generate
+from mtp_ops.hf.families import family_of
 from mtp_ops.hf.parts import STACKS, Part
 from mtp_ops.hf.sharding.base import Cutter, mark_cut
 from mtp_ops.hf.sharding.expert_parallel import ExpertParallel, group_of_experts, has_experts
@@ -53,6 +54,13 @@ class Sharding:
     ) -> "Sharding":
         """The model may still be blank."""
         if group is None:
+            return cls()
+        if not family_of(model.config).can_shard:
+            if not config.enable_attention_dp or config.enable_lm_head_tp_in_adp:
+                raise ValueError(
+                    f"{model.config.model_type} does not run tensor-parallel, nor with a shared LM "
+                    f"head; set enable_attention_dp alone, so that each rank has the whole model"
+                )
             return cls()
         if not config.enable_attention_dp:
             return cls(Mode.TENSOR_PARALLEL, group, cuts_head=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime.compiling import CompileWrapper
-from mtp_ops.spec_decode.models import DraftModel, Scores, Target
+from mtp_ops.spec_decode.models import DraftModel, Scores, Target, layer_inputs
 from mtp_ops.spec_decode.proposers.base import Drafts, DraftWork, Prefilled, Proposer, Verified
 from mtp_ops.spec_decode.proposers.module_calls import after_inputs, last_rows, later, run_layers
 
@@ -60,8 +60,9 @@ class DraftModelProposer(Proposer):
 
 
 def _embed(model: DraftModel, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
-    embeds = model.embed(tokens.clamp(0, model.shared_vocabulary - 1))
-    return embeds, model.rotary(embeds, positions.clamp(min=0))
+    tokens = tokens.clamp(0, model.shared_vocabulary - 1)
+    embeds = model.embed(tokens)
+    return embeds, layer_inputs(model, tokens, embeds, positions.clamp(min=0))
 
 
 def _prepare(
