@@ -51,6 +51,7 @@ class SpeculativeModel:
         self.target, self.proposer, self._has_trees = target, proposer, config.has_trees
         self._adapts = config.adapts
         self.cache, self.host, device = cache, HostWork(), target.device
+        proposer.read_from(cache)
         chain = torch.arange(config.num_nodes, device=device).repeat(slots + 1, 1) - 1
         self.states = SlotStates(
             torch.zeros_like(chain),

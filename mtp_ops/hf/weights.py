@@ -31,7 +31,7 @@ _ALWAYS_FLOATS = (
     *("kv_b_proj", "eh_proj", "lm_head"),
     # Routers and gates have so few rows that they would save nothing, and are sensitive.
     *("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj"),
-    "proj",  # This is Gemma's router.
+    *("proj", "centroids"),  # These route Gemma's tokens, and pick an assistant's clusters.
 )
 _FACTORS = ("weight", "scale", "scalar")
 _RANDOM_STD = 0.02  # This is transformers' initializer_range.

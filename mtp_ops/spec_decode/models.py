@@ -103,6 +103,14 @@ class DraftModule(DraftParts):
         return normed if self.feeds_normed else hidden, Scores(self.head, normed, self.d2t)
 
 
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Assistant(DraftParts):
+    """Drafts from a token and a state of the target's width. Its layers share the target's KV."""
+
+    project_in: Callable[[Tensor], Tensor]  # Takes the embedding and the state side by side.
+    project_out: Callable[[Tensor], Tensor]  # Makes the next state of the one after the norm.
+
+
 class Selector(NamedTuple):
     """DFlash2 picks each draft among its row's ``top_k`` best tokens."""
 

@@ -91,12 +91,17 @@ def _drop_copies(module: Any, model: PreTrainedModel) -> None:
         module.layout = dataclasses.replace(module.layout, head_rows=None)
 
 
-def write_drafter(module: Drafter, settings: Mapping[str, Any], folder: Path) -> None:
+def write_drafter(
+    module: Drafter,
+    settings: Mapping[str, Any],
+    folder: Path,
+    stored_name: Callable[[str], str] = lambda name: name,
+) -> None:
     """Writes config.json and model.safetensors, which load as an equal module."""
     folder.mkdir(parents=True, exist_ok=True)
     dtype = next(module.parameters()).dtype
     tensors, quantization = compress(weights_of(module), dtype)
-    state = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    state = {stored_name(name): tensor.contiguous() for name, tensor in tensors.items()}
     save_file(state, folder / SINGLE_FILE, metadata={"format": "pt"})
     settings = {**settings, "dtype": str(dtype).removeprefix("torch."), **quantization}
     (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from mtp_ops.config.speculative import AUTO, SpeculativeConfig
 from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.drafters import block_weights, draft_model, eagle_weights
+from mtp_ops.hf.drafters import assistant, block_weights, draft_model, eagle_weights
 from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.mtp_weights import (
@@ -28,7 +28,7 @@ from mtp_ops.layers.quantization.registry import check_declared
 from mtp_ops.runtime import caller
 
 # A folder has the first of these that it fits, so the more particular come first.
-FORMATS = (block_weights.FORMAT, eagle_weights.FORMAT, draft_model.FORMAT)
+FORMATS = (assistant.FORMAT, block_weights.FORMAT, eagle_weights.FORMAT, draft_model.FORMAT)
 # ``save_pretrained`` puts such a drafter here, within the model's folder.
 DRAFTER_FOLDER = "drafter"
 _FINAL_NORM = "model.norm.weight"
@@ -47,6 +47,8 @@ def stored_drafter(
         if config.decoding_type == AUTO:
             return _no_drafter
         raise ValueError("the model has no checkpoint; name one in speculative_model")
+    if assistant.FORMAT.is_stored_in(checkpoint):
+        return _checked(assistant.FORMAT, checkpoint.source, config).open(checkpoint, wanted)
     if _asks_for(config, draft_model.FORMAT) or _is_another_model(checkpoint.folder, wanted):
         return draft_model.FORMAT.open(checkpoint, wanted)
 
@@ -107,7 +109,8 @@ def _first(formats: Iterable[DrafterFormat]) -> DrafterFormat | None:
 
 
 def _asks_for(config: SpeculativeConfig, candidate: DrafterFormat) -> bool:
-    return config.decoding_type in candidate.module.decoding_types
+    """The default type leaves the choice to the files."""
+    return config.decoding_type != "MTP" and config.decoding_type in candidate.module.decoding_types
 
 
 def _is_another_model(folder: Folder, wanted: Wanted) -> bool:
@@ -180,9 +183,9 @@ def _stored_mtp(checkpoint: Checkpoint, stored: list[StoredModule], wanted: Want
 def _check_has_layout(model: PreTrainedModel) -> None:
     if not family_of(model.config).layouts:
         raise ValueError(
-            f"{model.config.model_type} models have no MTP head. Name a drafter in "
-            f"speculative_model, set decoding_type='DraftTarget' if that is a draft model, or set "
-            f"decoding_type='NGram'"
+            f"{model.config.model_type} models have no MTP head. Name an assistant or another "
+            f"drafter in speculative_model, with decoding_type='DraftTarget' for a draft model, or "
+            f"set decoding_type='NGram'"
         )
 
 

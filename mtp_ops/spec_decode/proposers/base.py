@@ -73,6 +73,9 @@ class Proposer:
         # Drafting writes at most so many entries, from that of the newest token on.
         self.lookahead_entries = depth
 
+    def read_from(self, target_cache: ModelCache) -> None:
+        """Gets the target's cache, which has been committed whenever ``propose`` is called."""
+
     def prefill(
         self, run: CompileWrapper, prefilled: Prefilled, metadata: AttentionMetadata
     ) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.spec_decode.models import BlockDraftModule, DraftModel, Target
+from mtp_ops.spec_decode.models import Assistant, BlockDraftModule, DraftModel, Target
+from mtp_ops.spec_decode.proposers.assistant import AssistantProposer
 from mtp_ops.spec_decode.proposers.base import Proposer
 from mtp_ops.spec_decode.proposers.block import BlockProposer
 from mtp_ops.spec_decode.proposers.chain import ChainProposer
@@ -29,6 +30,8 @@ def choose_proposer(config: SpeculativeConfig, target: Target, modules: Sequence
         return BlockProposer(target, modules[0], depth)
     if isinstance(modules[0], DraftModel):
         return DraftModelProposer(target, modules[0], depth)
+    if isinstance(modules[0], Assistant):
+        return AssistantProposer(target, modules[0], depth)
     if config.has_trees:
         return TreeProposer(target, modules[0], depth, shape_of(config, target.device))
     if len(modules) == 1 and not config.use_mtp_vanilla:
