@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import gemmas
 import pytest
 import ranks
 import releases
@@ -201,6 +202,16 @@ def test_an_image_gives_transformers_tokens(code, eager):
     inputs |= {"pixel_values": torch.randn(4, 24), "image_grid_thw": torch.tensor([[1, 2, 2]])}
     names = run(code, checkpoint=releases.release("qwen3_5")[0], inputs=inputs)
     assert torch.equal(names.sequences, names.model.generate(**inputs, max_new_tokens=32))
+
+
+@runs("gemma-4-E2B-it-assistant")
+def test_gemma_drafts_with_its_assistant(code, eager):
+    code = code.replace('"google/gemma-4-E2B-it-assistant"', "assistant")
+    code = code.replace('"google/gemma-4-E2B-it"', "model")
+    folder = gemmas.gemma("E2B")
+    decoder = run(code, model=folder, assistant=gemmas.assistant("E2B", True)).decoder
+    assert decoder.mtp_modules[0].kind == "Gemma 4 assistant"
+    assert decoder.generate(PROMPTS[:1], gemmas.COUNT, []).tokens == gemmas.texts(folder)[:1]
 
 
 @runs('save_pretrained("my-int4")')

@@ -18,7 +18,7 @@ _AXES = 3  # time, height and width
 def inputs_of(model: Any) -> tuple[str, ...]:
     """Returns the names of the images' inputs, if the decoder runs this model on images."""
     whole = family_of(model.config).multimodal
-    has_tower = whole is not None and hasattr(model, "get_image_features")
+    has_tower = getattr(model.config, "vision_config", None) is not None
     return whole.image_inputs if whole and has_tower else ()
 
 

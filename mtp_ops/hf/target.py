@@ -53,7 +53,20 @@ def blank_model(folder: Folder, dtype: torch.dtype) -> PreTrainedModel:
     model.generation_config = _generation_config(folder)
     # transformers' own loader leaves these, and its generate(use_mtp=True) reads them.
     model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
+    if model.config.model_type != folder.config.model_type:
+        model.model.get_image_features = model.model.get_video_features = _refuse_encoding
+        model.model.get_audio_features = _refuse_encoding
     return model.eval()
+
+
+def _refuse_encoding(
+    pixel_values: object = None, pixel_values_videos: object = None, *_: object, **__: object
+) -> None:
+    """``generate`` passes an encoder only the inputs that it names."""
+    raise ValueError(
+        "the model was loaded without its encoders; load the whole model with transformers, and "
+        "pass it to SpeculativeDecoder(model, config)"
+    )
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

@@ -234,6 +234,18 @@ def test_what_cannot_run_is_named(tmp_path, name):
         load(tmp_path, **NGRAMS)
 
 
+def test_a_model_without_its_encoders_refuses_images():
+    decoder = load(gemma("E2B"), **NGRAMS)
+    image = {
+        "pixel_values": torch.ones(1, 1, 12),
+        "image_position_ids": torch.zeros(1, 1, 2).long(),
+    }
+    with pytest.raises(ValueError, match="loaded without its encoders"):
+        plain(decoder.model, [5, gemmas.IMAGE_ID, 3], 2, **image)
+    with pytest.raises(ValueError, match="without its encoders|the model input image_position_ids"):
+        plain(decoder.model, [5, gemmas.IMAGE_ID, 3], 2, custom_generate=decoder, **image)
+
+
 def test_an_adapter_for_the_whole_of_gemma3_is_not_dropped(tmp_path):
     (edited(gemma("gemma3"), tmp_path) / "adapter_config.json").write_text("{}")
     with pytest.raises(ValueError, match="a peft adapter for the whole gemma3 model"):
