@@ -242,7 +242,9 @@ def test_a_model_without_its_encoders_refuses_images():
     }
     with pytest.raises(ValueError, match="loaded without its encoders"):
         plain(decoder.model, [5, gemmas.IMAGE_ID, 3], 2, **image)
-    with pytest.raises(ValueError, match="without its encoders|the model input image_position_ids"):
+    with pytest.raises(
+        ValueError, match=r"without its encoders|the model input image_position_ids"
+    ):
         plain(decoder.model, [5, gemmas.IMAGE_ID, 3], 2, custom_generate=decoder, **image)
 
 
