@@ -38,7 +38,8 @@ def test_a_block_is_transformers(tmp_path, device, family, changes, quantization
     assert isinstance(ours.gate, experts._Router)
     assert isinstance(ours, experts._WithSharedExpert) == is_joined
     hidden = torch.randn(3, 11, releases.SIZES["hidden_size"], device=device)
-    torch.testing.assert_close(ours(hidden), theirs(hidden))
+    traced = torch.compile(ours, backend="eager", fullgraph=True)
+    torch.testing.assert_close([ours(hidden), traced(hidden)], [theirs(hidden)] * 2)
 
 
 def _doubled(owner):
