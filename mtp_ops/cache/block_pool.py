@@ -15,7 +15,7 @@ class BlockPool:
     """
 
     def __init__(self, limit: int, kept: int) -> None:
-        self.size, self.limit, self._kept = 0, limit, kept
+        self.size, self.limit, self.most_kept = 0, limit, kept
         self.index = PrefixIndex()
         self._holders: collections.Counter[int] = collections.Counter()
         self._cached: collections.OrderedDict[int, None] = collections.OrderedDict()
@@ -25,19 +25,35 @@ class BlockPool:
     def held(self) -> int:
         return len(self._holders)
 
+    @property
+    def kept(self) -> int:
+        return min(len(self._cached), self.most_kept)
+
+    def needed(self, count: int, shared: Sequence[int] = ()) -> int:
+        """Returns the size that holds so many new blocks beside the ``shared`` ones."""
+        return self.held + count + sum(block in self._cached for block in shared)
+
     def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
-        """Whether so many new blocks can be held beside the ``shared`` ones."""
-        return self.held + count + sum(block in self._cached for block in shared) <= self.limit
+        return self.needed(count, shared) <= self.limit
 
     def reserve(self, count: int) -> None:
         """Grows until so many more blocks can be held, as far as the limit allows."""
-        wanted = self.held + count + min(len(self._cached), self._kept)
-        if wanted > self.size:
-            # Growing moves the cache and ends its graphs, so it goes by large steps.
-            step = max(self.size // 4, min(3 * self.size, self._kept))
-            size = max(min(max(wanted, self.size + step), self.limit), self.size)
-            self._free[:0] = range(size, self.size, -1)
-            self.size = size
+        if (wanted := self.held + count + self.kept) > self.size:
+            self.grow(max(min(self.size_for(wanted), self.limit), self.size))
+
+    def size_for(self, wanted: int) -> int:
+        """Growing moves the cache and ends its graphs, so it goes by large steps."""
+        step = max(self.size // 4, min(3 * self.size, self.most_kept))
+        return max(wanted, self.size + step) if wanted > self.size else self.size
+
+    def grow(self, size: int) -> None:
+        self._free[:0] = range(size, self.size, -1)
+        self.size = size
+
+    def clear(self) -> None:
+        """Gives up all blocks. None may be held."""
+        self.forget_prefixes()
+        self.size, self._free = 0, []
 
     def allocate(self, count: int) -> list[int]:
         """There must be room for them."""
@@ -62,6 +78,13 @@ class BlockPool:
                     self._cached[block] = None
                 else:
                     self._free.append(block)
+
+    def forget(self, block: int) -> None:
+        """Takes a block out of the index."""
+        self.index.remove(block)
+        if block in self._cached:
+            del self._cached[block]
+            self._free.append(block)
 
     def forget_prefixes(self) -> None:
         self._free += self._cached

@@ -30,8 +30,13 @@ class PagedCache(StateCache):
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         """A chain's accepted entries are in place, and the next step overwrites the rest."""
         if nodes is not None and metadata.block_table is not None:
-            by_block = [buffer.unflatten(0, (-1, BLOCK_SIZE)) for buffer in self._buffers]
-            cache_compact(by_block, metadata.block_table, metadata.positions[:, 0], nodes)
+            compact(self._buffers, metadata.block_table, metadata.positions, nodes)
 
     def _buffers_of(self, layer: int) -> list[Tensor]:
         return self._buffers[self._firsts[layer] : self._firsts[layer + 1]]
+
+
+def compact(buffers: list[Tensor], table: Tensor, positions: Tensor, nodes: Tensor) -> None:
+    """Moves each tree's accepted ``nodes`` to the first of its ``positions`` and those after it."""
+    by_block = [buffer.unflatten(0, (-1, BLOCK_SIZE)) for buffer in buffers]
+    cache_compact(by_block, table, positions[:, 0], nodes)

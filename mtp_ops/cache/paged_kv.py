@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mtp_ops.cache.paged import PagedCache
+from mtp_ops.cache.sliding_kv import SlidingKVCache
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.layers.spans import Span
@@ -19,8 +20,8 @@ class KVSpec(NamedTuple):
     span: Span = Span()
 
     @property
-    def kind(self) -> type["PagedKVCache"]:
-        return PagedKVCache
+    def kind(self) -> type[PagedCache]:
+        return PagedKVCache if self.span.window is None else SlidingKVCache
 
     @property
     def flags_shape(self) -> tuple[int, ...]:

@@ -1,29 +1,37 @@
 """The interface of a kind of layer state, and the cache of a whole model."""
 
 import abc
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import collections
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
+from mtp_ops.cache.window_pool import PageChanges
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.layers.spans import Span
+from mtp_ops.runtime.compiling import CompileWrapper
 
 
 class CacheSize(NamedTuple):
     blocks: int = 0  # without the null block
     slots: int = 0
+    pages: Mapping[int, int] = MappingProxyType({})  # by window, without the null page
 
 
 class StateCache(abc.ABC):
     """Holds the state of all layers of one kind: in blocks of tokens, or for each slot.
 
-    The scheduler says whose a block, a slot or a snapshot is. A prefix is shared by its blocks, and
-    by a snapshot of what a slot held at its end.
+    The scheduler says whose a block, a page, a slot or a snapshot is. A prefix is shared by its
+    blocks, and by a snapshot of what a slot held at its end.
     """
 
     block_bytes = slot_bytes = 0  # over all of its layers
+    # By window, the part of `block_bytes` that a block takes only while it has a page.
+    page_bytes: Mapping[int, int] = MappingProxyType({})
 
     @abc.abstractmethod
     def __init__(
@@ -42,6 +50,13 @@ class StateCache(abc.ABC):
     @abc.abstractmethod
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         """Of a step's tokens, keeps each request's first ``counts``, or a tree's ``nodes``."""
+
+    def for_pass(self, run: CompileWrapper) -> Self:
+        """Returns the cache for one pass through the layers, which may then share their masks."""
+        return self
+
+    def assign_pages(self, changes: PageChanges) -> None:  # noqa: B027
+        """Says where sliding layers keep those blocks from now on."""
 
     def restore(self, snapshots: Mapping[int, int]) -> None:  # noqa: B027
         """Gives each slot its snapshot's state. Snapshot 0 is the state before any token."""
@@ -95,6 +110,7 @@ class ModelCache(StateCache):
         }
         self.block_bytes = sum(cache.block_bytes for cache in self._caches.values())
         self.slot_bytes = sum(cache.slot_bytes for cache in self._caches.values())
+        self.page_bytes = total_page_bytes(self._caches.values())
 
     def resize(self, size: CacheSize) -> None:
         for cache in self._caches.values():
@@ -114,6 +130,17 @@ class ModelCache(StateCache):
         for cache in self._caches.values():
             cache.commit(metadata, counts, nodes)
 
+    def for_pass(self, run: CompileWrapper) -> Self:
+        if not self.page_bytes:
+            return self
+        twin = copy.copy(self)
+        twin._caches = {kind: cache.for_pass(run) for kind, cache in self._caches.items()}
+        return twin
+
+    def assign_pages(self, changes: PageChanges) -> None:
+        for cache in self._caches.values():
+            cache.assign_pages(changes)
+
     def restore(self, snapshots: Mapping[int, int]) -> None:
         for cache in self._caches.values():
             cache.restore(snapshots)
@@ -123,10 +150,17 @@ class ModelCache(StateCache):
             cache.save(snapshots)
 
 
-def resize_rows(buffers: list[Tensor], rows: int) -> None:
+def total_page_bytes(caches: Iterable[StateCache]) -> dict[int, int]:
+    total: collections.Counter[int] = collections.Counter()
+    for cache in caches:
+        total.update(cache.page_bytes)
+    return dict(total)
+
+
+def resize_rows(buffers: list[Tensor], rows: int, indices: Iterable[int] | None = None) -> None:
     """Replaces one buffer at a time, so that two whole caches never coexist."""
-    for index, old in enumerate(buffers):
-        if len(old) != rows:
+    for index in range(len(buffers)) if indices is None else indices:
+        if len(old := buffers[index]) != rows:
             # A row is written before it is read, and a CPU maps no page until then.
             new = old.new_empty(rows, *old.shape[1:])
             new[: len(old)] = old[:rows]

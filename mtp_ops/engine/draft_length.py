@@ -4,6 +4,7 @@ The choice follows from the requests in the batch alone, and from no clock.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -50,17 +51,27 @@ class FixedLength:
 class AdaptiveLength(FixedLength):
     """A step reads ``token_bytes`` for each cached token, and ``slot_bytes`` for each request.
 
+    By window, ``sliding_bytes`` has the part of the first that it reads only within that window.
+
     A draft that is made need not be checked: the token that the target picks in its place shows
     whether it was right. So a trial costs only its drafting, and n-grams are tried at every step.
     """
 
-    def __init__(self, max_drafts: int, costs: Costs, token_bytes: float, slot_bytes: int) -> None:
+    def __init__(
+        self,
+        max_drafts: int,
+        costs: Costs,
+        token_bytes: float,
+        slot_bytes: int,
+        sliding_bytes: Mapping[int, float] | None = None,
+    ) -> None:
         super().__init__(max_drafts)
         self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
         self._drafts_are_free = not costs.drafting(1, 1)
         self._fading = _LOOKUP_FADING if self._drafts_are_free else _FADING
         self._sampling = costs.sampling
         self._token_bytes, self._slot_bytes = token_bytes, slot_bytes
+        self._sliding_bytes = sliding_bytes or {}
         self._checking, self._drafting = map(functools.cache, (costs.checking, costs.drafting))
 
     def choose(self, plan: Plan) -> DraftLengths:
@@ -85,6 +96,8 @@ class AdaptiveLength(FixedLength):
     def _reconsider(self, batch: list[Sequence], keeps_length: bool) -> None:
         size, cached = len(batch), sum(len(s.request.tokens) for s in batch)
         reading = cached * self._token_bytes + size * self._slot_bytes
+        for window, token_bytes in self._sliding_bytes.items():
+            reading -= token_bytes * sum(max(len(s.request.tokens) - window, 0) for s in batch)
         tokens = self._expected_tokens(batch)
         drawing = size * self._drawing(batch)
 

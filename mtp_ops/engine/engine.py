@@ -80,10 +80,15 @@ class Engine:
             max_padded_entries=padded_entries(target.device) if target.pads_contexts else None,
             max_snapshots=max_snapshots(slot_bytes),
             snapshot_margin=SNAPSHOT_MARGIN,
+            windows=tuple(self.runner.page_bytes),
         )
         self._lengths = _length_rule(proposer, cache, config)
         self._capacity = Capacity(
-            settings.max_cache_tokens, self._scheduling, self.runner.block_bytes, target.device
+            settings.max_cache_tokens,
+            self._scheduling,
+            self.runner.block_bytes,
+            self.runner.page_bytes,
+            target.device,
         )
         self.scheduler = Scheduler(self._scheduling, BlockPool(0, self._capacity.kept_blocks))
         self._weights, self._checksum = list(weights), ""
@@ -100,7 +105,7 @@ class Engine:
 
     def check_fits(self, requests: Iterable[Request]) -> None:
         """Raises ValueError for a request that even the whole cache could not hold."""
-        self._capacity.check(requests, self.scheduler.pool.size)
+        self._capacity.check(requests, self.scheduler.allocator.sizes())
 
     def submit(self, call: Call) -> None:
         call_id = next(self._call_ids)
@@ -197,11 +202,11 @@ class Engine:
         self._suspects = set(arrivals)
         self.runner.refresh_screens()
         self._check_weights()
-        size = self.scheduler.pool.size
-        limits = self.cpu_group.exchange(
-            "starting a call", self._capacity.limit(size, self.runner.unclaimed_bytes())
-        )
-        self.scheduler.pool.limit = max(min(limits), size)
+        allocator, capacity = self.scheduler.allocator, self._capacity
+        own = capacity.limit(allocator.sizes(), self.runner.unclaimed_bytes()), *capacity.costs
+        # Ranks must make the same plans, though some may hold more heads than others.
+        limits, *costs = zip(*self.cpu_group.exchange("starting a call", own), strict=True)
+        allocator.set_limit(min(limits), list(map(max, costs)))
         wanted = (call for call in arrivals.values() if self.cpu_group.size > 1 or not call.dropped)
         self.scheduler.add(request for call in wanted for request in call.requests)
 
@@ -223,12 +228,12 @@ class Engine:
             self._check_weights()
         plan = self.scheduler.plan(self._weights_checked)
         plan.set_lengths(self._lengths.choose(plan))
-        limit = self.scheduler.pool.limit
+        limit, sizes = self.scheduler.allocator.limit, self.scheduler.allocator.sizes()
         self._faults += [(r.call_id, self._capacity.outgrown(r, limit)) for r in plan.too_long]
         sequences = [chunk.sequence for chunk in plan.chunks] or plan.decodes
         self._suspects = {sequence.request.call_id for sequence in sequences}
         record_trees = any(call.record_trees for call in self._calls.values())
-        output = self.runner.execute(plan, self.scheduler.pool.size, record_trees, self._catch_up)
+        output = self.runner.execute(plan, sizes, record_trees, self._catch_up)
         if output is not None:
             self._in_flight.append(output)
         return output is not None
@@ -300,7 +305,8 @@ def _length_rule(proposer: Proposer, cache: ModelCache, config: SpeculativeConfi
         return FixedLength(config.max_draft_len)
     head_share = BITS[config.draft_screen] / 16 if config.draft_screen else 1
     # A recurrent state is read, and then read and written by the commit.
-    state_bytes = cache.block_bytes / BLOCK_SIZE, 3 * cache.slot_bytes
+    sliding = {window: size / BLOCK_SIZE for window, size in cache.page_bytes.items()}
+    state_bytes = cache.block_bytes / BLOCK_SIZE, 3 * cache.slot_bytes, sliding
     return AdaptiveLength(config.max_draft_len, StepCost(proposer, head_share), *state_bytes)
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from mtp_ops.cache.state_cache import CacheSize, ModelCache
+from mtp_ops.cache.state_cache import CacheSize, ModelCache, total_page_bytes
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.graph_cache import GraphCache
 from mtp_ops.engine.host_work import CatchUp, HostBatch
@@ -76,6 +77,7 @@ class ModelRunner:
         self.model = SpeculativeModel(target, cache, proposer, config, self._max_rows)
         self._caches = self.model.cache, proposer.cache
         self.block_bytes = sum(cache.block_bytes for cache in self._caches)
+        self.page_bytes = total_page_bytes(self._caches)
         self._slot_bytes = sum(cache.slot_bytes for cache in self._caches)
         self._size = CacheSize()
 
@@ -130,12 +132,19 @@ class ModelRunner:
         self.graph_cache.clear()
         # The slot after the last is for a rank that has nothing to prefill.
         has_spare = self._prefills_together and size.slots > 0
+        # One pool may grow into the memory that another gives up, so all shrink first.
+        pages = {key: min(count, self._size.pages.get(key, 0)) for key, count in size.pages.items()}
+        shrunk = CacheSize(min(size.blocks, self._size.blocks), size.slots, pages)
         try:
-            for cache in self._caches:
-                cache.resize(size._replace(slots=size.slots + has_spare))
+            for stage, cache in itertools.product(
+                [shrunk, size] if pages else [size], self._caches
+            ):
+                cache.resize(stage._replace(slots=size.slots + has_spare))
         except RuntimeError as error:
+            unpaged = sum(self.page_bytes[key] * (size.blocks - n) for key, n in size.pages.items())
+            needed = size.blocks * self.block_bytes - unpaged
             error.add_note(
-                f"The KV cache needs {size.blocks * self.block_bytes / 1e9:.3g} GB, for "
+                f"The KV cache needs {needed / 1e9:.3g} GB, for "
                 f"{size.blocks * BLOCK_SIZE} tokens. Lower max_cache_tokens or max_batch_size."
             )
             raise
@@ -144,16 +153,17 @@ class ModelRunner:
             cuda_graphs.release_memory(self._device.index)
 
     def execute(
-        self, plan: Plan, blocks: int, record_trees: bool, catch_up: CatchUp
+        self, plan: Plan, sizes: list[int], record_trees: bool, catch_up: CatchUp
     ) -> PlanOutput | None:
-        """Queues the plan's work on caches of ``blocks``. Returns None if no rank has any.
+        """Queues the plan's work on caches of an allocator's ``sizes``, if any rank has work.
 
         If the host has a part in the step, it calls ``catch_up`` once the layers are queued.
         """
         # Attention gives the longest chunks a kernel of their own.
         chunks = sorted(plan.chunks, key=lambda chunk: chunk.start - chunk.end)
         starts = [chunk.sequence for chunk in chunks if chunk.is_last]
-        size = CacheSize(blocks, self._slots_for(chunks))
+        pages = dict(zip(self.page_bytes, sizes[1:], strict=True))
+        size = CacheSize(sizes[0], self._slots_for(chunks), pages)
         penalised = max((s.slot + 1 for s in starts if s.request.penalties), default=0)
         prefill_shape = _PrefillShape.of(chunks)
         shared = prefill_shape if self._prefills_together else ()
@@ -167,6 +177,9 @@ class ModelRunner:
             return None
         if resizes:
             self.resize(size)
+        if plan.page_changes:
+            for cache in self._caches:
+                cache.assign_pages(plan.page_changes)
         if penalised > self._tables.slots:
             self.graph_cache.clear()
             self._tables.grow(bucket(penalised))

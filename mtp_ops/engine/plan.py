@@ -5,6 +5,7 @@ import functools
 from typing import NamedTuple
 
 from mtp_ops.cache.prefix_index import block_keys
+from mtp_ops.cache.window_pool import PageChanges
 from mtp_ops.engine.request import Request
 from mtp_ops.runtime.sizes import ceil_div
 
@@ -21,10 +22,37 @@ class SchedulerConfig:
     max_padded_entries: int | None = None  # Set if a step pads each context to the longest.
     max_snapshots: int | None = None  # Set if a prefix also needs a snapshot of recurrent state.
     snapshot_margin: int = 0  # A next turn may lack so many of a prompt's last tokens.
+    windows: tuple[int, ...] = ()  # of the sliding layers, in the target and the drafter
+
+    @property
+    def chunk_blocks(self) -> int:
+        return ceil_div(self.max_prefill_tokens, self.block_size)
 
     def blocks_for(self, length: int) -> int:
         """Returns the blocks that a step needs after so many cached tokens."""
         return ceil_div(length + self.entries_per_step, self.block_size)
+
+    def first_read(self, window: int, position: int) -> int:
+        """Returns the first block that a sliding layer reads in a pass from that position on."""
+        return max(position - self.lookahead_tokens - (window - 1), 0) // self.block_size
+
+    def first_kept(self, window: int, position: int) -> int:
+        return self.first_read(window, position - self._reuse_margin)
+
+    def pages_for(self, window: int, tokens: int) -> int:
+        """Returns the most pages that a sequence holds for so many new tokens and a step."""
+        behind = window - 1 + self.lookahead_tokens + self._reuse_margin
+        return self.blocks_for(behind + tokens) + 1
+
+    def most_held(self, blocks: int) -> list[int]:
+        """Returns a sequence's blocks, and then the most pages that it needs in each window."""
+        pages = (self.pages_for(window, self.max_prefill_tokens) for window in self.windows)
+        return [blocks, *(min(blocks, count) for count in pages)]
+
+    @property
+    def _reuse_margin(self) -> int:
+        """A request that reuses a text goes on from up to so many tokens before its end."""
+        return self.block_size + self.lookahead_tokens + self.snapshot_margin
 
     def keys_of(self, tokens: list[int]) -> list[bytes]:
         if not self.prefix_caching:
@@ -113,6 +141,7 @@ class Plan:
     too_long: list[Request] = dataclasses.field(default_factory=list)  # even with the whole pool
     lengths: DraftLengths = DraftLengths(0, 0)  # noqa: RUF009  (It is a tuple.)
     drafts_in_hand: dict[Sequence, int] = dataclasses.field(default_factory=dict)
+    page_changes: PageChanges = dataclasses.field(default_factory=dict)  # They come before all.
 
     @property
     def starts(self) -> list[Sequence]:

@@ -3,21 +3,22 @@
 from collections.abc import Collection
 
 from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.engine.allocator import Allocator
 from mtp_ops.engine.plan import Chunk, SchedulerConfig, Sequence
 
 
 class PrefixReuse:
     """With recurrent layers, a prefix is its blocks and a snapshot of the state at their end."""
 
-    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
-        self._config, self._pool = config, pool
+    def __init__(self, config: SchedulerConfig, allocator: Allocator) -> None:
+        self._config, self._allocator, self._pool = config, allocator, allocator.pool
         self._needs_snapshots = config.max_snapshots is not None
         # Snapshots are indexed and evicted as blocks are, under the key of their last block.
         self.snapshots = BlockPool(config.max_snapshots or 0, config.max_snapshots or 0)
 
     def forget(self, running: Collection[Sequence]) -> None:
         """Nothing that has been computed so far will be shared."""
-        self._pool.forget_prefixes()
+        self._allocator.forget_prefixes()
         self.snapshots.forget_prefixes()
         for sequence in running:
             sequence.may_publish = False
@@ -25,9 +26,12 @@ class PrefixReuse:
     def match(self, sequence: Sequence) -> list[int]:
         """Returns the blocks that the sequence can share."""
         blocks = self._pool.index.match(sequence.usable_keys)
-        while self._needs_snapshots and blocks and not self._snapshot_after(sequence, len(blocks)):
-            blocks.pop()
-        return blocks
+        while True:
+            while blocks and not self._has_snapshot(sequence, len(blocks)):
+                blocks.pop()
+            if (count := self._allocator.reusable(blocks)) == len(blocks):
+                return blocks
+            del blocks[count:]
 
     def should_wait(self, sequence: Sequence, shared: int, running: Collection[Sequence]) -> bool:
         """Whether a running prompt is about to publish more than the ``shared`` blocks of it."""
@@ -97,8 +101,11 @@ class PrefixReuse:
     def _publish(self, sequence: Sequence, keys: list[bytes]) -> None:
         if sequence.may_publish:
             for place in range(sequence.published, len(keys)):
-                self._pool.index.add(keys[place], sequence.blocks[place])
+                self._allocator.publish(keys[place], sequence.blocks[place])
             sequence.published = max(sequence.published, len(keys))
+
+    def _has_snapshot(self, sequence: Sequence, blocks: int) -> bool:
+        return not self._needs_snapshots or bool(self._snapshot_after(sequence, blocks))
 
     def _snapshot_after(self, sequence: Sequence, blocks: int) -> list[int]:
         return self.snapshots.index.match([sequence.keys[blocks - 1]])

@@ -9,12 +9,12 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.engine.allocator import FIRST_NEW_TOKENS, Allocator
 from mtp_ops.engine.plan import Chunk, Plan, SchedulerConfig, Sequence
 from mtp_ops.engine.prefix_reuse import PrefixReuse
 from mtp_ops.engine.request import Request
+from mtp_ops.engine.window_allocator import WindowAllocator
 
-# The pool starts with room for so many new tokens of each request, and grows when they are used.
-_FIRST_NEW_TOKENS = 256
 # A prefill reads all weights, so a call that is under way waits for this share of the slots.
 _REFILL_SHARE = 1 / 16
 # Past `max_padded_entries`, a step may gather so many times the entries that are held.
@@ -30,7 +30,8 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # by slot, the oldest first
         self._free_slots = list(reversed(range(config.max_batch_size)))
         self._unread_plans = 0
-        self.prefixes = PrefixReuse(config, pool)
+        self.allocator = (WindowAllocator if config.windows else Allocator)(config, pool)
+        self.prefixes = PrefixReuse(config, self.allocator)
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -60,7 +61,7 @@ class Scheduler:
     def plan(self, weights_checked: bool = True) -> Plan:
         """Unless the weights are known to be the cache's, nothing is reused or left for reuse."""
         plan = Plan()
-        if not self._make_room_for_steps(plan):
+        if not self._make_room():
             return plan
         ready = [sequence for sequence in self.running.values() if sequence.can_step]
         prefilling_calls = self._plan_prefill(plan) if weights_checked else set()
@@ -71,7 +72,9 @@ class Scheduler:
         for sequence in plan.decodes:
             sequence.planned_steps += 1
             sequence.may_publish_reply &= weights_checked
-        self._unread_plans += plan.has_work
+        if plan.has_work:
+            self._unread_plans += 1
+            plan.page_changes = self.allocator.take_page_changes()
         return plan
 
     def update(self, plan: Plan, new_tokens: Mapping[Sequence, list[int]]) -> None:
@@ -84,22 +87,16 @@ class Scheduler:
             if sequence.request.finished:
                 self._retire(sequence)
 
-    def _make_room_for_steps(self, plan: Plan) -> bool:
+    def _make_room(self) -> bool:
         """Preempts the youngest requests if need be. Returns False if that has to wait."""
         for sequence in list(self.running.values()):
-            while self.is_running(sequence) and sequence.can_step:
-                missing = sequence.blocks_needed() - len(sequence.blocks)
-                if missing <= 0:
-                    break
-                if self.pool.has_room(missing):
-                    sequence.blocks += self.pool.allocate(missing)
-                elif self._unread_plans:
+            while self.is_running(sequence) and not self.allocator.extend(sequence):
+                if self._unread_plans:
                     return False  # Their tokens may free blocks, and a preemption would lose them.
-                else:
-                    youngest = next(reversed(self.running.values()))
-                    self._retire(youngest)
-                    request = youngest.request
-                    self._queue_of(request).appendleft(Sequence(request, self.config))
+                youngest = next(reversed(self.running.values()))
+                self._retire(youngest)
+                request = youngest.request
+                self._queue_of(request).appendleft(Sequence(request, self.config))
         return True
 
     def _plan_prefill(self, plan: Plan) -> set[int]:
@@ -109,6 +106,8 @@ class Scheduler:
             if not room:
                 break
             if not self.is_running(sequence):
+                if not self.running:
+                    self.allocator.make_way_for(sequence)
                 shared = self.prefixes.match(sequence)
                 if self.prefixes.should_wait(sequence, len(shared), self.running.values()):
                     calls.add(sequence.request.call_id)
@@ -117,7 +116,7 @@ class Scheduler:
                     if not self.running:
                         plan.too_long.append(sequence.request)
                     break
-                self._admit(sequence, shared)
+                self._admit(sequence, shared, room)
             end = min(sequence.prefilled + room, sequence.prefill_length)
             chunk = self.prefixes.cut_for_snapshot(Chunk(sequence, sequence.prefilled, end))
             plan.chunks.append(chunk)
@@ -151,16 +150,16 @@ class Scheduler:
             if padded > max(allowed, config.max_padded_entries):
                 return False
         # With no block to spare for each running request, a preemption would follow at once.
-        return self.pool.has_room(missing + len(self.running), shared)
+        return self.allocator.has_room(sequence, shared, len(self.running))
 
-    def _admit(self, sequence: Sequence, shared: list[int]) -> None:
-        request, missing = sequence.request, sequence.blocks_needed() - len(shared)
+    def _admit(self, sequence: Sequence, shared: list[int], room: int) -> None:
+        request = sequence.request
         queue = self.waiting[request.call_id]
         queue.remove(sequence)
         if not queue:
             del self.waiting[request.call_id]
         self.prefixes.share(sequence, shared)
-        sequence.blocks += self.pool.allocate(missing)
+        self.allocator.admit(sequence, sequence.prefilled + room)
         sequence.slot = self._free_slots.pop()
         self.running[sequence.slot] = sequence
         if not sequence.resumes:
@@ -173,8 +172,8 @@ class Scheduler:
         for sequence in sequences:
             keys = sequence.usable_keys
             new_keys.update(keys[len(self.prefixes.match(sequence)) :])
-            own_blocks += sequence.blocks_needed(_FIRST_NEW_TOKENS) - len(keys)
-        self.pool.reserve(len(new_keys) + own_blocks)
+            own_blocks += sequence.blocks_needed(FIRST_NEW_TOKENS) - len(keys)
+        self.allocator.reserve(len(new_keys) + own_blocks, sequences)
 
     def _retire(self, sequence: Sequence) -> None:
         """Leaves the sequence's whole text in the prefix index, for when it goes on."""
@@ -184,7 +183,7 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         del self.running[sequence.slot]
         self._free_slots.append(sequence.slot)
-        self.pool.release(sequence.blocks)
+        self.allocator.release(sequence)
 
     def _queue_of(self, request: Request) -> collections.deque[Sequence]:
         return self.waiting.setdefault(request.call_id, collections.deque())

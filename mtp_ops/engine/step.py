@@ -162,10 +162,10 @@ class SpeculativeModel:
         self, run: CompileWrapper, hidden: Tensor, rotary: Any, metadata: AttentionMetadata
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Returns the last layer's output, and the inputs of the proposer's aux layers."""
-        wanted = self.proposer.aux_layers
+        wanted, cache = self.proposer.aux_layers, self.cache.for_pass(run)
         inputs = {0: hidden} if 0 in wanted else {}
         for index, layer in enumerate(self.target.layers):
-            hidden = run.layer(layer, hidden, rotary, self.cache.layer(index, metadata))
+            hidden = run.layer(layer, hidden, rotary, cache.layer(index, metadata))
             if index + 1 in wanted:
                 inputs[index + 1] = hidden
         return hidden, tuple(inputs[index] for index in wanted)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers import prefill_attention
-from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata, in_pages
 from mtp_ops.layers.packed_prompts import current_prompts
-from mtp_ops.layers.spans import Span
+from mtp_ops.layers.spans import Seen, Span
 from mtp_ops.ops.attention.cached_attention import cached_attention
 from mtp_ops.ops.attention.latent_attention import latent_attention
 from mtp_ops.ops.attention.visibility import visible_paged_entries
@@ -24,19 +24,22 @@ class AttentionState(NamedTuple):
     values: Tensor
     metadata: AttentionMetadata
     span: Span = Span()
+    page_table: Tensor | None = None  # [blocks]: a sliding layer's page for each
+    seen: Seen | None = None  # What the span makes of the metadata, if layers share it.
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         """NaN and infinity are stored as 0, and clear their flags."""
-        self.metadata.store(self.keys, keys)
-        self.metadata.store(self.values, values)
+        metadata = self.metadata
+        if self.page_table is not None:
+            metadata = metadata._replace(entries=in_pages(metadata.entries, self.page_table))
+        metadata.store(self.keys, keys)
+        metadata.store(self.values, values)
 
     def attend(self, query: Tensor, scale: float) -> Tensor:
         if self.metadata.block_table is None:
-            window = self.span.window
-            return prefill_attention.attend(query, self.keys, self.values, None, scale, window)
-        seen = self.span.apply(self.metadata)
+            return self._attend_in_prompts(query, None, scale)
+        seen = self._seen()
         table, (tree_mask, tree_starts) = seen.block_table, seen.tree or (None, None)
-        assert table is not None
         return cached_attention(
             query,
             self.keys,
@@ -59,13 +62,12 @@ class AttentionState(NamedTuple):
         """
         latents, rotated = self.keys, self.values
         if self.metadata.block_table is None:
-            return prefill_attention.attend(query, latents, rotated, up, scale, self.span.window)
+            return self._attend_in_prompts(query, up, scale)
         plain_size = query.shape[-1] - rotated.shape[-1]
         up = up.unflatten(0, (query.shape[2], -1))
         absorbed = torch.einsum("bthn,hnr->bthr", query[..., :plain_size], up[:, :plain_size])
-        seen = self.span.apply(self.metadata)
+        seen = self._seen()
         table, (tree_mask, tree_starts) = seen.block_table, seen.tree or (None, None)
-        assert table is not None
         mixed = latent_attention(
             absorbed, query[..., plain_size:], latents, rotated, seen.positions, table,
             block_size=BLOCK_SIZE, scale=scale, tree_mask=tree_mask, tree_starts=tree_starts,
@@ -75,10 +77,17 @@ class AttentionState(NamedTuple):
     def visible_entries(self) -> tuple[Tensor, Tensor]:
         """Returns the entries ``[B, L]`` that each row reads, and the mask ``[B, T, L]``."""
         if self.metadata.block_table is None:
-            tokens = self.metadata.positions.shape[1]
-            return current_prompts().visible_entries(tokens, self.span.window)
-        seen = self.span.apply(self.metadata)
-        assert seen.block_table is not None
+            tokens, window = self.metadata.positions.shape[1], self.span.window
+            return current_prompts().within(window, self.page_table).visible_entries(tokens, window)
+        seen = self._seen()
         return visible_paged_entries(
             seen.block_table, BLOCK_SIZE, seen.positions, len(self.keys), seen.tree
+        )
+
+    def _seen(self) -> Seen:
+        return self.span.apply(self.metadata, self.page_table) if self.seen is None else self.seen
+
+    def _attend_in_prompts(self, query: Tensor, up: Tensor | None, scale: float) -> Tensor:
+        return prefill_attention.attend(
+            query, self.keys, self.values, up, scale, self.span.window, self.page_table
         )

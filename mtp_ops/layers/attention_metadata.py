@@ -46,3 +46,8 @@ class AttentionMetadata(NamedTuple):
         positions = positions.where(inside, 0)
         blocks = torch.where(inside, table.gather(1, positions // BLOCK_SIZE), NULL_BLOCK)
         return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+def in_pages(entries: Tensor, page_table: Tensor) -> Tensor:
+    """Returns where a sliding layer keeps those entries."""
+    return page_table[entries // BLOCK_SIZE] * BLOCK_SIZE + entries % BLOCK_SIZE

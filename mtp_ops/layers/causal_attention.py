@@ -24,6 +24,8 @@ _FLASH_GENERATION, _FLASH_MAX_SIZE, _FLASH_SIZE_MULTIPLE = 8, 256, 8
 # plan of some 50 ms, so it gets only long chunks, cut and padded to multiples of the granule.
 _CUDNN_GENERATION, _CUDNN_GRANULE = 9, 1024
 _CUDNN_MIN_QUERIES, _CUDNN_MIN_SCORES = 2048, 4096 * 4096
+# Under a window, SDPA gets so many queries at a time, so that its mask grows only with the window.
+_WINDOW_QUERIES = 512
 
 
 def causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
@@ -36,10 +38,17 @@ def with_sdpa(
     query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None = None
 ) -> Tensor:
     """Attends within one sequence, on any device and in any dtype."""
-    mask: Tensor = causal_lower_right(len(query), len(keys))
-    if window is not None:
-        keys, values = keys[-(len(query) + window) :], values[-(len(query) + window) :]
-        mask = causal_mask(len(query), len(keys), window, query.device)
+    if window is None:
+        return _sdpa(query, keys, values, causal_lower_right(len(query), len(keys)), scale)
+    results, first = [], len(keys) - len(query)
+    for part in query.split(_WINDOW_QUERIES):
+        seen = slice(max(first - window + 1, 0), first := first + len(part))
+        mask = causal_mask(len(part), seen.stop - seen.start, window, query.device)
+        results.append(_sdpa(part, keys[seen], values[seen], mask, scale))
+    return torch.cat(results)
+
+
+def _sdpa(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
     group = query.shape[1] // keys.shape[1]
     if group > 1 and query.is_cuda:
         # Only FlashAttention shares heads. The kernel that would be left stores every score.
@@ -77,6 +86,7 @@ def with_flash(
     most_keys: int,
     *,
     scale: float,
+    window: int | None = None,
 ) -> Tensor:
     """Attends within many sequences in one call. Rows outside all of them are left uninitialised.
 
@@ -87,7 +97,9 @@ def with_flash(
         values = F.pad(values, (0, query.shape[-1] - size))
     # Told of single queries, the kernel would take the call for a step with one row a sequence.
     limits = max(most_queries, 2), most_keys
-    result, _ = torch_compat.flash_attention(query, keys, values, bounds, limits, True, scale)
+    result, _ = torch_compat.flash_attention(
+        query, keys, values, bounds, limits, True, scale, window
+    )
     return result[..., :size]
 
 

@@ -8,12 +8,14 @@ import bisect
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mtp_ops.layers.attention_metadata import in_pages
 from mtp_ops.layers.causal_attention import causal_mask
 from mtp_ops.ops.recurrent.gated_delta_prefill import PromptTables
 from mtp_ops.runtime import cuda_graphs
@@ -31,6 +33,7 @@ class PackedPrompts:
     key_entries: Tensor  # [keys]: where each key lies in the cache
     slots: list[int]  # of each chunk's request
     tables: PromptTables | None = None  # for a model with recurrent layers
+    _within: dict[tuple[int, int], "PackedPrompts"] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
@@ -46,6 +49,31 @@ class PackedPrompts:
             map(slice, bounds, bounds[1:]) for bounds in (self.query_bounds, self.key_bounds)
         )
         return list(zip(queries, keys, strict=True))
+
+    def within(self, window: int | None, page_table: Tensor | None) -> "PackedPrompts":
+        """Returns the prompts with only the keys that a sliding layer sees, where it keeps them."""
+        if window is None or page_table is None:
+            return self
+        key = window, page_table.data_ptr()
+        if key not in self._within:
+            parts = [
+                self.key_entries[keys][-(queries.stop - queries.start + window - 1) :]
+                for queries, keys in self.spans()
+            ]
+            # The bounds are worked out on both sides, which saves a copy to the device.
+            bounds, (query_counts, key_counts) = (
+                self.device_bounds.clone(),
+                self.device_bounds.diff(),
+            )
+            bounds[1, 1:] = key_counts.minimum(query_counts + (window - 1)).cumsum(0)
+            self._within[key] = PackedPrompts(
+                self.query_bounds,
+                [0, *itertools.accumulate(map(len, parts))],
+                bounds,
+                in_pages(torch.cat(parts), page_table),
+                self.slots,
+            )
+        return self._within[key]
 
     def groups(self, max_keys: int) -> Iterator[tuple[slice, "PackedPrompts"]]:
         """Yields the rows and the bounds of runs of chunks. Only a lone chunk has more keys."""

@@ -20,13 +20,15 @@ def attend(
     up: Tensor | None,
     scale: float,
     window: int | None = None,
+    page_table: Tensor | None = None,
 ) -> Tensor:
     """Attention of ``query`` ``[1, N, heads, D]`` over a layer's cache, for the current prompts.
 
-    ``up`` is given for latent attention. Rows past the last chunk are left uninitialised.
+    ``up`` is given for latent attention, and the last two for a sliding layer. Rows past the last
+    chunk are left uninitialised.
     """
     # The kernels give their result the query's layout. Compiled, this copy costs nothing.
-    return _OP(query.contiguous(), keys, values, up, scale, window)
+    return _OP(query.contiguous(), keys, values, up, scale, window, page_table)
 
 
 def _empty_result(
@@ -39,9 +41,15 @@ def _empty_result(
 
 
 def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, scale: float, window: int | None
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    up: Tensor | None,
+    scale: float,
+    window: int | None,
+    page_table: Tensor | None,
 ) -> Tensor:
-    prompts = current_prompts()
+    prompts = current_prompts().within(window, page_table)
     key_values = (keys.numel() + values.numel()) // len(keys) if up is None else 2 * len(up)
     max_keys = max(_GROUP_BYTES // (key_values * query.element_size()), query.shape[1])
     if prompts.key_bounds[-1] <= max_keys or len(prompts.key_bounds) == 2:
@@ -68,10 +76,12 @@ def _attend_group(
 
     spans = prompts.spans()
     one: Callable[..., Tensor]
-    if window is not None and any(seen.stop - seen.start > window for _, seen in spans):
+    if window is not None and all(seen.stop - seen.start <= window for _, seen in spans):
+        window = None
+    if not causal_attention.has_flash(query, values):
         alone, one = spans, functools.partial(causal_attention.with_sdpa, window=window)
-    elif not causal_attention.has_flash(query, values):
-        alone, one = spans, causal_attention.with_sdpa
+    elif window is not None:
+        alone = []  # cuDNN takes no window.
     else:
         # The engine puts the longest chunks first.
         is_long = functools.partial(causal_attention.prefers_cudnn, query, keys, values)
@@ -83,7 +93,9 @@ def _attend_group(
             max(part.stop - part.start for part in each) for each in zip(*together, strict=True)
         )
         bounds = prompts.device_bounds[:, len(alone) :]
-        result = causal_attention.with_flash(query, keys, values, bounds, *longest, scale=scale)
+        result = causal_attention.with_flash(
+            query, keys, values, bounds, *longest, scale=scale, window=window
+        )
     elif spans[0][0] == slice(0, len(query)):
         return one(query, keys, values, scale)
     else:
@@ -112,7 +124,7 @@ def _expand_latents(
 
 _OP = define_op(
     "prefill_attention(Tensor query, Tensor keys, Tensor values, Tensor? up, float scale,"
-    " int? window) -> Tensor",
+    " int? window, Tensor? page_table) -> Tensor",
     _empty_result,
     _attend,
 )

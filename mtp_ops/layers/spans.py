@@ -11,23 +11,32 @@ from mtp_ops.ops.tree.tree_arguments import MASK_BITS, pack_bits, shown_entries
 from mtp_ops.runtime.sizes import ceil_div
 
 
+class Seen(NamedTuple):
+    """What attention reads in a step. The positions count from the table's first column."""
+
+    positions: Tensor
+    block_table: Tensor
+    tree: TreeMask | None
+
+
 class Span(NamedTuple):
-    """Says which tokens of its text a token sees. The cache keeps all of them in any case."""
+    """Says which tokens of its text a token sees."""
 
     window: int | None = None  # It sees those under so many positions away.
     causal: bool = True  # Otherwise it also sees the later tokens of its step.
 
-    def apply(self, metadata: AttentionMetadata) -> AttentionMetadata:
-        """Returns a step's metadata with the positions, table and mask that attention should read.
+    def apply(self, metadata: AttentionMetadata, page_table: Tensor | None = None) -> Seen:
+        """With a ``page_table``, the result's table has pages in place of blocks."""
+        positions, table, tree = self._narrow(metadata)
+        return Seen(positions, table if page_table is None else page_table[table], tree)
 
-        A window becomes a tree mask, over only those columns of the block table that it covers.
-        """
+    def _narrow(self, metadata: AttentionMetadata) -> Seen:
+        """A window becomes a tree mask, over only those columns of the table that it covers."""
         own, table, tree = metadata.positions, metadata.block_table, metadata.tree
         assert table is not None
-        if not self.causal:
-            metadata = metadata._replace(positions=_last(own).where(own >= 0, -1))
+        positions = own if self.causal else _last(own).where(own >= 0, -1)
         if self.window is None or table.shape[1] * BLOCK_SIZE <= self.window:
-            return metadata
+            return Seen(positions, table, tree)
 
         reach = self.window + (own.shape[1] if tree is None else tree.bits.shape[2] * MASK_BITS)
         first_column = (_last(own) - reach).clamp(min=0) // BLOCK_SIZE
@@ -39,8 +48,8 @@ class Span(NamedTuple):
             on_path = shown_entries(tree.bits, tree.firsts - shift[:, 0], length) & (distances >= 0)
             counts = on_path.cumsum(2)
             distances = (counts[:, :, -1:] - counts).where(on_path, self.window)
-        return metadata._replace(
-            positions=(metadata.positions - shift).where(own >= 0, -1),
+        return Seen(
+            positions=(positions - shift).where(own >= 0, -1),
             block_table=table.gather(1, (first_column + columns).clamp(max=table.shape[1] - 1)),
             tree=TreeMask(pack_bits(distances.abs() < self.window), torch.zeros_like(shift[:, 0])),
         )

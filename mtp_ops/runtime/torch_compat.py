@@ -100,19 +100,25 @@ def flash_attention(
     longest: tuple[int, int],
     causal: bool,
     scale: float,
+    window: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """On ``[tokens, heads, D]``, returns the result and its log-sum-exps ``[tokens, heads]``.
 
     ``bounds`` ``[2, sequences + 1]`` and ``longest`` are of the queries and of the keys. With no
     bounds there is one sequence. The public ``varlen_attn`` does not share heads in torch 2.11.
+    With a ``window``, a query sees its own key and the ``window - 1`` before it.
     """
     forward = torch.ops.aten._flash_attention_forward.default
+    options: dict[str, float] = {"scale": scale}
+    if window is not None:
+        causal = False  # As in varlen_attn, the window's right side says that.
+        options |= {"window_size_left": window - 1, "window_size_right": 0}
     if bounds is None:
         batch = query[None], keys[None], values[None]
-        result, lse, *_ = forward(*batch, None, None, *longest, 0.0, causal, False, scale=scale)
+        result, lse, *_ = forward(*batch, None, None, *longest, 0.0, causal, False, **options)
         return result[0], lse[0].T
     arguments = query, keys, values, bounds[0], bounds[1], *longest
-    result, lse, *_ = forward(*arguments, 0.0, causal, False, scale=scale)
+    result, lse, *_ = forward(*arguments, 0.0, causal, False, **options)
     return result, lse.T
 
 

@@ -15,16 +15,20 @@ from hypothesis.stateful import (
 )
 
 from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.engine.allocator import total_cost
 from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.scheduler import Scheduler
+from mtp_ops.runtime.sizes import ceil_div
 
 BLOCK, DRAFTS, STOP, LONGEST = 4, 2, 0, 30
 
 
-def config_of(batch=4, chunk=64, lookahead=1, caching=True, snapshots=None, margin=0):
+def config_of(batch=4, chunk=64, lookahead=1, caching=True, snapshots=None, margin=0, windows=()):
     sizes = BLOCK, DRAFTS + 1, 2 * DRAFTS + 1
-    return SchedulerConfig(batch, chunk, *sizes, lookahead, caching, None, snapshots, margin)
+    return SchedulerConfig(
+        batch, chunk, *sizes, lookahead, caching, None, snapshots, margin, windows
+    )
 
 
 def next_token(text, weights):
@@ -41,6 +45,18 @@ class Device:
             {},
             {0: []},
         )
+        self.page_tables = {window: {} for window in config.windows}
+
+    def resize(self, sizes):
+        most = dict(zip([None, *self.page_tables], sizes, strict=True))
+        self.entries = {key: v for key, v in self.entries.items() if key[1] <= most[key[0]]}
+
+    def places(self, sequence, position):
+        """Yields the window and the entry of the full layers, and then of the sliding ones."""
+        block, offset = sequence.blocks[position // BLOCK], position % BLOCK
+        yield None, block, offset
+        for window, table in self.page_tables.items():
+            yield window, table.get(block, 0), offset
 
     def run_recurrent_layers(self, chunks):
         for chunk in chunks:
@@ -55,7 +71,7 @@ class Device:
 
     def write(self, sequence, position, value):
         if position // BLOCK < len(sequence.blocks):
-            self.entries[sequence.blocks[position // BLOCK], position % BLOCK] = value
+            self.entries |= dict.fromkeys(self.places(sequence, position), value)
 
     def store(self, sequence, text, start, end):
         """Like a drafter's, an entry is written again once the tokens after it are known."""
@@ -63,15 +79,21 @@ class Device:
             seen = tuple(text[: min(position + self.lookahead, end) + 1])
             self.write(sequence, position, (seen, self.weights))
 
-    def check(self, sequence, text, end):
+    def check(self, sequence, text, start, end):
+        """Checks what a pass reads whose first token is at `start`."""
         for position in range(end):
-            seen, weights = self.entries[sequence.blocks[position // BLOCK], position % BLOCK]
-            needed = min(position + self.lookahead, end) + 1
-            assert seen == tuple(text[: max(needed, len(seen))])
-            assert weights == self.weights
+            for window, page, offset in self.places(sequence, position):
+                if window is None or start - self.lookahead - position < window:
+                    seen, weights = self.entries[window, page, offset]
+                    needed = min(position + self.lookahead, end) + 1
+                    assert page
+                    assert seen == tuple(text[: max(needed, len(seen))])
+                    assert weights == self.weights
 
     def run(self, plan):
         outputs = {}
+        for window, changes in plan.page_changes.items():
+            self.page_tables[window] |= changes
         if self.is_recurrent:
             self.run_recurrent_layers(plan.chunks)
         for chunk in plan.chunks:
@@ -83,14 +105,15 @@ class Device:
                 outputs[sequence] = text[-1:]
             self.texts[sequence.slot] = text
             self.store(sequence, text, start, end)
-            self.check(sequence, text, end)
+            self.check(sequence, text, start, end)
         for sequence in plan.decodes:
             text = self.texts[sequence.slot]
             length = len(text) - 1
             is_wanted = len(text) < sequence.request.max_length
             if is_wanted:
-                self.check(sequence, text, length)
+                self.check(sequence, text, length, length)
                 assert len(sequence.blocks) * BLOCK >= length + 2 * DRAFTS + 1
+                assert all(page for _, page, _ in self.places(sequence, length + 2 * DRAFTS))
             for position in range(length, length + 2 * DRAFTS + 1):
                 self.write(sequence, position, "a rejected draft")
             for _ in range(1 + hash(tuple(text)) % (DRAFTS + 1)):
@@ -116,6 +139,7 @@ class Driver:
         plan = self.scheduler.plan()
         self.plans.append(plan)
         if plan.has_work:
+            self.device.resize(self.scheduler.allocator.sizes())
             self.in_flight.append((plan, self.device.run(plan)))
         return plan
 
@@ -148,13 +172,21 @@ class Schedules(RuleBasedStateMachine):
             st.booleans(),
             st.sampled_from([None, None, 1, 9]),
             st.sampled_from([0, 3]),
+            st.sampled_from([(), (), (1,), (6,), (9, 2)]),
         ),
         spare=st.sampled_from([0, 1, 4, 100]),
         kept=st.sampled_from([0, 100]),
+        block_cost=st.sampled_from([None, 0, 1, 5]),
     )
-    def start(self, config, spare, kept):
+    def start(self, config, spare, kept, block_cost):
         self.driver = Driver(config, config.blocks_for(LONGEST) + spare, kept)
         self.scheduler, self.expected = self.driver.scheduler, {}
+        self.costs, self.limit = [1, *[0] * len(config.windows)], self.scheduler.allocator.limit
+        if config.windows and block_cost is not None:
+            self.costs = [block_cost, *[3] * len(config.windows)]
+            alone = total_cost(config.most_held(config.blocks_for(LONGEST)), self.costs)
+            self.limit = ceil_div(alone, sum(self.costs)) + spare
+            self.scheduler.allocator.set_limit(self.limit, self.costs)
 
     @rule(
         batch=st.lists(prompts, min_size=1, max_size=4),
@@ -210,7 +242,18 @@ class Schedules(RuleBasedStateMachine):
         assert sorted([*held, *pool._cached, *pool._free]) == list(range(1, pool.size + 1))
         assert all(block in pool.index for block, holders in held.items() if holders > 1)
         assert not any(block in pool.index for block in pool._free)
-        assert pool.size <= pool.limit
+        sizes = self.scheduler.allocator.sizes()
+        assert total_cost(sizes, self.costs) <= self.limit * sum(self.costs)
+        assert max(sizes) == pool.size
+
+    @invariant()
+    def each_page_has_one_place(self):
+        pool, allocator = self.scheduler.pool, self.scheduler.allocator
+        for pages in allocator.windows.values() if self.scheduler.config.windows else ():
+            assert sorted([*pages._pages.values(), *pages._free]) == list(range(1, pages.size + 1))
+            assert sorted([*pages._holders, *pages._kept, *pages._spare]) == sorted(pages._pages)
+            assert pages._holders <= pool._holders
+            assert not pages._pages.keys() & set(pool._free)
 
     @invariant()
     def plans_keep_their_limits(self):
@@ -324,3 +367,69 @@ def test_the_prefix_that_was_used_last_is_kept():
         driver.drain()
     index, keys = driver.scheduler.pool.index, config_of().keys_of
     assert [len(index.match(keys(prompt))) for prompt in (first, second, third)] == [3, 0, 3]
+
+
+def windowed(window, limit=1000, costs=(1, 1), kept=100, **settings):
+    driver = Driver(config_of(windows=(window,), **settings), limit, kept)
+    driver.scheduler.allocator.set_limit(limit, costs)
+    return driver
+
+
+def work_of(driver):
+    return [([c[1:] for c in plan.chunks], len(plan.decodes)) for plan in driver.plans]
+
+
+@pytest.mark.parametrize("limit", [24, 1000])
+def test_requests_within_their_window_run_as_without_one(limit):
+    plain, sliding = Driver(config_of(batch=8), limit, 100), windowed(64, limit, (1, 9), batch=8)
+    for turn in range(6):
+        for driver in (plain, sliding):
+            driver.add(*([token + turn // 2] * (9 + turn) for token in range(8)), count=20)
+            driver.drain()
+        assert sliding.scheduler.allocator.sizes() == [plain.scheduler.pool.size] * 2
+    assert work_of(sliding) == work_of(plain)
+
+
+@pytest.mark.parametrize(("prompt", "count"), [(1, 0), (0, 1)])
+def test_pages_do_not_grow_with_the_text(prompt, count):
+    def sizes_after(tokens):
+        driver = windowed(8, chunk=16)
+        driver.add([1] * (1 + prompt * tokens), count=2 + count * tokens)
+        driver.device.check = lambda *_: None  # It takes cubic time.
+        driver.drain()
+        return driver.scheduler.allocator.sizes()
+
+    (_, short), (blocks, long) = sizes_after(400), sizes_after(1600)
+    assert short == long < 80
+    assert blocks > 400
+
+
+def test_memory_goes_to_the_pool_that_a_batch_needs():
+    driver = windowed(8, limit=40, batch=8, chunk=16, caching=False)
+    for _ in range(2):
+        [long] = driver.add([1] * 250, count=3)  # In all layers, only 160 tokens would fit.
+        driver.drain()
+        assert long.finished
+        driver.plans.clear()
+        driver.add(*([token] for token in range(8)), count=9)
+        driver.drain()
+        assert max(len(plan.decodes) for plan in driver.plans) == 8
+
+
+def test_under_a_window_a_next_turn_reuses_the_reply_or_the_prompt():
+    driver = windowed(6, chunk=8)
+    [first] = driver.add(list(range(1, 62)), count=300)
+    driver.drain()
+    turns = driver.add([*first.tokens, 5], [*first.tokens[:61], 99, 99])
+    driver.drain()
+    assert [turn.cached_prompt_tokens for turn in turns] == [356, 60]
+
+
+def test_a_shared_prefix_that_has_lost_its_pages_is_computed_once_more():
+    driver, cached = windowed(6, chunk=8), []
+    for token in range(4):
+        [request] = driver.add([*range(1, 42), *[50 + token] * 400], count=1)
+        driver.device.check = lambda *_: None
+        driver.drain()
+        cached.append(request.cached_prompt_tokens)
+    assert cached == [0, 0, 40, 40]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mtp_ops.layers import causal_attention, prefill_attention
+from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.layers.packed_prompts import PackedPrompts
 from mtp_ops.runtime import cuda_graphs
 
@@ -24,7 +25,7 @@ def packed(chunks, entries, device):
     )
 
 
-def assert_exact(result, query, keys, values, prompts):
+def assert_exact(result, query, keys, values, prompts, window=None):
     for queries, seen in prompts.spans():
         entries, group = prompts.key_entries[seen], query.shape[2] // keys.shape[1]
         own_keys, own_values = (
@@ -32,6 +33,8 @@ def assert_exact(result, query, keys, values, prompts):
         )
         scores = torch.einsum("qhd,khd->hqk", query[0, queries].double(), own_keys) * SCALE
         visible = torch.ones_like(scores[0], dtype=torch.bool).tril(len(entries) - scores.shape[1])
+        if window is not None:
+            visible = visible.triu(len(entries) - scores.shape[1] - window + 1)
         expected = torch.einsum(
             "hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), own_values
         )
@@ -57,6 +60,26 @@ def run(chunks, device, dtype, padding=0):
 @pytest.mark.parametrize("chunks", [[(7, 7)], [(1, 1), (1, 40)], [(130, 300), (33, 33), (1, 17)]])
 def test_unequal_chunks(device, chunks, padding, dtype):
     run(chunks, device, dtype, padding)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("window", [1, 2, 33, 200, 300])
+def test_a_sliding_layer_reads_only_the_pages_in_its_window(monkeypatch, device, window, dtype):
+    monkeypatch.setattr(causal_attention, "_WINDOW_QUERIES", 50)
+    prompts = packed([(130, 300), (33, 33), (1, 17), (2, 250)], 40 * BLOCK_SIZE, device)
+    keys, values = torch.randn(2, 40 * BLOCK_SIZE, KV_HEADS, SIZE, device=device, dtype=dtype)
+    query = torch.randn(1, 170, HEADS, SIZE, device=device, dtype=dtype)
+    page_table, paged = torch.randperm(40, device=device), torch.full_like(keys, torch.nan)
+    paged = [paged, paged.clone()]
+    for queries, seen in prompts.spans():
+        own = prompts.key_entries[seen][-(queries.stop - queries.start + window - 1) :]
+        places = page_table[own // BLOCK_SIZE] * BLOCK_SIZE + own % BLOCK_SIZE
+        paged[0][places], paged[1][places] = keys[own], values[own]
+    with prompts.as_current():
+        result = prefill_attention.attend(query, *paged, None, SCALE, window, page_table)
+    assert_exact(result, query, keys, values, prompts, window)
+    narrowed = prompts.within(window, page_table)
+    assert narrowed.device_bounds.tolist() == [narrowed.query_bounds, narrowed.key_bounds]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

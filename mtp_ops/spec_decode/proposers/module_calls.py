@@ -22,6 +22,7 @@ def run_layers(
     number: int = 0,
 ) -> Tensor:
     """``number`` is the module's place among those that the cache serves."""
+    cache = cache.for_pass(run)
     for index, layer in enumerate(module.layers, number * len(module.layers)):
         hidden = run.layer(layer, hidden, rotary, cache.layer(index, _flags_for(layer, metadata)))
     return hidden
@@ -39,8 +40,9 @@ def fill_cache(
     """As :func:`run_layers` with no output, so the last layer stops once it has stored its part."""
     *earlier, (last_index, last) = enumerate(module.layers, number * len(module.layers))
     metadata = metadata._replace(finite=None)
+    attending = cache.for_pass(run)
     for index, layer in earlier:
-        hidden = run.layer(layer, hidden, rotary, cache.layer(index, metadata))
+        hidden = run.layer(layer, hidden, rotary, attending.layer(index, metadata))
     run(_store, last, hidden, rotary, cache.layer(last_index, metadata))
 
 
