@@ -124,7 +124,8 @@ class ModelCache(StateCache):
 
     def shared(self, spec: SharedKVSpec, metadata: AttentionMetadata) -> Any:
         """Returns one layer's state for another to read, which may be a drafter's."""
-        return self.layer(spec.layer, metadata)._replace(span=spec.span)
+        state = self.layer(spec.layer, metadata)
+        return state if state.span == spec.span else state._replace(span=spec.span, seen=None)
 
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         for cache in self._caches.values():

@@ -33,15 +33,18 @@ class SchedulerConfig:
         return ceil_div(length + self.entries_per_step, self.block_size)
 
     def first_read(self, window: int, position: int) -> int:
-        """Returns the first block that a sliding layer reads in a pass from that position on."""
-        return max(position - self.lookahead_tokens - (window - 1), 0) // self.block_size
+        """Returns the first block that a sliding layer reads in a pass from that position on.
+
+        An assistant drafter sees one key more of the target's cache than the target does.
+        """
+        return max(position - self.lookahead_tokens - window, 0) // self.block_size
 
     def first_kept(self, window: int, position: int) -> int:
         return self.first_read(window, position - self._reuse_margin)
 
     def pages_for(self, window: int, tokens: int) -> int:
         """Returns the most pages that a sequence holds for so many new tokens and a step."""
-        behind = window - 1 + self.lookahead_tokens + self._reuse_margin
+        behind = window + self.lookahead_tokens + self._reuse_margin
         return self.blocks_for(behind + tokens) + 1
 
     def most_held(self, blocks: int) -> list[int]:

@@ -83,7 +83,7 @@ class Device:
         """Checks what a pass reads whose first token is at `start`."""
         for position in range(end):
             for window, page, offset in self.places(sequence, position):
-                if window is None or start - self.lookahead - position < window:
+                if window is None or start - self.lookahead - position <= window:
                     seen, weights = self.entries[window, page, offset]
                     needed = min(position + self.lookahead, end) + 1
                     assert page

@@ -13,7 +13,7 @@ SETTINGS = {
     "sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1,
     "hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3,
 }  # fmt: skip
-PROMPTS = [[1 + (seed * place) % 90 for place in range(40 * seed)] for seed in (1, 2, 3)]
+PROMPTS = [[1 + (seed * place) % 90 for place in range(40 + seed)] for seed in (1, 2, 3)]
 
 
 def _as_one_device(mesh, folder):
@@ -22,7 +22,7 @@ def _as_one_device(mesh, folder):
         prefill_chunk_size=16,
     )  # fmt: skip
     expected = load(folder, mesh.device_type).generate(PROMPTS, 60).tokens
-    room = (24 + 9 * mesh.get_local_rank()) * runner_of(ours).block_bytes
+    room = (19 + 9 * mesh.get_local_rank()) * runner_of(ours).block_bytes
     capacity.available_bytes = lambda _: room - sum(each.nbytes for each in buffers_of(ours))
     resumed = resumed_in(ours)
     assert ours.generate(PROMPTS, 60).tokens == expected

@@ -36,12 +36,12 @@ class AssistantProposer(Proposer):
         )  # fmt: skip
         # Nothing is stored, so the positions only stand in for the entries.
         metadata = metadata._replace(positions=positions, entries=positions, finite=None)
-        drafts = []
+        drafts, cache = [], self._target_cache.for_pass(run)
         for _ in range(depth):
             hidden = run(_project, module, token, state)
             for layer in module.layers:
                 assert isinstance(layer.state_spec, SharedKVSpec)
-                shared = self._target_cache.shared(layer.state_spec, metadata)
+                shared = cache.shared(layer.state_spec, metadata)
                 hidden = run.layer(layer, hidden, rotary, shared)
             token, state, noise = run.drafting(_pick, module, hidden, noise)
             drafts.append(token)
