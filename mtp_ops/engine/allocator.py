@@ -15,6 +15,8 @@ class Allocator:
 
     def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
         self.config, self.pool, self.limit = config, pool, pool.limit
+        # A sequence has found no room, though much memory lies idle in another pool.
+        self.is_lopsided = False
 
     def set_limit(self, blocks: int, costs: collections.abc.Sequence[int]) -> None:
         """Lets the cache take the memory of so many blocks in all layers.
@@ -36,6 +38,10 @@ class Allocator:
 
     def make_way_for(self, sequence: Sequence) -> None:
         """Tells that the sequence is next, and that no other is running."""
+
+    def start_anew(self) -> None:
+        """Gives up all memory, and with it the prefixes. No sequence may be running."""
+        self.pool.clear()
 
     def has_room(self, sequence: Sequence, shared: list[int], spare: int) -> bool:
         """Whether it can be admitted, and leave ``spare`` blocks for the others."""

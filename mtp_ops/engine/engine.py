@@ -81,6 +81,7 @@ class Engine:
             max_snapshots=max_snapshots(slot_bytes),
             snapshot_margin=SNAPSHOT_MARGIN,
             windows=tuple(self.runner.page_bytes),
+            max_chunk_tokens=settings.chunk_tokens(slides=bool(cache.page_bytes)),
         )
         self._lengths = _length_rule(proposer, cache, config)
         self._capacity = Capacity(

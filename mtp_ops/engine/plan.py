@@ -23,10 +23,15 @@ class SchedulerConfig:
     max_snapshots: int | None = None  # Set if a prefix also needs a snapshot of recurrent state.
     snapshot_margin: int = 0  # A next turn may lack so many of a prompt's last tokens.
     windows: tuple[int, ...] = ()  # of the sliding layers, in the target and the drafter
+    max_chunk_tokens: int | None = None  # Set if one prompt may not take a whole plan's.
 
     @property
-    def chunk_blocks(self) -> int:
-        return ceil_div(self.max_prefill_tokens, self.block_size)
+    def chunk_tokens(self) -> int:
+        return min(self.max_prefill_tokens, self.max_chunk_tokens or self.max_prefill_tokens)
+
+    def chunk_blocks(self, prompts: int) -> int:
+        """Returns the most blocks that the chunks of so many prompts fill in one plan."""
+        return ceil_div(min(prompts * self.chunk_tokens, self.max_prefill_tokens), self.block_size)
 
     def blocks_for(self, length: int) -> int:
         """Returns the blocks that a step needs after so many cached tokens."""
@@ -49,7 +54,7 @@ class SchedulerConfig:
 
     def most_held(self, blocks: int) -> list[int]:
         """Returns a sequence's blocks, and then the most pages that it needs in each window."""
-        pages = (self.pages_for(window, self.max_prefill_tokens) for window in self.windows)
+        pages = (self.pages_for(window, self.chunk_tokens) for window in self.windows)
         return [blocks, *(min(blocks, count) for count in pages)]
 
     @property

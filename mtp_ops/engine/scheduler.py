@@ -19,6 +19,8 @@ from mtp_ops.engine.window_allocator import WindowAllocator
 _REFILL_SHARE = 1 / 16
 # Past `max_padded_entries`, a step may gather so many times the entries that are held.
 _PADDING_FACTOR = 4
+# To divide the memory anew, all requests are prefilled again. So many steps pay for that.
+_STEPS_BETWEEN_DIVISIONS = 512
 
 
 class Scheduler:
@@ -29,7 +31,7 @@ class Scheduler:
         self.waiting: dict[int, collections.deque[Sequence]] = {}  # by call
         self.running: dict[int, Sequence] = {}  # by slot, the oldest first
         self._free_slots = list(reversed(range(config.max_batch_size)))
-        self._unread_plans = 0
+        self._unread_plans = self._steps_until_division = 0
         self.allocator = (WindowAllocator if config.windows else Allocator)(config, pool)
         self.prefixes = PrefixReuse(config, self.allocator)
 
@@ -74,6 +76,7 @@ class Scheduler:
             sequence.may_publish_reply &= weights_checked
         if plan.has_work:
             self._unread_plans += 1
+            self._steps_until_division -= bool(plan.decodes)
             plan.page_changes = self.allocator.take_page_changes()
         return plan
 
@@ -89,15 +92,25 @@ class Scheduler:
 
     def _make_room(self) -> bool:
         """Preempts the youngest requests if need be. Returns False if that has to wait."""
+        if self.allocator.is_lopsided and self._steps_until_division <= 0:
+            if self._unread_plans:
+                return False
+            while self.running:
+                self._preempt_youngest()
+            self.allocator.start_anew()
+            self._steps_until_division = _STEPS_BETWEEN_DIVISIONS
+        self.allocator.is_lopsided = False
         for sequence in list(self.running.values()):
             while self.is_running(sequence) and not self.allocator.extend(sequence):
                 if self._unread_plans:
                     return False  # Their tokens may free blocks, and a preemption would lose them.
-                youngest = next(reversed(self.running.values()))
-                self._retire(youngest)
-                request = youngest.request
-                self._queue_of(request).appendleft(Sequence(request, self.config))
+                self._preempt_youngest()
         return True
+
+    def _preempt_youngest(self) -> None:
+        youngest = next(reversed(self.running.values()))
+        self._retire(youngest)
+        self._queue_of(youngest.request).appendleft(Sequence(youngest.request, self.config))
 
     def _plan_prefill(self, plan: Plan) -> set[int]:
         """Goes on with running prompts, and then admits others. Returns the calls concerned."""
@@ -105,6 +118,7 @@ class Scheduler:
         for sequence in [*self._prefilling(), *self._next_in_line()]:
             if not room:
                 break
+            length = min(room, self.config.chunk_tokens)
             if not self.is_running(sequence):
                 if not self.running:
                     self.allocator.make_way_for(sequence)
@@ -116,8 +130,8 @@ class Scheduler:
                     if not self.running:
                         plan.too_long.append(sequence.request)
                     break
-                self._admit(sequence, shared, room)
-            end = min(sequence.prefilled + room, sequence.prefill_length)
+                self._admit(sequence, shared, length)
+            end = min(sequence.prefilled + length, sequence.prefill_length)
             chunk = self.prefixes.cut_for_snapshot(Chunk(sequence, sequence.prefilled, end))
             plan.chunks.append(chunk)
             sequence.prefilled, room = chunk.end, room - (chunk.end - chunk.start)
@@ -152,14 +166,14 @@ class Scheduler:
         # With no block to spare for each running request, a preemption would follow at once.
         return self.allocator.has_room(sequence, shared, len(self.running))
 
-    def _admit(self, sequence: Sequence, shared: list[int], room: int) -> None:
+    def _admit(self, sequence: Sequence, shared: list[int], chunk_length: int) -> None:
         request = sequence.request
         queue = self.waiting[request.call_id]
         queue.remove(sequence)
         if not queue:
             del self.waiting[request.call_id]
         self.prefixes.share(sequence, shared)
-        self.allocator.admit(sequence, sequence.prefilled + room)
+        self.allocator.admit(sequence, sequence.prefilled + chunk_length)
         sequence.slot = self._free_slots.pop()
         self.running[sequence.slot] = sequence
         if not sequence.resumes:

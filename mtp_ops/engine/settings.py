@@ -13,6 +13,8 @@ _DEFAULT_BATCH_SIZES = 8, 256
 # By device type. Past so many tokens, a larger step or prefill is no faster for each of them.
 _STEP_TOKENS = {"cuda": 1024, "cpu": 256}
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 2048}
+# Sliding layers keep a whole chunk beside their window, at 800 KiB a token in Gemma-4-31B.
+_SLIDING_CHUNK_TOKENS = 2048
 # A 27B model takes up to 4 GB for so long a prefill.
 _ROOM_BYTES = 8 << 30
 # Recurrent states take up to so much by default, and so do their snapshots.
@@ -76,6 +78,10 @@ class EngineSettings:
         """Returns the settings for a device without :func:`has_room_to_prefill`."""
         size = self.prefill_tokens(torch.device("cpu"), False, expert_ranks)
         return dataclasses.replace(self, prefill_chunk_size=size)
+
+    def chunk_tokens(self, slides: bool) -> int | None:
+        """Returns any limit on one prompt's part of a prefill."""
+        return _SLIDING_CHUNK_TOKENS if slides and self.prefill_chunk_size is None else None
 
     def prefill_tokens(self, device: torch.device, compiled: bool, expert_ranks: int) -> int:
         """By default, a rank's experts get as many tokens from all ranks as from one device."""

@@ -9,10 +9,12 @@ from mtp_ops.engine.plan import SchedulerConfig, Sequence
 
 # Starting anew loses the prefixes and the graphs, so it must gain this share of the memory.
 _MIN_GAIN = 1 / 8
+# Running sequences would also be prefilled again, so for them it takes this share.
+_LOPSIDED_SHARE = 1 / 4
 
 
 class WindowAllocator(Allocator):
-    """The pools share one limit, and grow together. They shrink only while nothing runs.
+    """The pools share one limit, and grow together. They shrink only by starting anew.
 
     A page goes back as soon as the next plan will not read it. The plans before that one are
     already queued on the device, so they read it before a new owner writes it.
@@ -42,21 +44,27 @@ class WindowAllocator(Allocator):
         for window, pages in self.windows.items():
             stepping = config.pages_for(window, FIRST_NEW_TOKENS)
             own = sum(min(length, stepping) for length in lengths)
-            needs.append(pages.needed(min(own + config.chunk_blocks, blocks)))
+            needs.append(pages.needed(min(own + config.chunk_blocks(len(sequences)), blocks)))
         if not self._held:
             share = min(self._budget / max(self._cost(needs), 1), 1)
             if self._cost_with([int(n * share) for n in needs]) > self._budget * (1 + _MIN_GAIN):
-                self._start_anew()
+                self.start_anew()
         self._grow(needs, len(sequences), is_certain=False)
 
     def make_way_for(self, sequence: Sequence) -> None:
         """Earlier requests of other lengths may have left the memory in the wrong pool."""
         needs = self.config.most_held(sequence.blocks_needed())
         if self._cost(needs) <= self._budget < self._cost_with(needs):
-            self._start_anew()
+            self.start_anew()
+
+    def start_anew(self) -> None:
+        super().start_anew()
+        self.pool.limit, self.is_lopsided = 0, False
+        for pages in self.windows.values():
+            pages.clear()
 
     def has_room(self, sequence: Sequence, shared: list[int], spare: int) -> bool:
-        return self._cost_with(self._needs(sequence, shared, spare)) <= self._budget
+        return self._fits(self._needs(sequence, shared, spare))
 
     def admit(self, sequence: Sequence, end: int) -> None:
         config, shared = self.config, list(sequence.blocks)
@@ -78,7 +86,7 @@ class WindowAllocator(Allocator):
     def extend(self, sequence: Sequence) -> bool:
         if sequence.prefilled < sequence.prefill_length:
             position, missing = sequence.prefilled, 0
-            end = self._end_of(sequence, position + self.config.max_prefill_tokens)
+            end = self._end_of(sequence, position + self.config.chunk_tokens)
         elif sequence.can_step:
             # The device is at least this far, and no later step goes back.
             position = len(sequence.request.tokens) - 1
@@ -95,7 +103,7 @@ class WindowAllocator(Allocator):
         if (count := end - held[0].stop) <= 0:
             return True
         needs = [self.pool.needed(missing), *(p.needed(count) for p in self.windows.values())]
-        if self._cost_with(needs) > self._budget:
+        if not self._fits(needs):
             return False
         self._grow(needs, 0)
         self._allocate(sequence, missing)
@@ -172,11 +180,13 @@ class WindowAllocator(Allocator):
     def _cost_with(self, needs: list[int]) -> int:
         return self._cost(list(map(max, self.sizes(), needs)))
 
-    def _start_anew(self) -> None:
-        self.pool.clear()
-        self.pool.limit = 0
-        for pages in self.windows.values():
-            pages.clear()
+    def _fits(self, needs: list[int]) -> bool:
+        if self._cost_with(needs) <= self._budget:
+            return True
+        # After a new start, the texts would be prefilled again, which takes a chunk's pages.
+        anew = [min(need + self.config.chunk_blocks(1), needs[0]) for need in needs]
+        self.is_lopsided |= self._cost(anew) <= self._budget * (1 - _LOPSIDED_SHARE)
+        return False
 
     def _grow(self, needs: list[int], arrivals: int, is_certain: bool = True) -> None:
         """Grows to ``needs`` if those are certain, and further as far as the limit allows."""
@@ -190,9 +200,8 @@ class WindowAllocator(Allocator):
         added = [extra * left // cost if cost > left else extra for extra in extras]
         # Rounding leaves a little, which may be many blocks where the full layers are small.
         left -= self._cost(added)
-        added[0] = (
-            min(added[0] + left // self._costs[0], extras[0]) if self._costs[0] else extras[0]
-        )
+        more = left // self._costs[0] if self._costs[0] else extras[0]
+        added[0] = min(added[0] + more, extras[0])
         self.pool.limit = least[0] + added[0]
         self.pool.grow(self.pool.limit)
         for pages, own, extra in zip(self.windows.values(), least[1:], added[1:], strict=True):

@@ -372,4 +372,4 @@ def test_a_prefill_is_shorter_where_memory_is_scarce(monkeypatch, gib, asked, ex
 
 
 def as_on_a_gpu(method):
-    return lambda settings, device, compiled: method(settings, torch.device("cuda"), compiled)
+    return lambda settings, device, *rest: method(settings, torch.device("cuda"), *rest)

@@ -87,7 +87,7 @@ def test_nan_in_padding_or_a_wrong_draft_does_no_harm(capturing, device, tmp_pat
 @pytest.mark.parametrize("vanilla", [False, True])
 def test_a_step_ahead_while_rows_stop_and_the_cache_grows(monkeypatch, capturing, device, vanilla):
     monkeypatch.setattr(model_runner, "MIN_TABLE_WIDTH", 2)
-    monkeypatch.setattr(scheduler, "_FIRST_NEW_TOKENS", 0)
+    monkeypatch.setattr(scheduler, "FIRST_NEW_TOKENS", 0)
     prompts = tuple(tuple(PROMPTS[2][start : start + 1 + start % 5]) for start in range(9))
     budgets = [3, 1, 0, 60, 5, 2, 45, 4, 50]
     texts = greedy(checkpoint("llama"), device, 60, prompts)

@@ -62,7 +62,7 @@ def test_short_prompts_after_warm_up(device, drafts):
 
 @pytest.mark.parametrize("vanilla", [False, True])
 def test_rows_finish_apart_while_the_cache_grows(monkeypatch, device, vanilla):
-    monkeypatch.setattr(scheduler, "_FIRST_NEW_TOKENS", 0)
+    monkeypatch.setattr(scheduler, "FIRST_NEW_TOKENS", 0)
     prompts = tuple(tuple(PROMPTS[2][start : start + 1 + start % 5]) for start in range(11))
     budgets = [3, 1, 0, 60, 5, 2, 45, 4, 9, 7, 50]
     expected = greedy(checkpoint("llama"), device, 60, prompts)

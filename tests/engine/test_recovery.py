@@ -49,7 +49,7 @@ def ctrl_c_at(chosen, files=PACKAGE):
 @pytest.mark.many_cases
 def test_ctrl_c_anywhere_in_a_call(monkeypatch, capturing, device, settings):
     monkeypatch.setattr(model_runner, "MIN_TABLE_WIDTH", 2)
-    monkeypatch.setattr(scheduler, "_FIRST_NEW_TOKENS", 0)
+    monkeypatch.setattr(scheduler, "FIRST_NEW_TOKENS", 0)
     decoder = capturing(checkpoint("llama"), 2, **settings)
     expected = greedy(checkpoint("llama"), device, COUNT)
 

@@ -15,6 +15,7 @@ from hypothesis.stateful import (
 )
 
 from mtp_ops.cache.block_pool import BlockPool
+from mtp_ops.engine import scheduler
 from mtp_ops.engine.allocator import total_cost
 from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.request import Request
@@ -24,11 +25,11 @@ from mtp_ops.runtime.sizes import ceil_div
 BLOCK, DRAFTS, STOP, LONGEST = 4, 2, 0, 30
 
 
-def config_of(batch=4, chunk=64, lookahead=1, caching=True, snapshots=None, margin=0, windows=()):
-    sizes = BLOCK, DRAFTS + 1, 2 * DRAFTS + 1
-    return SchedulerConfig(
-        batch, chunk, *sizes, lookahead, caching, None, snapshots, margin, windows
-    )
+def config_of(
+    batch=4, chunk=64, lookahead=1, caching=True, snapshots=None, margin=0, windows=(), part=None
+):
+    sizes, reuse = (BLOCK, DRAFTS + 1, 2 * DRAFTS + 1), (caching, None, snapshots, margin)
+    return SchedulerConfig(batch, chunk, *sizes, lookahead, *reuse, windows, part)
 
 
 def next_token(text, weights):
@@ -173,6 +174,7 @@ class Schedules(RuleBasedStateMachine):
             st.sampled_from([None, None, 1, 9]),
             st.sampled_from([0, 3]),
             st.sampled_from([(), (), (1,), (6,), (9, 2)]),
+            st.sampled_from([None, None, 5]),
         ),
         spare=st.sampled_from([0, 1, 4, 100]),
         kept=st.sampled_from([0, 100]),
@@ -404,6 +406,12 @@ def test_pages_do_not_grow_with_the_text(prompt, count):
     assert blocks > 400
 
 
+def test_long_prompts_share_a_prefill_so_that_each_holds_few_pages():
+    driver = windowed(8, chunk=24, part=8)
+    driver.add([1] * 40, [2] * 40)
+    assert [chunk.end for chunk in driver.queue().chunks] == [8, 8]
+
+
 def test_memory_goes_to_the_pool_that_a_batch_needs():
     driver = windowed(8, limit=40, batch=8, chunk=16, caching=False)
     for _ in range(2):
@@ -414,6 +422,25 @@ def test_memory_goes_to_the_pool_that_a_batch_needs():
         driver.add(*([token] for token in range(8)), count=9)
         driver.drain()
         assert max(len(plan.decodes) for plan in driver.plans) == 8
+
+
+def test_replies_that_outgrow_their_window_take_the_pages_memory(monkeypatch):
+    monkeypatch.setattr(scheduler, "_STEPS_BETWEEN_DIVISIONS", 20)
+    driver = windowed(8, limit=60, costs=(1, 9), batch=16, chunk=16, caching=False)
+    requests = driver.add(*([token] for token in range(16)), count=200)
+    most = 0  # In all layers, the limit holds only one such text.
+    while driver.queue().has_work or driver.in_flight:
+        most = max(most, sum(len(s.request.tokens) > 150 for s in driver.plans[-1].decodes))
+        driver.read()
+    assert all(request.finished for request in requests)
+    assert most >= 3
+
+
+def test_short_requests_get_the_memory_back_from_a_long_one():
+    driver = windowed(8, limit=40, batch=8, chunk=16, caching=False)
+    driver.add([1] * 250, *([token] for token in range(40)), count=9)
+    driver.drain()
+    assert max(len(plan.decodes) for plan in driver.plans) == 8
 
 
 def test_under_a_window_a_next_turn_reuses_the_reply_or_the_prompt():

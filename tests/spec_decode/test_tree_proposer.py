@@ -140,7 +140,7 @@ def test_256_nodes(device):
 @pytest.mark.parametrize("shape", ["static", "dynamic"])
 def test_rows_finish_apart_while_the_cache_grows(monkeypatch, device, shape):
     monkeypatch.setattr(model_runner, "MIN_TABLE_WIDTH", 2)
-    monkeypatch.setattr(scheduler, "_FIRST_NEW_TOKENS", 0)
+    monkeypatch.setattr(scheduler, "FIRST_NEW_TOKENS", 0)
     prompts = tuple(tuple(PROMPTS[2][start : start + 1 + start % 5]) for start in range(11))
     budgets = [3, 1, 0, 60, 5, 2, 45, 4, 9, 7, 50]
     texts = greedy(checkpoint("llama"), device, 60, prompts)
