@@ -1,6 +1,7 @@
 """Gemma 3 and 4 give transformers' text, in each of their variants."""
 
 import json
+import re
 
 import gemmas
 import pytest
@@ -19,6 +20,7 @@ from mtp_ops.hf import adapter
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.layers.logit_cap import CappedHead
 from mtp_ops.layers.quantization.experts import QuantizedExperts
+from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.runtime import compiling
 
 NGRAMS = {"decoding_type": "NGram"}
@@ -205,6 +207,50 @@ def test_a_quantised_checkpoint_gives_the_text_of_its_floats(tmp_path, device, n
         assert (type(layer.experts), type(layer.router.proj)) == (QuantizedExperts, torch.nn.Linear)
     twin = dequantized_twin(decoder, gemma(name))
     assert decoder.generate([PROMPTS[2]], 8).tokens == [plain(twin.model, PROMPTS[2], 8)]
+
+
+@pytest.mark.parametrize("name", cases("26B", slow=("gemma3", "E2B", "12B")))
+def test_an_fp8_release_gives_the_text_of_its_floats(tmp_path, device, name):
+    """As llm-compressor writes one: the whole model, with its experts apart and a second head."""
+    stored = {}
+
+    def rounded(module, weight):
+        scale = weight.abs().amax(1, keepdim=True) / 448
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        stored.update({f"{module}.weight": codes, f"{module}.weight_scale": scale})
+        weight.copy_(codes.float() * scale)
+
+    def quantise(tensors):
+        for key, tensor in tensors.items():
+            module, _, leaf = key.rpartition(".")
+            if module.endswith(".experts"):
+                for expert, weight in enumerate(tensor):
+                    kinds = leaf.removesuffix("_proj").split("_")
+                    for kind, part in zip(kinds, weight.chunk(len(kinds)), strict=True):
+                        rounded(f"{module}.{expert}.{kind}_proj", part)
+            elif tensor.dim() == 2 and not re.search("vision|modal|embed|router", key):
+                rounded(module, tensor)
+            else:
+                stored[key] = tensor
+            if key.endswith("embed_tokens.weight"):
+                stored["language_model." * (name == "gemma3") + "lm_head.weight"] = tensor.clone()
+
+    def replace(tensors):
+        tensors.clear()
+        tensors.update(stored)
+
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head", "re:.*vision.*", "re:.*router.*"],
+    }
+    floats = edited(gemma(name), tmp_path / "floats", quantise)
+    folder = edited(floats, tmp_path / "fp8", replace, quantization_config=settings)
+    decoder = load(folder, device, **NGRAMS)
+    assert is_quantized(decoder.model)
+    assert decoder.generate([PROMPTS[2]], 8).tokens == [plain(reference(floats), PROMPTS[2], 8)]
 
 
 def test_heads_of_512_are_named_as_what_keeps_a_gpu_from_our_attention(tmp_path):
