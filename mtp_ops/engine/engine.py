@@ -6,7 +6,7 @@ It has no thread of its own. Whichever caller needs tokens runs the next iterati
 import collections
 import itertools
 import traceback
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -104,8 +104,14 @@ class Engine:
         self._faults: list[_Fault] = []
         self._has_read = self._has_ended_calls = self._interrupted = self.closed = False
 
-    def check_fits(self, requests: Iterable[Request]) -> None:
-        """Raises ValueError for a request that even the whole cache could not hold."""
+    def check_fits(self, requests: Sequence[Request]) -> None:
+        """Raises ValueError for a request that the whole cache, or a prefill, could not hold."""
+        longest = max((len(run) for each in requests for run in each.two_way_images), default=0)
+        if longest > (most := self._scheduling.chunk_tokens):
+            raise ValueError(
+                f"an image has {longest} tokens that see one another, but prefill_chunk_size is "
+                f"{most}; raise it to at least {longest}"
+            )
         self._capacity.check(requests, self.scheduler.allocator.sizes())
 
     def submit(self, call: Call) -> None:

@@ -147,7 +147,13 @@ class InputBuilder:
         tables = None
         if table_rows:
             tables = PromptTables.of(query_bounds, slots, table_rows, self._upload_table)
-        return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen, slots, tables)
+        images = [
+            slice(first + run.start - start, first + run.stop - start)
+            for (sequence, start, end, _), first in zip(chunks, query_bounds, strict=False)
+            for run in sequence.request.two_way_images
+            if start <= run.start < end
+        ]
+        return inputs, PackedPrompts(query_bounds, key_bounds, bounds, seen, slots, tables, images)
 
     def _upload_table(self, name: str, values: list[int]) -> Tensor:
         return self._upload(("prefill", name), np.array(values, np.int64))

@@ -27,7 +27,7 @@ class PrefixReuse:
         """Returns the blocks that the sequence can share."""
         blocks = self._pool.index.match(sequence.usable_keys)
         while True:
-            while blocks and not self._has_snapshot(sequence, len(blocks)):
+            while blocks and not self._can_go_on(sequence, len(blocks)):
                 blocks.pop()
             if (count := self._allocator.reusable(blocks)) == len(blocks):
                 return blocks
@@ -104,7 +104,9 @@ class PrefixReuse:
                 self._allocator.publish(keys[place], sequence.blocks[place])
             sequence.published = max(sequence.published, len(keys))
 
-    def _has_snapshot(self, sequence: Sequence, blocks: int) -> bool:
+    def _can_go_on(self, sequence: Sequence, blocks: int) -> bool:
+        if sequence.request.uncut(place := blocks * self._config.block_size) < place:
+            return False
         return not self._needs_snapshots or bool(self._snapshot_after(sequence, blocks))
 
     def _snapshot_after(self, sequence: Sequence, blocks: int) -> list[int]:

@@ -67,6 +67,7 @@ class PromptImages(NamedTuple):
     embeds: Any  # a tensor [places, H]
     positions: list[tuple[int, ...]]  # Each prompt token has one for each axis.
     key_ids: list[int]  # In the prefix index, these stand for the prompt's tokens.
+    two_way: list[range]  # The tokens of each see one another, so they are prefilled together.
 
     @property
     def offset(self) -> int:
@@ -123,6 +124,14 @@ class Request:
     @property
     def reply(self) -> list[int]:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def two_way_images(self) -> list[range]:
+        return self.images.two_way if self.images else []
+
+    def uncut(self, place: int) -> int:
+        """Moves a place back to the start of any image that must not be cut there."""
+        return next((run.start for run in self.two_way_images if place in run), place)
 
     def key_ids(self, count: int) -> list[int]:
         """Returns ids that tell its first tokens from those of any other text or image."""

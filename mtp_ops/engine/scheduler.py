@@ -130,8 +130,13 @@ class Scheduler:
                     if not self.running:
                         plan.too_long.append(sequence.request)
                     break
+                start = len(shared) * self.config.block_size
+                if sequence.request.uncut(start + length) == start:
+                    break  # Its next image needs more room than is left.
                 self._admit(sequence, shared, length)
-            end = min(sequence.prefilled + length, sequence.prefill_length)
+            end = min(sequence.request.uncut(sequence.prefilled + length), sequence.prefill_length)
+            if end == sequence.prefilled:
+                break
             chunk = self.prefixes.cut_for_snapshot(Chunk(sequence, sequence.prefilled, end))
             plan.chunks.append(chunk)
             sequence.prefilled, room = chunk.end, room - (chunk.end - chunk.start)

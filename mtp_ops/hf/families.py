@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.cache.state_cache import LayerSpec
 from mtp_ops.hf import gated_delta, models, sparse_attention
+from mtp_ops.layers.image_attention import InImages
 
 
 class Layout(NamedTuple):
@@ -58,6 +59,8 @@ class Multimodal(NamedTuple):
     model_type: str
     encoders: tuple[str, ...]  # the prefixes of their tensors
     image_inputs: tuple[str, ...] = ()  # the arguments of its get_image_features, in order
+    type_ids: str = "mm_token_type_ids"  # This input marks the tokens of images.
+    position_axes: int = 1
     # If the whole model treats text otherwise than its text model, it is loaded with these unset.
     encoder_settings: tuple[str, ...] = ()
     ignored_settings: tuple[str, ...] = ()  # Only the text model on its own applies these.
@@ -148,6 +151,10 @@ class Family:
 
     def layer_arguments(self, layer: nn.Module) -> LayerArguments:
         return LayerArguments()
+
+    def attention_in_images(self, config: PreTrainedConfig, is_sliding: bool) -> InImages:
+        """Says how such a layer lets the tokens of one image see each other."""
+        return "causal"
 
     def unused_weights(self, config: PreTrainedConfig) -> tuple[str, ...]:
         """Returns parts of the names of tensors that releases store, and no model reads."""

@@ -74,7 +74,8 @@ def adapt_layer(
         adapted = _OriginalLayer(layer, config)
     else:
         adapted = _FusedLayer(layer, config)
-    adapted.state_spec = adapted.state_spec._replace(span=Span(window, causal))
+    span = Span(window, causal, family.attention_in_images(config, window is not None))
+    adapted.state_spec = adapted.state_spec._replace(span=span)
     return adapted
 
 

@@ -78,7 +78,8 @@ class AttentionState(NamedTuple):
         """Returns the entries ``[B, L]`` that each row reads, and the mask ``[B, T, L]``."""
         if self.metadata.block_table is None:
             tokens, window = self.metadata.positions.shape[1], self.span.window
-            return current_prompts().within(window, self.page_table).visible_entries(tokens, window)
+            prompts = current_prompts().within(window, self.page_table)
+            return prompts.visible_entries(tokens, window, self.span.in_images)
         seen = self._seen()
         return visible_paged_entries(
             seen.block_table, BLOCK_SIZE, seen.positions, len(self.keys), seen.tree
@@ -88,6 +89,7 @@ class AttentionState(NamedTuple):
         return self.span.apply(self.metadata, self.page_table) if self.seen is None else self.seen
 
     def _attend_in_prompts(self, query: Tensor, up: Tensor | None, scale: float) -> Tensor:
+        span = self.span
         return prefill_attention.attend(
-            query, self.keys, self.values, up, scale, self.span.window, self.page_table
+            query, self.keys, self.values, up, scale, span.window, self.page_table, span.in_images
         )

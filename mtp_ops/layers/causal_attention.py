@@ -39,16 +39,17 @@ def with_sdpa(
 ) -> Tensor:
     """Attends within one sequence, on any device and in any dtype."""
     if window is None:
-        return _sdpa(query, keys, values, causal_lower_right(len(query), len(keys)), scale)
+        return with_mask(query, keys, values, causal_lower_right(len(query), len(keys)), scale)
     results, first = [], len(keys) - len(query)
     for part in query.split(_WINDOW_QUERIES):
         seen = slice(max(first - window + 1, 0), first := first + len(part))
         mask = causal_mask(len(part), seen.stop - seen.start, window, query.device)
-        results.append(_sdpa(part, keys[seen], values[seen], mask, scale))
+        results.append(with_mask(part, keys[seen], values[seen], mask, scale))
     return torch.cat(results)
 
 
-def _sdpa(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+def with_mask(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Attends within one sequence, under any mask ``[queries, keys]``."""
     group = query.shape[1] // keys.shape[1]
     if group > 1 and query.is_cuda:
         # Only FlashAttention shares heads. The kernel that would be left stores every score.

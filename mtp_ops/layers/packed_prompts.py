@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import in_pages
 from mtp_ops.layers.causal_attention import causal_mask
+from mtp_ops.layers.image_attention import image_masks
 from mtp_ops.ops.recurrent.gated_delta_prefill import PromptTables
 from mtp_ops.runtime import cuda_graphs
 
@@ -33,6 +34,7 @@ class PackedPrompts:
     key_entries: Tensor  # [keys]: where each key lies in the cache
     slots: list[int]  # of each chunk's request
     tables: PromptTables | None = None  # for a model with recurrent layers
+    images: Sequence[slice] = ()  # the rows of each image whose tokens see one another
     _within: dict[tuple[int, int], "PackedPrompts"] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -72,6 +74,7 @@ class PackedPrompts:
                 bounds,
                 in_pages(torch.cat(parts), page_table),
                 self.slots,
+                images=self.images,
             )
         return self._within[key]
 
@@ -93,12 +96,18 @@ class PackedPrompts:
             )
             first = end
 
-    def visible_entries(self, tokens: int, window: int | None) -> tuple[Tensor, Tensor]:
+    def visible_entries(
+        self, tokens: int, window: int | None, in_images: str
+    ) -> tuple[Tensor, Tensor]:
         """Returns all keys' entries ``[1, L]``, and the mask ``[1, tokens, L]``."""
         mask = self.key_entries.new_zeros(tokens, len(self.key_entries), dtype=torch.bool)
         for queries, keys in self.spans():
             own = mask[queries, keys]
             own.copy_(causal_mask(len(own), own.shape[1], window, mask.device))
+        for rows, keys, own in image_masks(
+            self.images, self.spans(), window, in_images, mask.device
+        ):
+            mask[rows, keys] = own
         return self.key_entries[None], mask[None]
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers import causal_attention
+from mtp_ops.layers.image_attention import InImages, image_masks
 from mtp_ops.layers.packed_prompts import PackedPrompts, current_prompts, define_op
 
 # Prompts that share a prefix each gather their own copy of it, so they go in groups of this size.
@@ -21,14 +22,15 @@ def attend(
     scale: float,
     window: int | None = None,
     page_table: Tensor | None = None,
+    in_images: InImages = "causal",
 ) -> Tensor:
     """Attention of ``query`` ``[1, N, heads, D]`` over a layer's cache, for the current prompts.
 
-    ``up`` is given for latent attention, and the last two for a sliding layer. Rows past the last
-    chunk are left uninitialised.
+    ``up`` is given for latent attention, and ``window`` and ``page_table`` for a sliding layer.
+    Rows past the last chunk are left uninitialised.
     """
     # The kernels give their result the query's layout. Compiled, this copy costs nothing.
-    return _OP(query.contiguous(), keys, values, up, scale, window, page_table)
+    return _OP(query.contiguous(), keys, values, up, scale, window, page_table, in_images)
 
 
 def _empty_result(
@@ -48,8 +50,26 @@ def _attend(
     scale: float,
     window: int | None,
     page_table: Tensor | None,
+    in_images: str,
 ) -> Tensor:
     prompts = current_prompts().within(window, page_table)
+    result = _attend_causally(query, keys, values, up, scale, window, prompts)
+    masks = image_masks(prompts.images, prompts.spans(), window, in_images, query.device)
+    for rows, seen, mask in masks:
+        own = keys[prompts.key_entries[seen]], values[prompts.key_entries[seen]]
+        result[0, rows] = causal_attention.with_mask(query[0, rows], *own, mask, scale)
+    return result
+
+
+def _attend_causally(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    up: Tensor | None,
+    scale: float,
+    window: int | None,
+    prompts: PackedPrompts,
+) -> Tensor:
     key_values = (keys.numel() + values.numel()) // len(keys) if up is None else 2 * len(up)
     max_keys = max(_GROUP_BYTES // (key_values * query.element_size()), query.shape[1])
     if prompts.key_bounds[-1] <= max_keys or len(prompts.key_bounds) == 2:
@@ -124,7 +144,7 @@ def _expand_latents(
 
 _OP = define_op(
     "prefill_attention(Tensor query, Tensor keys, Tensor values, Tensor? up, float scale,"
-    " int? window, Tensor? page_table) -> Tensor",
+    " int? window, Tensor? page_table, str in_images) -> Tensor",
     _empty_result,
     _attend,
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
+from mtp_ops.layers.image_attention import InImages
 from mtp_ops.ops.attention.visibility import TreeMask
 from mtp_ops.ops.tree.tree_arguments import MASK_BITS, pack_bits, shown_entries
 from mtp_ops.runtime.sizes import ceil_div
@@ -24,6 +25,7 @@ class Span(NamedTuple):
 
     window: int | None = None  # It sees those under so many positions away.
     causal: bool = True  # Otherwise it also sees the later tokens of its step.
+    in_images: InImages = "causal"
 
     def apply(self, metadata: AttentionMetadata, page_table: Tensor | None = None) -> Seen:
         """With a ``page_table``, the result's table has pages in place of blocks."""

@@ -6,6 +6,7 @@ import json
 import warnings
 from unittest import mock
 
+import gemmas
 import pytest
 import releases
 import shared_files
@@ -149,6 +150,21 @@ def test_a_step_runs_the_familys_kernels(tmp_path, monkeypatch, device, family):
     sizes, kernels = FAMILIES[family]
     watch = watch_a_step(tiny_decoder(tmp_path, family, sizes, device), monkeypatch)
     assert (watch.launches, watch.references) == (kernels, set())
+
+
+@pytest.mark.filterwarnings("ignore:Steps will run torch's slower attention")
+@pytest.mark.parametrize(("name", "launches"), [("gemma3_text", 3), ("gemma4_text", 4)])
+def test_gemmas_heads_of_256_run_our_attention(tmp_path, monkeypatch, device, name, launches):
+    """Gemma 4 has four sliding layers here, and two full ones with heads of 512."""
+    config = gemmas.CONFIGS[name] | {"head_dim": 256, "global_head_dim": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    ngrams = SpeculativeConfig(decoding_type="NGram", max_draft_len=DRAFTS)
+    decoder = SpeculativeDecoder.from_pretrained(
+        tmp_path, ngrams, "bf16", device, compile=False, load_format="dummy"
+    )
+    watch = watch_a_step(decoder, monkeypatch)
+    assert watch.launches == {"cached_attention": launches}
+    assert watch.references == ({"_CachedAttention"} if name == "gemma4_text" else set())
 
 
 def test_every_supported_release_fits_its_kernels(tmp_path, monkeypatch):

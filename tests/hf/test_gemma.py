@@ -45,8 +45,8 @@ def check_text(folder, device, **settings):
 @pytest.mark.parametrize(
     "name",
     cases(
-        "gemma3", "E2B", "12B", "26B",
-        slow=("gemma3_text", "31B", "gemma4_text", "gemma4_unified_text"),
+        "gemma3", "E2B", "26B",
+        slow=("gemma3_text", "12B", "31B", "gemma4_text", "gemma4_unified_text"),
     ),
 )  # fmt: skip
 def test_text_is_transformers(device, name):
@@ -186,15 +186,10 @@ def test_random_weights_from_the_config_alone(tmp_path, device, name):
     assert decoder.generate(PROMPTS, 5).tokens == [plain(decoder.model, p, 5) for p in PROMPTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"),
-    [
-        ("26B", "int4"),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [("26B", "fp8"), ("E2B", "int4"), ("12B", "fp8"), ("gemma3", "int4")]
-        ),
-    ],
+    [("26B", "int4"), ("26B", "fp8"), ("E2B", "int4"), ("12B", "fp8"), ("gemma3", "int4")],
 )
 def test_a_quantised_checkpoint_gives_the_text_of_its_floats(tmp_path, device, name, method):
     config = SpeculativeConfig(max_draft_len=3, **NGRAMS)
@@ -251,6 +246,18 @@ def test_an_fp8_release_gives_the_text_of_its_floats(tmp_path, device, name):
     decoder = load(folder, device, **NGRAMS)
     assert is_quantized(decoder.model)
     assert decoder.generate([PROMPTS[2]], 8).tokens == [plain(reference(floats), PROMPTS[2], 8)]
+
+
+@pytest.mark.parametrize("layer", [1, 2])
+def test_an_overflow_shows_in_layers_of_either_shape(tmp_path, device, layer):
+    """The sliding layers have more heads, and the full ones have wider heads."""
+
+    def spoil(tensors):
+        tensors[f"model.layers.{layer}.self_attn.k_norm.weight"][-1] = torch.inf
+
+    decoder = load(edited(gemma("gemma4_unified_text"), tmp_path, spoil), device, **NGRAMS)
+    with pytest.raises(RuntimeError, match="NaN or infinity"):
+        decoder.generate(PROMPTS[:1], 2)
 
 
 def test_heads_of_512_are_named_as_what_keeps_a_gpu_from_our_attention(tmp_path):

@@ -49,7 +49,7 @@ _TOWER = {
 VISION = {
     "gemma3": _TOWER | {"model_type": "siglip_vision_model", "image_size": 12},
     "gemma4": _TOWER | {
-        "num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 1,
+        "num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2,
         "position_embedding_size": 16,
     },
     "gemma4_unified": {

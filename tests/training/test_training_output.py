@@ -111,6 +111,11 @@ def test_an_mtp_head_with_experts_is_refused(example, family):
     assert not example.output.exists()
 
 
+def test_gemma_is_refused(example):
+    (example.base / "config.json").write_text(json.dumps({"model_type": "gemma4_text"}))
+    assert "drafters for gemma4_text are not trained" in example.fails()
+
+
 @pytest.mark.slow
 def test_the_model_is_saved_quantised_beside_its_head(example, device):
     base = load_as("int4", checkpoint("llama"), dtype="bf16")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from mtp_ops.hf.families import (
     Family,
@@ -12,6 +13,7 @@ from mtp_ops.hf.families import (
     attention_of,
     text_config,
 )
+from mtp_ops.layers.image_attention import InImages
 
 
 class RotaryByType(nn.Module):
@@ -22,6 +24,7 @@ class RotaryByType(nn.Module):
         self.rotary, self.layer_types = rotary, sorted(set(rotary.config.layer_types))
 
     def forward(self, hidden: Tensor, positions: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        positions = positions.flatten(0, -2)  # With images, they come as the only axis of several.
         return {kind: self.rotary(hidden, positions, kind) for kind in self.layer_types}
 
 
@@ -45,6 +48,9 @@ class Gemma3(Family):
     def layer_arguments(self, layer: nn.Module) -> LayerArguments:
         return _Arguments(attention_of(layer).layer_type)
 
+    def attention_in_images(self, config: PreTrainedConfig, is_sliding: bool) -> InImages:
+        return "within_window"
+
 
 _ENCODERS = ("vision_tower.", "multi_modal_projector.")
 FAMILY = Gemma3(
@@ -55,6 +61,8 @@ FAMILY = Gemma3(
     multimodal=Multimodal(
         "gemma3",
         encoders=(*_ENCODERS, *(f"model.{name}" for name in _ENCODERS)),
+        image_inputs=("pixel_values",),
+        type_ids="token_type_ids",
         ignored_settings=("final_logit_softcapping",),
         renames_adapters=False,
     ),

@@ -10,6 +10,7 @@ from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.cache.state_cache import LayerSpec, SharedKVSpec
 from mtp_ops.hf.families import LayerArguments, ModelParts, Multimodal, attention_of, text_config
 from mtp_ops.hf.models.gemma3 import Gemma3
+from mtp_ops.layers.image_attention import InImages
 
 
 class _WithoutPlaceholders(nn.Module):
@@ -85,6 +86,10 @@ class Gemma4(Gemma3):
     def layer_arguments(self, layer: nn.Module) -> LayerArguments:
         return _Arguments(attention_of(layer))
 
+    def attention_in_images(self, config: PreTrainedConfig, is_sliding: bool) -> InImages:
+        is_two_way = is_sliding and config.use_bidirectional_attention == "vision"
+        return "within_window" if is_two_way else "causal"
+
     def unused_weights(self, config: PreTrainedConfig) -> tuple[str, ...]:
         count = config.num_hidden_layers
         return tuple(
@@ -105,6 +110,7 @@ _ENCODERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "
 WHOLE_MODEL = Multimodal(
     "gemma4",
     encoders=tuple(f"model.{name}." for name in _ENCODERS),
+    image_inputs=("pixel_values", "image_position_ids"),
     encoder_settings=("vision_config", "audio_config"),
 )
 FAMILY = Gemma4(

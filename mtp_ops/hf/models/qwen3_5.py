@@ -25,7 +25,10 @@ class _Qwen35(Family):
 
 
 WHOLE_MODEL = Multimodal(
-    "qwen3_5", encoders=("model.visual.",), image_inputs=("pixel_values", "image_grid_thw")
+    "qwen3_5",
+    encoders=("model.visual.",),
+    image_inputs=("pixel_values", "image_grid_thw"),
+    position_axes=3,
 )
 FAMILY = _Qwen35(
     "qwen3_5_text",
