@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.ops.attention.visibility import TreeMask
+from mtp_ops.runtime.sizes import ceil_div
 
 BLOCK_SIZE = 16
 # Block 0 belongs to no request. Masked tokens are written to it, and it pads the block tables.
@@ -36,7 +37,11 @@ class AttentionMetadata(NamedTuple):
         """
         buffer[self.entries] = cleaned = new.nan_to_num(0, 0, 0)
         if self.finite is not None:
-            self.finite[..., : new.shape[-2], : new.shape[-1]].logical_and_(cleaned == new)
+            is_finite, heads = cleaned == new, self.finite.shape[2]
+            if new.shape[2] < heads:
+                # torch 2.11 cannot compile a write to only some heads' flags for the CPU.
+                is_finite = is_finite.repeat(1, 1, ceil_div(heads, new.shape[2]), 1)[:, :, :heads]
+            self.finite[..., : new.shape[-1]].logical_and_(is_finite)
 
     def entries_at(self, positions: Tensor) -> Tensor:
         """Looks ``[B, T]`` positions up in the block table. Those outside it get the null block."""
