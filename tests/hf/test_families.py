@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import re
 
 import mtp_by_hand
 import pytest
@@ -178,25 +177,13 @@ def test_a_released_config_at_a_tiny_size(tmp_path, name):
     check_text_and_drafts(tmp_path, config, tensors, "cpu", compile=False)
 
 
-def expanded(pattern):
-    """`{0..2}` is an inclusive range and `{a,b}` a list."""
-    choices = []
-    for index, part in enumerate(re.split("[{}]", pattern)):
-        first, dots, last = part.partition("..")
-        if index % 2 == 0:
-            choices.append([part])
-        else:
-            choices.append(map(str, range(int(first), int(last) + 1)) if dots else part.split(","))
-    return map("".join, itertools.product(*choices))
-
-
 @pytest.mark.parametrize("release", ["GLM-4.7-Flash", "Qwen3.5-0.8B-Base", slow("Qwen3.5-35B-A3B")])
 def test_released_tensors_pass_every_check(tmp_path, monkeypatch, release):
     """At full size, in a file that has a header and no data on disk."""
     header, end = {}, 0
     for line in shared_files.release(release, "tensors.tsv").read_text().splitlines()[1:]:
         pattern, dtype, shape = line.split("\t")
-        for name in expanded(pattern):
+        for name in shared_files.expanded(pattern):
             start, end = end, end + math.prod(json.loads(shape)) * {"BF16": 2, "F32": 4}[dtype]
             header[name] = {
                 "dtype": dtype,

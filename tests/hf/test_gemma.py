@@ -7,6 +7,7 @@ import gemmas
 import pytest
 import shared_files
 import torch
+from blocks import block_drafter
 from checkpoints import PROMPTS, edited, load, plain
 from eagles import eagle
 from engines import Detour, Script, buffers_of
@@ -149,6 +150,27 @@ def test_a_whole_model_from_transformers_with_a_hook(device, name):
     decoder = SpeculativeDecoder(model, compile=False)
     ours = plain(model, PROMPTS[2], 8, custom_generate=decoder)
     assert ours == plain(model, PROMPTS[2], 8) != texts(gemma(name))[2][:8]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "E2B"])
+@pytest.mark.parametrize("drafter", [block_drafter, lambda: eagle(3)], ids=["DFlash", "EAGLE-3"])
+def test_drafters_that_read_inner_layers_keep_the_text(device, name, drafter):
+    decoder = load(gemma(name), device, speculative_model=drafter())
+    assert decoder.generate(PROMPTS, COUNT, []).tokens == texts(gemma(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["E2B", "26B"])
+def test_an_adapter_beside_the_weights_applies(tmp_path, device, name):
+    peft = pytest.importorskip("peft")
+    targets = r".*language_model.*\.(q_proj|k_proj|down_proj|per_layer_model_projection)"
+    lora = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(gemma(name)), lora)
+    tuned.save_pretrained(edited(gemma(name), tmp_path))
+    expected = plain(tuned.base_model.model, PROMPTS[2], 8)
+    assert expected != texts(gemma(name))[2][:8]
+    assert load(tmp_path, device, **NGRAMS).generate(PROMPTS[2:], 8).tokens == [expected]
 
 
 @pytest.mark.slow

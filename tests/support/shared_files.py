@@ -1,8 +1,10 @@
 """Files that are not ours to ship. Tests that need one skip when it is absent."""
 
 import importlib.util
+import itertools
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -47,3 +49,15 @@ def release_names():
 
 def release(name, file):
     return _find("releases", name, file)
+
+
+def expanded(pattern):
+    """`{0..2}` is an inclusive range and `{a,b}` a list."""
+    choices = []
+    for index, part in enumerate(re.split("[{}]", pattern)):
+        first, dots, last = part.partition("..")
+        if index % 2 == 0:
+            choices.append([part])
+        else:
+            choices.append(map(str, range(int(first), int(last) + 1)) if dots else part.split(","))
+    return map("".join, itertools.product(*choices))

@@ -14,7 +14,10 @@ from quantized_models import assert_same_weights, load_as
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.drafters.assistant import AssistantModule
+from mtp_ops.hf.drafters.assistant import FORMAT, AssistantModule
+from mtp_ops.hf.drafters.base import Wanted
+from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.target import blank_model
 
 DRAFTS = 3
 
@@ -145,6 +148,24 @@ def test_a_released_config_with_random_weights(tmp_path, device, size):
         tmp_path / "model", config, "fp32", device, False, load_format="dummy"
     )
     assert decoder.generate(PROMPTS[:1], 4).tokens == [gemmas.plain(decoder.model, PROMPTS[0], 4)]
+
+
+@pytest.mark.slow
+def test_it_has_the_tensors_of_the_release():
+    """At full size, on the meta device."""
+    name = "gemma-4-E2B-it-assistant"
+    own, folder = (
+        Folder(str(shared_files.release(each, "config.json").parent), {})
+        for each in ("gemma-4-E2B-it", name)
+    )
+    model = blank_model(own, torch.bfloat16)
+    blank = FORMAT.blank(folder, Wanted(model, SpeculativeConfig(), lambda: None))
+    expected = {}
+    for line in shared_files.release(name, "tensors.tsv").read_text().splitlines()[1:]:
+        pattern, _, shape = line.split("\t")
+        expected |= dict.fromkeys(shared_files.expanded(pattern), tuple(json.loads(shape)))
+    expected["lm_head.weight"] = expected.pop("model.embed_tokens.weight")
+    assert {key: tensor.shape for key, tensor in blank.state_dict().items()} == expected
 
 
 def test_a_misfit_is_named(tmp_path):
