@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.cache.state_cache import StateCache
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.layers.quantization.linear import PackedModule
@@ -41,6 +42,12 @@ def own_weights(part: torch.nn.Module) -> list[torch.Tensor]:
     return [*part.parameters(recurse=False), *records]
 
 
+def bytes_in_view(cache: StateCache, tokens: int) -> float:
+    """Keys and values count once, even if other layers or an assistant read them too."""
+    passed = sum(size * max(tokens - window, 0) for window, size in cache.page_bytes.items())
+    return (tokens * cache.block_bytes - passed) / BLOCK_SIZE
+
+
 def bytes_in_a_step(
     model: Any, module: Any, prompts: list[list[int]], config: SpeculativeConfig
 ) -> float:
@@ -56,9 +63,10 @@ def bytes_in_a_step(
     decoder = SpeculativeDecoder(
         model, config, mtp_modules=[module], compile=False, max_batch_size=len(prompts)
     )
-    parts = [*model.model.layers.modules(), *module.modules(), model.model.norm, model.lm_head]
-    # A recurrent layer's convolution and decays are tiny, and take no hook.
-    parts = [p for p in parts if not isinstance(p, torch.nn.Conv1d) and not hasattr(p, "conv1d")]
+    parts = [*model.model.modules(), *module.modules(), model.lm_head]
+    # Few rows of an embedding are read. A recurrent layer's convolution and decays are tiny too.
+    slight = torch.nn.Embedding, torch.nn.Conv1d
+    parts = [p for p in parts if not isinstance(p, slight) and not hasattr(p, "conv1d")]
     weighted = [part for part in parts if own_weights(part)]
     hooks = [part.register_forward_pre_hook(count) for part in weighted]
     steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (depth + 1))
@@ -71,10 +79,10 @@ def bytes_in_a_step(
         hook.remove()
 
     passes = len(own.proposer.work(depth).layers)
-    token_bytes = (own.cache.block_bytes + passes * own.proposer.cache.block_bytes) / BLOCK_SIZE
-    cached = len(prompts) * (len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2) * token_bytes
-    states = 2 * len(prompts) * own.cache.slot_bytes  # They are read and written.
-    return read / SKIPPED_STEPS + cached + states
+    tokens = len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2
+    cached = bytes_in_view(own.cache, tokens) + passes * bytes_in_view(own.proposer.cache, tokens)
+    states = 2 * own.cache.slot_bytes  # They are read and written.
+    return read / SKIPPED_STEPS + len(prompts) * (cached + states)
 
 
 def time_steps(
@@ -147,14 +155,18 @@ def measure(
     weights = sum(
         weight.nbytes for weight in {each for part in parts for each in own_weights(part)}
     )
-    heads = len(engine.runner.model.proposer.work(config.max_draft_len).head)
+    proposer = engine.runner.model.proposer
+    draft_heads = proposer.modules[0].head_weights * len(proposer.work(config.max_draft_len).head)
     unread = sum(
-        passes * model.lm_head.weight.nbytes * (1 - BITS[screen] / 16)
-        for screen, passes in ((engine.config.draft_screen, heads), (config.verify_screen, 1))
+        weight.nbytes * (1 - BITS[screen] / 16)
+        for screen, heads in (
+            (engine.config.draft_screen, draft_heads),
+            (config.verify_screen, [model.lm_head.weight]),
+        )
         if screen
+        for weight in heads
     )
-    caches = engine.scheduler.pool.size * engine.runner.block_bytes
-    extra = torch.cuda.max_memory_reserved() - weights - caches
+    extra = torch.cuda.max_memory_reserved() - weights - engine.runner.cache_bytes()
     check(decoder, prompts[-1], tokens[-1])
     step, bandwidth = statistics.median(steps), timing.bytes_per_microsecond()
     floor = step_bytes / bandwidth

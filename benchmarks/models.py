@@ -3,7 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +39,45 @@ def _qwen3_5(layers: int, tied: bool = False, **sizes: int) -> dict[str, Any]:
     return outer | {"text_config": text | sizes, "tie_word_embeddings": tied}
 
 
+def _gemma4(layers: int, **sizes: int) -> dict[str, Any]:
+    full = {"rope_type": "proportional", "rope_theta": 10**6, "partial_rotary_factor": 0.25}
+    sliding = {"rope_type": "default", "rope_theta": 10**4}
+    return sizes | {
+        "model_type": "gemma4_text",
+        "architectures": ["Gemma4ForCausalLM"],
+        "vocab_size": 262144,
+        "num_hidden_layers": layers,
+        "layer_types": [*["sliding_attention"] * 5, "full_attention"] * (layers // 6),
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    }
+
+
+def _assistant(model: dict[str, Any], clustered: bool, **sizes: int) -> dict[str, Any]:
+    text = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 4,
+        "layer_types": model["layer_types"][-4:],
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "final_logit_softcapping": None,
+    }
+    return {
+        "model_type": "gemma4_assistant",
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "backbone_hidden_size": model["hidden_size"],
+        "use_ordered_embeddings": clustered,
+        "num_centroids": 2048,
+        "centroid_intermediate_top_k": 32,
+        "text_config": model | text | sizes,
+        "tie_word_embeddings": True,
+        "dtype": "bfloat16",
+    }
+
+
 _QWEN3_8B = {
     "model_type": "qwen3",
     "architectures": ["Qwen3ForCausalLM"],
@@ -52,16 +91,40 @@ _QWEN3_8B = {
     "max_position_embeddings": 40960,
     "rope_theta": 1000000,
 }
-# These models get a block drafter. The others get an MTP layer, which makes three drafts.
-BLOCK_DRAFTERS: dict[str, dict[str, Any]] = {
-    "qwen3-8b-dflash": _QWEN3_8B | {
+_GEMMA4_31B = _gemma4(
+    60, hidden_size=5376, intermediate_size=21504, num_attention_heads=32, num_key_value_heads=16,
+    num_global_key_value_heads=4, attention_k_eq_v=True, sliding_window=1024,
+    hidden_size_per_layer_input=0,
+)  # fmt: skip
+_GEMMA4_E4B = _gemma4(
+    42, hidden_size=2560, intermediate_size=10240, num_attention_heads=8, num_key_value_heads=2,
+    sliding_window=512, hidden_size_per_layer_input=256, num_kv_shared_layers=18,
+)  # fmt: skip
+
+
+class SeparateDrafter(NamedTuple):
+    drafts: int
+    vllm_method: str
+    settings: dict[str, Any]
+
+
+# The other models get an MTP layer, which makes three drafts.
+DRAFTERS = {
+    "qwen3-8b-dflash": SeparateDrafter(15, "dflash", _QWEN3_8B | {
         "architectures": ["DFlashDraftModel"],
         "num_hidden_layers": 5,
         "num_target_layers": 36,
         "block_size": 16,
         "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
         "dtype": "bfloat16",
-    },
+    }),
+    # These have the widths of the released assistants of 26B-A4B and of E2B.
+    "gemma-4-31b": SeparateDrafter(4, "mtp", _assistant(
+        _GEMMA4_31B, clustered=False, hidden_size=1024, intermediate_size=8192,
+    )),
+    "gemma-4-e4b": SeparateDrafter(4, "mtp", _assistant(
+        _GEMMA4_E4B, clustered=True, hidden_size=256, intermediate_size=2048, num_attention_heads=4,
+    )),
 }  # fmt: skip
 
 # What matters of each release's config.json. transformers' defaults are the rest.
@@ -100,6 +163,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
     "qwen3-8b-dflash": _QWEN3_8B,
+    "gemma-4-31b": _GEMMA4_31B,
+    "gemma-4-e4b": _GEMMA4_E4B,
     # vLLM also reads keys that transformers has no default for.
     "glm-4.7-flash": {
         "model_type": "glm4_moe_lite",
@@ -171,21 +236,21 @@ def settings_of(model: str) -> dict[str, Any]:
     if base in CONFIGS and suffix in QUANTIZATIONS:
         return settings_of(base) | {"quantization_config": QUANTIZATIONS[suffix]}
     if model in CONFIGS:
-        heads = int(model not in BLOCK_DRAFTERS)
+        heads = int(model not in DRAFTERS)
         return CONFIGS[model] | {"num_nextn_predict_layers": heads, "dtype": "bfloat16"}
     return json.loads(Path(model, "config.json").read_bytes())
 
 
 def drafts_of(model: str) -> int:
-    return BLOCK_DRAFTERS[model]["block_size"] - 1 if model in BLOCK_DRAFTERS else 3
+    return DRAFTERS[model].drafts if model in DRAFTERS else 3
 
 
 def write_configs(model: str, folder: Path, **changes: Any) -> None:
     """Makes a folder that loads with ``load_format="dummy"``."""
     (folder / "config.json").write_text(json.dumps(settings_of(model) | changes))
-    if model in BLOCK_DRAFTERS:
+    if model in DRAFTERS:
         (folder / DRAFTER_FOLDER).mkdir()
-        (folder / DRAFTER_FOLDER / "config.json").write_text(json.dumps(BLOCK_DRAFTERS[model]))
+        (folder / DRAFTER_FOLDER / "config.json").write_text(json.dumps(DRAFTERS[model].settings))
 
 
 def load(model: str, *, stored: bool = False, **changes: int) -> tuple[Any, Any]:

@@ -147,7 +147,7 @@ class Rank:
         if on_gpu and not self._arguments.eager:
             graphs = engine.runner.graph_cache.graphs
             assert any(key[0] == "step" for key in graphs), "no step was captured"
-        cache = engine.scheduler.pool.size * engine.runner.block_bytes
+        cache = engine.runner.cache_bytes()
         extra = torch.cuda.max_memory_reserved() - before - cache if on_gpu else 0
         decoder.close()
         return {"step": statistics.median(windows), "extra": extra}

@@ -35,6 +35,8 @@ VLLM_CACHE_GIB = {
     "mimo-7b-fp8": 4,
     "mimo-7b-int4": 4,
     "dense-1.5b": 2,
+    "gemma-4-31b": 8,
+    "gemma-4-e4b": 2,
     "glm-4.7-flash": 4,
     "qwen3-8b-dflash": 2,
     "qwen3.5-9b": 12,
@@ -103,8 +105,8 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
     )
     models.write_configs(model, folder, max_position_embeddings=40960, **renamed)
     drafter = {"method": "mtp"}
-    if model in models.BLOCK_DRAFTERS:
-        drafter = {"method": "dflash", "model": str(folder / models.DRAFTER_FOLDER)}
+    if separate := models.DRAFTERS.get(model):
+        drafter = {"method": separate.vllm_method, "model": str(folder / models.DRAFTER_FOLDER)}
     sizes = [sizes_of(row) for row in rows]
     running = min(max(map(len, sizes)), MAX_RUNNING)
     captured = [n * (drafts + 1) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64) if n <= running]

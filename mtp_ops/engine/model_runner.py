@@ -123,6 +123,12 @@ class ModelRunner:
                 self.graph_cache.clear()
             self._screened_memories = memories
 
+    def cache_bytes(self, size: CacheSize | None = None) -> int:
+        """Returns what the blocks and pages take at that size, or else now."""
+        size = size or self._size
+        unpaged = sum(self.page_bytes[key] * (size.blocks - n) for key, n in size.pages.items())
+        return size.blocks * self.block_bytes - unpaged
+
     def unclaimed_bytes(self) -> int:
         """Returns what the recurrent states would still take, were the batch to fill."""
         return (self._max_rows - self._size.slots) * self._slot_bytes
@@ -141,10 +147,8 @@ class ModelRunner:
             ):
                 cache.resize(stage._replace(slots=size.slots + has_spare))
         except RuntimeError as error:
-            unpaged = sum(self.page_bytes[key] * (size.blocks - n) for key, n in size.pages.items())
-            needed = size.blocks * self.block_bytes - unpaged
             error.add_note(
-                f"The KV cache needs {needed / 1e9:.3g} GB, for "
+                f"The KV cache needs {self.cache_bytes(size) / 1e9:.3g} GB, for "
                 f"{size.blocks * BLOCK_SIZE} tokens. Lower max_cache_tokens or max_batch_size."
             )
             raise
