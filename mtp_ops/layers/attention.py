@@ -1,6 +1,6 @@
 """Attention over one layer's paged KV cache, for prefill, chains and trees."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,24 +55,15 @@ class AttentionState(NamedTuple):
         )
 
     def attend_latent(self, query: Tensor, up: Tensor, scale: float) -> Tensor:
-        """``up`` maps a latent to each head's plain key and value.
-
-        A query is its plain part and then its rotated part. A step applies ``up`` to its few
-        queries and results, and not to every cached latent.
-        """
-        latents, rotated = self.keys, self.values
+        """``query`` and ``up`` are as for :func:`attend_absorbed`."""
         if self.metadata.block_table is None:
             return self._attend_in_prompts(query, up, scale)
-        plain_size = query.shape[-1] - rotated.shape[-1]
-        up = up.unflatten(0, (query.shape[2], -1))
-        absorbed = torch.einsum("bthn,hnr->bthr", query[..., :plain_size], up[:, :plain_size])
         seen = self._seen()
-        table, (tree_mask, tree_starts) = seen.block_table, seen.tree or (None, None)
-        mixed = latent_attention(
-            absorbed, query[..., plain_size:], latents, rotated, seen.positions, table,
+        tree_mask, tree_starts = seen.tree or (None, None)
+        return attend_absorbed(
+            query, up, self.keys, self.values, seen.positions, seen.block_table,
             block_size=BLOCK_SIZE, scale=scale, tree_mask=tree_mask, tree_starts=tree_starts,
         )  # fmt: skip
-        return torch.einsum("bthr,hvr->bthv", mixed, up[:, plain_size:])
 
     def visible_entries(self) -> tuple[Tensor, Tensor]:
         """Returns the entries ``[B, L]`` that each row reads, and the mask ``[B, T, L]``."""
@@ -93,3 +84,20 @@ class AttentionState(NamedTuple):
         return prefill_attention.attend(
             query, self.keys, self.values, up, scale, span.window, self.page_table, span.in_images
         )
+
+
+def attend_absorbed(
+    query: Tensor, up: Tensor, latents: Tensor, rotated: Tensor, *places: Any, **options: Any
+) -> Tensor:
+    """Applies ``up`` to the few queries and results, and not to every cached latent.
+
+    ``query`` ``[B, T, heads, D]`` has its plain part and then its rotated part. ``up`` maps a
+    latent to each head's plain key and value. The rest is for :func:`latent_attention`.
+    """
+    plain_size = query.shape[-1] - rotated.shape[-1]
+    up = up.unflatten(0, (query.shape[2], -1))
+    absorbed = torch.einsum("bthn,hnr->bthr", query[..., :plain_size], up[:, :plain_size])
+    mixed = latent_attention(
+        absorbed, query[..., plain_size:], latents, rotated, *places, **options
+    )
+    return torch.einsum("bthr,hvr->bthv", mixed, up[:, plain_size:])

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from mtp_ops.layers import indexer, prefill_attention
+from mtp_ops.layers.attention import attend_absorbed
 from mtp_ops.layers.attention_metadata import AttentionMetadata
 from mtp_ops.layers.packed_prompts import current_prompts, define_op
-from mtp_ops.ops.attention.latent_attention import has_kernel, latent_attention
+from mtp_ops.ops.attention.latent_attention import has_kernel
 from mtp_ops.runtime import bindings
 
 # A prefill attends for as many queries at a time as take up this much.
@@ -40,10 +41,10 @@ class SparseState(NamedTuple):
         return picks
 
     def attend(self, query: Tensor, up: Tensor, picks: Tensor, scale: float) -> Tensor:
-        """``query`` ``[B, T, heads, D]`` has its plain part and then its rotated part.
+        """``query`` and ``up`` are as for :func:`attend_absorbed`.
 
-        ``up`` maps a latent to each head's plain key and value. A step's masked token gives zeros,
-        and a prefill's rows past the last chunk are left uninitialised.
+        A step's masked token gives zeros, and a prefill's rows past the last chunk are left
+        uninitialised.
         """
         if self.metadata.block_table is None:
             return _PREFILL_OP(query.contiguous(), self.latents, self.rotated, up, picks, scale)
@@ -55,15 +56,10 @@ def _attend_picked(
     query: Tensor, latents: Tensor, rotated: Tensor, up: Tensor, picks: Tensor, scale: float
 ) -> Tensor:
     """Each token of ``[N, heads, D]`` is a request of its own, whose block table is its picks."""
-    plain_size = query.shape[-1] - rotated.shape[-1]
-    up = up.unflatten(0, (query.shape[1], -1))
-    absorbed = torch.einsum("thn,hnr->thr", query[..., :plain_size], up[:, :plain_size])
     lasts = (picks >= 0).sum(1, keepdim=True) - 1
-    mixed = latent_attention(
-        absorbed[:, None], query[:, None, :, plain_size:], latents, rotated, lasts, picks,
-        block_size=1, scale=scale,
-    )  # fmt: skip
-    return torch.einsum("thr,hvr->thv", mixed[:, 0], up[:, plain_size:])
+    return attend_absorbed(
+        query[:, None], up, latents, rotated, lasts, picks, block_size=1, scale=scale
+    )[:, 0]
 
 
 def _empty_result(

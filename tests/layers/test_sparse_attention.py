@@ -128,7 +128,7 @@ def test_a_prefill_works_in_pieces_and_only_past_k(monkeypatch, device):
     monkeypatch.setattr(indexer, "_PIECE_PRODUCTS", 200)
     monkeypatch.setattr(sparse_attention, "_PIECE_BYTES", 15_000)
     scored = spy_on(monkeypatch, indexer, "indexer_topk")
-    sparse = spy_on(monkeypatch, sparse_attention, "latent_attention")
+    sparse = spy_on(monkeypatch, sparse_attention, "attend_absorbed")
     dense = spy_on(monkeypatch, prefill_attention, "attend")
     long = [([3, 8], 0, 21), ([6, 1, 9], 30, 41), ([12], K, K + 1)]
     prefill(device, [long[0], ([2], 0, K), long[1], ([4], 2, 5), ([5], 0, 1), long[2]])
