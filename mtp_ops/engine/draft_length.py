@@ -3,6 +3,7 @@
 The choice follows from the requests in the batch alone, and from no clock.
 """
 
+import abc
 import functools
 from collections.abc import Mapping
 from typing import Protocol
@@ -37,18 +38,23 @@ class Costs(Protocol):
     def drafting(self, requests: int, depth: int) -> float: ...
 
 
-class FixedLength:
+class LengthRule(abc.ABC):
     def __init__(self, max_drafts: int) -> None:
         self.max_drafts = max_drafts
 
-    def choose(self, plan: Plan) -> DraftLengths:
-        return DraftLengths(self.max_drafts, self.max_drafts)
+    @abc.abstractmethod
+    def choose(self, plan: Plan) -> DraftLengths: ...
 
-    def note(self, record: Acceptance, hits: int, trials: int) -> None:
+    def note(self, record: Acceptance, hits: int, trials: int) -> None:  # noqa: B027
         """Takes what a step has shown of a request's drafts."""
 
 
-class AdaptiveLength(FixedLength):
+class FixedLength(LengthRule):
+    def choose(self, plan: Plan) -> DraftLengths:
+        return DraftLengths(self.max_drafts, self.max_drafts)
+
+
+class AdaptiveLength(LengthRule):
     """A step reads ``token_bytes`` for each cached token, and ``slot_bytes`` for each request.
 
     By window, ``sliding_bytes`` has the part of the first that it reads only within that window.

@@ -17,7 +17,7 @@ from mtp_ops.cache.state_cache import CacheSize, ModelCache
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.call import Call, Update
 from mtp_ops.engine.capacity import Capacity
-from mtp_ops.engine.draft_length import AdaptiveLength, FixedLength
+from mtp_ops.engine.draft_length import AdaptiveLength, FixedLength, LengthRule
 from mtp_ops.engine.model_runner import ModelRunner
 from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.plan import Sequence as Scheduled
@@ -307,7 +307,7 @@ class Engine:
             self._calls = {}
 
 
-def _length_rule(proposer: Proposer, cache: ModelCache, config: SpeculativeConfig) -> FixedLength:
+def _length_rule(proposer: Proposer, cache: ModelCache, config: SpeculativeConfig) -> LengthRule:
     if not config.adapts:
         return FixedLength(config.max_draft_len)
     head_share = BITS[config.draft_screen] / 16 if config.draft_screen else 1
