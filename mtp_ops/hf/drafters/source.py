@@ -48,21 +48,19 @@ def stored_drafter(
             return _no_drafter
         raise ValueError("the model has no checkpoint; name one in speculative_model")
     if assistant.FORMAT.is_stored_in(checkpoint):
-        return _checked(assistant.FORMAT, checkpoint.source, config).open(checkpoint, wanted)
+        return _open_as(assistant.FORMAT, checkpoint, wanted)
     if _asks_for(config, draft_model.FORMAT) or _is_another_model(checkpoint.folder, wanted):
         return draft_model.FORMAT.open(checkpoint, wanted)
 
     stored = find_modules(checkpoint, family)
-    if not stored and (saved := _saved_drafter(checkpoint.folder)):
-        checkpoint = Checkpoint(saved)
-        if found := _first(each for each in FORMATS if each.is_stored_in(checkpoint)):
-            return _checked(found, checkpoint.source, config).open(checkpoint, wanted)
-    if named and not stored:
-        candidates = _formats_for(config)
+    if not stored:
+        candidates = _formats_for(config) if named else []
+        if saved := _saved_drafter(checkpoint.folder):
+            checkpoint, candidates = Checkpoint(saved), list(FORMATS)
         if found := _first(each for each in candidates if each.is_stored_in(checkpoint)):
-            return _checked(found, checkpoint.source, config).open(checkpoint, wanted)
-    if config.decoding_type == AUTO and not stored and not named:
-        return _no_drafter
+            return _open_as(found, checkpoint, wanted)
+        if config.decoding_type == AUTO and not named:
+            return _no_drafter
     return _stored_mtp(checkpoint, stored, wanted)
 
 
@@ -128,9 +126,9 @@ def _formats_for(config: SpeculativeConfig) -> list[DrafterFormat]:
     return [each for each in FORMATS if takes_any or each is not draft_model.FORMAT]
 
 
-def _checked(found: DrafterFormat, source: str, config: SpeculativeConfig) -> DrafterFormat:
-    check_type(found.module, source, config)
-    return found
+def _open_as(found: DrafterFormat, checkpoint: Checkpoint, wanted: Wanted) -> LoadDrafter:
+    check_type(found.module, checkpoint.source, wanted.config)
+    return found.open(checkpoint, wanted)
 
 
 def check_type(module: type[Drafter], source: str, config: SpeculativeConfig) -> None:
