@@ -37,6 +37,7 @@ class WindowPool:
         self._pages: dict[int, int] = {}
         self._changes: dict[int, int] = {}
         self._marked: set[int] = set()
+        self._lasting: set[int] = set()  # of the marked ones
         self._kept: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._spare: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._free: list[int] = []
@@ -73,10 +74,28 @@ class WindowPool:
         """Takes blocks that a later request is likely to need, before they are released."""
         self._marked.update(blocks)
 
+    def mark_fork(self, blocks: Sequence[int]) -> None:
+        """Takes the window before the place where a request parts from a known text.
+
+        If that was not marked, it is no text's end, and so is likely a prefix of many.
+        """
+        if not self._marked.issuperset(blocks):
+            self._lasting.update(blocks)
+            self.mark(blocks)
+
+    def unmark(self, blocks: Iterable[int]) -> None:
+        """Takes blocks that a text has left behind. Only those of a fork stay marked."""
+        for block in blocks:
+            if block in self._marked and block not in self._lasting:
+                self._marked.remove(block)
+                if block in self._kept:
+                    self._spare[block] = self._kept.pop(block)
+
     def forget(self, blocks: Iterable[int]) -> None:
         """Takes blocks whose entries nobody will ask for again, unless it holds them now."""
         for block in blocks:
             self._marked.discard(block)
+            self._lasting.discard(block)
             if block in self._pages and block not in self._holders:
                 self._take_page(block)
 

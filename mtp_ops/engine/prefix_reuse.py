@@ -42,8 +42,9 @@ class PrefixReuse:
                 return False
             return other.may_publish and other.keys[blocks - 1] == keys[blocks - 1]
 
+        # Known blocks that cannot be shared, as when they have lost pages, are published anew.
         return any(
-            (other.published <= known and are_alike(other, known + 1))
+            any(other.published < end and are_alike(other, end) for end in (known, known + 1))
             or any(are_alike(other, end // self._config.block_size) for end in other.snapshot_ends)
             for other in running
         )

@@ -77,9 +77,9 @@ class WindowAllocator(Allocator):
             places = range(self._first_read(window, len(shared)), self._end_of(sequence, end))
             pages.hold(sequence.blocks[places.start : places.stop])
             self._held[sequence].append(places)
+            pages.unmark(shared[: places.start])  # or a chat would keep a window for each turn
             # Later prompts will part from it where it parts from known ones, or near its end.
-            for fork in (len(shared), known):
-                pages.mark(sequence.blocks[self._first_read(window, fork) : fork])
+            pages.mark_fork(sequence.blocks[self._first_read(window, known) : known])
             first = config.first_kept(window, sequence.prefill_length)
             pages.mark(sequence.blocks[first : len(sequence.keys)])
 

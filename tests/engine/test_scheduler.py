@@ -460,3 +460,41 @@ def test_a_shared_prefix_that_has_lost_its_pages_is_computed_once_more():
         driver.drain()
         cached.append(request.cached_prompt_tokens)
     assert cached == [0, 0, 40, 40]
+
+
+def test_of_many_requests_one_computes_such_a_prefix_again():
+    driver = windowed(6, chunk=32, part=8)
+    driver.device.check = lambda *_: None
+    for tokens in ([50], range(51, 55)):
+        requests = driver.add(*([*range(1, 42), *[token] * 400] for token in tokens), count=1)
+        driver.drain()
+    assert [request.cached_prompt_tokens for request in requests] == [0, 40, 40, 40]
+
+
+def chat(driver, text, turns):
+    """Returns the text after so many turns, each of which must reuse the one before."""
+    driver.device.check = lambda *_: None
+    for turn in range(turns):
+        [request] = driver.add([*text, *[7] * 40], count=20)
+        driver.drain()
+        assert not turn or request.cached_prompt_tokens > len(text) - 8
+        text = request.tokens
+    return text
+
+
+def test_pages_do_not_grow_with_a_chats_turns():
+    driver = windowed(24, chunk=16, kept=1000)
+    text = chat(driver, [], 6)
+    _, early = driver.scheduler.allocator.sizes()
+    chat(driver, text, 20)
+    blocks, late = driver.scheduler.allocator.sizes()
+    assert late == early < blocks / 4
+
+
+def test_a_system_prompt_keeps_its_pages_while_chats_move_on():
+    driver, system = windowed(6, chunk=8), list(range(1, 42))
+    for token in (50, 51):
+        chat(driver, [*system, *[token] * 400], 8)
+    [request] = driver.add([*system, 52], count=1)
+    driver.drain()
+    assert request.cached_prompt_tokens == 40
