@@ -23,11 +23,15 @@ def use_our_experts(config: Any) -> None:
     config._experts_implementation = _NAME
 
 
+def mark_swiglu(layer: nn.Module) -> None:
+    """Notes in a view of a layer which of its experts ``fused_experts`` can stand for."""
+    for experts in (part for part in layer.modules() if hasattr(part, "gate_up_proj")):
+        setattr(experts, _IS_SWIGLU, _has_plain_gate(experts))
+
+
 def replace_routers(layer: nn.Module, scoring: str) -> None:
     """Changes a view of a layer. A part that has been wrapped, as by peft, or patched stays."""
     block: Any
-    for experts in (part for part in layer.modules() if hasattr(part, "gate_up_proj")):
-        setattr(experts, _IS_SWIGLU, _has_plain_gate(experts))
     for name, block in list(layer.named_modules()):
         if not (hasattr(block, "experts") and _is_plain(getattr(block, "gate", None))):
             continue
