@@ -156,7 +156,8 @@ def measure(
         weight.nbytes for weight in {each for part in parts for each in own_weights(part)}
     )
     proposer = engine.runner.model.proposer
-    draft_heads = proposer.modules[0].head_weights * len(proposer.work(config.max_draft_len).head)
+    passes = len(proposer.work(config.max_draft_len).head)
+    draft_heads = [*proposer.modules[0].head_weights] * passes
     unread = sum(
         weight.nbytes * (1 - BITS[screen] / 16)
         for screen, heads in (
