@@ -72,14 +72,19 @@ class SlidingKVCache(PagedCache):
         return twin
 
     def layer(self, index: int, metadata: AttentionMetadata) -> AttentionState:
-        (keys, values), span = self._buffers_of(index), self._spans[index]
-        assert span.window is not None
-        page_table, seen = self._page_tables[span.window], None
+        return self.shared(index, metadata, self._spans[index])
+
+    def shared(self, index: int, metadata: AttentionMetadata, span: Span) -> AttentionState:
+        (keys, values), window = self._buffers_of(index), self._spans[index].window
+        assert window is not None
+        page_table, seen = self._page_tables[window], None
         if self._pass is not None and metadata.block_table is not None:
             run, by_span = self._pass
             if span not in by_span:
-                by_span[span] = run(Span.apply, span, metadata, page_table)
-                torch_compat.mark_dynamic(by_span[span].block_table, 1)
+                by_span[span] = new = run(Span.apply, span, metadata, page_table)
+                assert new.tree is not None
+                torch_compat.mark_dynamic(new.block_table, 1)
+                torch_compat.mark_dynamic(new.tree.bits, 2)
             seen = by_span[span]
         return AttentionState(keys, values, metadata, span, page_table, seen)
 

@@ -51,6 +51,10 @@ class StateCache(abc.ABC):
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         """Of a step's tokens, keeps each request's first ``counts``, or a tree's ``nodes``."""
 
+    def shared(self, index: int, metadata: AttentionMetadata, span: Span) -> Any:
+        """Returns that layer's keys and values for another to read, which may be a drafter's."""
+        return self.layer(index, metadata)._replace(span=span)
+
     def for_pass(self, run: CompileWrapper) -> Self:
         """Returns the cache for one pass through the layers, which may then share their masks."""
         return self
@@ -118,14 +122,15 @@ class ModelCache(StateCache):
 
     def layer(self, index: int, metadata: AttentionMetadata) -> Any:
         if isinstance(found := self._places[index], SharedKVSpec):
-            return self.shared(found, metadata)
+            return self.shared(found.layer, metadata, found.span)
         kind, place = found
         return self._caches[kind].layer(place, metadata)
 
-    def shared(self, spec: SharedKVSpec, metadata: AttentionMetadata) -> Any:
-        """Returns one layer's state for another to read, which may be a drafter's."""
-        state = self.layer(spec.layer, metadata)
-        return state if state.span == spec.span else state._replace(span=spec.span, seen=None)
+    def shared(self, index: int, metadata: AttentionMetadata, span: Span) -> Any:
+        found = self._places[index]
+        assert not isinstance(found, SharedKVSpec)
+        kind, place = found
+        return self._caches[kind].shared(place, metadata, span)
 
     def commit(self, metadata: AttentionMetadata, counts: Tensor, nodes: Tensor | None) -> None:
         for cache in self._caches.values():

@@ -1,6 +1,6 @@
 """Narrows attention to a sliding window, or opens it to the whole of a block of drafts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from torch import Tensor
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
 from mtp_ops.layers.image_attention import InImages
 from mtp_ops.ops.attention.visibility import TreeMask
-from mtp_ops.ops.tree.tree_arguments import MASK_BITS, pack_bits, shown_entries
-from mtp_ops.runtime.sizes import ceil_div
+from mtp_ops.ops.tree.tree_arguments import MASK_BITS, mask_words, pack_bits, shown_entries
+
+_COLUMNS_PER_WORD = MASK_BITS // BLOCK_SIZE
 
 
 class Seen(NamedTuple):
@@ -37,13 +38,16 @@ class Span(NamedTuple):
         own, table, tree = metadata.positions, metadata.block_table, metadata.tree
         assert table is not None
         positions = own if self.causal else _last(own).where(own >= 0, -1)
-        if self.window is None or table.shape[1] * BLOCK_SIZE <= self.window:
+        if self.window is None:
             return Seen(positions, table, tree)
 
         reach = self.window + (own.shape[1] if tree is None else tree.bits.shape[2] * MASK_BITS)
         first_column = (_last(own) - reach).clamp(min=0) // BLOCK_SIZE
-        columns = torch.arange(ceil_div(reach, BLOCK_SIZE) + 1, device=own.device)
-        length, shift = len(columns) * BLOCK_SIZE, first_column * BLOCK_SIZE
+        # A branch on the table's width, or a mask of one word, would be compiled apart.
+        whole_table = table.shape[1] // _COLUMNS_PER_WORD + 2
+        words: Any = torch.sym_min(mask_words(reach + BLOCK_SIZE), whole_table)
+        columns = torch.arange(words * _COLUMNS_PER_WORD, device=own.device)
+        length, shift = words * MASK_BITS, first_column * BLOCK_SIZE
         distances = (own - shift)[:, :, None] - torch.arange(length, device=own.device)
         if tree is not None:
             # A node's path skips the other nodes, so only the entries on it count.

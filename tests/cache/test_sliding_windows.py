@@ -161,9 +161,11 @@ def test_the_free_memory_holds_a_text_that_would_not_fit_in_all_layers(monkeypat
 
 
 @pytest.mark.slow
-def test_compiled_steps_serve_all_lengths(device):
-    folder = sliding("qwen2", 5)
-    decoder = load(folder, device, compile=True, use_dynamic_tree=True)
+@pytest.mark.parametrize(("window", "trees"), [(5, True), (270, False)])
+def test_compiled_steps_serve_all_lengths(device, window, trees):
+    """The larger window is wider than the first call's block table, also in a CUDA graph."""
+    folder = sliding("qwen2", window)
+    decoder = load(folder, device, compile=True, use_dynamic_tree=trees)
     graphs = []
     for prompts in ((text(3), text(40, 1)), (text(300), text(2, 2), text(77, 3))):
         assert decoder.generate(lists(prompts), 8).tokens == greedy(folder, device, 8, prompts)

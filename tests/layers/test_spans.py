@@ -74,4 +74,4 @@ def test_a_window_reads_only_its_part_of_a_long_table():
     positions = torch.tensor([[9000, 9001]])
     metadata = AttentionMetadata(positions, positions, torch.arange(1000)[None])
     [table] = Span(30).apply(metadata).block_table.tolist()
-    assert table == [560, 561, 562]
+    assert table == [560, 561, 562, 563]

@@ -74,7 +74,10 @@ def random_drafter(own: Folder, wanted: Wanted, fill: weights.Random) -> LoadDra
     folder = other or own
     count = 0 if _is_another_model(folder, wanted) else declared_count(folder, family)
     blanks: list[Drafter] = []
-    if other and (config.decoding_type not in ("MTP", AUTO) or not count):
+    if other and assistant.FORMAT.is_declared_in(folder):
+        check_type(assistant.FORMAT.module, folder.source, config)
+        blanks = [assistant.FORMAT.blank(folder, wanted)]
+    elif other and (config.decoding_type not in ("MTP", AUTO) or not count):
         candidates = _formats_for(config) if named else FORMATS
         asked = _first(each for each in FORMATS if _asks_for(config, each))
         found = asked or _first(each for each in candidates if each.is_declared_in(folder))

@@ -40,8 +40,9 @@ class AssistantProposer(Proposer):
         for _ in range(depth):
             hidden = run(_project, module, token, state)
             for layer in module.layers:
-                assert isinstance(layer.state_spec, SharedKVSpec)
-                shared = cache.shared(layer.state_spec, metadata)
+                spec = layer.state_spec
+                assert isinstance(spec, SharedKVSpec)
+                shared = cache.shared(spec.layer, metadata, spec.span)
                 hidden = run.layer(layer, hidden, rotary, shared)
             token, state, noise = run.drafting(_pick, module, hidden, noise)
             drafts.append(token)

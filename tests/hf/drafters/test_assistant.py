@@ -18,6 +18,7 @@ from mtp_ops.hf.drafters.assistant import FORMAT, AssistantModule
 from mtp_ops.hf.drafters.base import Wanted
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.target import blank_model
+from mtp_ops.layers.spans import Span
 
 DRAFTS = 3
 
@@ -168,6 +169,14 @@ def test_it_has_the_tensors_of_the_release():
     assert {key: tensor.shape for key, tensor in blank.state_dict().items()} == expected
 
 
+def test_its_layers_and_drafts_share_one_mask(monkeypatch):
+    decoder = load(gemma("E2B"), speculative_model=assistant("E2B", True))
+    windows, apply = [], Span.apply
+    monkeypatch.setattr(Span, "apply", lambda s, *rest: windows.append(s.window) or apply(s, *rest))
+    decoder.generate(PROMPTS[:1], 1)
+    assert [window for window in windows if window] == [gemmas.WINDOW + 1]
+
+
 def test_a_misfit_is_named(tmp_path):
     folder, drafter = gemma("E2B"), assistant("E2B", True)
 
@@ -182,7 +191,10 @@ def test_a_misfit_is_named(tmp_path):
     refused(
         "num_key_value_heads in full_attention layers is 2, but this model needs 1", gemma("12B")
     )
-    refused("holds no draft model; its Gemma 4 assistant needs 'MTP'", decoding_type="DraftTarget")
+    for load_format in ("auto", "dummy"):
+        config = SpeculativeConfig(decoding_type="DraftTarget", speculative_model=drafter)
+        with pytest.raises(ValueError, match="no draft model; its Gemma 4 assistant needs 'MTP'"):
+            SpeculativeDecoder.from_pretrained(folder, config, load_format=load_format)
     refused("a tree needs an MTP head or an EAGLE drafter, not a Gemma 4", use_dynamic_tree=True)
     for message, edit, settings in [
         ("backbone_hidden_size is 32", lambda _: None, {"backbone_hidden_size": 32}),
