@@ -25,8 +25,8 @@ from torch import Tensor
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.config.speculative import MAX_DRAFT_LEN
 from mtp_ops.hf.drafters import untrained
+from mtp_ops.hf.prompt_files import encode
 from mtp_ops.spec_decode.proposers.base import Drafts
-from mtp_ops.training.prompts import encode
 
 ON_GPU = torch.cuda.is_available()
 PROMPT_TOKENS = 128 if ON_GPU else 16

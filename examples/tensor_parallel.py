@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.loading import load_model
+from mtp_ops.hf.prompt_files import encode
 from mtp_ops.hf.saving import save_checkpoint
-from mtp_ops.training.prompts import encode
 
 QUESTIONS = ["What makes volcanoes interesting?", "Why is the sea salty?", "How is bread baked?"]
 RANDOM_LLAMA = {

@@ -2,9 +2,11 @@
 
 import click
 
+from mtp_ops.cli.doctor import doctor
+from mtp_ops.cli.generate import generate
 from mtp_ops.cli.train import train
 
 
-@click.group(commands=[train])
+@click.group(commands=[doctor, generate, train])
 def main() -> None:
     """Speculative decoding in plain PyTorch."""

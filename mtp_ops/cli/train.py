@@ -5,15 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import click
-import torch
 
+from mtp_ops.cli.common import FILE, POSITIVE, ReportingCommand, device_option, needing_transformers
 from mtp_ops.config.speculative import MAX_DRAFT_LEN
 from mtp_ops.engine.outputs import Statistics
 from mtp_ops.training.settings import DEFAULT_TOKENS, DRAFTERS, TrainingSettings
 from mtp_ops.training.workspace import Workspace
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_POSITIVE = click.IntRange(1)
 
 
 def _setting(name: str, kind: Any, help: str) -> Any:
@@ -21,49 +18,39 @@ def _setting(name: str, kind: Any, help: str) -> Any:
     return click.option(f"--{name}", type=kind, default=default, show_default=True, help=help)
 
 
-def _checked_device(context: click.Context, option: click.Parameter, name: str | None) -> Any:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
-    return name and click.Choice(known, False).convert(name, option, context)
-
-
-@click.command()
+@click.command(cls=ReportingCommand)
 @_setting("model", str, "A folder or a hub name.")
 @click.option(
     "--output", type=click.Path(path_type=Path), required=True, help="A new or empty folder."
 )
 @_setting("drafter", click.Choice(DRAFTERS, False), "An MTP head, or a kind of block drafter.")
 @_setting(
-    "data", _FILE, "A .jsonl file, or text with a prompt on each line. Default: built-in prompts."
+    "data", FILE, "A .jsonl file, or text with a prompt on each line. Default: built-in prompts."
 )
-@_setting("held-out", _FILE, "Prompts for the report. Default: a few of the data's.")
-@_setting(
-    "tokens", _POSITIVE, f"The budget, in reply tokens trained on. Default: {DEFAULT_TOKENS}."
-)
-@_setting("steps", _POSITIVE, "The budget, in updates of the weights.")
+@_setting("held-out", FILE, "Prompts for the report. Default: a few of the data's.")
+@_setting("tokens", POSITIVE, f"The budget, in reply tokens trained on. Default: {DEFAULT_TOKENS}.")
+@_setting("steps", POSITIVE, "The budget, in updates of the weights.")
 @click.option(
     "--resume", is_flag=True, help="Go on with the output's unfinished run, if it has one."
 )
-@_setting("epochs", _POSITIVE, "How often each reply is trained on.")
-@_setting("batch-tokens", _POSITIVE, "The least reply tokens in a step.")
+@_setting("epochs", POSITIVE, "How often each reply is trained on.")
+@_setting("batch-tokens", POSITIVE, "The least reply tokens in a step.")
 @_setting("reply-tokens", click.IntRange(2), "The most tokens of a reply.")
-@_setting("prompt-tokens", _POSITIVE, "A longer document is cut, and a longer chat left out.")
+@_setting("prompt-tokens", POSITIVE, "A longer document is cut, and a longer chat left out.")
 @_setting("learning-rate", click.FloatRange(0, 1, min_open=True), "Default: by the model's width.")
-@_setting("layers", _POSITIVE, "A block drafter's layers.")
+@_setting("layers", POSITIVE, "A block drafter's layers.")
 @_setting("block-size", click.IntRange(2, MAX_DRAFT_LEN), "A block drafter's rows.")
 @_setting(
     "seed", click.IntRange(0, 2**31 - 1), "It decides the replies, the order and the first weights."
 )
-@click.option("--device", callback=_checked_device, help="Default: a GPU, if there is one.")
+@device_option
 def train(output: Path, device: str | None, resume: bool, model: str, **options: Any) -> None:
     """Trains a drafter on the model's own replies, and reports its acceptance.
 
     The output is a checkpoint with the model, its tokenizer and the drafter.
     """
-    try:
+    with needing_transformers():
         from mtp_ops.training import run
-    except ImportError as error:
-        raise click.ClickException(f"{error}; pip install 'mtp-ops[transformers]'") from error
     output, model = output.expanduser().absolute(), os.path.expanduser(model)
     model = os.path.abspath(model) if os.path.isdir(model) else model
     try:
@@ -78,10 +65,6 @@ def train(output: Path, device: str | None, resume: bool, model: str, **options:
             workspace.remove()
             raise click.ClickException(f"{output} changed during training, so it was not used")
         results = run.acceptance(output, trained.held_out, settings.reply_tokens, device)
-    except (OSError, ValueError) as error:
-        raise click.ClickException(
-            "\n".join([str(error), *getattr(error, "__notes__", ())])
-        ) from None
     except KeyboardInterrupt:
         click.echo("\nTo go on, run the same command with --resume.", err=True)
         raise

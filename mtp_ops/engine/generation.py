@@ -38,7 +38,7 @@ class Generation:
         self._wanted, self._submitted, self._has_stepped, self._failed = True, False, False, False
         self._paused = False  # The caller has had control since the last iteration.
         self._first_hits = self._first_trials = 0
-        self._on_finished: Callable[[], object] | None = None
+        self._on_finished: Callable[[int], object] | None = None
         stats = Statistics([0] * engine.config.max_draft_len)
         stats.prompt_tokens = sum(request.prompt_length for request in requests)
         self.result = GenerationResult(
@@ -60,8 +60,8 @@ class Generation:
             raise StopIteration
         return [news.get(index, []) for index in range(len(self._call.requests))]
 
-    def finish(self, on_finished: Callable[[], object] | None = None) -> GenerationResult:
-        """Runs to the end, and calls ``on_finished`` each time that a request ends."""
+    def finish(self, on_finished: Callable[[int], object] | None = None) -> GenerationResult:
+        """Runs to the end, and calls ``on_finished`` with each reply's index when it ends."""
         self._on_finished = on_finished
         try:
             while self._next_news(pauses=False) is not None:
@@ -154,7 +154,7 @@ class Generation:
             result.finish_reasons[request.index] = update.finish_reason
             self.unfinished -= 1
             if self._on_finished is not None:
-                self._on_finished()
+                self._on_finished(request.index)
 
     def _end(self) -> None:
         self._drop()

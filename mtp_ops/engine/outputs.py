@@ -86,15 +86,17 @@ class GenerationResult:
     @property
     def texts(self) -> list[str]:
         """The tokens as text, without the special ones. Each read decodes them again."""
-        detokenizers = vars(self).get("_detokenizers", ())
-        if len(detokenizers) != len(self.tokens):
-            raise ValueError("a pickled or rebuilt result has no tokenizer; keep its texts instead")
-        replies = zip(detokenizers, self.tokens, self.finish_reasons, strict=True)
-        # A stream's next token may complete a character, and its text should only grow.
-        return [
-            detokenize(tokens).rstrip("" if reason else BROKEN_CHARACTER)
-            for detokenize, tokens, reason in replies
-        ]
+        return [text_of(self, index) for index in range(len(self.tokens))]
+
+
+def text_of(result: GenerationResult, index: int) -> str:
+    """Returns one of ``result.texts``, and decodes no other."""
+    detokenizers = vars(result).get("_detokenizers", ())
+    if len(detokenizers) != len(result.tokens):
+        raise ValueError("a pickled or rebuilt result has no tokenizer; keep its texts instead")
+    text = detokenizers[index](result.tokens[index])
+    # A stream's next token may complete a character, and its text should only grow.
+    return text if result.finish_reasons[index] else text.rstrip(BROKEN_CHARACTER)
 
 
 class _Detokenizers(list[Detokenizer]):

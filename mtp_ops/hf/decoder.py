@@ -214,7 +214,7 @@ class SpeculativeDecoder:
                 return generation.finish()
             delay = 0 if is_asked else _PROGRESS_DELAY_SECONDS
             with tqdm(total=total, desc="Generating", unit="prompt", delay=delay) as bar:
-                return generation.finish(bar.update)
+                return generation.finish(lambda _: bar.update())
 
     def stream(
         self,

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from typing import Any
 
 _TRAINING_FORMS = """\
 Explain {} in simple terms.
@@ -57,11 +56,3 @@ def _prompts(forms: str, topics: str) -> list[str]:
 
 TRAINING = _prompts(_TRAINING_FORMS, _TRAINING_TOPICS)
 HELD_OUT = _prompts(_HELD_OUT_FORMS, _HELD_OUT_TOPICS)
-
-
-def encode(tokenizer: Any, prompt: str) -> list[int]:
-    """In the model's chat template, if it has one."""
-    if not tokenizer.chat_template:
-        return tokenizer(prompt).input_ids
-    messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

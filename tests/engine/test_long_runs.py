@@ -65,7 +65,7 @@ def test_ten_thousand_ragged_requests_run_in_flat_memory():
     limits = [draw.randint(1, 24) for _ in prompts]
     stream, levels = decoder.stream(prompts, limits), []
 
-    def note_level():
+    def note_level(_):
         if stream.unfinished % 2500 == 0:
             levels.append((torch.cuda.memory_reserved() >> 20, host_bytes() >> 20))
 

@@ -15,7 +15,8 @@ from mtp_ops.runtime import availability, bindings
 def diagnose(monkeypatch, capsys):
     def run():
         monkeypatch.setattr(sys, "argv", ["mtp_ops"])
-        runpy.run_module("mtp_ops", run_name="__main__")
+        with pytest.raises(SystemExit, match="0"):
+            runpy.run_module("mtp_ops", run_name="__main__")
         return capsys.readouterr().out
 
     yield run

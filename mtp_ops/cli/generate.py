@@ -1,0 +1,107 @@
+"""``mtp-ops generate``."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import torch
+
+from mtp_ops.cli.common import FILE, POSITIVE, ReportingCommand, device_option, needing_transformers
+from mtp_ops.cli.reply_file import ReplyFile
+from mtp_ops.config.speculative import AUTO, SpeculativeConfig
+
+if TYPE_CHECKING:
+    from mtp_ops.hf.decoder import SpeculativeDecoder
+
+
+@click.command(cls=ReportingCommand)
+@click.argument("prompt", required=False)
+@click.option("--model", required=True, help="A folder or a hub name.")
+@click.option("--chat", is_flag=True, help="Chat in the terminal. Ctrl-D ends it.")
+@click.option("--input", "source", type=FILE, help="A .jsonl file, or a prompt on each line.")
+@click.option(
+    "--output", type=click.Path(dir_okay=False, path_type=Path), help="A new .jsonl file."
+)
+@click.option("--resume", is_flag=True, help="Add the replies that the output lacks.")
+@click.option("--max-new-tokens", type=POSITIVE, default=512, show_default=True)
+@click.option("--temperature", type=click.FloatRange(0), default=0.0, help="Default: 0, greedy.")
+@click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help="Default: the model's.")
+@click.option("--seed", type=int, help="It makes samples repeatable.")
+@click.option("--speculative-model", help="A drafter. Default: the model's own, or n-grams.")
+@click.option("--quantization", type=click.Choice(["fp8", "int4"]), help="This changes the text.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["fp32", "bf16", "fp16"]),
+    help="Default: the stored one on a GPU, and fp32 on a CPU.",
+)
+@click.option("--compile/--no-compile", default=None, help="Default: compile on a GPU.")
+@device_option
+def generate(
+    prompt: str | None,
+    chat: bool,
+    source: Path | None,
+    output: Path | None,
+    resume: bool,
+    **options: Any,
+) -> None:
+    """Replies to PROMPT, to a chat, or to each prompt of a file.
+
+    A PROMPT of - is read from standard input.
+    """
+    if (prompt is not None) + chat + (source is not None) != 1:
+        raise click.UsageError("give one of PROMPT, --chat and --input")
+    if (source is None) != (output is None) or (resume and output is None):
+        raise click.UsageError("--input and --output go together, and --resume needs both")
+    if options["top_p"] is not None and not options["temperature"]:
+        raise click.UsageError("--top-p is for sampling, which needs a --temperature")
+    with needing_transformers():
+        from mtp_ops.cli import replies
+        from mtp_ops.hf.prompt_files import Example, read_examples
+    settings = replies.Settings(*map(options.pop, replies.Settings._fields))
+    load = functools.partial(_load, **options)
+    if chat:
+        return replies.chat(load(), settings)
+    if source is None or output is None:
+        text = sys.stdin.read() if prompt == "-" else prompt
+        if not text or not text.strip():
+            raise click.UsageError("the prompt is blank")
+        replies.print_reply(load(), Example(text, "the prompt"), settings)
+        return
+
+    examples = read_examples(source)
+    for blank in (example for example in examples if not example.content):
+        raise ValueError(f"{blank.where} has a blank prompt")
+    # These decide the text. A drafter or a device changes no more than a near tie.
+    deciding = {name: options[name] for name in ("model", "quantization")} | settings._asdict()
+    file = ReplyFile(output, {each.line: each.record for each in examples}, deciding, resume)
+    if missing := [example for example in examples if example.line not in file]:
+        try:
+            replies.save_replies(load(), missing, settings, file)
+        except KeyboardInterrupt:
+            click.echo("\nTo go on, run the same command with --resume.", err=True)
+            raise
+    file.put_in_order()
+    click.echo(f"{output} has all {len(examples)} replies; {len(missing)} are new.", err=True)
+
+
+def _load(
+    model: str,
+    speculative_model: str | None,
+    quantization: str | None,
+    dtype: str | None,
+    compile: bool | None,
+    device: str | None,
+) -> "SpeculativeDecoder":
+    from mtp_ops.hf.decoder import SpeculativeDecoder
+
+    on_cpu = device == "cpu" or not torch.cuda.is_available()
+    return SpeculativeDecoder.from_pretrained(
+        model,
+        SpeculativeConfig(decoding_type=AUTO, speculative_model=speculative_model),
+        dtype or ("fp32" if on_cpu else None),  # Most CPUs only emulate 16 bits.
+        device,
+        not on_cpu if compile is None else compile,
+        quantization=quantization,
+    )
