@@ -1,5 +1,6 @@
 """Speculative decoding in plain PyTorch. Importing this also registers ``torch.ops.mtp.*``."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from mtp_ops import parallel
@@ -39,9 +40,16 @@ from mtp_ops.ops.tree.tree_mask import additive_tree_mask, tree_mask
 from mtp_ops.ops.tree.tree_prune import tree_prune
 
 if TYPE_CHECKING:
+    from mtp_ops.hf.acceleration import accelerate as accelerate
+    from mtp_ops.hf.acceleration import undo_accelerate as undo_accelerate
     from mtp_ops.hf.decoder import SpeculativeDecoder as SpeculativeDecoder
 
-# Without SpeculativeDecoder, which needs transformers and so is imported on first use.
+# These need transformers. So they are imported on first use, and `__all__` leaves them out.
+_LAZY_MODULES = {
+    "SpeculativeDecoder": "mtp_ops.hf.decoder",
+    "accelerate": "mtp_ops.hf.acceleration",
+    "undo_accelerate": "mtp_ops.hf.acceleration",
+}
 __all__ = [
     "DraftTree",
     "GenerationResult",
@@ -85,13 +93,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "SpeculativeDecoder":
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        from mtp_ops.hf.decoder import SpeculativeDecoder
+        return getattr(importlib.import_module(_LAZY_MODULES[name]), name)
     except ImportError as error:
         raise ImportError(
-            f"SpeculativeDecoder needs transformers 5.17 or later ({error}): "
-            f"pip install 'transformers>=5.17'"
+            f"{name} needs transformers 5.17 or later ({error}): pip install 'transformers>=5.17'"
         ) from error
-    return SpeculativeDecoder

@@ -60,6 +60,7 @@ if __name__ == "__main__":
     assert ("built with CUDA" if expected.kernels else "put nvcc on PATH") in report
     command = Path(sys.executable).with_name("mtp-ops")
     assert "--tokens" in subprocess.check_output([command, "train", "--help"], text=True)
+    assert subprocess.check_output([command, "doctor"], text=True) == report
     for package in ("mtp_ops", "compile_passes"):
         marker = resources.files(package) / "py.typed"
         assert marker.is_file() and str(marker).startswith(sys.prefix)

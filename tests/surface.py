@@ -63,7 +63,7 @@ def _module(module, *more):
 
 
 def lines():
-    yield from _module(mtp_ops, "SpeculativeDecoder")
+    yield from _module(mtp_ops, *mtp_ops._LAZY_MODULES)
     yield from _module(compile_passes)
     schemas = map(str, torch._C._jit_get_all_schemas())
     yield from sorted(schema for schema in schemas if schema.startswith("mtp::"))

@@ -1,6 +1,7 @@
 """``model.generate(..., custom_generate=decoder)``: transformers' settings in, its results out."""
 
 import contextlib
+import contextvars
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +26,7 @@ from mtp_ops.runtime import caller
 # Both have settings with the value that turns them off.
 _ASSISTANTS: dict[str, Any] = {"prompt_lookup_num_tokens": None, "assistant_early_exit": None}
 _OUTPUTS = dict.fromkeys(("output_attentions", "output_hidden_states"), False)
-_CACHE_KEYWORDS = ("cache", "past_key_values")
+CACHE_KEYWORDS = ("cache", "past_key_values")
 # After 5.17, generate swaps the inputs below for this dict of their encodings, which may be empty.
 _ENCODED = "mm_encoder_outputs"
 _ENCODER_INPUTS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -36,8 +37,19 @@ _KNOWN_INPUTS = (
     "logits_to_keep",
     *images.TYPE_IDS,  # A processor adds these to text too, and only images make them matter.
     _ENCODED,
-    *_CACHE_KEYWORDS,
+    *CACHE_KEYWORDS,
 )
+_on_start = contextvars.ContextVar[Callable[[], None]]("on_start", default=lambda: None)
+
+
+@contextlib.contextmanager
+def telling_start(on_start: Callable[[], None]) -> Iterator[None]:
+    """Calls ``on_start`` once a call can no longer be refused, and before any token is made."""
+    token = _on_start.set(on_start)
+    try:
+        yield
+    finally:
+        _on_start.reset(token)
 
 
 def _refuse(what: str, remedy: str = "") -> ValueError:
@@ -85,7 +97,7 @@ def _prompts(
     for name, value in sorted(inputs.items(), key=lambda item: item[0]):
         if name not in known and value is not None and value is not False:
             raise _refuse(f"the model input {name}")
-        if name in _CACHE_KEYWORDS and value is not None and value.get_seq_length() > 0:
+        if name in CACHE_KEYWORDS and value is not None and value.get_seq_length() > 0:
             raise _refuse(f"a filled {name}", "; pass the whole prompt instead")
     mask = inputs.get("attention_mask")
     real = (
@@ -205,6 +217,7 @@ def run(
             if "logits" in rows.columns:
                 _refuse_own_settings(given, "output_logits", "; use decoder.generate's logprobs")
         if is_whole:
+            _on_start.get()()
             paddings = [length - len(row) for row in prompts["input_ids"]]
             result = whole_batch.generate(
                 model, input_ids, paddings, processors, criteria, config, given.sampling.seed,
@@ -221,6 +234,7 @@ def run(
         generation = stream(prompts, given, rows)
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
         with contextlib.closing(generation):
+            _on_start.get()()
             steps = generation if others or streamer is not None else [generation.finish()]
             columns = rows.noting(_columns(steps, generation.result, padding))
             if others:

@@ -1,0 +1,141 @@
+"""Makes a transformers model's own ``generate`` run the decoder."""
+
+import copy
+import functools
+import inspect
+import re
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+
+from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.hf import custom_generate, peft_models
+from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.runtime import caller
+
+Model = TypeVar("Model", bound=nn.Module)
+_SIGNATURE = inspect.signature(GenerationMixin.generate)
+
+
+def accelerate(model: Model, config: SpeculativeConfig | None = None, **options: Any) -> Model:
+    """Returns the model, whose ``generate`` now runs a ``SpeculativeDecoder`` with those options.
+
+    A call that the decoder refuses runs transformers' own loop, with a warning for each reason.
+    The model may lie in a peft wrapper, or get one later.
+    """
+    inner: Any = peft_models.unwrap(model)
+    decoder = SpeculativeDecoder(model, config, **options)
+    undo_accelerate(inner)
+    inner.generate = AcceleratedGenerate(inner, config, options, vars(inner).get("generate"))
+    inner.generate.decoder = decoder
+    return model
+
+
+def undo_accelerate(model: Model) -> Model:
+    """Returns the model with its earlier ``generate``. Running calls go on to their end."""
+    inner: Any = peft_models.unwrap(model)
+    if isinstance(generate := vars(inner).get("generate"), AcceleratedGenerate):
+        del inner.generate
+        if generate.earlier is not None:
+            inner.generate = generate.earlier
+    return model
+
+
+class AcceleratedGenerate:
+    """``earlier`` is a ``generate`` that the model had in place of its class's."""
+
+    def __init__(
+        self, model: Any, config: SpeculativeConfig | None, options: dict[str, Any], earlier: Any
+    ) -> None:
+        self._model, self._config, self._options, self.earlier = model, config, options, earlier
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """A copy of the model makes a decoder of its own, at its first call."""
+        return type(self), (self._model, self._config, self._options, self.earlier)
+
+    @functools.cached_property
+    def decoder(self) -> SpeculativeDecoder:
+        return SpeculativeDecoder(self._model, self._config, **self._options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        plain = self.earlier or functools.partial(type(self._model).generate, self._model)
+        given = _SIGNATURE.bind(self._model, *args, **kwargs).arguments
+        del given["self"]
+        given |= given.pop("kwargs", {})
+        if given.get("custom_generate") is not None:
+            return plain(**given)
+        attempt = _Attempt(given.get("streamer"))
+        try:
+            _refuse_own_cache(given)
+            ours = _with_stop_criteria(given) | {"custom_generate": self.decoder}
+            if given.get("streamer") is not None:
+                ours["streamer"] = attempt
+            with custom_generate.telling_start(attempt.start):
+                return plain(**ours)
+        except ValueError as error:
+            if attempt.has_started:
+                raise
+            attempt.forget()
+            reason = str(error)
+        finally:
+            attempt.start()  # A reader of the streamer must hear of any other end.
+        result = plain(**given)  # If the call itself is at fault, this says so.
+        if (kind := re.sub(r"\d+", "", reason)) not in self._warned:
+            self._warned.add(kind)
+            caller.warn(f"generate ran transformers' own loop, and so slowly: {reason}")
+        return result
+
+
+class _Attempt:
+    """Holds a streamer's calls back until the decoder starts, or a refusal would end its text."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._held, self.has_started = streamer, list[Any](), False
+
+    def put(self, tokens: Tensor) -> None:
+        self._pass_on(functools.partial(self._streamer.put, tokens))
+
+    def end(self) -> None:
+        self._pass_on(self._streamer.end)
+
+    def start(self) -> None:
+        self.has_started = True
+        while self._held:
+            self._held.pop(0)()
+
+    def forget(self) -> None:
+        self._held.clear()
+
+    def _pass_on(self, call: Any) -> None:
+        self._held.append(call)
+        if self.has_started:
+            self.start()
+
+
+def _refuse_own_cache(given: dict[str, Any]) -> None:
+    """Such a caller goes on with the cache, which the decoder would leave empty."""
+    config = given.get("generation_config")
+    if any(given.get(name) is not None for name in custom_generate.CACHE_KEYWORDS):
+        raise ValueError("the call has a cache of its own")
+    if given.get("cache_implementation") == "paged":
+        raise ValueError("the call asks for transformers' paged cache")
+    if getattr(config, "is_assistant", False):
+        raise ValueError("the model is another's assistant_model")
+
+
+def _with_stop_criteria(given: dict[str, Any]) -> dict[str, Any]:
+    """transformers does not pass its ``tokenizer`` on to a ``custom_generate``."""
+    config, tokenizer = given.get("generation_config"), given.get("tokenizer")
+    strings = given.get("stop_strings", getattr(config, "stop_strings", None))
+    if tokenizer is None or not strings:
+        return given
+    criteria = StoppingCriteriaList(given.get("stopping_criteria") or ())
+    if StopStringCriteria not in map(type, criteria):  # The caller's own would take its place.
+        criteria.append(StopStringCriteria(tokenizer, strings))
+    if config is not None:
+        config = copy.copy(config)
+        config.stop_strings = None
+    own = {"stopping_criteria": criteria, "stop_strings": None, "generation_config": config}
+    return given | own
