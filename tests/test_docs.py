@@ -32,7 +32,7 @@ from checkpoints import (
 )
 from eagles import eagle
 from safetensors.torch import load_file
-from test_readme import COMPILING
+from test_readme import COMPILING, MODEL
 from tiny_tokenizers import tokenizer_of
 
 import compile_passes
@@ -96,6 +96,14 @@ def folder(tmp_path):
     texts = greedy(checkpoint("llama"), "cpu", 8)
     stops = [text[-1] for text in texts]
     return edited(checkpoint("llama"), tmp_path / "model", eos_token_id=stops)
+
+
+@runs("mtp_ops.accelerate(writer.model)")
+def test_a_pipeline_runs_the_decoder(code, eager, capsys):
+    names = run(code.replace(MODEL, str(checkpoint_for_json())))
+    text, tokens_per_step = capsys.readouterr().out.splitlines()
+    assert "The sea is salty because" in text and float(tokens_per_step) >= 1
+    assert "generate" not in vars(names.writer.model)
 
 
 @runs("my_lib::attention")

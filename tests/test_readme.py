@@ -181,12 +181,3 @@ def test_the_documented_loop_grows_a_tree():
     exec(code, names)
     assert names["tokens"].tolist() == [[7, 0, 0, 0, 0], [8, 0, 0, 0, 0]]
     assert names["parents"].tolist() == [[-1, 0, 1, 2, 3]] * 2
-
-
-def test_the_manuals_pipeline_runs_the_decoder(folder, capsys):
-    _, section = (ROOT / "docs/decoder.md").read_text().split("## Under other libraries")
-    code = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
-    with torch.compiler.set_stance("force_eager"):
-        run(code.replace(MODEL, str(folder)))
-    text, tokens_per_step = capsys.readouterr().out.splitlines()
-    assert "The sea is salty because" in text and float(tokens_per_step) >= 1
