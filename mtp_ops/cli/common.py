@@ -37,7 +37,7 @@ def needing_transformers() -> Iterator[None]:
 def _checked_device(context: click.Context, option: click.Parameter, name: str | None) -> Any:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     known = ["cpu", *(["cuda", *gpus] if gpus else [])]
-    return name and click.Choice(known, False).convert(name, option, context)
+    return click.Choice(known, False).convert(name, option, context) if name else None
 
 
 device_option = click.option(

@@ -54,12 +54,18 @@ def generate(
         raise click.UsageError("give one of PROMPT, --chat and --input")
     if (source is None) != (output is None) or (resume and output is None):
         raise click.UsageError("--input and --output go together, and --resume needs both")
+    if output == Path("-"):
+        raise click.UsageError("--output must be a file, which can then be resumed")
     if options["top_p"] is not None and not options["temperature"]:
         raise click.UsageError("--top-p is for sampling, which needs a --temperature")
     with needing_transformers():
         from mtp_ops.cli import replies
         from mtp_ops.hf.prompt_files import Example, read_examples
     settings = replies.Settings(*map(options.pop, replies.Settings._fields))
+    on_cpu = options["device"] == "cpu" or not torch.cuda.is_available()
+    options["dtype"] = options["dtype"] or ("fp32" if on_cpu else "auto")  # CPUs emulate 16 bits.
+    if options["compile"] is None:
+        options["compile"] = not on_cpu
     load = functools.partial(_load, **options)
     if chat:
         return replies.chat(load(), settings)
@@ -74,7 +80,8 @@ def generate(
     for blank in (example for example in examples if not example.content):
         raise ValueError(f"{blank.where} has a blank prompt")
     # These decide the text. A drafter or a device changes no more than a near tie.
-    deciding = {name: options[name] for name in ("model", "quantization")} | settings._asdict()
+    deciding = {name: options[name] for name in ("model", "quantization", "dtype")}
+    deciding |= settings._asdict()
     file = ReplyFile(output, {each.line: each.record for each in examples}, deciding, resume)
     if missing := [example for example in examples if example.line not in file]:
         try:
@@ -90,18 +97,13 @@ def _load(
     model: str,
     speculative_model: str | None,
     quantization: str | None,
-    dtype: str | None,
-    compile: bool | None,
+    dtype: str,
+    compile: bool,
     device: str | None,
 ) -> "SpeculativeDecoder":
     from mtp_ops.hf.decoder import SpeculativeDecoder
 
-    on_cpu = device == "cpu" or not torch.cuda.is_available()
+    config = SpeculativeConfig(decoding_type=AUTO, speculative_model=speculative_model)
     return SpeculativeDecoder.from_pretrained(
-        model,
-        SpeculativeConfig(decoding_type=AUTO, speculative_model=speculative_model),
-        dtype or ("fp32" if on_cpu else None),  # Most CPUs only emulate 16 bits.
-        device,
-        not on_cpu if compile is None else compile,
-        quantization=quantization,
+        model, config, dtype, device, compile, quantization=quantization
     )

@@ -23,6 +23,7 @@ class ReplyFile:
     ) -> None:
         self._path, self._inputs, self._settings = path, inputs, dict(settings)
         self._replies: dict[int, bytes] = {}  # by the prompt's line
+        self._size = 0  # of the file, as this has read or left it
         if not path.parent.is_dir():
             raise ValueError(f"{path} cannot be written, since there is no folder {path.parent}")
         if path.exists():
@@ -38,8 +39,9 @@ class ReplyFile:
         record = {"line": line, **reply, "input": self._inputs[line], "settings": self._settings}
         # JSON may hold half of a surrogate pair, which UTF-8 cannot. It stays an escape.
         data = f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+        self._check_unchanged()
         with self._path.open("ab") as file:
-            file.write(data)
+            self._size += file.write(data)
         self._replies[line] = data
 
     def put_in_order(self) -> None:
@@ -51,10 +53,16 @@ class ReplyFile:
                 file.flush()
                 os.fsync(file.fileno())
             shutil.copymode(target, ordered)
-            ordered.replace(target)
+            self._check_unchanged()
+            self._size = ordered.replace(target).stat().st_size
+
+    def _check_unchanged(self) -> None:
+        if (self._path.stat().st_size if self._path.exists() else 0) != self._size:
+            raise ValueError(f"{self._path} has changed meanwhile; is another run writing it?")
 
     def _read(self) -> None:
-        lines = self._path.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
+        content = self._path.read_bytes()
+        lines, self._size = content.removeprefix(codecs.BOM_UTF8).split(b"\n"), len(content)
         if _is_torn(lines[-1]):
             lines.pop()
         for number, data in enumerate(lines, 1):

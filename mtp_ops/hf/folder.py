@@ -122,9 +122,13 @@ class Folder:
         """Returns None if the folder has no tokenizer."""
         if not any(map(self.has_file, _TOKENIZER_FILES)):
             return None
-        return AutoTokenizer.from_pretrained(
-            self.source, trust_remote_code=False, **self.hub_options
-        )
+        try:
+            return AutoTokenizer.from_pretrained(
+                self.source, trust_remote_code=False, **self.hub_options
+            )
+        except ValueError as error:
+            error.add_note(f"This came from reading the tokenizer in {self.source}.")
+            raise
 
     def lacks(self, what: str) -> FileNotFoundError:
         """Returns the error for files that are not there."""

@@ -28,8 +28,9 @@ def read_examples(path: Path) -> list[Example]:
     """
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeError as error:
-        raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
+    except UnicodeDecodeError as error:
+        number = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"{path} must be saved as UTF-8, and line {number} is not") from None
     parse = _from_json if path.suffix.lower() in _JSON_SUFFIXES else _from_text
     examples = [
         parse(text, f"line {number} of {path}")._replace(line=number)
@@ -59,7 +60,8 @@ def _from_json(line: str, where: str) -> Example:
             return Example(_chat(value, where), where, record=record)
         if isinstance(value, str) and key in ("prompt", "text"):
             return Example(value if value.strip() else "", where, key == "text", record=record)
-    raise ValueError(f"{where} must have {_FORMS}; it has {list(record)}")
+    kinds = {key: type(value).__name__ for key, value in record.items()}
+    raise ValueError(f"{where} must have {_FORMS}; it has {kinds}")
 
 
 def _chat(messages: list[Any], where: str) -> list[dict[str, Any]]:
@@ -96,8 +98,14 @@ def encode_example(example: Example, tokenizer: Any, limit: int | None = None) -
     try:
         if example.is_document:
             return tokenizer(content, truncation=limit is not None, max_length=limit).input_ids
+        tools = example.record.get("tools") if isinstance(example.record, dict) else None
+        tools = json.loads(tools) if tools and isinstance(tools, str) else tools  # as in ShareGPT
         if isinstance(content, str):
-            return encode(tokenizer, content)
-        return tokenizer.apply_chat_template(content, add_generation_prompt=True, return_dict=False)
+            if not tools:
+                return encode(tokenizer, content)
+            content = [{"role": "user", "content": content}]
+        return tokenizer.apply_chat_template(
+            content, tools=tools or None, add_generation_prompt=True, return_dict=False
+        )
     except Exception as error:  # A template can raise whatever it likes.
         raise ValueError(f"the tokenizer refused {where}: {error}") from error

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from mtp_ops.cli import main, replies
 from mtp_ops.cli.reply_file import ReplyFile
 from mtp_ops.engine import capacity
+from mtp_ops.hf.prompt_files import encode_example, read_examples
 
 COUNT = 8
 CHAT = [{"role": "user", "content": "of"}, {"role": "assistant", "content": "a"}]
@@ -124,6 +125,7 @@ def test_an_output_that_does_not_fit_is_left_alone(command, files, tmp_path):
         (ours, (), "out.jsonl exists; pass --resume"),
         (ours, ("--resume", "--temperature", 1), "line 1 of out.jsonl has temperature=0.0"),
         (ours.replace(b"a cat", b"a dog"), ("--resume",), "another prompt than line 3 now has"),
+        (ours, ("--resume", "--dtype", "bf16"), "has dtype='fp32', and not 'bf16'"),
         (ours * 2, ("--resume",), "line 6 of out.jsonl is a second reply to line 1"),
         (b'{"prompt": "mine"}', ("--resume",), "line 1 of out.jsonl is no reply"),
         (b"my notes", ("--resume",), "line 1 of out.jsonl is no reply"),
@@ -158,6 +160,7 @@ def test_options_that_do_not_go_together(command, files):
         ((" ",), "the prompt is blank"),
         (files[:2], "go together"),
         (("a", "--resume"), "go together"),
+        ((*files[:3], "-"), "must be a file"),
         (("a", "--top-p", 0.5), "needs a --temperature"),
         ((*files[:3], "absent/out.jsonl"), "there is no folder absent"),
     ]:
@@ -170,3 +173,22 @@ def test_only_a_terminal_gets_control_characters_spelt_out(monkeypatch):
     assert replies._for_stdout(text) == text
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert replies._for_stdout(text) == "a\\x1b[2J\tb\n"
+
+
+def test_two_runs_do_not_overwrite_each_other(tmp_path):
+    first, second = (ReplyFile(tmp_path / "out.jsonl", {1: each}, {}, False) for each in "ab")
+    first.add(1, reply="x")
+    for write in (lambda: second.add(1, reply="y"), second.put_in_order):
+        with pytest.raises(ValueError, match="another run"):
+            write()
+    assert [record["reply"] for record in saved(tmp_path)] == ["x"]
+
+
+@pytest.mark.parametrize("spell", [list, json.dumps])
+def test_a_lines_tools_reach_the_template(tmp_path, spell):
+    tokenizer = tokenizer_of("spaces")
+    tokenizer.chat_template = "{{ tools[0].name }} {{ messages[0].content }}"
+    record = {"prompt": "of", "tools": spell([{"name": "cat"}])}
+    (tmp_path / "in.jsonl").write_text(json.dumps(record))
+    [example] = read_examples(tmp_path / "in.jsonl")
+    assert tokenizer.decode(encode_example(example, tokenizer)) == "cat of"

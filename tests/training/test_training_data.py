@@ -66,14 +66,16 @@ def test_a_long_document_is_cut_and_a_long_chat_left_out(tmp_path):
         ('{"text": "é"}'.encode("utf-16"), "must be saved as UTF-8"),
         ('{"text": "1"}\n\n{"text": ', "line 3 of .* is not JSON"),
         ('[{"text": "1"}]', "line 1 of .* must be an object"),
-        ('{"question": "1"}', r"must have .*; it has \['question'\]"),
+        ('{"question": "1"}', r"must have .*; it has {'question': 'str'}"),
+        ('{"prompt": 3}', "it has {'prompt': 'int'}"),
+        (b'{"text": "1"}\n\n{"text": "caf\xe9"}', "UTF-8, and line 3 is not"),
         ('{"messages": ["1"]}', 'a message without a "role"'),
         ('{"messages": [{"role": "user"}]}', 'a message without a "content"'),
         (json.dumps({"messages": [REPLY]}), "no message to reply to"),
         (json.dumps({"messages": [USER | {"role": "robot"}]}), "the tokenizer refused line 1"),
         (json.dumps({"prompt": "4 " * 1030}), "no training prompt is left"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_fault_is_named(tmp_path, contents, message):
     with pytest.raises(ValueError, match=message):
