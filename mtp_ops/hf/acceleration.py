@@ -6,6 +6,7 @@ import inspect
 import re
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
@@ -15,7 +16,7 @@ from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.runtime import caller
 
 Model = TypeVar("Model", bound=nn.Module)
-_SIGNATURE = inspect.signature(GenerationMixin.generate)
+_LATER_PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[2:]
 
 
 def accelerate(model: Model, config: SpeculativeConfig | None = None, **options: Any) -> Model:
@@ -35,6 +36,8 @@ def accelerate(model: Model, config: SpeculativeConfig | None = None, **options:
 def undo_accelerate(model: Model) -> Model:
     """Returns the model with its earlier ``generate``. Running calls go on to their end."""
     inner: Any = peft_models.unwrap(model)
+    if not isinstance(inner, GenerationMixin):
+        raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
     if isinstance(generate := vars(inner).get("generate"), AcceleratedGenerate):
         del inner.generate
         if generate.earlier is not None:
@@ -44,6 +47,8 @@ def undo_accelerate(model: Model) -> Model:
 
 class AcceleratedGenerate:
     """``earlier`` is a ``generate`` that the model had in place of its class's."""
+
+    __name__ = "generate"
 
     def __init__(
         self, model: Any, config: SpeculativeConfig | None, options: dict[str, Any], earlier: Any
@@ -61,27 +66,27 @@ class AcceleratedGenerate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         plain = self.earlier or functools.partial(type(self._model).generate, self._model)
-        given = _SIGNATURE.bind(self._model, *args, **kwargs).arguments
-        del given["self"]
-        given |= given.pop("kwargs", {})
+        given = dict(zip(_LATER_PARAMETERS, args[1:], strict=False)) | kwargs
         if given.get("custom_generate") is not None:
-            return plain(**given)
+            return plain(*args, **kwargs)
         attempt = _Attempt(given.get("streamer"))
         try:
-            _refuse_own_cache(given)
+            if len(args) > 1 and getattr(plain, "func", None) is not GenerationMixin.generate:
+                raise ValueError("the model has a generate of its own, and positional settings")
+            _check_call(self._model, given)
             ours = _with_stop_criteria(given) | {"custom_generate": self.decoder}
             if given.get("streamer") is not None:
                 ours["streamer"] = attempt
             with custom_generate.telling_start(attempt.start):
-                return plain(**ours)
-        except ValueError as error:
+                return plain(*args[:1], **ours)
+        except (TypeError, ValueError) as error:
             if attempt.has_started:
                 raise
             attempt.forget()
             reason = str(error)
         finally:
             attempt.start()  # A reader of the streamer must hear of any other end.
-        result = plain(**given)  # If the call itself is at fault, this says so.
+        result = plain(*args, **kwargs)  # If the call itself is at fault, this says so.
         if (kind := re.sub(r"\d+", "", reason)) not in self._warned:
             self._warned.add(kind)
             caller.warn(f"generate ran transformers' own loop, and so slowly: {reason}")
@@ -114,15 +119,21 @@ class _Attempt:
             self.start()
 
 
-def _refuse_own_cache(given: dict[str, Any]) -> None:
-    """Such a caller goes on with the cache, which the decoder would leave empty."""
-    config = given.get("generation_config")
+def _check_call(model: Any, given: dict[str, Any]) -> None:
+    """Refuses what ``custom_generate`` would ignore, or refuse only after changing the model."""
+    config, device = given.get("generation_config"), model.device.type
     if any(given.get(name) is not None for name in custom_generate.CACHE_KEYWORDS):
         raise ValueError("the call has a cache of its own")
     if given.get("cache_implementation") == "paged":
         raise ValueError("the call asks for transformers' paged cache")
     if getattr(config, "is_assistant", False):
         raise ValueError("the model is another's assistant_model")
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
+        raise ValueError(f"autocast is on, and the decoder would compute in {model.dtype}")
+    if model.generation_config.stop_strings:
+        raise ValueError("the model's generation_config has stop_strings; give them in the call")
+    for name in peft_models.call_arguments(model):
+        raise ValueError(f"the decoder does not support peft's {name}")
 
 
 def _with_stop_criteria(given: dict[str, Any]) -> dict[str, Any]:

@@ -95,7 +95,8 @@ def _prompts(
     inputs = inputs | {_ENCODER_INPUTS.get(kind, kind): v for kind, v in encoded if v is not None}
     known = (*_KNOWN_INPUTS, *images.inputs_of(model))
     for name, value in sorted(inputs.items(), key=lambda item: item[0]):
-        if name not in known and value is not None and value is not False:
+        is_off = value is None or (value is False and name.startswith("output_"))
+        if name not in known and not is_off:
             raise _refuse(f"the model input {name}")
         if name in CACHE_KEYWORDS and value is not None and value.get_seq_length() > 0:
             raise _refuse(f"a filled {name}", "; pass the whole prompt instead")

@@ -42,6 +42,13 @@ def check(model: nn.Module) -> None:
         )
 
 
+def call_arguments(model: nn.Module) -> list[str]:
+    """Names those that peft has passed for the running call. Unlike ``check``, it leaves them."""
+    parts = filter(_is_pefts, model.modules()) if hasattr(model, "peft_config") else ()
+    hooks = (hook for part in parts for hook in torch_compat.forward_hooks(part))
+    return sorted({label for hook in hooks for label in _arguments_of(hook)})
+
+
 def _unsupported(model: nn.Module, inner: Any) -> Iterator[str]:
     # Prompt learning leaves no trace in the model, but for this method while ``generate`` runs.
     running = getattr(inner.prepare_inputs_for_generation, "__self__", None)

@@ -191,3 +191,38 @@ def test_a_model_that_cannot_be_served_is_refused_and_left_alone():
     with pytest.raises(ValueError, match="float64"):
         accelerate(model)
     assert "generate" not in vars(model)
+
+
+@pytest.mark.parametrize("alora", [False, True])
+def test_pefts_arguments_for_one_call_reach_transformers_loop(alora):
+    tokens, settings = ([2, 77], {}) if alora else (None, {"adapter_names": ["__base__"]})
+    config = LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64,
+        alora_invocation_tokens=tokens,
+    )  # fmt: skip
+    model = get_peft_model(fast(load()), config).eval()
+    with pytest.warns(RuntimeWarning, match=OWN_LOOP):
+        ours = text(model, **settings)
+    assert ours == text(undo_accelerate(model), **settings)
+    assert (ours != text(load())) == alora
+
+
+@pytest.mark.parametrize(
+    ("settings", "autocast", "reason"),
+    [({"is_causal": False}, False, "input is_causal"), ({}, True, "autocast is on")],
+)
+def test_what_changes_the_models_numbers_is_not_ignored(settings, autocast, reason):
+    model = fast(load())
+    warns = pytest.warns(RuntimeWarning, match=reason)
+    with torch.autocast("cpu", torch.bfloat16, autocast), warns:
+        assert text(model, **settings) == text(load(), **settings)
+
+
+def test_a_generate_of_the_models_own_keeps_its_arguments():
+    model = load()
+    expected, plain = text(model), model.generate
+    model.generate = own = lambda ids, count=COUNT, **rest: plain(ids, max_new_tokens=count, **rest)
+    assert served(fast(model), lambda: model.generate(IDS)).tolist() == expected
+    with pytest.warns(RuntimeWarning, match="a generate of its own"):
+        assert model.generate(IDS, 2).tolist() == [expected[0][:7]]
+    assert undo_accelerate(model).generate is own
