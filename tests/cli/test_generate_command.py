@@ -1,5 +1,6 @@
 """`mtp-ops generate`, against the text that transformers gives."""
 
+import copy
 import json
 import os
 import re
@@ -186,7 +187,7 @@ def test_two_runs_do_not_overwrite_each_other(tmp_path):
 
 @pytest.mark.parametrize("spell", [list, json.dumps])
 def test_a_lines_tools_reach_the_template(tmp_path, spell):
-    tokenizer = tokenizer_of("spaces")
+    tokenizer = copy.deepcopy(tokenizer_of("spaces"))
     tokenizer.chat_template = "{{ tools[0].name }} {{ messages[0].content }}"
     record = {"prompt": "of", "tools": spell([{"name": "cat"}])}
     (tmp_path / "in.jsonl").write_text(json.dumps(record))
