@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig,
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
+from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted, loader_of
 from mtp_ops.hf.drafters.shared_weights import write_drafter
 from mtp_ops.hf.families import family_of, layer_windows, text_config
 from mtp_ops.hf.folder import Folder
@@ -143,13 +143,7 @@ def _open(checkpoint: Checkpoint, wanted: Wanted) -> LoadDrafter:
     fill.check(
         "assistant", blanks, [n for n in checkpoint.weights if n not in (_EMBEDDING, _ORDERING)]
     )
-
-    def load(model: PreTrainedModel, quantization: str | None) -> list[Drafter]:
-        module = copy.deepcopy(blank)
-        module.materialise(fill, model, quantization)
-        return [module]
-
-    return load
+    return loader_of(blank, fill)
 
 
 def _check_ordering(checkpoint: Checkpoint, vocabulary: int) -> None:

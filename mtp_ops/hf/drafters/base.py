@@ -1,5 +1,6 @@
 """The interfaces of a drafter's module, and of its files."""
 
+import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -67,6 +68,17 @@ class DrafterFormat(NamedTuple):
     is_declared_in: Callable[[Folder], bool]
     blank: Callable[[Folder, Wanted], Drafter]
     save: Callable[[Any, Path], None]
+
+
+def loader_of(blank: Drafter, fill: weights.Fill) -> LoadDrafter:
+    """Each load fills a copy, so the blank stays on the meta device."""
+
+    def load(model: PreTrainedModel, quantization: str | None) -> list[Drafter]:
+        module = copy.deepcopy(blank)
+        module.materialise(fill, model, quantization)
+        return [module]
+
+    return load
 
 
 def d2t_identity(d2t: Tensor | None) -> str | None:

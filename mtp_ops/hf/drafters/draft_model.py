@@ -1,6 +1,5 @@
 """Runs any small model of a supported family as a drafter."""
 
-import copy
 from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -9,7 +8,7 @@ from mtp_ops.hf import target as targets
 from mtp_ops.hf import weights
 from mtp_ops.hf.adapter import adapt_model
 from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
+from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted, loader_of
 from mtp_ops.hf.families import families, text_config
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.model_files import write_model
@@ -69,13 +68,7 @@ def _blank(folder: Folder, wanted: Wanted) -> DraftModelModule:
 def _open(checkpoint: Checkpoint, wanted: Wanted) -> LoadDrafter:
     blank = _blank(checkpoint.folder, wanted)
     fill = targets.stored_weights(checkpoint, blank.model, checkpoint.folder.family)
-
-    def load(model: PreTrainedModel, quantization: str | None) -> list[Drafter]:
-        module = copy.deepcopy(blank)
-        module.materialise(fill, model, quantization)
-        return [module]
-
-    return load
+    return loader_of(blank, fill)
 
 
 def _check_vocabulary(folder: Folder, wanted: Wanted) -> None:
