@@ -6,6 +6,7 @@ are right at a given rate. With --checkpoint, that checkpoint's default drafter 
 
 import argparse
 import collections
+import copy
 import gc
 import itertools
 import statistics
@@ -25,6 +26,7 @@ from torch import Tensor
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.config.speculative import MAX_DRAFT_LEN
 from mtp_ops.hf.drafters import untrained
+from mtp_ops.hf.drafters.draft_model import DraftModelModule
 from mtp_ops.hf.prompt_files import encode
 from mtp_ops.spec_decode.proposers.base import Drafts
 
@@ -143,7 +145,7 @@ def decoders_for(
     model: Any, modules: list[Any], lengths: list[int], batch: int, limit: Any
 ) -> dict[str, SpeculativeDecoder]:
     """With no modules they draft by n-gram lookup. With no ``limit``, the default applies."""
-    kind = "MTP" if modules else "NGram"
+    kind = "Auto" if modules else "NGram"
     configs = {str(n): SpeculativeConfig(decoding_type=kind, max_draft_len=n) for n in lengths}
     configs["adaptive"] = SpeculativeConfig(
         decoding_type=kind, max_draft_len=limit, adaptive_draft_len=True
@@ -170,7 +172,21 @@ def random_model(name: str) -> tuple[Any, dict[str, list[Any]]]:
     model.generation_config.eos_token_id = None
     model.get_decoder().norm.weight.zero_()  # All logits are then equal, and the first wins.
     block = untrained.new_block_module(model, 2, BLOCK_SIZE, has_markov_head=False).to(model.dtype)
-    return model, {"mtp": [*decoder.mtp_modules], "dflash": [block], "ngram": []}
+    small = DraftModelModule(small_model_like(model))
+    return model, {"mtp": [*decoder.mtp_modules], "dflash": [block], "model": [small], "ngram": []}
+
+
+def small_model_like(model: Any) -> Any:
+    """It is to the model about as Qwen3-0.6B is to Qwen3-8B."""
+    config = copy.deepcopy(model.config)
+    config.head_dim = model.get_decoder().layers[0].self_attn.head_dim
+    config.hidden_size //= 4
+    config.intermediate_size //= 4
+    config.num_hidden_layers = config.num_hidden_layers * 7 // 9
+    kv_heads = config.num_key_value_heads
+    config.num_attention_heads = max(config.num_attention_heads // kv_heads // 2, 1) * kv_heads
+    with model.device:
+        return type(model)._from_config(config, dtype=model.dtype).eval()
 
 
 @torch.no_grad()
@@ -178,7 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="mimo-7b" if ON_GPU else "smollm2-135m")
     parser.add_argument("--checkpoint", help="a folder or hub name with pretrained weights")
-    parser.add_argument("--drafters", nargs="+", default=["mtp", "dflash", "ngram"])
+    parser.add_argument("--drafters", nargs="+", default=["mtp", "dflash", "model", "ngram"])
     parser.add_argument("--batches", nargs="+", type=timing.positive, default=[1, 8, 32, 128])
     parser.add_argument("--rates", nargs="+", type=float, default=[0, 0.8])
     parser.add_argument("--lengths", nargs="+", type=timing.positive, default=[1, 2, 3, 5, 7])

@@ -35,6 +35,8 @@ class Costs(Protocol):
 
     def sampling(self, sorts: bool) -> float: ...
 
+    def catching_up(self, tokens: int) -> float: ...
+
     def drafting(self, requests: int, depth: int) -> float: ...
 
 
@@ -75,7 +77,7 @@ class AdaptiveLength(LengthRule):
         self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
         self._drafts_are_free = not costs.drafting(1, 1)
         self._fading = _LOOKUP_FADING if self._drafts_are_free else _FADING
-        self._sampling = costs.sampling
+        self._sampling, self._catching_up = costs.sampling, costs.catching_up
         self._token_bytes, self._slot_bytes = token_bytes, slot_bytes
         self._sliding_bytes = sliding_bytes or {}
         self._checking, self._drafting = map(functools.cache, (costs.checking, costs.drafting))
@@ -115,8 +117,15 @@ class AdaptiveLength(LengthRule):
         if keeps_length and speeds[best] < speeds[batch[0].wanted_drafts] * _MIN_GAIN:
             best = batch[0].wanted_drafts
         gap = min(self._drafting(size, 1) / checking(0) / _TRIAL_SHARE, _MAX_TRIAL_GAP)
+        growth = 0
+        # A drafter that has rested must first read the tokens since, which stalls the steps.
+        if catching_up := self._catching_up(size * _MAX_TRIAL_GAP):
+            gap = _MAX_TRIAL_GAP
+            # If the reading itself is dear, gaps keep growing, so much of a reply is never read.
+            growth = _GAP_GROWTH * (catching_up > gap * checking(0) * _TRIAL_SHARE)
         for sequence in batch:
-            sequence.wanted_drafts, sequence.trial_gap = best, gap
+            sequence.wanted_drafts = best
+            sequence.trial_gap = max(gap, growth * sequence.steps_before_gap)
 
     def _drawing(self, batch: list[Sequence]) -> float:
         """Returns the time of picking a token. One request's settings slow all rows down."""
@@ -139,9 +148,6 @@ class AdaptiveLength(LengthRule):
 
     def _is_trial_due(self, batch: list[Sequence]) -> bool:
         """The gaps start short in a small batch, where the first few misses prove little."""
-        gap, growth = batch[0].trial_gap, _GAP_GROWTH * len(batch)
-        due = sum(
-            s.undrafted_steps >= min(gap, growth * (s.planned_steps - s.undrafted_steps))
-            for s in batch
-        )
+        growth = _GAP_GROWTH * len(batch)
+        due = sum(s.undrafted_steps >= min(s.trial_gap, growth * s.steps_before_gap) for s in batch)
         return 2 * due > len(batch)

@@ -12,9 +12,9 @@ from mtp_ops.cache.state_cache import CacheSize, ModelCache, total_page_bytes
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.graph_cache import GraphCache
 from mtp_ops.engine.host_work import CatchUp, HostBatch
-from mtp_ops.engine.inputs import BatchInputs, InputBuilder
+from mtp_ops.engine.inputs import BatchInputs, InputBuilder, PrefillInputs
 from mtp_ops.engine.penalty_tables import PenaltyTables
-from mtp_ops.engine.plan import Chunk, DraftLengths, Plan, SchedulerConfig, Sequence
+from mtp_ops.engine.plan import Chunk, DraftLengths, Plan, SchedulerConfig, Sequence, unread_chunks
 from mtp_ops.engine.plan_output import PlanOutput, Trees
 from mtp_ops.engine.request import MAX_LOGPROBS, Request
 from mtp_ops.engine.step import SpeculativeModel
@@ -171,12 +171,13 @@ class ModelRunner:
         penalised = max((s.slot + 1 for s in starts if s.request.penalties), default=0)
         prefill_shape = _PrefillShape.of(chunks)
         shared = prefill_shape if self._prefills_together else ()
+        has_rested = any(sequence.unread_tokens for sequence in plan.decodes)
         numbers, start_shape, step_shape = self._agree(
-            (plan.has_work, size != self._size, penalised, *plan.lengths, *shared),
+            (plan.has_work, size != self._size, penalised, has_rested, *plan.lengths, *shared),
             self._shape(starts),
             self._shape(plan.decodes),
         )
-        has_work, resizes, penalised, checked, drafted, *largest = numbers
+        has_work, resizes, penalised, has_rested, checked, drafted, *largest = numbers
         if not has_work:
             return None
         if resizes:
@@ -195,10 +196,16 @@ class ModelRunner:
                 self._prefill(chunks, prefill_shape, output)
             if start_shape.rows:
                 self._start(starts, start_shape, catch_up, output)
+            if has_rested and drafted:
+                self._wake_drafter(plan.decodes, catch_up)
             if step_shape.rows:
                 # Attention starts its rows in order, so the longest should not come last.
                 decodes = sorted(plan.decodes, key=lambda sequence: -len(sequence.blocks))
                 self._step(decodes, step_shape, record_trees, catch_up, output)
+        if self.model.proposer.rests:
+            # A step that drafts nothing checks nothing either, and so gives one token.
+            for sequence in (*starts, *plan.decodes):
+                sequence.unread_tokens = 0 if drafted else sequence.unread_tokens + 1
         return output
 
     def _slots_for(self, chunks: list[Chunk]) -> int:
@@ -245,6 +252,26 @@ class ModelRunner:
         return agreed, start, step
 
     def _prefill(self, chunks: list[Chunk], shape: _PrefillShape, output: PlanOutput) -> None:
+        for cache in self._caches:
+            cache.restore(
+                {c.sequence.slot: c.sequence.first_snapshot for c in chunks if c.is_first}
+            )
+        inputs = self._run_packed("prefill", self.model.prefill, chunks or [self._filler()], shape)
+        for cache in self._caches:
+            cache.save({chunk.sequence.slot: chunk.snapshot for chunk in chunks if chunk.snapshot})
+        output.add_prefill(chunks, inputs.finite)
+
+    def _wake_drafter(self, sequences: list[Sequence], catch_up: CatchUp) -> None:
+        """The tokens come from the host, so this waits for the steps that are on their way."""
+        running = set(catch_up())
+        rested = sorted((s for s in sequences if s in running), key=lambda s: -s.unread_tokens)
+        for chunks in unread_chunks(rested, self._max_captured_tokens):
+            shape = _PrefillShape.of(chunks)
+            self._run_packed("drafter's prefill", self.model.wake_drafter, chunks, shape)
+
+    def _run_packed(
+        self, kind: str, part: Callable[..., None], chunks: list[Chunk], shape: _PrefillShape
+    ) -> PrefillInputs:
         size, count, has_images = shape
         is_captured = self.captures and not has_images and size <= self._max_captured_tokens
         if is_captured:
@@ -253,19 +280,11 @@ class ModelRunner:
             size = max(size, 2)  # A size of 1 would be compiled apart.
         shifts = max(self.model.proposer.lookahead_tokens, 1)
         rows, builder = self._table_rows(count, is_captured), self._inputs(is_captured)
-        inputs, prompts = builder.prefill(
-            chunks or [self._filler()], size, shifts, self._max_rows, rows
-        )
-        work = functools.partial(self.model.prefill, self._run_prefill, inputs)
-        for cache in self._caches:
-            cache.restore(
-                {c.sequence.slot: c.sequence.first_snapshot for c in chunks if c.is_first}
-            )
+        inputs, prompts = builder.prefill(chunks, size, shifts, self._max_rows, rows)
+        work = functools.partial(part, self._run_prefill, inputs)
         with prompts.as_current():
-            self._run(("prefill", size, rows), work) if is_captured else work()
-        for cache in self._caches:
-            cache.save({chunk.sequence.slot: chunk.snapshot for chunk in chunks if chunk.snapshot})
-        output.add_prefill(chunks, inputs.finite)
+            self._run((kind, size, rows), work) if is_captured else work()
+        return inputs
 
     def _filler(self) -> Chunk:
         """Returns a token of no request, which writes only the null block and the spare slot."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from mtp_ops.cache.prefix_index import block_keys
@@ -88,6 +89,7 @@ class Sequence:
         self.wanted_drafts = 0  # So many seemed best at its last step.
         self.trial_gap = 0.0  # Without drafts, one is tried after so many steps.
         self.undrafted_steps = 0  # So many of its last steps in a row made none.
+        self.unread_tokens = 0  # A drafter that rests will lack so many of its last tokens.
         self.may_publish = self.may_publish_reply = True
 
     @functools.cached_property
@@ -98,6 +100,10 @@ class Sequence:
     def usable_keys(self) -> list[bytes]:
         """The last token must always be computed, because its hidden state is not cached."""
         return self.keys[: (self.prefill_length - 1) // self._config.block_size]
+
+    @property
+    def steps_before_gap(self) -> int:
+        return self.planned_steps - self.undrafted_steps
 
     @property
     def can_step(self) -> bool:
@@ -131,6 +137,22 @@ class Chunk(NamedTuple):
     @property
     def is_last(self) -> bool:
         return self.end == self.sequence.prefill_length
+
+
+def unread_chunks(sequences: Iterable[Sequence], limit: int) -> Iterator[list[Chunk]]:
+    """Yields what a drafter that has rested lacks, up to ``limit`` tokens at a time."""
+    chunks, room = [], limit
+    for sequence in sequences:
+        end = len(sequence.request.tokens)
+        start = end - sequence.unread_tokens
+        while start < end:
+            chunks.append(Chunk(sequence, start, min(start + room, end)))
+            start, room = chunks[-1].end, room - (chunks[-1].end - start)
+            if not room:
+                yield chunks
+                chunks, room = [], limit
+    if chunks:
+        yield chunks
 
 
 class DraftLengths(NamedTuple):

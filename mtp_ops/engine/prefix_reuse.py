@@ -97,7 +97,8 @@ class PrefixReuse:
         is_prefilled = sequence.prefilled == sequence.prefill_length
         if is_prefilled and sequence.may_publish_reply and not self._needs_snapshots:
             request = sequence.request
-            self._publish(sequence, self._config.keys_of(request.key_ids(len(request.tokens) - 1)))
+            cached = max(len(request.tokens) - max(sequence.unread_tokens, 1), 0)
+            self._publish(sequence, self._config.keys_of(request.key_ids(cached)))
 
     def _publish(self, sequence: Sequence, keys: list[bytes]) -> None:
         if sequence.may_publish:

@@ -82,6 +82,11 @@ class SpeculativeModel:
         prefilled = Prefilled(hidden, inputs.tokens, inputs.next_tokens, inputs.entries)
         self.proposer.prefill(run, prefilled, metadata)
 
+    def wake_drafter(self, run: CompileWrapper, inputs: PrefillInputs) -> None:
+        """Fills the drafter's cache from the tokens that came while it rested."""
+        metadata = AttentionMetadata(inputs.positions, inputs.entries[0])
+        self.proposer.read(run, inputs.tokens, metadata)
+
     def first_token(self, batch: BatchInputs, inputs: StartInputs, sampler: Sampler) -> None:
         """Reports the first token of each sequence whose prefill has just ended."""
         states, slots, known = self.states, batch.slots, inputs.known_tokens

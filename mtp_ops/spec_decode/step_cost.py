@@ -89,6 +89,7 @@ class StepCost:
 
     def __init__(self, proposer: Proposer, draft_head_share: float) -> None:
         target, self._work = proposer.target, proposer.work
+        self._rests = proposer.rests
         self._device = _GPU
         if target.device.type == "cpu":
             self._device = _CPU if torch_compat.cpu_has_matmul(target.dtype) else _EMULATING_CPU
@@ -111,6 +112,10 @@ class StepCost:
     def sampling(self, sorts: bool) -> float:
         """Returns the time of drawing from one row of logits that no top-k has cut."""
         return self._vocabulary * (self._device.sort_time if sorts else self._device.noise_time)
+
+    def catching_up(self, tokens: int) -> float:
+        """Returns the time in which a drafter that has rested reads so many tokens."""
+        return self._drafting[0][0].time(self._device, tokens) if self._rests else 0
 
     def drafting(self, requests: int, depth: int) -> float:
         return sum(

@@ -6,14 +6,14 @@ import random
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, greedy, load, plain
-from engines import PROPOSERS, Script, finish_by_replays, runner_of
+from engines import PROPOSERS, Script, finish_by_replays, runner_of, steer
 from quantized_models import load_as
 from releases import release
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.engine.draft_length import AdaptiveLength
-from mtp_ops.engine.plan import DraftLengths, Plan, SchedulerConfig, Sequence
+from mtp_ops.engine.plan import Plan, SchedulerConfig, Sequence
 from mtp_ops.engine.request import GREEDY, Acceptance, Request
 from mtp_ops.spec_decode.step_cost import StepCost, Weights
 
@@ -24,14 +24,17 @@ MOST = 7
 class Costs:
     """The weights take 1 to read, and ``ridge`` tokens take as long to compute."""
 
-    def __init__(self, ridge, drafter):
-        self.ridge, self.drafter = ridge, drafter
+    def __init__(self, ridge, drafter, rests=False):
+        self.ridge, self.drafter, self.rests = ridge, drafter, rests
 
     def checking(self, requests, drafts):
         return 1 + requests * (1 + drafts) / self.ridge
 
     def sampling(self, sorts):
         return sorts
+
+    def catching_up(self, tokens):
+        return self.rests * self.drafter * self.checking(tokens, 0)
 
     def drafting(self, requests, depth):
         return depth * self.drafter * self.checking(requests, 0)
@@ -84,6 +87,17 @@ def test_drafting_stops_and_comes_back(requests, drafter, delay):
     assert lengths[200 + delay].checked > 0
 
 
+def test_trials_grow_rare_only_where_catching_up_is_dear():
+    def gaps(requests):
+        _, lengths = simulate(Costs(150, 0.1, rests=True), requests, lambda step: 0, steps=1200)
+        trials = [step for step, each in enumerate(lengths) if each.drafted]
+        return [later - step for step, later in itertools.pairwise(trials) if step > 40]
+
+    assert set(gaps(1)) == {65}
+    first, second, *_ = gaps(128)
+    assert first > 120 and second > 3 * first
+
+
 def test_a_larger_batch_checks_fewer():
     last = [simulate(Costs(150, 0.06), n, lambda step: 0.7)[1][-20:] for n in (2, 32, 256)]
     few, some, many = (sum(each.checked for each in lengths) for lengths in last)
@@ -108,21 +122,6 @@ def test_rows_that_must_be_sorted_count_against_drafts():
         return lengths[-1].checked
 
     assert checked(top_p=0.9) == 0 < checked(top_p=0.9, top_k=20) == checked()
-
-
-def steer(decoder, depths):
-    """Makes the steps draft and check these lengths, one after another."""
-    depths, in_hand = itertools.cycle(depths), [0]
-
-    def choose(plan):
-        if not plan.has_work:
-            return DraftLengths(0, 0)
-        depth = next(depths)
-        checked, in_hand[0] = min(in_hand[0], depth), depth if decoder.mtp_modules else 3
-        return DraftLengths(checked, in_hand[0])
-
-    decoder._engine()._lengths.choose = choose
-    return decoder
 
 
 @pytest.mark.parametrize("proposer", CHAINS)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from checkpoints import PROMPTS, VOCABULARY, checkpoint, edited, greedy, load, plain
-from engines import Script, finish_by_replays
+from engines import Script, finish_by_replays, runner_of, steer
 from releases import release
 from tiny_tokenizers import tokenizer_of
 
@@ -64,6 +64,42 @@ def test_a_model_drafts_all_of_its_own_text(capturing, family, settings):
         assert result.stats.tokens_per_step == 4
     assert result.stats.cached_prompt_tokens
     assert result.tokens == capturing(folder, 0).generate(prompts, 21, **settings).tokens
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("piece", [7, 2048])
+def test_after_a_rest_a_model_still_drafts_all_of_its_own_text(capturing, family, piece):
+    folder, depths = release(family)[0], [0, 0, 3, 3, *[0] * 19, 2, 2, 0, 1, 1]
+    decoder = capturing(
+        folder, decoding_type="DraftTarget", speculative_model=folder, adaptive_draft_len=True,
+        max_batch_size=2,
+    )  # fmt: skip
+    runner_of(decoder)._max_captured_tokens = piece
+    limits = [60, 23, 41]
+    result = steer(decoder, depths).generate(PROMPTS, limits)
+    assert result.tokens == capturing(folder, 0).generate(PROMPTS, limits).tokens
+    assert result.stats.tokens_per_step == pytest.approx(1 + result.stats.drafts_per_step)
+    assert result.stats.drafts_per_step > 0.1
+
+
+@pytest.mark.parametrize(("kind", "rests"), [("dense", True), ("sliding", False)])
+def test_without_drafts_it_runs_only_if_it_has_windows(monkeypatch, kind, rests):
+    decoder = steer(with_small(SMALL[kind](), adaptive_draft_len=True), [0])
+    proposer, passes = runner_of(decoder).model.proposer, []
+    forward = proposer._forward
+    monkeypatch.setattr(proposer, "_forward", lambda *a: passes.append(a) or forward(*a))
+    decoder.generate(PROMPTS, 5)
+    assert bool(passes) != rests
+
+
+def test_what_it_has_not_read_is_not_left_for_reuse(capturing):
+    folder, prompt = checkpoint("llama", 0), (PROMPTS[2] * 9)[:20]
+    decoder = capturing(
+        folder, decoding_type="DraftTarget", speculative_model=folder, adaptive_draft_len=True
+    )
+    [reply] = steer(decoder, [*[3] * 5, *[0] * 99]).generate([prompt], 60).tokens
+    stats = steer(decoder, [3]).generate([prompt + reply], 21).stats
+    assert (stats.cached_prompt_tokens, stats.tokens_per_step) == (32, 4)
 
 
 def with_tokenizer(source, folder, kind="bytes"):

@@ -1,5 +1,7 @@
 """Ways to steer a decoder's engine, and to look inside it."""
 
+import itertools
+
 import pytest
 import torch
 from blocks import block_drafter
@@ -7,6 +9,7 @@ from checkpoints import VOCABULARY, checkpoint
 from eagles import eagle
 
 import mtp_ops
+from mtp_ops.engine.plan import DraftLengths
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 
 _MAX_PROMPTS = 16
@@ -55,6 +58,21 @@ def resumed_in(decoder):
 
     runner.execute = watch
     return resumed
+
+
+def steer(decoder, depths):
+    """Makes the steps draft and check these lengths, one after another."""
+    depths, in_hand = itertools.cycle(depths), [0]
+
+    def choose(plan):
+        if not plan.has_work:
+            return DraftLengths(0, 0)
+        depth = next(depths)
+        checked, in_hand[0] = min(in_hand[0], depth), depth if decoder.mtp_modules else 3
+        return DraftLengths(checked, in_hand[0])
+
+    decoder._engine()._lengths.choose = choose
+    return decoder
 
 
 def finish_by_replays(decoder, stream):

@@ -58,6 +58,8 @@ class Proposer:
 
     # A cache entry depends on so many tokens after its own.
     lookahead_tokens = 0
+    # If so, it leaves its cache alone at depth 0, and `read` gets those tokens before it drafts.
+    rests = False
 
     def __init__(
         self,
@@ -81,15 +83,19 @@ class Proposer:
     ) -> None:
         """Fills the cache."""
 
+    def read(self, run: CompileWrapper, tokens: Tensor, metadata: AttentionMetadata) -> None:
+        """Fills the cache from packed tokens ``[1, N]`` alone."""
+        raise NotImplementedError
+
     def propose(
         self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata, depth: int
     ) -> Drafts:
         """Drafts what follows the accepted tokens. ``metadata`` is that of the target's inputs.
 
-        A chain's ``depth`` may change at every step. At 0 the cache must still be kept whole.
+        A chain's ``depth`` may change at every step. Unless it ``rests``, 0 still fills the cache.
         """
         return Drafts([])
 
     def work(self, depth: int) -> DraftWork:
-        """Returns what so many drafts take beyond keeping the cache whole."""
+        """Returns what so many drafts take beyond a step without any."""
         return DraftWork()

@@ -22,16 +22,23 @@ class DraftModelProposer(Proposer):
     def __init__(self, target: Target, model: DraftModel, depth: int) -> None:
         super().__init__(target, [model], depth)
         self.model = model
+        # A sliding layer's pages are gone once the target has passed them.
+        self.rests = not self.cache.page_bytes
 
     def prefill(
         self, run: CompileWrapper, prefilled: Prefilled, metadata: AttentionMetadata
     ) -> None:
-        inputs = _embed(self.model, prefilled.tokens, metadata.positions)
+        self.read(run, prefilled.tokens, metadata)
+
+    def read(self, run: CompileWrapper, tokens: Tensor, metadata: AttentionMetadata) -> None:
+        inputs = _embed(self.model, tokens, metadata.positions)
         run_layers(run, self.model, self.cache, *inputs, metadata)
 
     def propose(
         self, run: CompileWrapper, verified: Verified, metadata: AttentionMetadata, depth: int
     ) -> Drafts:
+        if self.rests and not depth:
+            return Drafts([])
         hidden, accepted = self._forward(run, [verified.tokens], metadata._replace(finite=None))
         self.cache.commit(accepted, verified.counts, None)
         drafts: list[Tensor] = []
@@ -47,7 +54,8 @@ class DraftModelProposer(Proposer):
         return Drafts(drafts)
 
     def work(self, depth: int) -> DraftWork:
-        return DraftWork([1] * (depth - 1), [1] * depth)
+        reading = [1 + depth] if self.rests and depth else []
+        return DraftWork(reading + [1] * (depth - 1), [1] * depth)
 
     def _forward(
         self, run: CompileWrapper, tokens: list[Tensor], metadata: AttentionMetadata
