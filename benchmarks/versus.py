@@ -8,6 +8,7 @@ process, and are then timed one at a time. So all of their models must fit the c
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import random
@@ -94,10 +95,24 @@ def start_ours(folder: Path, model: str, rows: list[str]) -> Engine:
     )
 
 
+def keep_gemmas_config_flat() -> None:
+    """vLLM reads the full layers' sizes from keys that transformers turns into a layer's own."""
+    from transformers import Gemma4TextConfig
+
+    post_init = Gemma4TextConfig.__post_init__
+
+    def keeping(config: Any, **settings: Any) -> None:
+        post_init(config, **settings | {"per_layer_config": None})
+        vars(config).update({key: size for key, size in settings.items() if "global" in key})
+
+    Gemma4TextConfig.__post_init__ = keeping
+
+
 def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
     os.environ.update(VLLM_SETTINGS)
     import vllm
 
+    keep_gemmas_config_flat()
     kind, drafts = models.settings_of(model)["model_type"], models.drafts_of(model)
     # MiMo's own type would need remote code.
     renamed = (
@@ -111,6 +126,8 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
     running = min(max(map(len, sizes)), MAX_RUNNING)
     captured = [n * (drafts + 1) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64) if n <= running]
     hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"}
+    # For Gemma 4, vLLM would take FlashAttention 4 even without the compiler that it needs.
+    lacks_flash_4 = kind == "gemma4_text" and not importlib.util.find_spec("cutlass")
     llm = vllm.LLM(
         str(folder),
         load_format="dummy",
@@ -124,6 +141,7 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
         compilation_config={"cudagraph_capture_sizes": sorted({1, 2, 8, *captured})},
         speculative_config=drafter | {"num_speculative_tokens": drafts},
         **(hybrid if kind.startswith("qwen3_5") else {}),
+        **({"attention_backend": "TRITON_ATTN"} if lacks_flash_4 else {}),
     )
 
     def generate(prompts: Prompts, limits: list[int]) -> Prompts:
