@@ -18,8 +18,10 @@ from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import (
     CallFunctionVarArgs,
+    PatternExpr,
     PatternMatcherPass,
     fwd_only,
+    fx_to_pattern,
     register_graph_pattern,
     stable_topological_sort,
 )
@@ -40,6 +42,7 @@ __all__ = [
     "CustomGraphPass",
     "HigherOrderOperator",
     "OpOverload",
+    "PatternExpr",
     "compile_lock",
     "current_stream_id",
     "get_hash_for_files",
@@ -293,6 +296,13 @@ def traced(function: Callable[..., Any], examples: Sequence[Any]) -> Graph:
     """Traces a function into the ops that Inductor's own graphs hold."""
     with fake_mode():
         return fwd_only(function, examples).graph
+
+
+def traced_pattern(function: Callable[..., Any], **examples: torch.Tensor) -> PatternExpr:
+    """Matches what this torch makes of the function, with the same constants and casts."""
+    with fake_mode():
+        module = fwd_only(lambda *args: function(*args), list(examples.values()))
+    return fx_to_pattern(module, argnames=list(examples))
 
 
 def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

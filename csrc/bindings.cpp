@@ -20,6 +20,10 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
       .value("float32", DType::kFloat32)
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16);
+  py::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("gelu_tanh", Activation::kGeluTanh);
   py::enum_<CodeType>(module, "CodeType")
       .value("e4m3", CodeType::kE4m3)
       .value("uint4", CodeType::kUint4)
@@ -32,7 +36,8 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<CudaStream>(module, "CudaStream").def(py::init<int, Address, bool>());
   py::class_<Matrix>(module, "Matrix").def(py::init<Address, int64_t, int64_t, int64_t, int64_t>());
   py::class_<NormPart>(module, "NormPart")
-      .def(py::init<Matrix, Address, bool, Address, bool, float, bool, bool, Address, bool, int>());
+      .def(py::init<Matrix, Address, bool, Address, bool, float, bool, bool, Address, Activation,
+                    int, Address, Address>());
   py::class_<Prefetch>(module, "Prefetch").def(py::init<Address, int, int64_t, int>());
   py::class_<StreamPlan>(module, "StreamPlan")
       .def(py::init<int, int, int, int, int, int, int, bool>());
@@ -77,8 +82,9 @@ PYBIND11_MODULE(_mtp_ops_cuda, module) {
   py::class_<ExpertWeights>(module, "ExpertWeights")
       .def(py::init<Address, int64_t, int64_t, Address, int64_t>());
   py::class_<GroupedProducts>(module, "GroupedProducts")
-      .def(py::init<DType, Matrix, Choices, std::vector<ExpertWeights>, int, Address>());
-  py::class_<GroupedPlan>(module, "GroupedPlan").def(py::init<int, int, bool>());
+      .def(
+          py::init<DType, Matrix, Choices, std::vector<ExpertWeights>, Activation, int, Address>());
+  py::class_<GroupedPlan>(module, "GroupedPlan").def(py::init<int, int, bool, bool>());
   py::class_<TreeMask>(module, "TreeMask").def(py::init<Address, int64_t, int64_t, int, Ids>());
   py::class_<Stack>(module, "Stack").def(py::init<Address, int64_t, int64_t>());
   py::class_<DeltaPools>(module, "DeltaPools").def(py::init<Stack, Stack, Stack, Stack>());

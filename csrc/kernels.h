@@ -11,6 +11,8 @@ using Address = std::uintptr_t;
 
 enum class DType : int { kFloat32, kFloat16, kBFloat16 };
 
+enum class Activation : int { kSilu, kSigmoid, kGeluTanh };
+
 struct CudaStream {
   int device;
   Address handle;
@@ -47,9 +49,13 @@ struct NormPart {
   float eps;
   bool cast_first;
   bool unit_offset;
-  Address gate;          // if present, laid out as the input, which is multiplied by its activation
-  bool gate_is_sigmoid;  // or else SiLU
-  int head_size;         // With a gate, the norm is of each run of so many columns.
+  Address gate;  // if present, laid out as the input, which is multiplied by its activation
+  Activation activation;
+  int head_size;  // With a gate, the norm is of each run of so many columns.
+  // If present, this is laid out as the output and added to a norm that has no gate. The sum is
+  // then multiplied by any `factor`, which is one value.
+  Address residual;
+  Address factor;
 };
 
 // rms_norm prefetches the start of the next kernel's weights into L2 (sm_90 and later). Memory

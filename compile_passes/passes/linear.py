@@ -1,7 +1,7 @@
 """Projections of a few tokens become ``mtp.linear``, which streams their weights.
 
 Up to four that share an input, such as q, k and v, become one call. It also takes the RMSNorm and
-the gate before them, and the residual add after a single one. Calls of
+the gate before them, and the residual add after a single one, with any norm before that. Calls of
 ``mtp.quantized_linear`` are joined in the same way. This rewrite is only a choice of kernel, so
 what it leaves to torch's matmul is not reported as a miss.
 """
@@ -25,12 +25,11 @@ from compile_passes.patterns.nodes import (
     argument,
     aten,
     is_call,
-    is_tensor,
-    operand_orders,
     readers,
     value,
 )
 from compile_passes.patterns.norm import Norm, match_norm
+from compile_passes.patterns.residual import match_residual
 from compile_passes.reporting import findings
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.fused_linear import MAX_WEIGHTS
@@ -128,17 +127,13 @@ def _through_reshapes(node: Node) -> list[Node]:
     return [
         last
         for user in readers(node)
-        for last in (_through_reshapes(user) if _is_reshape(user) else [user])
+        for last in (_through_reshapes(user) if row_views.is_reshape(user) else [user])
     ]
-
-
-def _is_reshape(node: Node) -> bool:
-    return is_call(node, *row_views.RESHAPES) and row_views.is_row_view(node)
 
 
 def _source(projection: _Projection) -> Node:
     source = projection.input
-    while _is_reshape(source):
+    while row_views.is_reshape(source):
         source = argument(source, 0)
     return source
 
@@ -162,23 +157,6 @@ def _try_rewrite(anchor: Node) -> None:
     if first.scheme or sum(value(each.weight).nbytes for each in projections) >= MIN_WEIGHT_BYTES:
         _rewrite(anchor, projections, source, sole_reader=all(user in group for user in users))
         findings.note_fusion(NAME)
-
-
-def _match_residual(product: Node) -> tuple[Node, Node, list[Node]] | None:
-    """Returns the add that alone reads the product, its other operand, and the reshapes between."""
-    reshapes = []
-    while len(readers(product)) == 1 and _is_reshape(readers(product)[0]):
-        product = readers(product)[0]
-        reshapes.append(product)
-    if len(readers(product)) != 1 or not is_call(add := readers(product)[0], aten.add.Tensor):
-        return None
-    for first, other in operand_orders(add):
-        if first is product and other is not product and is_tensor(other):
-            ours, theirs = value(product), value(other)
-            alike = ours.dtype == theirs.dtype and compat.known_equal(ours.shape, theirs.shape)
-            if alike and compat.is_contiguous(value(add)):
-                return add, other, reshapes
-    return None
 
 
 def _follows_attention(rows: Node) -> bool:
@@ -219,7 +197,14 @@ def _rewrite(anchor: Node, group: list[_Projection], source: Node, *, sole_reade
         settings |= {"eps": norm.eps, "norm_style": norm.style}
 
     first = group[0]
-    added = _match_residual(first.product) if len(group) == 1 else None
+    residual = match_residual(first.product) if len(group) == 1 else None
+    after = []
+    if residual and residual.norm:
+        own = {"eps": residual.norm.eps, "norm_style": residual.norm.style}
+        if norm and not own.items() <= settings.items():
+            residual = None
+        else:
+            after, settings = [residual.norm.weight, residual.factor], settings | own
     if first.scheme:
         heights = [int(value(each.product).shape[-1]) for each in group]
         settings |= {"scheme": first.scheme, "out_features": heights}
@@ -230,7 +215,8 @@ def _rewrite(anchor: Node, group: list[_Projection], source: Node, *, sole_reade
         [each.bias for each in group if each.bias is not None],
         norm.weight if norm else None,
         gate,
-        as_rows(added[1], first.product) if added else None,
+        as_rows(residual.added, first.product) if residual else None,
+        *after,
         **settings,
     )
     op.meta[_MARK] = True
@@ -241,7 +227,7 @@ def _rewrite(anchor: Node, group: list[_Projection], source: Node, *, sole_reade
             shape = [*builder.sizes(each.input)[:-1], value(each.product).shape[-1]]
             product = builder.call(aten.reshape.default, product, shape)
         products[each.product] = product
-    if added:
-        add, _, reshapes = added
-        products = {add: row_views.replay(builder, reshapes, products[first.product])}
+    if residual:
+        result = row_views.replay(builder, residual.reshapes, products[first.product])
+        products = {residual.output: result}
     builder.replace(products)

@@ -1,6 +1,8 @@
-"""Matches a gate's product with a tensor or its norm, as torch's versions decompose them."""
+"""Matches a gate's product with a tensor or its norm."""
 
 import contextlib
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,17 +10,18 @@ from torch.fx import Node
 
 from compile_passes import torch_compat as compat
 from compile_passes.patterns.nodes import (
-    ADDS,
     CONVERT,
     Miss,
     aten,
     is_call,
+    is_like,
     is_tensor,
     operand_orders,
     strip_widening,
     value,
 )
 from compile_passes.patterns.norm import Norm, match_product
+from mtp_ops.ops.activations import ACTIVATIONS
 from mtp_ops.ops.gemm.rms_norm import STYLES
 
 
@@ -30,15 +33,10 @@ class Gate(NamedTuple):
 
 
 def match_gate(product: Node) -> Gate | None:
-    """Matches ``silu(gate) * input`` or ``sigmoid(gate) * input``, all in one dtype."""
-    for activated, other in _factors(product):
-        if is_call(activated, CONVERT):
-            gate, activation = strip_widening(_silu_input(activated.args[0])), "silu"
-        elif is_call(activated, aten.sigmoid.default):
-            gate, activation = activated.args[0], "sigmoid"
-        else:
-            continue
-        if all(_is_like(node, product) for node in (gate, activated, other)):
+    """Matches ``activation(gate) * input``, all in one dtype."""
+    for (activated, other), activation in itertools.product(_factors(product), ACTIVATIONS):
+        gate = _input_of(activation, activated)
+        if all(is_like(node, product) for node in (gate, activated, other)):
             return Gate(gate, other, activation)
     return None
 
@@ -46,8 +44,8 @@ def match_gate(product: Node) -> Gate | None:
 def match_gated_norm(output: Node) -> Gate | None:
     """Matches ``(norm(input) * silu(gate.float())).to(input.dtype)``."""
     for activated, normed in _factors(output.args[0]) if is_call(output, CONVERT) else []:
-        gate = strip_widening(_silu_input(activated))
-        if _is_like(gate, output) and value(activated).dtype == torch.float32:
+        gate = strip_widening(_input_of("silu", activated))
+        if is_like(gate, output) and value(activated).dtype == torch.float32:
             with contextlib.suppress(Miss):
                 norm = match_product(normed, value(output).dtype)
                 # After an early cast, the kernel rounds the product to the weight's dtype.
@@ -55,7 +53,7 @@ def match_gated_norm(output: Node) -> Gate | None:
                     not STYLES[norm.style].cast_first
                     or value(normed).dtype == value(norm.weight).dtype
                 )
-                if _is_like(norm.input, output) and rounds_alike:
+                if is_like(norm.input, output) and rounds_alike:
                     return Gate(gate, norm.input, "silu", norm)
     return None
 
@@ -64,23 +62,16 @@ def _factors(node: Any) -> list[tuple[Any, Any]]:
     return operand_orders(node) if is_call(node, aten.mul.Tensor) else []
 
 
-def _is_like(node: Any, model: Node) -> bool:
-    return (
-        is_tensor(node)
-        and value(node).dtype == value(model).dtype
-        and compat.known_equal(value(node).shape, value(model).shape)
-    )
+def _input_of(activation: str, node: Any) -> Any:
+    """Returns x, if the node is ``activation(x)``."""
+    if not is_tensor(node) or not value(node).is_floating_point():
+        return None
+    match: Any = _pattern(activation, value(node).dtype, value(node).device).match(node)
+    return match.kwargs["gate"] if match else None
 
 
-def _silu_input(node: Any) -> Any:
-    """Returns x, if the node is ``x * sigmoid(x)`` or ``x / (1 + exp(-x))``."""
-    for rows, factor in _factors(node):
-        if is_call(factor, aten.sigmoid.default) and factor.args[0] is rows:
-            return rows
-    if is_call(node, aten.div.Tensor) and is_call(node.args[1], *ADDS):
-        for power, one in operand_orders(node.args[1]):
-            if isinstance(one, int | float) and one == 1 and is_call(power, aten.exp.default):
-                negated = power.args[0]
-                if is_call(negated, aten.neg.default) and negated.args[0] is node.args[0]:
-                    return node.args[0]
-    return None
+@functools.cache
+def _pattern(activation: str, dtype: torch.dtype, device: torch.device) -> compat.PatternExpr:
+    with compat.fake_mode():
+        gate = torch.empty(2, dtype=dtype, device=device)
+    return compat.traced_pattern(ACTIVATIONS[activation], gate=gate)

@@ -34,6 +34,14 @@ def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def is_like(node: Any, model: Node) -> bool:
+    return (
+        is_tensor(node)
+        and value(node).dtype == value(model).dtype
+        and compat.known_equal(value(node).shape, value(model).shape)
+    )
+
+
 def argument(node: Node, position: int, name: str = "", default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 

@@ -46,6 +46,11 @@ def trace(node: Node) -> tuple[Node, list[Node]]:
     return node, views
 
 
+def is_reshape(node: Node) -> bool:
+    """Says whether the node is a reshape that keeps the rows."""
+    return is_call(node, *RESHAPES) and is_row_view(node)
+
+
 def replay(builder: Builder, views: Sequence[Node], tensor: Node) -> Node:
     """Applies the views to a tensor that has the same rows as their source, of any width."""
     changing = [

@@ -10,16 +10,15 @@
 namespace mtp {
 namespace {
 
-// The first four are mirrored in mtp_ops/ops/attention/cached_attention.py.
+// The first three are mirrored in mtp_ops/ops/attention/cached_attention.py.
 constexpr int kTileRows = 16;
 constexpr int kWarps = 4;
-constexpr int kMaxSplits = 32;
 constexpr int kChunkKeys = 16;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kResidentBlocks = 2;
 constexpr int kRowLanes = 4;  // lanes that share a row of a tile
 constexpr int kRun = 8;       // 16-bit values in one load
-// A warp has registers for this much of a head. A pair of warps shares a wider one.
+// A warp has registers for this much of a head. Two or four warps share a wider one.
 constexpr int kMaxWarpDim = 128;
 static_assert(kThreadParts == kWarps);
 
@@ -202,9 +201,10 @@ struct WarpAttention {
   }
 };
 
-// Each warp of a pair has scored its half of the head, and both get the same sums. The buffers
-// alternate, so a warp that is a chunk ahead does not overwrite what its partner has yet to read.
-__device__ void add_partner_scores(float (&scores)[2][4], int buffer) {
+// Each warp of a team has scored its part of the head, and all get the same sums. The buffers
+// alternate, so a warp that is a chunk ahead does not overwrite what another has yet to read.
+template <int kTeamWarps>
+__device__ void add_team_scores(float (&scores)[2][4], int buffer) {
   __shared__ float4 exchanged[2][kWarps][2][kWarpSize];
   const int warp = threadIdx.x / kWarpSize;
 #pragma unroll
@@ -212,18 +212,26 @@ __device__ void add_partner_scores(float (&scores)[2][4], int buffer) {
     const float* own = scores[half];
     exchanged[buffer][warp][half][lane()] = {own[0], own[1], own[2], own[3]};
   }
-  // The two pairs may have different numbers of chunks, so each has its own barrier.
+  // Two teams may have different numbers of chunks, so each has its own barrier.
   static_assert(kWarps == 4);
-  if (warp < 2) {
+  if constexpr (kTeamWarps == kWarps) {
+    __syncthreads();
+  } else if (warp < 2) {
     asm volatile("bar.sync 1, 64;" ::: "memory");
   } else {
     asm volatile("bar.sync 2, 64;" ::: "memory");
   }
+  // Every warp adds the same two pairs, and an addition does not mind the order of its operands.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float4 other = exchanged[buffer][warp ^ 1][half][lane()];
+    const auto of = [&](int other) { return exchanged[buffer][warp ^ other][half][lane()]; };
     float* own = scores[half];
-    own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+    const float4 partner = of(1);
+    own[0] += partner.x, own[1] += partner.y, own[2] += partner.z, own[3] += partner.w;
+    if constexpr (kTeamWarps == kWarps) {
+      const float4 a = of(2), b = of(3);
+      own[0] += a.x + b.x, own[1] += a.y + b.y, own[2] += a.z + b.z, own[3] += a.w + b.w;
+    }
   }
 }
 
@@ -299,7 +307,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
                                kTree ? tree[1].shown_from(first, p.tree.words) : ~0u};
     state.score(scores);
     if (first + step <= last) load_keys(first + step);
-    if constexpr (kTeamWarps > 1) add_partner_scores(scores, buffer);
+    if constexpr (kTeamWarps > 1) add_team_scores<kTeamWarps>(scores, buffer);
     state.weigh(scores, first, shown, a.scale * kLog2E, weights);
     state.accumulate(weights);
     if (first + step <= last) load_the_rest(first + step);
@@ -347,6 +355,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 template <typename T, bool kTree>
 auto kernel_for(int dim) {
+  if (dim == 512) return attention_kernel<T, 512, kTree>;
   if (dim == 256) return attention_kernel<T, 256, kTree>;
   return dim == 64 ? attention_kernel<T, 64, kTree> : attention_kernel<T, 128, kTree>;
 }
@@ -356,8 +365,8 @@ auto kernel_for(int dim) {
 void cached_attention(const CudaStream& stream, DType dtype, const Attention& attention,
                       const TreeMask& tree, int splits, Address scratch) {
   const int dim = attention.dim;
-  require((dim == 64 || dim == 128 || dim == 256) && splits <= kMaxSplits,
-          "cached_attention takes heads of 64, 128 or 256 values, and at most 32 splits");
+  require((dim == 64 || dim == 128 || dim == 256 || dim == 512) && splits <= kMaxMergedSplits,
+          "cached_attention takes heads of 64, 128, 256 or 512 values, and at most 64 splits");
   const uint32_t block_size = attention.block_size;
   require(!block_size || (cuda::std::has_single_bit(block_size) && block_size >= kChunkKeys),
           "cached_attention takes blocks whose size is a power of two, from 16");
@@ -372,9 +381,8 @@ void cached_attention(const CudaStream& stream, DType dtype, const Attention& at
   const dim3 grid(attention.positions.rows * attention.kv_heads * row_tiles, splits);
   dispatch_16_bits(dtype, [&](auto element) {
     using T = decltype(element);
-    launch(stream, {grid, kThreads},
-           tree.bits ? kernel_for<T, true>(attention.dim) : kernel_for<T, false>(attention.dim),
-           params);
+    const auto kernel = tree.bits ? kernel_for<T, true>(dim) : kernel_for<T, false>(dim);
+    launch(stream, {grid, kThreads}, kernel, params);
     if (splits > 1) launch_merge<T>(stream, params.partials);
   });
 }

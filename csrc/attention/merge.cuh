@@ -111,6 +111,7 @@ void launch_merge(const CudaStream& stream, const Partials& p) {
     if (kLanes * kThreadParts < p.splits) return launch_merge<T, 2 * kLanes>(stream, p);
   }
   const int64_t threads = p.rows * p.dim / kQuad * kLanes;
+  leave_room_for_a_pipeline(stream.device, attention_merge_kernel<T, kLanes>);
   launch(stream, {dim3(ceil_div<int64_t>(threads, kMergeThreads)), kMergeThreads},
          attention_merge_kernel<T, kLanes>, p);
 }

@@ -46,20 +46,23 @@ struct ExpertWeights {
 };
 
 // With one weight, the activations have the rows that the result has. With two, they have one for
-// each token, and the result is silu(first) * second. All rows are contiguous.
+// each token, and the result is activation(first) * second. All rows are contiguous.
 struct GroupedProducts {
   DType dtype;
   Matrix activations;
   Choices choices;
   std::vector<ExpertWeights> weights;
+  Activation activation;
   int rows;  // of an expert's weight
   Address output;
 };
 
-// mtp_ops/ops/experts/grouped_planning.py makes the first two choices.
+// mtp_ops/ops/experts/grouped_planning.py makes the first three choices.
 struct GroupedPlan {
   int warps;
   int pipeline_bytes;  // of shared memory
+  // The experts with the most tokens get the first blocks. This takes up to 4096 pairs.
+  bool busiest_first;
   // The launch before has waited for all earlier work, and writes neither the ids nor the weights.
   bool starts_early;
 };

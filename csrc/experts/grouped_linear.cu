@@ -11,6 +11,7 @@ struct ScalarParams {
   Choices choices;
   ExpertWeights weights[2];
   bool is_gated;
+  Activation activation;
   int rows;
   Address output;
 };
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(kItemThreads) scalar_grouped_kernel(const Scal
       return warp_sum(sum);
     };
     const float first = product(p.weights[0]);
-    const T result = p.is_gated ? gated<T>(first, product(p.weights[1])) : static_cast<T>(first);
+    const T result =
+        p.is_gated ? gated<T>(p.activation, first, product(p.weights[1])) : static_cast<T>(first);
     if (lane() == 0) pointer<T>(p.output)[int64_t{result_row} * p.rows + row] = result;
   }
 }
@@ -58,6 +60,7 @@ void scalar_grouped_linear(const CudaStream& stream, const GroupedProducts& prod
                             choices,
                             {products.weights.front(), products.weights.back()},
                             products.weights.size() > 1,
+                            products.activation,
                             products.rows,
                             products.output};
   const dim3 grid(pair_count(choices) + choices.has_shared * choices.tokens,

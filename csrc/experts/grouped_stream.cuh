@@ -31,6 +31,7 @@ struct GroupedParams {
   GroupedPlan plan;
   Address output;
   int rows;
+  Activation activation;
   bool is_gated;
   // With fewer pairs than experts, the first pair that chose an expert has its blocks.
   bool by_pair;
@@ -61,6 +62,8 @@ class Group {
       return;
     }
     expert = p.by_pair ? pointer<int32_t>(choices_.ids)[slot] : slot % choices_.experts;
+    // The reduction tells the compiler that the value is uniform, which saves many registers.
+    if (p.plan.busiest_first) expert = __reduce_max_sync(kFullWarp, expert_of_rank(slot));
     first_ = p.by_pair ? 0 : slot / choices_.experts * kRangePairs;
     find_members();
     if (!within(expert, choices_.experts) || (p.by_pair && member(0) != slot)) size = 0;
@@ -79,6 +82,37 @@ class Group {
   int size = 0;
 
  private:
+  // A busy expert's blocks take several times as long, and would hold the launch up if they came
+  // last. So the experts are ranked by class of size, and those with no token get no rank.
+  __device__ int expert_of_rank(int rank) const {
+    int* sizes = reinterpret_cast<int*>(&memory_ + 1);  // The pipeline is still idle.
+    const int experts = choices_.experts;
+    for (int i = threadIdx.x; i < experts; i += blockDim.x) sizes[i] = 0;
+    __syncthreads();
+#pragma unroll 4
+    for (int pair = threadIdx.x; pair < pair_count(choices_); pair += blockDim.x) {
+      const int chosen = pointer<int32_t>(choices_.ids)[pair];
+      if (within(chosen, experts)) atomicAdd(sizes + chosen, 1);
+    }
+    __syncthreads();
+    int most = kRangePairs;
+    for (const int above : {kMaxGroupedTokens, 2 * kMmaTokens, 0}) {
+      for (int first = 0; first < experts; first += kWarpSize) {
+        const int own = first + lane() < experts ? sizes[first + lane()] : 0;
+        const uint32_t in_class = __ballot_sync(kFullWarp, own > above && own <= most);
+        if (rank < __popc(in_class)) return first + nth_set_bit(in_class, rank);
+        rank -= __popc(in_class);
+      }
+      most = above;
+    }
+    return experts;
+  }
+
+  __device__ static int nth_set_bit(uint32_t bits, int index) {
+    for (; index > 0; --index) bits &= bits - 1;
+    return __ffs(bits) - 1;
+  }
+
   __device__ void find_members() {
     constexpr int kLoads = 8;  // in flight together
     const int32_t* ids = pointer<int32_t>(choices_.ids) + first_;
@@ -104,9 +138,7 @@ class Group {
   __device__ int member(int index) const {
     int word = 0;
     for (; index >= __popc(memory_.members[word]); ++word) index -= __popc(memory_.members[word]);
-    uint32_t bits = memory_.members[word];
-    for (; index > 0; --index) bits &= bits - 1;
-    return word * kWarpSize + __ffs(bits) - 1;
+    return word * kWarpSize + nth_set_bit(memory_.members[word], index);
   }
 
   const Choices& choices_;
@@ -185,7 +217,7 @@ class GroupedPass {
           if (row < p_.rows) result[row] = value;
         };
         const float first = sums_[group][0][i], second = sums_[group][1][i];
-        put(0, p_.is_gated ? gated<T>(first, second) : static_cast<T>(first));
+        put(0, p_.is_gated ? gated<T>(p_.activation, first, second) : static_cast<T>(first));
         if (!p_.is_gated) put(1, static_cast<T>(second));
       }
     }
@@ -222,12 +254,15 @@ class GroupedPass {
 
   // The sums of tokens past the last are garbage, which reaches no other token.
   __device__ void add(const Fragments (&weights)[kGroupedTiles], uint32_t stage) {
-    // Two groups at a time give the tensor cores four sums that do not wait for each other.
+    // Two groups at a time give the tensor cores four sums that do not wait for each other. With an
+    // early return, the compiler would merge the branches, and move the sums to local memory.
 #pragma unroll
     for (int group = 0; group < kGroups; group += 2) {
-      if (tokens_ <= (group + 1) * kMmaTokens) return add_groups<1>(weights, stage, group);
-      add_groups<2>(weights, stage, group);
-      if (tokens_ <= (group + 2) * kMmaTokens) return;
+      if ((group + 1) * kMmaTokens < tokens_) {
+        add_groups<2>(weights, stage, group);
+      } else if (group * kMmaTokens < tokens_) {
+        add_groups<1>(weights, stage, group);
+      }
     }
   }
 
@@ -291,9 +326,12 @@ void launch_grouped(const CudaStream& stream, const GroupedProducts& products,
                            layout,
                            plan,
                            products.output,
-                           products.rows};
+                           products.rows,
+                           products.activation};
   p.is_gated = products.weights.size() > 1;
   p.by_pair = pairs < std::min(choices.experts, kRangePairs);
+  p.plan.busiest_first &= !p.by_pair && pairs <= kRangePairs &&
+                          choices.experts <= plan.pipeline_bytes / static_cast<int>(sizeof(int));
   p.row_blocks = ceil_div(p.rows, plan.warps * kTileRows * (p.is_gated ? 1 : kGroupedTiles));
   p.shared_groups = choices.has_shared ? ceil_div(choices.tokens, kMaxGroupedTokens) : 0;
   p.steps = ceil_div<int>(p.activations.columns, kStepColumns);

@@ -1,6 +1,7 @@
 // What the kernels for experts agree on: the rows of their results, and how the gate rounds.
 #pragma once
 
+#include "common/activation.cuh"
 #include "common/ids.cuh"
 #include "experts/experts.h"
 
@@ -23,9 +24,8 @@ __device__ inline StreamedWeight weight_of(const ExpertWeights& weights, int exp
 
 // Rounds wherever a model's own ops do.
 template <typename T>
-__device__ T gated(float gate, float up) {
-  gate = round_to<T>(gate);
-  return static_cast<T>(round_to<T>(gate / (1.0f + expf(-gate))) * round_to<T>(up));
+__device__ T gated(Activation activation, float gate, float up) {
+  return static_cast<T>(round_to<T>(activated(activation, round_to<T>(gate))) * round_to<T>(up));
 }
 
 }  // namespace mtp

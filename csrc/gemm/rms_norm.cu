@@ -1,7 +1,8 @@
-// Gather, RMSNorm, gate and concat in one launch, rounding where eager PyTorch rounds.
+// Gather, RMSNorm, gate, residual and concat in one launch, rounding where eager PyTorch rounds.
 #include <algorithm>
 #include <cub/block/block_reduce.cuh>
 
+#include "common/activation.cuh"
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 #include "common/row_batches.cuh"
@@ -77,10 +78,6 @@ __device__ float scaled(const NormPart& part, float unit, float scale) {
                          : unit * scale;
 }
 
-__device__ float activated(const NormPart& part, float gate) {
-  return (part.gate_is_sigmoid ? 1.0f : gate) / (1.0f + expf(-gate));
-}
-
 template <typename Row>
 __device__ Row gates_at(const NormPart& part, const Row* source) {
   return *pointer<Row>(reinterpret_cast<Address>(source) - part.input.data + part.gate);
@@ -97,7 +94,8 @@ __device__ void copy_row(const NormPart& part, const Pack<T, kPack>* input, int 
       const auto gates = gates_at(part, source);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        const float gate = round_to<T>(activated(part, static_cast<float>(gates.get(i))));
+        const float gate =
+            round_to<T>(activated(part.activation, static_cast<float>(gates.get(i))));
         values.set(i, static_cast<T>(gate * static_cast<float>(values.get(i))));
       }
     }
@@ -127,7 +125,8 @@ __device__ void normalise_heads(const NormPart& part, const Pack<T, kPack>* inpu
     for (int i = 0; i < kPack; ++i) {
       const float normed = scaled<T, Weight>(part, static_cast<float>(values.get(i)) * factor,
                                              static_cast<float>(weights.get(i)));
-      values.set(i, static_cast<T>(normed * activated(part, static_cast<float>(gates.get(i)))));
+      values.set(
+          i, static_cast<T>(normed * activated(part.activation, static_cast<float>(gates.get(i)))));
     }
     output[at] = values;
   }
@@ -145,22 +144,25 @@ __device__ float inverse_rms(const NormPart& part, float thread_squares) {
 
 // A row of one batch needs a single trip to memory. That matters because a second trip would queue
 // behind the weight loads of the next kernel.
-template <typename Weight, typename T, int kPack>
+template <typename Weight, bool kAdds, typename T, int kPack>
 __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input, int packs,
                               Pack<T, kPack>* output) {
-  if (part.gate) return normalise_heads<Weight>(part, input, packs, output);
-  Pack<T, kPack> values[kRowLoads];
+  if (!kAdds && part.gate) return normalise_heads<Weight>(part, input, packs, output);
+  Pack<T, kPack> values[kRowLoads], residuals[kRowLoads];
+  const float after = kAdds && part.factor ? static_cast<float>(*pointer<T>(part.factor)) : 1.0f;
   Pack<Weight, kPack> weights[kRowLoads];
   const auto load_value = [&](int slot, int at) {
     values[slot] = input[at * part.input.column_stride];
   };
-  const auto load_weight = [&](int slot, int at) {
+  const auto load_operands = [&](int slot, int at) {
     weights[slot] = pointer<const Pack<Weight, kPack>>(part.weight)[at];
+    if constexpr (kAdds)
+      residuals[slot] = pointer<Pack<T, kPack>>(part.residual)[int64_t{blockIdx.x} * packs + at];
   };
 
   // Sum the squares from the last batch to the first, which then stays in registers.
   float squares = 0.0f;
-  for_each_in_batch(0, packs, load_weight);
+  for_each_in_batch(0, packs, load_operands);
   for (int first = (packs - 1) / kRowBatch * kRowBatch; first >= 0; first -= kRowBatch) {
     for_each_in_batch(first, packs, load_value);
     for_each_in_batch(first, packs, [&](int slot, int) {
@@ -177,7 +179,7 @@ __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input,
   for (int first = 0; first < packs; first += kRowBatch) {
     if (first > 0) {
       for_each_in_batch(first, packs, load_value);
-      for_each_in_batch(first, packs, load_weight);
+      for_each_in_batch(first, packs, load_operands);
     }
     for_each_in_batch(first, packs, [&](int slot, int at) {
       Pack<T, kPack> results;
@@ -185,7 +187,12 @@ __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input,
       for (int i = 0; i < kPack; ++i) {
         const float unit = static_cast<float>(values[slot].get(i)) * factor;
         const float scale = static_cast<float>(weights[slot].get(i));
-        results.set(i, static_cast<T>(scaled<T, Weight>(part, unit, scale)));
+        float result = scaled<T, Weight>(part, unit, scale);
+        if constexpr (kAdds) {
+          result =
+              round_to<T>(round_to<T>(result) + static_cast<float>(residuals[slot].get(i))) * after;
+        }
+        results.set(i, static_cast<T>(result));
       }
       output[at] = results;
     });
@@ -193,8 +200,8 @@ __device__ void normalise_row(const NormPart& part, const Pack<T, kPack>* input,
 }
 
 // There is a block for each token (x) and part (y), then blocks that only prefetch.
-template <typename T, int kPack>
-__global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
+template <typename T, int kPack, bool kAdds>
+__global__ void __launch_bounds__(kThreads, kAdds ? kMinResidentBlocks / 2 : kMinResidentBlocks)
     rms_norm_kernel(const __grid_constant__ NormParams p) {
   using Row = Pack<T, kPack>;
   if (p.releases_early) release_next_launch();
@@ -238,9 +245,9 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
   } else if (!part.weight) {
     copy_row(part, input, packs, output);
   } else if (part.weight_is_fp32) {
-    normalise_row<float>(part, input, packs, output);
+    normalise_row<float, kAdds>(part, input, packs, output);
   } else {
-    normalise_row<T>(part, input, packs, output);
+    normalise_row<T, kAdds>(part, input, packs, output);
   }
 }
 
@@ -248,6 +255,11 @@ template <typename T>
 bool has_vector_rows(const Matrix& matrix) {
   return matrix.data % kVectorBytes == 0 && matrix.column_stride == 1 &&
          matrix.columns % kVectorSize<T> == 0 && matrix.row_stride % kVectorSize<T> == 0;
+}
+
+template <typename T, bool kAdds>
+auto kernel_for(bool vectors) {
+  return vectors ? rms_norm_kernel<T, kVectorSize<T>, kAdds> : rms_norm_kernel<T, 1, kAdds>;
 }
 
 }  // namespace
@@ -274,13 +286,14 @@ void rms_norm(const CudaStream& stream, DType dtype, const std::vector<NormPart>
     bool vectors = has_vector_rows<T>(output);
     for (const NormPart& part : parts) {
       vectors = vectors && has_vector_rows<T>(part.input) &&
-                (part.weight | part.gate) % kVectorBytes == 0;
+                (part.weight | part.gate | part.residual) % kVectorBytes == 0;
     }
     const unsigned lanes = first.head_size / kVectorSize<T>;
     require(!first.gate || !first.weight ||
                 (vectors && lanes <= kWarpSize && cuda::std::has_single_bit(lanes)),
             "a gated norm takes aligned heads of up to 32 vectors, a power of two");
-    const auto kernel = vectors ? rms_norm_kernel<T, kVectorSize<T>> : rms_norm_kernel<T, 1>;
+    const auto kernel =
+        first.residual ? kernel_for<T, true>(vectors) : kernel_for<T, false>(vectors);
     leave_room_for_a_pipeline(stream.device, kernel);
     launch(stream, shape, kernel, params);
   });

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from mtp_ops.hf.alterations import is_transformers
-from mtp_ops.layers.quantization.experts import QuantizedExperts, is_silu, unfused_experts
+from mtp_ops.layers.quantization.experts import QuantizedExperts, activation_name, unfused_experts
 from mtp_ops.layers.quantization.linear import PackedLinear
 from mtp_ops.layers.quantization.sharded_linear import ShardedLinear
 from mtp_ops.ops.experts.fused_experts import Weight, fused_experts
@@ -15,7 +15,7 @@ from mtp_ops.ops.experts.route_tokens import route_tokens
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
 
 _NAME = "mtp_ops"
-_IS_SWIGLU = "_is_swiglu"  # This marks a view of experts whose gating is the op's own.
+_IS_FUSABLE = "_is_fusable"  # This marks a view of experts whose gating is the op's own.
 
 
 def use_our_experts(config: Any) -> None:
@@ -23,10 +23,10 @@ def use_our_experts(config: Any) -> None:
     config._experts_implementation = _NAME
 
 
-def mark_swiglu(layer: nn.Module) -> None:
+def mark_fusable(layer: nn.Module) -> None:
     """Notes in a view of a layer which of its experts ``fused_experts`` can stand for."""
     for experts in (part for part in layer.modules() if hasattr(part, "gate_up_proj")):
-        setattr(experts, _IS_SWIGLU, _has_plain_gate(experts))
+        setattr(experts, _IS_FUSABLE, _has_plain_gate(experts))
 
 
 def replace_routers(layer: nn.Module, scoring: str) -> None:
@@ -47,8 +47,8 @@ def _is_plain(module: object) -> bool:
     return kind.__module__.startswith("transformers.models.") and is_transformers(kind.forward)
 
 
-def _is_plain_silu(activation: nn.Module) -> bool:
-    return is_silu(activation) and is_transformers(type(activation).forward)
+def _plain_activation(module: nn.Module) -> str | None:
+    return activation_name(module) if is_transformers(type(module).forward) else None
 
 
 def _has_plain_gate(experts: Any) -> bool:
@@ -56,7 +56,7 @@ def _has_plain_gate(experts: Any) -> bool:
     is_default = (
         is_transformers(gating) and getattr(gating, "__name__", "") == "_default_apply_gate"
     )
-    return is_default and _is_plain_silu(experts.act_fn)
+    return is_default and _plain_activation(experts.act_fn) is not None
 
 
 def _is_plain_linear(linear: Any) -> bool:
@@ -68,16 +68,20 @@ def _stacks_of(experts: Any) -> list[Weight] | None:
     """Returns the gate, up and down projections, if ``fused_experts`` can take them."""
     if isinstance(experts, QuantizedExperts):
         return experts.stacks()
-    if not getattr(experts, _IS_SWIGLU, False):
+    if not getattr(experts, _IS_FUSABLE, False):
         return None
     return [*experts.gate_up_proj.chunk(2, 1), experts.down_proj]
+
+
+def _fused(experts: Any, *arguments: Any, shared: list[Weight] | None = None) -> Tensor:
+    return fused_experts(*arguments, shared=shared, activation=str(activation_name(experts.act_fn)))
 
 
 def _run_experts(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     if stacks := _stacks_of(experts):
-        return fused_experts(hidden_states, top_k_index, top_k_weights, *stacks)
+        return _fused(experts, hidden_states, top_k_index, top_k_weights, *stacks)
 
     def projection(weight: Tensor) -> Any:
         return lambda rows, ids: torch.ops.mtp.grouped_linear(
@@ -98,9 +102,10 @@ def _weights_of(mlp: Any) -> list[Weight]:
 
 def _can_join(block: Any, shared: Any) -> bool:
     """Whether the shared expert has the form of the others, so that their launches can run it."""
-    if not (_is_plain(shared) and _is_plain_silu(shared.act_fn)):
-        return False
     if not (_is_plain(block.experts) or isinstance(block.experts, QuantizedExperts)):
+        return False
+    activation = activation_name(block.experts.act_fn)
+    if not _is_plain(shared) or _plain_activation(shared.act_fn) != activation:
         return False
     gate = getattr(block, "shared_expert_gate", None)
     if gate is not None and not (type(gate) is nn.Linear and _is_plain_linear(gate)):
@@ -152,5 +157,5 @@ class _WithSharedExpert(nn.Module):
         assert stacks is not None
         shared_gate = None if self.shared_gate is None else self.shared_gate.weight
         ids, weights = self.gate.route(rows, shared_gate)
-        mixed = fused_experts(rows, ids, weights, *stacks, shared=_weights_of(self.shared))
+        mixed = _fused(self.experts, rows, ids, weights, *stacks, shared=_weights_of(self.shared))
         return mixed.view(hidden_states.shape)

@@ -55,7 +55,7 @@ def view(module: nn.Module, config: Any) -> Any:
 
 def _layer_view(layer: nn.Module, config: Any) -> Any:
     twin = view(layer, config)
-    experts.mark_swiglu(twin)
+    experts.mark_fusable(twin)
     if scoring := family_of(config).router_scoring:
         experts.replace_routers(twin, scoring)
     return twin

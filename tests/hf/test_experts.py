@@ -27,6 +27,8 @@ def written(folder, family, changes):
         ("qwen3_next", SAME_SIZE | {"norm_topk_prob": False}, None, True),
         ("qwen3_5_moe_text", SAME_SIZE, "int4", True),
         ("deepseek_v3", GROUPS | {"norm_topk_prob": False}, "fp8", True),
+        ("glm4_moe", {"hidden_act": "gelu_pytorch_tanh"}, None, True),
+        ("glm4_moe", {"hidden_act": "gelu_pytorch_tanh"}, "int4", True),
         ("qwen3_next", {}, None, False),
         ("glm4_moe", {"hidden_act": "gelu"}, None, False),
         ("glm4_moe", {"hidden_act": "gelu"}, "int4", False),

@@ -152,9 +152,9 @@ def test_a_step_runs_the_familys_kernels(tmp_path, monkeypatch, device, family):
     assert (watch.launches, watch.references) == (kernels, set())
 
 
-@pytest.mark.filterwarnings("ignore:Steps will run torch's slower attention")
-@pytest.mark.parametrize(("name", "launches"), [("gemma3_text", 3), ("gemma4_text", 4)])
-def test_gemmas_heads_of_256_run_our_attention(tmp_path, monkeypatch, device, name, launches):
+@pytest.mark.filterwarnings("error:Steps will run torch's slower attention")
+@pytest.mark.parametrize(("name", "launches"), [("gemma3_text", 3), ("gemma4_text", 6)])
+def test_gemmas_heads_run_our_attention(tmp_path, monkeypatch, device, name, launches):
     """Gemma 4 has four sliding layers here, and two full ones with heads of 512."""
     config = gemmas.CONFIGS[name] | {"head_dim": 256, "global_head_dim": 512}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -163,8 +163,7 @@ def test_gemmas_heads_of_256_run_our_attention(tmp_path, monkeypatch, device, na
         tmp_path, ngrams, "bf16", device, compile=False, load_format="dummy"
     )
     watch = watch_a_step(decoder, monkeypatch)
-    assert watch.launches == {"cached_attention": launches}
-    assert watch.references == ({"_CachedAttention"} if name == "gemma4_text" else set())
+    assert (watch.launches, watch.references) == ({"cached_attention": launches}, set())
 
 
 def test_every_supported_release_fits_its_kernels(tmp_path, monkeypatch):
@@ -195,7 +194,7 @@ def test_other_head_sizes_fall_back_with_one_warning_on_a_gpu(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("llama", {"dtype": "bf16"}, "our kernel takes heads of 64, 128 or 256, not of 16"),
+        ("llama", {"dtype": "bf16"}, "our kernel takes heads of 64, 128, 256 or 512, not of 16"),
         ("llama", {"dtype": "fp32"}, None),
         ("deepseek_v3", {"dtype": "bf16"}, None),
     ],

@@ -17,7 +17,6 @@ from torch._dynamo.testing import CompileCounter
 from transformers import AutoModelForCausalLM
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf import adapter
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.layers.logit_cap import CappedHead
 from mtp_ops.layers.quantization.experts import QuantizedExperts
@@ -282,11 +281,23 @@ def test_an_overflow_shows_in_layers_of_either_shape(tmp_path, device, layer):
         decoder.generate(PROMPTS[:1], 2)
 
 
-def test_heads_of_512_are_named_as_what_keeps_a_gpu_from_our_attention(tmp_path):
-    config = gemmas.CONFIGS["gemma4_text"] | {"head_dim": 256, "global_head_dim": 512}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    decoder = SpeculativeDecoder.from_pretrained(tmp_path, device="cpu", load_format="dummy")
-    assert adapter.why_not_our_attention(*adapter.adapt(decoder.model, [])).endswith("not of 512")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Steps will run torch's slower attention")
+@pytest.mark.parametrize("name", ["E2B", "26B"])
+def test_at_the_released_head_sizes_in_16_bits_text_differs_only_at_near_ties(device, name):
+    heads = {"head_dim": 256, "global_head_dim": 512}
+    folder, assistant = (
+        gemmas.write(config | {"text_config": config["text_config"] | heads})
+        for config in (gemmas.CONFIGS[name], gemmas.assistant_config(name, name == "E2B"))
+    )
+    decoder = load(
+        folder, device, dtype="fp16", compile=device == "cuda", speculative_model=assistant
+    )
+    prompts = [PROMPTS[2] * 9, *PROMPTS]
+    for prompt, reply in zip(prompts, decoder.generate(prompts, COUNT, []).tokens, strict=True):
+        logits = reference(folder)(torch.tensor([prompt + reply[:-1]])).logits[0, -COUNT:]
+        shortfalls = logits.amax(1) - logits[range(COUNT), reply]
+        assert shortfalls.quantile(0.9) < 0.02 and len(set(reply)) > 3
 
 
 @pytest.mark.parametrize("name", ["gemma3", "E2B"])

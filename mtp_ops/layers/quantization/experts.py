@@ -19,6 +19,8 @@ from mtp_ops.runtime import torch_compat
 Projection = Callable[[Tensor, Tensor], Tensor]
 Gating = Callable[[Tensor, Tensor], Tensor]  # Joins the results of the gate and the up.
 Weights = Sequence[PackedWeight]
+# The last two are transformers' classes.
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 
 
 def quantized_experts(blank: nn.Module, gate: Weights, up: Weights, down: Weights) -> nn.Module:
@@ -31,9 +33,9 @@ def quantized_experts(blank: nn.Module, gate: Weights, up: Weights, down: Weight
     return QuantizedExperts(gate, up, down, blank.get_submodule("act_fn"))
 
 
-def is_silu(activation: nn.Module) -> bool:
-    """transformers has a class of its own for it."""
-    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+def activation_name(module: nn.Module) -> str | None:
+    """Returns the ops' name for it, if they have it."""
+    return _ACTIVATIONS.get(type(module).__name__)
 
 
 def unfused_experts(
@@ -65,7 +67,7 @@ class QuantizedExperts(nn.Module):
         projections: tuple[Any, ...] = self.gates, self.ups, self.downs
         # A model with hooks is never compiled.
         has_hooks = not torch.compiler.is_compiling() and torch_compat.is_altered(self.act_fn)
-        fuses = self._is_regular and is_silu(self.act_fn) and not has_hooks
+        fuses = self._is_regular and activation_name(self.act_fn) and not has_hooks
         return [each[0].packed for each in projections] if fuses else None
 
     def _gating(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class QuantizedExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routed, stacks = (hidden_states, top_k_index, top_k_weights), self.stacks()
         if stacks and not (hidden_states.requires_grad or top_k_weights.requires_grad):
-            return fused_experts(*routed, *stacks)
+            return fused_experts(*routed, *stacks, activation=str(activation_name(self.act_fn)))
         return unfused_experts(*routed, self._gating, self.gates, self.ups, self.downs)
 
     def packed_weights(self) -> dict[str, PackedWeight]:

@@ -19,12 +19,13 @@ from mtp_ops.runtime.signature import Bits, Ids, Integer, SameDtype, Values
 from mtp_ops.runtime.sizes import ceil_div, clamp
 
 # These mirror csrc/attention/cached_attention.cu.
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
 _WARP_HEAD_SIZE = 128
 _TILE_ROWS = 16
 _CHUNK_KEYS = 16
-_MAX_SPLITS = 32
 _RESIDENT_BLOCKS = 2
+# A block of the widest heads takes only one chunk at a time, so those get all that the merge takes.
+_MAX_SPLITS = {64: 32, 128: 32, 256: 32, 512: 64}
 # A block takes 64 keys at a time. But max_length is only a bound, and a block without keys would
 # keep the next kernel off its multiprocessor.
 _SPLIT_KEYS = 96
@@ -75,12 +76,14 @@ def has_kernel(dtype: torch.dtype, head_size: int) -> bool:
     return dtype.itemsize == 2 and head_size in HEAD_SIZES
 
 
-def _splits(device: bindings.Device, tiles: int, keys: int) -> int:
+def _splits(device: bindings.Device, tiles: int, length: int, size: int) -> int:
     """Returns enough splits to fill the device, and to keep the longest request's parts short."""
+    # Warps that share a head take the same keys, so a block takes fewer at a time.
+    keys = length * ceil_div(size, _WARP_HEAD_SIZE)
     resident = device.multiprocessors * _RESIDENT_BLOCKS
     filling = min(resident // tiles, ceil_div(keys, _SPLIT_KEYS))
     shortening = min(_MAX_WAVES * resident // tiles, keys // _LONG_SPLIT_KEYS)
-    return clamp(max(filling, shortening), 1, _MAX_SPLITS)
+    return clamp(max(filling, shortening), 1, _MAX_SPLITS[size])
 
 
 @registry.register("cached_attention")
@@ -189,8 +192,7 @@ class _CachedAttention(registry.Op):
         query = bindings.with_vector_rows(query)
 
         tiles = requests * kv_heads * ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
-        # Warps that share a head take the same keys, so a block takes fewer at a time.
-        splits = _splits(bindings.device_of(query), tiles, limit * ceil_div(size, _WARP_HEAD_SIZE))
+        splits = _splits(bindings.device_of(query), tiles, limit, size)
         output = self.fake()
         partial_rows = requests * tokens * heads * splits if splits > 1 else 0
         scratch = query.new_empty(partial_rows, size + 2, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Runs the SwiGLU experts that each token chose, and adds their results up."""
+"""Runs the gated experts that each token chose, and adds their results up."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mtp_ops.ops.activations import ACTIVATIONS, DEFAULT_ACTIVATION, Activation
 from mtp_ops.ops.experts import stack as stacks
 from mtp_ops.ops.experts.stack import Stack
 from mtp_ops.ops.gemm import rms_norm
@@ -38,8 +39,9 @@ def fused_experts(
     down: Weight,
     *,
     shared: Sequence[Weight] | None = None,
+    activation: str = DEFAULT_ACTIVATION,
 ) -> Tensor:
-    """Returns each token's sum of ``weight * down(silu(gate(x)) * up(x))`` over its ``ids``.
+    """Returns the sum of ``weight * down(activation(gate(x)) * up(x))`` over a token's ``ids``.
 
     ``input`` is ``[tokens, H]``, and ``ids`` and ``weights`` are ``[tokens, top_k]``. ``gate`` and
     ``up`` are ``[experts, inner, H]`` and ``down`` is ``[experts, H, inner]``, or each comes from
@@ -72,7 +74,7 @@ def fused_experts(
             raise ValueError(f"{name} must have weights of {list(shape)}, got {list(weight[-2:])}")
     return _FusedExperts.dispatch(
         input, ids, weights, [*map(_data_of, routed)], [*map(_data_of, shared)], inner=inner,
-        up_scheme=schemes[1], down_scheme=schemes[2],
+        up_scheme=schemes[1], down_scheme=schemes[2], activation=activation,
     )  # fmt: skip
 
 
@@ -100,6 +102,7 @@ class _FusedExperts(registry.Op):
     inner: Annotated[int, Integer(least=1, static=True)]
     up_scheme: Annotated[str | None, check_scheme] = None
     down_scheme: Annotated[str | None, check_scheme] = None
+    activation: Activation = DEFAULT_ACTIVATION
 
     def check(self) -> None:
         (tokens, width), top_k = self.input.shape, self.ids.shape[1]
@@ -126,8 +129,8 @@ class _FusedExperts(registry.Op):
 
     def _expert(self, input: Tensor, expert: int | None) -> Tensor:
         gate, up, down = self.stacks
-        inner = F.silu(gate.product(input, expert)) * up.product(input, expert)
-        return down.product(inner, expert)
+        activated = ACTIVATIONS[self.activation](gate.product(input, expert))
+        return down.product(activated * up.product(input, expert), expert)
 
     def reference(self) -> Tensor:
         input, top_k, weights = self.input, self.ids.shape[1], self.weights.float()
@@ -182,7 +185,7 @@ class _FusedExperts(registry.Op):
         gate, up, down = self.stacks
         rows = ids.numel() + len(input) * bool(self.shared)
         inner, results = input.new_empty(rows, self.inner), input.new_empty(rows, input.shape[1])
-        stacks.launch(input, ids, [gate, up], inner)
+        stacks.launch(input, ids, [gate, up], inner, self.activation)
         stacks.launch(inner, ids, [down], results, starts_early=True)
         return results, None, results[ids.numel() :]
 
@@ -200,17 +203,16 @@ class _FusedExperts(registry.Op):
             return F.grouped_mm(rows, stack.routed_values(rows.dtype).mT, offs=ends)
 
         rows = input.index_select(0, pairs // ids.shape[1])
-        results = product(_gated(product(rows, gate), product(rows, up)), down)
+        results = product(self._gated(product(rows, gate), product(rows, up)), down)
         if not self.shared:
             return results, places, None
-        inner = _gated(gate.product(input, None), up.product(input, None))
+        inner = self._gated(gate.product(input, None), up.product(input, None))
         return results, places, down.product(inner, None)
 
-
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    """Returns ``silu(gate) * up``, from one launch."""
-    output = torch.empty_like(up)
-    with bindings.launching(up) as stream:
-        norm = rms_norm.Norm(up, None, 0.0, rms_norm.DEFAULT_STYLE, gate=gate)
-        rms_norm.launch(stream, [norm], output)
-    return output
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        """Returns ``activation(gate) * up``, from one launch."""
+        output = torch.empty_like(up)
+        with bindings.launching(up) as stream:
+            norm = rms_norm.Norm(up, None, 0.0, rms_norm.DEFAULT_STYLE, None, gate, self.activation)
+            rms_norm.launch(stream, [norm], output)
+        return output

@@ -19,6 +19,7 @@ PLAIN_STEP_BYTES = TILE_ROWS * STEP_COLUMNS * 2
 class GroupedPlan(NamedTuple):
     warps: int
     pipeline_bytes: int
+    busiest_first: bool
 
 
 class GroupedWork(NamedTuple):
@@ -39,7 +40,7 @@ def choose(device: Device, work: GroupedWork) -> GroupedPlan:
         # With a little more room, an expert with up to 16 tokens has three stages.
         deeper = plan_of(work._replace(tokens=2 * _MMA_TOKENS), warps=4, stages=3)
         is_worth_it = device.hopper and 3 * plan.pipeline_bytes > device.shared_bytes
-        return max(plan, deeper) if is_worth_it else plan
+        return max(plan, deeper._replace(busiest_first=True)) if is_worth_it else plan
     chosen = min(work.tokens * work.top_k, work.experts)
     all_warps = chosen * ceil_div(work.rows, _WARP_TILES * TILE_ROWS)
     warps = 2 if all_warps >= 4 * device.multiprocessors else 1
@@ -51,4 +52,4 @@ def plan_of(work: GroupedWork, warps: int, stages: int) -> GroupedPlan:
     """Has so many stages for an expert that all tokens chose, and perhaps more for the others."""
     weight_bytes = round_up(warps * _WARP_TILES * work.step_bytes, 128)
     token_bytes = min(round_up(work.tokens, _MMA_TOKENS), MAX_TOKENS) * STEP_COLUMNS * 2
-    return GroupedPlan(warps, stages * (weight_bytes + token_bytes))
+    return GroupedPlan(warps, stages * (weight_bytes + token_bytes), work.tokens > 2 * _MMA_TOKENS)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mtp_ops.ops.activations import DEFAULT_ACTIVATION, native_activation
 from mtp_ops.ops.experts import grouped_planning
 from mtp_ops.ops.quantized import records
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
@@ -111,7 +112,12 @@ def native_choices(ids: Tensor, stack: Stack) -> Any:
 
 
 def launch(
-    input: Tensor, ids: Tensor, stacks: Sequence[Stack], output: Tensor, starts_early: bool = False
+    input: Tensor,
+    ids: Tensor,
+    stacks: Sequence[Stack],
+    output: Tensor,
+    activation: str = DEFAULT_ACTIVATION,
+    starts_early: bool = False,
 ) -> None:
     """``GroupedProducts`` in csrc/experts/experts.h gives the shapes.
 
@@ -122,7 +128,8 @@ def launch(
     input = bindings.with_vector_rows(input) if is_streamed else input.contiguous()
     products = extension.GroupedProducts(
         bindings.dtype(input), bindings.matrix(input), native_choices(ids, stack),
-        [each.native() for each in stacks], stack.rows, output.data_ptr(),
+        [each.native() for each in stacks], native_activation(activation), stack.rows,
+        output.data_ptr(),
     )  # fmt: skip
     with bindings.launching(input) as stream:
         if not is_streamed:

@@ -1,4 +1,4 @@
-"""Holds what ``linear`` and ``quantized_linear`` share: the norm, the gate and the residual."""
+"""Holds what ``linear`` and ``quantized_linear`` share: the norms, the gate and the residual."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +7,10 @@ from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
+from mtp_ops.ops.activations import DEFAULT_ACTIVATION, Activation
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.planning import Prefetch
-from mtp_ops.ops.gemm.rms_norm import Activation, Eps, Norm, NormStyle
+from mtp_ops.ops.gemm.rms_norm import Eps, Norm, NormStyle
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.bindings import Device
 from mtp_ops.runtime.signature import SameDtype, Values
@@ -31,6 +32,9 @@ class FusedLinear(registry.Op):
     norm is of each head of ``len(norm_weight)`` columns. ``residual`` is added to the only product,
     after that is rounded. A NaN stays within its token's row.
 
+    With ``post_norm_weight``, the residual is added to the product's RMSNorm instead, and the sum
+    is multiplied by any ``factor`` ``[1]``. Both norms have the same ``eps`` and style.
+
     ``settled`` promises that the last kernel in the stream came after any write to the weights.
     They are then read while that kernel still runs.
     """
@@ -41,11 +45,13 @@ class FusedLinear(registry.Op):
     norm_weight: Tensor | None = None
     gate: Annotated[Tensor | None, SameDtype()] = None
     residual: Annotated[Tensor | None, SameDtype()] = None
+    post_norm_weight: Tensor | None = None
+    factor: Annotated[Tensor | None, SameDtype()] = None
     _: KW_ONLY
     eps: Eps = 1e-6
     norm_style: NormStyle = rms_norm.DEFAULT_STYLE
     settled: bool = False
-    activation: Activation = rms_norm.DEFAULT_ACTIVATION
+    activation: Activation = DEFAULT_ACTIVATION
 
     def check(self) -> None:
         input, weights, biases = self.input, self.weights, self.biases
@@ -68,6 +74,26 @@ class FusedLinear(registry.Op):
             shape = (*input.shape[:-1], self.heights[0])
             checks.shape("residual", self.residual, shape, "to match the product")
         checks.within_limit(tokens=math.prod(input.shape[:-1]))
+        self._check_post_norm()
+
+    def _check_post_norm(self) -> None:
+        if self.factor is not None:
+            checks.shape("factor", self.factor, (1,), "to scale the sum")
+        if self.post_norm_weight is None:
+            if self.factor is not None:
+                raise ValueError("a factor needs a post_norm_weight")
+        elif self.residual is None:
+            raise ValueError("a post_norm_weight needs a residual")
+        else:
+            self._post_norm(self.residual).check("the product", "post_norm_weight")
+
+    def _post_norm(self, product: Tensor) -> Norm:
+        norm = Norm(product, self.post_norm_weight, self.eps, self.norm_style)
+        return norm._replace(residual=self.residual, factor=self.factor)
+
+    @property
+    def added_to_product(self) -> Tensor | None:
+        return self.residual if self.post_norm_weight is None else None
 
     def check_weights(self) -> list[int]:
         """Checks the weights and their biases, and returns the number of each one's outputs."""
@@ -86,20 +112,34 @@ class FusedLinear(registry.Op):
         return [self.input.new_empty(*leading, height) for height in self.heights]
 
     def reference(self) -> list[Tensor]:
-        return self._by_matmul(self.norm.reference())
+        products = self._by_matmul(self.norm.reference())
+        if self.post_norm_weight is None:
+            return products
+        return [self._post_norm(products[0]).reference().view(products[0].shape)]
 
     def kernel(self) -> list[Tensor]:
-        norm, input = self.norm, self.input
-        if not input.numel() or not norm.fits_the_kernel():
+        if not self.input.numel() or not self.norm.fits_the_kernel():
             return self.reference()
         # Nothing may run between the norm and the product, so any copies come first.
         self.each_bias = [bindings.contiguous(bias) for bias in self.each_bias]
         self.residual = bindings.contiguous(self.residual)
+        products = self._products()
+        if self.post_norm_weight is None or not products[0].numel():
+            return products
+        [output] = self.fake()
+        with bindings.launching(output) as stream:
+            # The product's launch has waited for all earlier work, so the next may start at once.
+            rows = rms_norm.flatten_rows(output)
+            rms_norm.launch(stream, [self._post_norm(products[0])], rows, releases_early=True)
+        return [output]
+
+    def _products(self) -> list[Tensor]:
+        norm, input = self.norm, self.input
         device = bindings.device_of(input)
         launch = self.plan(device, math.prod(input.shape[:-1]))
         unchanged = norm.weight is None and norm.gate is None
         if launch is None and unchanged:
-            return self.reference()
+            return self._by_matmul(norm.reference())
 
         with bindings.launching(input) as stream:
             activations = rms_norm.flatten_rows(input)
@@ -123,4 +163,5 @@ class FusedLinear(registry.Op):
         leading = self.input.shape[:-1]
         products = [self.matmul(i, activations).contiguous() for i in range(len(self.weights))]
         products = [product.view(*leading, product.shape[1]) for product in products]
-        return products if self.residual is None else [products[0].add_(self.residual)]
+        added = self.added_to_product
+        return products if added is None else [products[0].add_(added)]

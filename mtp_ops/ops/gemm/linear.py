@@ -39,7 +39,7 @@ class _Linear(FusedLinear):
                     *(plan._replace(early_stages=plan.stages) if alone else plan)
                 ),
                 [output.data_ptr() for output in outputs],
-                bindings.address(self.residual),
+                bindings.address(self.added_to_product),
                 False,
             )
 

@@ -30,7 +30,7 @@ def launch(call: FusedLinear, device: Device, work: Work, kernel: Any, *layout: 
             bindings.dtype(activations),
             bindings.matrix(activations),
             list(map(describe, call.weights, call.heights, call.each_bias, outputs)),
-            bindings.address(call.residual),
+            bindings.address(call.added_to_product),
             bindings.address(scratch),
         )
         early = (plan.stages if alone else early_stages) if device.overlaps_launches else 0

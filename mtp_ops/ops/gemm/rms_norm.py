@@ -1,13 +1,14 @@
 """Computes the RMSNorm and the gate in front of a projection, as models round them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mtp_ops.ops.activations import ACTIVATIONS, DEFAULT_ACTIVATION, native_activation
 from mtp_ops.ops.gemm.planning import Prefetch
 from mtp_ops.runtime import bindings, checks
 
@@ -24,8 +25,6 @@ STYLES = {
     "offset_cast_then_scale": Style(cast_first=True, unit_offset=True),
     "offset_scale_then_cast": Style(cast_first=False, unit_offset=True),
 }
-DEFAULT_ACTIVATION = "silu"
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 # A gated norm's kernel has a lane of one warp for each vector of a head.
 _VECTOR_BYTES = 16
 _HEAD_BYTES = [_VECTOR_BYTES * lanes for lanes in (1, 2, 4, 8, 16, 32)]
@@ -48,14 +47,7 @@ def check_eps(name: str, value: object) -> float:
     return eps
 
 
-def check_activation(name: str, value: object) -> str:
-    if not isinstance(value, str) or value not in ACTIVATIONS:
-        raise ValueError(f"{name} must be one of {', '.join(ACTIVATIONS)}, got {value!r}")
-    return value
-
-
 NormStyle = Annotated[str, check_style]
-Activation = Annotated[str, check_activation]
 Eps = Annotated[float, check_eps]
 
 
@@ -63,7 +55,8 @@ class Norm(NamedTuple):
     """Describes the RMSNorm of ``input``, or of ``input[ids]``.
 
     With no weight the rows stay as they are. A ``gate``'s activation multiplies the result. With
-    both, each head of ``len(weight)`` columns is normalised alone, and gated in fp32.
+    both, each head of ``len(weight)`` columns is normalised alone, and gated in fp32. A norm with
+    no gate may get a ``residual`` added, and the sum multiplied by a ``factor`` of one element.
     """
 
     input: Tensor
@@ -73,6 +66,8 @@ class Norm(NamedTuple):
     ids: Tensor | None = None
     gate: Tensor | None = None
     activation: str = DEFAULT_ACTIVATION
+    residual: Tensor | None = None
+    factor: Tensor | None = None
 
     def check(self, input_name: str, weight_name: str) -> None:
         checks.rows(input_name, self.input)
@@ -101,7 +96,9 @@ class Norm(NamedTuple):
         if scale is None:
             return flatten_rows(rows if gate is None else activate(gate) * rows)
         if gate is None:
-            return flatten_rows(self._scaled(rows, scale).to(rows.dtype))
+            normed = self._scaled(rows, scale).to(rows.dtype)
+            added = normed if self.residual is None else normed + self.residual
+            return flatten_rows(added if self.factor is None else added * self.factor)
         heads = self._scaled(rows.unflatten(-1, (rows.shape[-1] // len(scale), len(scale))), scale)
         return flatten_rows((heads.flatten(-2) * activate(gate.float())).to(rows.dtype))
 
@@ -134,7 +131,8 @@ def launch(
 ) -> None:
     """Writes the norms side by side into ``output``, and zeroes the int64 tensor ``clear``.
 
-    With ``releases_early`` the next kernel may start even before the last one has ended.
+    With ``releases_early`` the next kernel may start even before the last one has ended. A
+    residual must be contiguous.
     """
     # Any copies must stay alive until the launch is queued.
     norms = [
@@ -157,8 +155,10 @@ def launch(
             norm.eps,
             *STYLES[norm.style],
             bindings.address(norm.gate),
-            norm.activation == "sigmoid",
+            native_activation(norm.activation),
             0 if weight is None else len(weight),
+            bindings.address(norm.residual),
+            bindings.address(norm.factor),
         )
         for norm, (rows, ids, weight) in zip(norms, operands, strict=True)
     ]

@@ -61,7 +61,7 @@ SHAPES = {
 @given(
     **SHAPES,
     dtype=st.sampled_from(oracle.DTYPES[1:]),
-    size=st.sampled_from([64, 128, 256]),
+    size=st.sampled_from([64, 128, 256, 512]),
     layout=st.sampled_from(["dense", "padded"]),
 )
 def test_generated_shapes(
@@ -98,13 +98,13 @@ def test_the_torch_path(
 
 
 @pytest.mark.parametrize("lengths", [[5000], [150] * 70], ids=["all splits", "no split"])
-@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("size", [128, 256, 512])
 def test_warps_that_take_several_chunks(device, lengths, size):
     check(device, oracle.Random(0, torch.bfloat16, "cpu"), lengths, 4, 2, 4, size)
 
 
 @pytest.mark.parametrize("splits", [2, 4, 5, 8, 9, 16, 17])  # around each size of a merging group
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 def test_splits_are_merged(device, size, splits):
     length = splits * _SPLIT_KEYS // max(size // 128, 1) - 3
     check(device, oracle.Random(0, torch.bfloat16, "cpu"), [length, 20], 3, 1, 3, size)
@@ -113,7 +113,7 @@ def test_splits_are_merged(device, size, splits):
 @given(
     **SHAPES,
     dtype=oracle.dtypes,
-    size=st.sampled_from([64, 128, 256]),
+    size=st.sampled_from([64, 128, 256, 512]),
     layout=st.sampled_from(["dense", "padded", "stepped"]),
     words=st.integers(1, 3),
 )

@@ -77,7 +77,9 @@ def scattered(random, lengths, tokens, block_size, kv_heads=2, group=4, size=64)
     dtype=st.sampled_from(oracle.DTYPES[1:]),
     lengths=st.lists(st.sampled_from([0, 1, 14, 15, 16, 63, 127, 130, 700]), max_size=4),
     tokens=st.sampled_from([4, 1, 19]),
-    heads=st.tuples(st.integers(1, 3), st.sampled_from([4, 1, 3]), st.sampled_from([64, 128, 256])),
+    heads=st.tuples(
+        st.integers(1, 3), st.sampled_from([4, 1, 3]), st.sampled_from([64, 128, 256, 512])
+    ),
     id_dtype=id_dtypes,
     layout=oracle.layouts,
     words=st.integers(0, 2),
@@ -188,7 +190,7 @@ def test_opcheck(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 def test_the_kernel_takes_a_block_table(monkeypatch, size):
     monkeypatch.setattr(
         module._CachedAttention, "reference", lambda call: pytest.fail("the reference ran")

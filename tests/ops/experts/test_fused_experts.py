@@ -29,10 +29,10 @@ def projections(random, experts, inner, width):
     return *both.chunk(2, 1), random.normal(experts + 1, width, inner, scale=inner**-0.5)
 
 
-def assert_as_in_float64(result, input, ids, weights, floats, has_shared):
+def assert_as_in_float64(result, input, ids, weights, floats, has_shared, activate=F.silu):
     gate, up, down = (each.double() for each in floats)
     x, shares = input.double(), F.pad(weights.double(), (0, 1), value=1.0)
-    inner = F.silu(torch.einsum("th,eih->tei", x, gate)) * torch.einsum("th,eih->tei", x, up)
+    inner = activate(torch.einsum("th,eih->tei", x, gate)) * torch.einsum("th,eih->tei", x, up)
     chosen = ids[..., None] == torch.arange(len(gate) - 1, device=ids.device)
     terms = shares[:, : ids.shape[1], None] * chosen
     shared = shares[:, ids.shape[1], None] * has_shared
@@ -92,6 +92,26 @@ def test_every_plan(monkeypatch, tokens, top_k, warps, stages):
 def test_many_tokens_go_in_ranges_and_pieces(op_device, monkeypatch):
     monkeypatch.setattr(fused_experts, "_PIECE_VALUES", 1500 * 6 * 72)
     check(oracle.Random(0, BF16, op_device), 2700, 6, 5, 40, 72)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_gelu_takes_the_place_of_silu(op_device, dtype):
+    random = oracle.Random(0, dtype, op_device)
+    floats = projections(random, 3, 40, 72)
+    routed = random.normal(20, 72), *routing(random, 20, 2, 3, "gated")
+    stacks, shared = [each[:-1] for each in floats], [each[-1] for each in floats]
+    result = mtp_ops.fused_experts(*routed, *stacks, shared=shared, activation="gelu_tanh")
+    assert_as_in_float64(result, *routed, floats, True, lambda x: F.gelu(x, approximate="tanh"))
+
+
+@pytest.mark.kernels
+def test_experts_with_any_number_of_tokens_all_run(op_device):
+    random, sizes = oracle.Random(0, BF16, op_device), [0, 16, 1, 65, 17, 0, 64, 130] * 5
+    ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).view(5, -1).T
+    routed = random.normal(len(ids), 72), ids.to(op_device), random.normal(*ids.shape).float()
+    floats = projections(random, len(sizes), 40, 72)
+    result = mtp_ops.fused_experts(*routed, *(each[:-1] for each in floats))
+    assert_as_in_float64(result, *routed, floats, has_shared=False)
 
 
 def test_an_id_does_not_wrap_into_the_experts(device):
@@ -199,6 +219,7 @@ def test_wrong_arguments_are_named():
         ({"weights": F.pad(weights, (0, 1))}, ValueError, "weights must have shape"),
         ({"shared": [gate[0]]}, ValueError, "shared must have three"),
         ({"shared": [gate[0], up[0], up[0]]}, ValueError, "the shared down must have shape"),
+        ({"activation": "relu"}, ValueError, "activation must be one of"),
         ({"shared": gate}, TypeError, "shared must be a list"),
         ({"input": gate[0, 0, 0]}, ValueError, r"input must have shape \[tokens, H\]"),
         ({"down": narrow._replace(records=narrow.records[0])}, ValueError, "PackedWeight.stack"),

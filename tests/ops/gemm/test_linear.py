@@ -1,5 +1,6 @@
 """The ``linear`` op, and the rewrite that inserts it."""
 
+import gemmas
 import oracle
 import pytest
 import torch
@@ -7,7 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from quantized import random_matrix
-from transformers import Qwen2Config
+from transformers import Gemma4TextConfig, Qwen2Config
+from transformers.models.gemma4.modeling_gemma4 import Gemma4TextDecoderLayer
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
@@ -29,9 +31,32 @@ WIDE_TOKENS = [65, 96, 127, 128]
 
 @given(
     seed=oracle.seeds, dtype=oracle.dtypes, leading=oracle.leading_shapes, layout=oracle.layouts,
+    height=st.sampled_from([64, 1, 33, 8200]), style=st.sampled_from(list(STYLES)),
+    wide_scale=st.booleans(), scaled=st.booleans(),
+)  # fmt: skip
+def test_a_norm_between_the_product_and_the_residual(
+    op_device, seed, dtype, leading, layout, height, style, wide_scale, scaled
+):
+    random = oracle.Random(seed, dtype, op_device)
+    rows, weight = random.normal(*leading, 64), random.normal(height, 64)
+    residual = oracle.lay_out(random.normal(*leading, height), layout)
+    scale = random.normal(height).to(torch.float32 if wide_scale else dtype)
+    factor = random.normal(1) if scaled else None
+    [product] = torch.ops.mtp.linear(rows, [weight], [])
+    [result] = torch.ops.mtp.linear(
+        rows, [weight], [], None, None, residual, scale, factor, eps=0.5, norm_style=style
+    )
+    normed, after = oracle.norm64(product, scale, 0.5, style), factor.double() if scaled else 1
+    size = (normed.abs() + residual.double().abs() + scale.double().abs()) * abs(after)
+    bound = (6 * oracle.roundoff(dtype) + 1e-6) * size + 1e-7
+    oracle.assert_within(result, (normed + residual.double()) * after, bound)
+
+
+@given(
+    seed=oracle.seeds, dtype=oracle.dtypes, leading=oracle.leading_shapes, layout=oracle.layouts,
     width=st.sampled_from([64, 8, 200, 2120, 33]), weight_layout=oracle.weight_layouts,
     heights=st.lists(st.sampled_from([64, 1, 70, 300, 1031]), min_size=1, max_size=4),
-    before=st.sampled_from(["norm", "silu", "sigmoid", None]),
+    before=st.sampled_from(["norm", "silu", "sigmoid", "gelu_tanh", None]),
     bias=st.booleans(), add=st.booleans(),
 )  # fmt: skip
 def test_generated_calls(
@@ -57,13 +82,14 @@ def test_generated_calls(
         None if before in ("norm", None) else gate,
         residual,
         settled=seed % 2 == 0,
-        activation="sigmoid" if before == "sigmoid" else "silu",
+        activation="silu" if before in ("norm", None) else before,
     )
 
     inputs = {
         "norm": oracle.norm64(rows, scale, 1e-6, "cast_then_scale"),
         "silu": F.silu(gate.double()) * rows.double(),
         "sigmoid": gate.double().sigmoid() * rows.double(),
+        "gelu_tanh": F.gelu(gate.double(), approximate="tanh") * rows.double(),
         None: rows.double(),
     }[before]
     for result, weight, own_bias in zip(
@@ -104,7 +130,10 @@ def test_a_gated_norm_is_of_each_head(
     [
         ({"norm_weight": torch.ones(5)}, r"divides the 16 columns of input, got shape \[5\]"),
         ({"norm_weight": torch.ones(0)}, r"got shape \[0\]"),
-        ({"activation": "gelu"}, "activation must be one of silu, sigmoid, got 'gelu'"),
+        ({"post_norm_weight": torch.ones(4)}, "a post_norm_weight needs a residual"),
+        ({"factor": torch.ones(1)}, "a factor needs a post_norm_weight"),
+        ({"factor": torch.ones(2)}, "factor must have shape"),
+        ({"activation": "gelu"}, "activation must be one of silu, sigmoid, gelu_tanh, got 'gelu'"),
     ],
 )
 def test_a_bad_gate_is_named(arguments, message):
@@ -222,6 +251,7 @@ def compiled_calls(monkeypatch, function, *args):
         check(call)
         norm, bias = call.norm, call.each_bias[0]
         options = {"norm": norm.weight, "gate": norm.gate, "bias": bias, "add": call.residual}
+        options |= {"post": call.post_norm_weight, "factor": call.factor}
         given = (name for name, option in options.items() if option is not None)
         calls.append((len(call.weights), *given))
 
@@ -273,6 +303,63 @@ def test_qwens_gates_join_their_projections(monkeypatch, device, scale_dtype):
     torch._dynamo.mark_dynamic(rows, 0)
     calls = compiled_calls(monkeypatch, function, rows, random.normal(32), *weights)
     assert sorted(calls) == [(1, "gate"), (1, "norm", "gate", "add"), (4, "norm")]
+
+
+@pytest.mark.compat
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+def test_gemmas_norms_join_the_projections_before_them(monkeypatch, device):
+    config = Gemma4TextConfig(**gemmas.GEMMA4, hidden_size_per_layer_input=8)
+    config._attn_implementation = "eager"
+    layer = Gemma4TextDecoderLayer(config, 0).to(device, torch.bfloat16)
+    layer.layer_scalar.fill_(0.3)
+    random = oracle.Random(0, torch.bfloat16, device)
+
+    def function(hidden, per_layer, *rotary):
+        return layer(hidden, per_layer, {}, rotary)
+
+    inputs = random.normal(2, 3, 64), random.normal(2, 3, 8), *random.normal(2, 1, 3, 16, scale=0.3)
+    assert compiled_calls(monkeypatch, function, *inputs) == [
+        (3, "norm"), (1, "add", "post"), (2, "norm"), (1, "gate", "add", "post"), (1,),
+        (1, "gate", "add", "post", "factor"),
+    ]  # fmt: skip
+
+
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+def test_other_norms_after_a_projection_are_left_alone(monkeypatch, device):
+    random = oracle.Random(0, torch.bfloat16, device)
+
+    def function(scale, weight, *rows):
+        def norm(x, eps=1e-6):
+            return F.rms_norm(x, [16], scale, eps)
+
+        products = [F.linear(each, weight) for each in rows[:4]]
+        return (
+            (norm(products[0]) + rows[0], products[0]),
+            norm(products[1]) + products[1],
+            norm(products[2]) + rows[2][:1],
+            (norm(products[3]) + rows[3]) * scale,
+            norm(F.linear(norm(rows[4], 0.5), weight)) + rows[4],
+        )
+
+    arguments = random.normal(16), random.normal(16, 16, scale=0.2), *random.normal(5, 4, 16)
+    calls = compiled_calls(monkeypatch, function, *arguments)
+    assert sorted(calls) == [(1,), (1,), (1,), (1, "add", "post"), (1, "norm")]
+
+
+@pytest.mark.compat
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize(("form", "call"), [("tanh", (1, "gate")), ("none", (1,))])
+def test_only_the_tanh_form_of_gelu_is_a_gate(monkeypatch, device, form, call):
+    random = oracle.Random(0, torch.bfloat16, device)
+
+    def function(rows, gate, weight):
+        return F.linear(F.gelu(gate, approximate=form) * rows, weight)
+
+    arguments = random.normal(4, 32), random.normal(4, 32), random.normal(8, 32, scale=0.1)
+    assert compiled_calls(monkeypatch, function, *arguments) == [call]
 
 
 @pytest.mark.codegen_optional

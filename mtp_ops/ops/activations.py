@@ -1,0 +1,30 @@
+"""The functions that a gate goes through, before a linear or inside an expert."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mtp_ops.runtime import bindings
+
+DEFAULT_ACTIVATION = "silu"
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "gelu_tanh": lambda gate: F.gelu(gate, approximate="tanh"),
+}
+
+
+def check_activation(name: str, value: object) -> str:
+    if not isinstance(value, str) or value not in ACTIVATIONS:
+        raise ValueError(f"{name} must be one of {', '.join(ACTIVATIONS)}, got {value!r}")
+    return value
+
+
+Activation = Annotated[str, check_activation]
+
+
+def native_activation(name: str) -> Any:
+    return getattr(bindings.extension.Activation, name)
