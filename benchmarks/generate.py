@@ -21,13 +21,11 @@ from safetensors.torch import save_file
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.cache.state_cache import StateCache
+from mtp_ops.bench.step_bytes import StepBytes, bytes_in_a_step, own_weights, spared
+from mtp_ops.bench.workload import Batch
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.layers.attention_metadata import BLOCK_SIZE
-from mtp_ops.layers.quantization.linear import PackedModule
-from mtp_ops.ops.screening.screened_argmax import BITS
 
-SKIPPED_STEPS, TIMED_STEPS = 4, 48
+SKIPPED_STEPS, TIMED_STEPS, COUNTED_STEPS = 4, 48, 4
 SCREENS: dict[str, dict[str, Any]] = {
     "off": {"draft_screen": None},
     "default": {},
@@ -37,52 +35,14 @@ SCREENS: dict[str, dict[str, Any]] = {
 ROWS = ["1x512", "1x5000", "8x512", "8x5000", "32x512"]
 
 
-def own_weights(part: torch.nn.Module) -> list[torch.Tensor]:
-    records = [part.records] if isinstance(part, PackedModule) else []
-    return [*part.parameters(recurse=False), *records]
-
-
-def bytes_in_view(cache: StateCache, tokens: int) -> float:
-    """Keys and values count once, even if other layers or an assistant read them too."""
-    passed = sum(size * max(tokens - window, 0) for window, size in cache.page_bytes.items())
-    return (tokens * cache.block_bytes - passed) / BLOCK_SIZE
-
-
-def bytes_in_a_step(
+def count_bytes(
     model: Any, module: Any, prompts: list[list[int]], config: SpeculativeConfig
-) -> float:
-    """Each weight once for each pass that uses it, the experts that are chosen, and the caches."""
-    read: Any = 0
-
-    def count(part: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
-        nonlocal read
-        share = len(inputs[1].unique()) / part.num_experts if len(inputs) == 3 else 1  # type: ignore[operator]
-        read += sum(weight.nbytes for weight in own_weights(part)) * share
-
-    depth = config.max_draft_len
-    decoder = SpeculativeDecoder(
-        model, config, mtp_modules=[module], compile=False, max_batch_size=len(prompts)
-    )
-    parts = [*model.model.modules(), *module.modules(), model.lm_head]
-    # Few rows of an embedding are read. A recurrent layer's convolution and decays are tiny too.
-    slight = torch.nn.Embedding, torch.nn.Conv1d
-    parts = [p for p in parts if not isinstance(p, slight) and not hasattr(p, "conv1d")]
-    weighted = [part for part in parts if own_weights(part)]
-    hooks = [part.register_forward_pre_hook(count) for part in weighted]
-    steps = decoder.stream(prompts, 2 + SKIPPED_STEPS * (depth + 1))
-    next(steps)
-    read = 0  # the prefill is no step
-    for _ in range(SKIPPED_STEPS):
-        next(steps)
-    own = decoder._engine().runner.model
-    for hook in hooks:
-        hook.remove()
-
-    passes = len(own.proposer.work(depth).layers)
-    tokens = len(prompts[0]) + SKIPPED_STEPS + TIMED_STEPS // 2
-    cached = bytes_in_view(own.cache, tokens) + passes * bytes_in_view(own.proposer.cache, tokens)
-    states = 2 * own.cache.slot_bytes  # They are read and written.
-    return read / SKIPPED_STEPS + len(prompts) * (cached + states)
+) -> StepBytes:
+    """Counts a few steps, with caches as long as in the middle of the timed ones."""
+    added = SKIPPED_STEPS + (TIMED_STEPS - COUNTED_STEPS) // 2
+    longer = [[*prompt, *itertools.islice(itertools.cycle(prompt), added)] for prompt in prompts]
+    batch = Batch(longer, [1 + COUNTED_STEPS] * len(prompts))
+    return bytes_in_a_step(model, [module], config, [batch], len(prompts))
 
 
 def time_steps(
@@ -132,7 +92,7 @@ def measure(
 ) -> dict[str, Any]:
     batch, length = map(int, row.split("x"))
     prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
-    step_bytes = bytes_in_a_step(model, module, prompts, config)
+    step_bytes = count_bytes(model, module, prompts, config)
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -155,22 +115,12 @@ def measure(
     weights = sum(
         weight.nbytes for weight in {each for part in parts for each in own_weights(part)}
     )
-    proposer = engine.runner.model.proposer
-    passes = len(proposer.work(config.max_draft_len).head)
-    draft_heads = [*proposer.modules[0].head_weights] * passes
-    unread = sum(
-        weight.nbytes * (1 - BITS[screen] / 16)
-        for screen, heads in (
-            (engine.config.draft_screen, draft_heads),
-            (config.verify_screen, [model.lm_head.weight]),
-        )
-        if screen
-        for weight in heads
-    )
+    read = step_bytes.total(engine.config.draft_screen)
+    read -= spared(model.lm_head.weight.nbytes, config.verify_screen)
     extra = torch.cuda.max_memory_reserved() - weights - engine.runner.cache_bytes()
     check(decoder, prompts[-1], tokens[-1])
     step, bandwidth = statistics.median(steps), timing.bytes_per_microsecond()
-    floor = step_bytes / bandwidth
+    floor = step_bytes.total() / bandwidth
     return {
         "draft screen": engine.config.draft_screen or "none",
         "batch": batch,
@@ -178,7 +128,7 @@ def measure(
         "floor": floor,
         "step": step,
         "step / floor": step / floor,
-        "step / bytes read": step / (floor - unread / bandwidth),
+        "step / bytes read": step / (read / bandwidth),
         "prefill": statistics.median(prefills),
         "extra MB": extra / 1e6,
         "first call, s": first_call,

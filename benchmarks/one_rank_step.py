@@ -23,10 +23,10 @@ import models
 import timing
 import torch
 from absent_ranks import RANKS
-from generate import own_weights
 from transformers import AutoConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.bench.step_bytes import own_weights
 from mtp_ops.hf import experts as our_experts
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.runtime.sizes import ceil_div

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtp_ops.runtime import bindings
+from mtp_ops.runtime import bandwidth, bindings
 
 Call = Callable[[], object]
 
@@ -29,7 +29,6 @@ torch._dynamo.config.fail_on_recompile_limit_hit = True
 TURNS = "MTP_OPS_BENCHMARK_TURNS"
 _ROOT = Path(__file__).resolve().parents[1]
 _L2_MULTIPLE = 4
-_READ_BYTES = 4 << 30
 _FLOOR_BLOCK_BYTES = 32768
 
 
@@ -195,8 +194,9 @@ def fastest_read(copies: Sequence[Tensor], flushed: bool = False) -> Callable[[T
 
 @functools.cache
 def bytes_per_microsecond() -> float:
-    data = torch.randint(256, (_READ_BYTES,), dtype=torch.uint8, device="cuda")
-    return _READ_BYTES / each_microseconds({"read": fastest_read([data])}, [(data,)])["read"]
+    """The rate of the read floor's kernel, which the package's own readers may not reach."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    return bandwidth.bytes_per_second(device, lambda data: [fastest_read([data])]) / 1e6
 
 
 class Results:

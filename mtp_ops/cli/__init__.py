@@ -2,11 +2,12 @@
 
 import click
 
+from mtp_ops.cli.bench import bench
 from mtp_ops.cli.doctor import doctor
 from mtp_ops.cli.generate import generate
 from mtp_ops.cli.train import train
 
 
-@click.group(commands=[doctor, generate, train])
+@click.group(commands=[bench, doctor, generate, train])
 def main() -> None:
     """Speculative decoding in plain PyTorch."""

@@ -1,24 +1,25 @@
 """``mtp-ops generate``."""
 
-import functools
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
-import torch
 
-from mtp_ops.cli.common import FILE, POSITIVE, ReportingCommand, device_option, needing_transformers
+from mtp_ops.cli.common import (
+    FILE,
+    POSITIVE,
+    ModelOptions,
+    ReportingCommand,
+    model_options,
+    needing_transformers,
+)
 from mtp_ops.cli.reply_file import ReplyFile
-from mtp_ops.config.speculative import AUTO, SpeculativeConfig
-
-if TYPE_CHECKING:
-    from mtp_ops.hf.decoder import SpeculativeDecoder
 
 
 @click.command(cls=ReportingCommand)
 @click.argument("prompt", required=False)
-@click.option("--model", required=True, help="A folder or a hub name.")
+@model_options
 @click.option("--chat", is_flag=True, help="Chat in the terminal. Ctrl-D ends it.")
 @click.option("--input", "source", type=FILE, help="A .jsonl file, or a prompt on each line.")
 @click.option(
@@ -29,17 +30,9 @@ if TYPE_CHECKING:
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, help="Default: 0, greedy.")
 @click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help="Default: the model's.")
 @click.option("--seed", type=int, help="It makes samples repeatable.")
-@click.option("--speculative-model", help="A drafter. Default: the model's own, or n-grams.")
-@click.option("--quantization", type=click.Choice(["fp8", "int4"]), help="This changes the text.")
-@click.option(
-    "--dtype",
-    type=click.Choice(["fp32", "bf16", "fp16"]),
-    help="Default: the stored one on a GPU, and fp32 on a CPU.",
-)
-@click.option("--compile/--no-compile", default=None, help="Default: compile on a GPU.")
-@device_option
 def generate(
     prompt: str | None,
+    model: ModelOptions,
     chat: bool,
     source: Path | None,
     output: Path | None,
@@ -60,50 +53,27 @@ def generate(
         raise click.UsageError("--top-p is for sampling, which needs a --temperature")
     with needing_transformers():
         from mtp_ops.cli import replies
-        from mtp_ops.hf.prompt_files import Example, read_examples
-    settings = replies.Settings(*map(options.pop, replies.Settings._fields))
-    on_cpu = options["device"] == "cpu" or not torch.cuda.is_available()
-    options["dtype"] = options["dtype"] or ("fp32" if on_cpu else "auto")  # CPUs emulate 16 bits.
-    if options["compile"] is None:
-        options["compile"] = not on_cpu
-    load = functools.partial(_load, **options)
+        from mtp_ops.hf.prompt_files import Example, read_prompt_lines
+    settings = replies.Settings(**options)
     if chat:
-        return replies.chat(load(), settings)
+        return replies.chat(model.load(), settings)
     if source is None or output is None:
         text = sys.stdin.read() if prompt == "-" else prompt
         if not text or not text.strip():
             raise click.UsageError("the prompt is blank")
-        replies.print_reply(load(), Example(text, "the prompt"), settings)
+        replies.print_reply(model.load(), Example(text, "the prompt"), settings)
         return
 
-    examples = read_examples(source)
-    for blank in (example for example in examples if not example.content):
-        raise ValueError(f"{blank.where} has a blank prompt")
+    examples = read_prompt_lines(source)
     # These decide the text. A drafter or a device changes no more than a near tie.
-    deciding = {name: options[name] for name in ("model", "quantization", "dtype")}
+    deciding = {name: getattr(model, name) for name in ("model", "quantization", "dtype")}
     deciding |= settings._asdict()
     file = ReplyFile(output, {each.line: each.record for each in examples}, deciding, resume)
     if missing := [example for example in examples if example.line not in file]:
         try:
-            replies.save_replies(load(), missing, settings, file)
+            replies.save_replies(model.load(), missing, settings, file)
         except KeyboardInterrupt:
             click.echo("\nTo go on, run the same command with --resume.", err=True)
             raise
     file.put_in_order()
     click.echo(f"{output} has all {len(examples)} replies; {len(missing)} are new.", err=True)
-
-
-def _load(
-    model: str,
-    speculative_model: str | None,
-    quantization: str | None,
-    dtype: str,
-    compile: bool,
-    device: str | None,
-) -> "SpeculativeDecoder":
-    from mtp_ops.hf.decoder import SpeculativeDecoder
-
-    config = SpeculativeConfig(decoding_type=AUTO, speculative_model=speculative_model)
-    return SpeculativeDecoder.from_pretrained(
-        model, config, dtype, device, compile, quantization=quantization
-    )

@@ -12,10 +12,9 @@ from mtp_ops.cli.reply_file import ReplyFile
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import text_of
 from mtp_ops.hf.decoder import SpeculativeDecoder
-from mtp_ops.hf.prompt_files import Example, encode_example
+from mtp_ops.hf.prompt_files import Example, encode_example, naming_prompts
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_PROMPT_INDEX = re.compile(r"prompts\[(\d+)\]")
 
 
 class Settings(NamedTuple):
@@ -76,16 +75,13 @@ def _start(
 ) -> Generation:
     rows = [encode_example(example, decoder.tokenizer) for example in examples]
     prompts = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
-    try:
+    with naming_prompts([example.where for example in examples]):
         if not settings.temperature:
             return decoder.stream(prompts, settings.max_new_tokens)
         return decoder.stream(
             prompts, settings.max_new_tokens, do_sample=True, temperature=settings.temperature,
             top_p=settings.top_p, seed=[_seed_of(each, settings.seed) for each in examples],
         )  # fmt: skip
-    except ValueError as error:
-        message = _PROMPT_INDEX.sub(lambda found: examples[int(found[1])].where, str(error))
-        raise ValueError(message) from error
 
 
 def _seed_of(example: Example, seed: int | None) -> int | None:

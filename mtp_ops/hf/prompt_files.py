@@ -1,12 +1,15 @@
 """Reads a user's file of prompts, and turns them into ids. A fault is named by its line."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\{\s*"\w+"\s*:')
+_PROMPT_INDEX = re.compile(r"prompts\[(\d+)\]")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _FORMS = '"messages" or "conversations" with a chat, "prompt" with a question, or "text"'
 
@@ -42,6 +45,24 @@ def read_examples(path: Path) -> list[Example]:
     if parse is _from_text and _JSON_START.match(str(examples[0].content)):
         raise ValueError(f"{path} holds JSON, which is read only from a name that ends in .jsonl")
     return examples
+
+
+def read_prompt_lines(path: Path) -> list[Example]:
+    """As :func:`read_examples`, for a caller that replies to every line."""
+    examples = read_examples(path)
+    for blank in (example for example in examples if not example.content):
+        raise ValueError(f"{blank.where} has a blank prompt")
+    return examples
+
+
+@contextlib.contextmanager
+def naming_prompts(names: Sequence[str]) -> Iterator[None]:
+    """Puts the names in a decoder's error, where it gives a prompt's index in the call."""
+    try:
+        yield
+    except ValueError as error:
+        message = _PROMPT_INDEX.sub(lambda found: names[int(found[1])], str(error))
+        raise ValueError(message) from error
 
 
 def _from_text(line: str, where: str) -> Example:

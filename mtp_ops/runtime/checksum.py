@@ -39,7 +39,7 @@ def checksum(tensors: Iterable[Tensor]) -> str:
     for index, tensor in enumerate(tensors):
         by_device[tensor.device].append(index)
     # Every device gets its work before the host waits for any of them.
-    pending = [_sums([tensors[index] for index in indices]) for indices in by_device.values()]
+    pending = [queue_sums([tensors[index] for index in indices]) for indices in by_device.values()]
     sums: dict[int, int] = {}
     for indices, on_device in zip(by_device.values(), pending, strict=True):
         sums.update(zip(indices, on_device.tolist(), strict=True))
@@ -47,7 +47,7 @@ def checksum(tensors: Iterable[Tensor]) -> str:
     return hashlib.sha256(repr(summary).encode()).hexdigest()[:16]
 
 
-def _sums(tensors: Sequence[Tensor]) -> Tensor:
+def queue_sums(tensors: Sequence[Tensor]) -> Tensor:
     """Returns an int64 for each tensor. They share a device, and none is empty."""
     first = tensors[0]
     if first.is_cuda and not bindings.why_unusable(first.get_device()):

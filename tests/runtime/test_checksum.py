@@ -43,7 +43,7 @@ def test_the_sums_at_each_size_and_alignment(device, monkeypatch, offset):
     monkeypatch.setattr(module, "_CPU_CHUNK_ROWS", 3)
     sizes = [1, 7, 8, 17, 4095, 4096, 4097, 8 * 4096, 32 * 4096, 41 * 4096 + 5]
     data = random_bytes(offset + max(sizes))
-    sums = module._sums([data.to(device)[offset : offset + size] for size in sizes])
+    sums = module.queue_sums([data.to(device)[offset : offset + size] for size in sizes])
     assert sums.tolist() == [exact_sum(data[offset:][:size].numpy().tobytes()) for size in sizes]
 
 

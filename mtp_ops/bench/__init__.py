@@ -1,0 +1,1 @@
+"""Times a model with and without drafts, beside transformers and the floor."""
