@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -12,9 +13,9 @@ from mtp_ops.bench.report import DRAFTING, PLAIN, Acceptance, Report
 
 _COLOURS = {PLAIN: "#56b4e9", DRAFTING: "#0072b2"}
 _GREY = "#999999"
-_TITLE_WIDTH = 90
+_TITLE_CHARACTERS_AN_INCH = 9
 # A name with dollar signs is no formula, and an SVG file keeps its text as text.
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
     "svg.fonttype": "none",
@@ -25,8 +26,10 @@ _STYLE = {
 
 def as_image(report: Report, file_format: str) -> bytes:
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(12 if report.acceptance else 8, 3.6), layout="constrained")
-        figure.suptitle(textwrap.fill(f"{report.title()}, batch {report.batch_size}", _TITLE_WIDTH))
+        inches = 12 if report.acceptance else 8
+        figure = Figure(figsize=(inches, 3.6), layout="constrained")
+        title = f"{report.title()}, batch {report.batch_size}"
+        figure.suptitle(textwrap.fill(title, inches * _TITLE_CHARACTERS_AN_INCH))
         if report.acceptance:
             speeds, steps, accepted = figure.subplots(1, 3)
             _draw_speeds(speeds, report)
