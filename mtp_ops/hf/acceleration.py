@@ -1,4 +1,4 @@
-"""Makes a transformers model's own ``generate`` run the decoder."""
+"""Makes a transformers model's own ``generate`` and ``generate_batch`` run the decoder."""
 
 import copy
 import functools
@@ -6,13 +6,13 @@ import inspect
 import re
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import custom_generate, peft_models
 from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.hf.generate_batch import BatchCall
 from mtp_ops.runtime import caller
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,28 +20,34 @@ _LATER_PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)
 
 
 def accelerate(model: Model, config: SpeculativeConfig | None = None, **options: Any) -> Model:
-    """Returns the model, whose ``generate`` now runs a ``SpeculativeDecoder`` with those options.
+    """Returns the model, whose ``generate`` and ``generate_batch`` now run a decoder.
 
-    A call that the decoder refuses runs transformers' own loop, with a warning for each reason.
-    The model may lie in a peft wrapper, or get one later.
+    The ``options`` are those of ``SpeculativeDecoder``. A call that it refuses runs transformers'
+    own loop, with a warning for each reason. The model may lie in a peft wrapper, or get one
+    later.
     """
     inner: Any = peft_models.unwrap(model)
     decoder = SpeculativeDecoder(model, config, **options)
     undo_accelerate(inner)
     inner.generate = AcceleratedGenerate(inner, config, options, vars(inner).get("generate"))
     inner.generate.decoder = decoder
+    earlier = vars(inner).get("generate_batch")
+    inner.generate_batch = AcceleratedGenerateBatch(inner, inner.generate, earlier)
     return model
 
 
 def undo_accelerate(model: Model) -> Model:
-    """Returns the model with its earlier ``generate``. Running calls go on to their end."""
+    """Returns the model with its earlier methods. Running calls go on to their end."""
     inner: Any = peft_models.unwrap(model)
     if not isinstance(inner, GenerationMixin):
         raise TypeError(f"model must be a transformers causal LM, got {type(model).__name__}")
-    if isinstance(generate := vars(inner).get("generate"), AcceleratedGenerate):
-        del inner.generate
-        if generate.earlier is not None:
-            inner.generate = generate.earlier
+    for name in ("generate", "generate_batch"):
+        if isinstance(
+            ours := vars(inner).get(name), AcceleratedGenerate | AcceleratedGenerateBatch
+        ):
+            delattr(inner, name)
+            if ours.earlier is not None:
+                setattr(inner, name, ours.earlier)
     return model
 
 
@@ -54,7 +60,7 @@ class AcceleratedGenerate:
         self, model: Any, config: SpeculativeConfig | None, options: dict[str, Any], earlier: Any
     ) -> None:
         self._model, self._config, self._options, self.earlier = model, config, options, earlier
-        self._warned: set[str] = set()
+        self._fallbacks = _Fallbacks(self.__name__)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """A copy of the model makes a decoder of its own, at its first call."""
@@ -67,7 +73,8 @@ class AcceleratedGenerate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         plain = self.earlier or functools.partial(type(self._model).generate, self._model)
         given = dict(zip(_LATER_PARAMETERS, args[1:], strict=False)) | kwargs
-        if given.get("custom_generate") is not None:
+        # transformers hands a call with a paged cache to generate_batch.
+        if given.get("custom_generate") is not None or given.get("cache_implementation") == "paged":
             return plain(*args, **kwargs)
         attempt = _Attempt(given.get("streamer"))
         try:
@@ -87,10 +94,44 @@ class AcceleratedGenerate:
         finally:
             attempt.start()  # A reader of the streamer must hear of any other end.
         result = plain(*args, **kwargs)  # If the call itself is at fault, this says so.
+        self._fallbacks.note(reason)
+        return result
+
+
+class AcceleratedGenerateBatch:
+    """Shares the decoder of ``generate``. ``earlier`` is as there."""
+
+    __name__ = "generate_batch"
+
+    def __init__(self, model: Any, generate: AcceleratedGenerate, earlier: Any) -> None:
+        self._model, self._generate, self.earlier = model, generate, earlier
+        self._fallbacks = _Fallbacks(self.__name__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, own = self._model, type(self._model).generate_batch
+        try:
+            if self.earlier is not None or own is not GenerationMixin.generate_batch:
+                raise ValueError("the model has a generate_batch of its own")
+            call = BatchCall(model, self._generate.decoder._stream, *args, **kwargs)
+        except (TypeError, ValueError) as error:
+            reason = str(error)
+        else:
+            return call.run()
+        result = (self.earlier or functools.partial(own, model))(*args, **kwargs)
+        self._fallbacks.note(reason)
+        return result
+
+
+class _Fallbacks:
+    """Warns once of each reason, whatever its numbers."""
+
+    def __init__(self, method: str) -> None:
+        self._method, self._warned = method, set[str]()
+
+    def note(self, reason: str) -> None:
         if (kind := re.sub(r"\d+", "", reason)) not in self._warned:
             self._warned.add(kind)
-            caller.warn(f"generate ran transformers' own loop, and so slowly: {reason}")
-        return result
+            caller.warn(f"{self._method} ran transformers' own loop, and so slowly: {reason}")
 
 
 class _Attempt:
@@ -121,15 +162,11 @@ class _Attempt:
 
 def _check_call(model: Any, given: dict[str, Any]) -> None:
     """Refuses what ``custom_generate`` would ignore, or refuse only after changing the model."""
-    config, device = given.get("generation_config"), model.device.type
+    config = given.get("generation_config")
     if any(given.get(name) is not None for name in custom_generate.CACHE_KEYWORDS):
         raise ValueError("the call has a cache of its own")
-    if given.get("cache_implementation") == "paged":
-        raise ValueError("the call asks for transformers' paged cache")
     if getattr(config, "is_assistant", False):
         raise ValueError("the model is another's assistant_model")
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != model.dtype:
-        raise ValueError(f"autocast is on, and the decoder would compute in {model.dtype}")
     if model.generation_config.stop_strings:
         raise ValueError("the model's generation_config has stop_strings; give them in the call")
     for name in peft_models.call_arguments(model):

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from mtp_ops.hf.forward_wrappers import unwrapped
 from mtp_ops.runtime import torch_compat
 
 # transformers leaves these on a model for good, and outside its own calls they change nothing.
@@ -16,7 +18,7 @@ _OWN_PACKAGES = frozenset({"transformers", "kernels", "torch"})
 
 def alteration(module: nn.Module) -> str | None:
     """What makes a call of this module more than its class's ``forward``, not counting children."""
-    if not all(map(_is_inert, torch_compat.forward_hooks(module))):
+    if not all(map(is_inert, torch_compat.forward_hooks(module))):
         return "a hook"
     if "forward" in vars(module) and not _is_own_forward(module):
         return "a replaced forward"
@@ -42,14 +44,16 @@ def is_transformers(function: Any) -> bool:
     return not hasattr(function, "__wrapped__") or is_transformers(function.__wrapped__)
 
 
-def _is_inert(hook: object) -> bool:
+def is_inert(hook: object) -> bool:
     from_transformers = (getattr(hook, "__module__", None) or "").startswith("transformers.")
     return from_transformers and getattr(hook, "__name__", None) in _INERT_HOOKS
 
 
 def _is_own_forward(module: nn.Module) -> bool:
     """Or a hub kernel, which transformers binds to norms and activations in this way."""
-    forward = torch_compat.uncompiled(module.forward)
+    # A model's wrappers are checked at each call. Those of a layer have to run.
+    is_model = isinstance(module, PreTrainedModel)
+    forward = unwrapped(module).forward if is_model else torch_compat.uncompiled(module.forward)
     if not inspect.ismethod(forward) or forward.__self__ is not module:
         return False
     return forward.__func__ is type(module).forward or hasattr(module, "kernel_layer_name")

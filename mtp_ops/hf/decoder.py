@@ -275,7 +275,7 @@ class SpeculativeDecoder:
     def _stream(
         self, prompts: Prompts, given: CallArguments, complete: Callable[[list[Request]], None]
     ) -> Generation:
-        """Both entry points come here. ``complete`` adds what is their own to the requests."""
+        """All entry points come here. ``complete`` adds what is their own to the requests."""
         with self._lock:
             engine = self._engine()
             with self._cpu_group.sharing_errors():

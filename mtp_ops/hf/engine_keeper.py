@@ -57,6 +57,7 @@ class EngineKeeper:
             if adapters and self._sharding.shares_experts:
                 check_no_copied_experts(model)
             model_checks.check_outer_calls(model)
+            model_checks.check_autocast(model)
         # Ranks must send the same kind of message, and capture their graphs at the same steps.
         if self._cpu_group.size > 1:
             self._cpu_group.agree(_STAGE, identity.as_now(model, self.modules))

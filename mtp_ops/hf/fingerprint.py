@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from mtp_ops.hf.alterations import is_inert
 from mtp_ops.hf.families import text_config
 
 
@@ -24,12 +25,16 @@ class Fingerprint:
             holder._modules.values() for holder in (model, model.base_model)
         ]
         self._modules: list[nn.Module] = []
+        # Training adds an inert hook to the embedding whenever it turns checkpointing on.
+        embedding = set(model.get_input_embeddings().modules())
+        self._embedding_views: list[Iterable[object]] = []
         for root in (model.get_decoder(), model.lm_head, *others):
             for module in root.modules():
                 self._modules.append(module)
                 values = vars(module).values()
                 self._views.append(values)
-                self._views += [value.values() for value in values if isinstance(value, dict)]
+                views = self._embedding_views if module in embedding else self._views
+                views += [value.values() for value in values if isinstance(value, dict)]
                 self._views += [value for value in values if isinstance(value, list)]
         # Held, so that a new object cannot take the identity of an old one.
         self._objects = self._current_objects()
@@ -47,7 +52,9 @@ class Fingerprint:
 
     def _current_objects(self) -> list[object]:
         classes = [type(module) for module in self._modules]
-        return [*itertools.chain(*self._views), *classes, *(each.forward for each in classes)]
+        of_embedding = itertools.filterfalse(is_inert, itertools.chain(*self._embedding_views))
+        forwards = (each.forward for each in classes)
+        return [*itertools.chain(*self._views), *of_embedding, *classes, *forwards]
 
     def _current_places(self) -> list[object]:
         return [(tensor.data_ptr(), tensor.dtype) for tensor in self.tensors]

@@ -26,14 +26,16 @@ _FILTERS = {
     "MinPLogitsWarper": "min_p",
 }
 _REPETITION, _PREFIXES = "RepetitionPenaltyLogitsProcessor", "PrefixConstrainedLogitsProcessor"
+_OF_SCORES_ALONE = {
+    *_FILTERS, "TopHLogitsWarper", "TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper",
+    "InfNanRemoveLogitsProcessor", "LogitNormalization", "SuppressTokensLogitsProcessor",
+}  # fmt: skip
 # These keep nothing from one call to the next, and treat each row of a batch alone.
 _BY_ROW = {
-    *_FILTERS, _REPETITION, _PREFIXES, "TopHLogitsWarper", "TypicalLogitsWarper",
-    "EpsilonLogitsWarper", "EtaLogitsWarper", "MinLengthLogitsProcessor",
+    *_OF_SCORES_ALONE, _REPETITION, _PREFIXES, "MinLengthLogitsProcessor",
     "MinNewTokensLengthLogitsProcessor", "NoRepeatNGramLogitsProcessor",
     "SequenceBiasLogitsProcessor", "NoBadWordsLogitsProcessor", "ForcedBOSTokenLogitsProcessor",
-    "ForcedEOSTokenLogitsProcessor", "InfNanRemoveLogitsProcessor", "LogitNormalization",
-    "ExponentialDecayLengthPenalty", "SuppressTokensLogitsProcessor",
+    "ForcedEOSTokenLogitsProcessor", "ExponentialDecayLengthPenalty",
     "SuppressTokensAtBeginLogitsProcessor",
 }  # fmt: skip
 
@@ -46,6 +48,10 @@ def _kind(processor: object) -> str | None:
 
 def works_by_row(processor: object) -> bool:
     return _kind(processor) in _BY_ROW
+
+
+def reads_only_scores(processor: object) -> bool:
+    return _kind(processor) in _OF_SCORES_ALONE
 
 
 def for_row(processor: Any, row: int) -> Any:

@@ -5,8 +5,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from mtp_ops.hf import autocast
 from mtp_ops.hf.alterations import alteration, is_transformers
 from mtp_ops.hf.families import family_of, text_config
+from mtp_ops.hf.forward_wrappers import unwrapped
 from mtp_ops.layers.quantization.registry import check_declared, refuse_quantised
 from mtp_ops.layers.quantization.sharded_linear import ShardedLinear
 from mtp_ops.runtime import torch_compat
@@ -69,9 +71,18 @@ def check_outer_calls(model: PreTrainedModel) -> None:
                 raise ValueError(
                     f"{type(module).__name__} overrides {plain.__name__}.{method}; {_SKIPPED}"
                 )
-            own = torch_compat.uncompiled(getattr(module, method))
+            own = unwrapped(module).forward if method == "forward" else getattr(module, method)
+            own = torch_compat.uncompiled(own)
             if not is_transformers(getattr(own, "__func__", own)):
                 raise ValueError(f"{name} has a replaced {method}; {_SKIPPED}")
+
+
+def check_autocast(model: PreTrainedModel) -> None:
+    """Looks at the caller's autocast, and at any around the ``forward`` that is never called."""
+    wrappers: list[torch.autocast] = []
+    for path in sorted(family_of(model.config).plain_classes(model.config), key=len):
+        wrappers += unwrapped(model.get_submodule(path)).autocasts
+        autocast.check(model, wrappers)
 
 
 def _check_floats(model: PreTrainedModel) -> None:
@@ -102,6 +113,9 @@ def _check_place(model: PreTrainedModel) -> None:
             "the model holds DTensors; to shard it, pass device_mesh to "
             "SpeculativeDecoder.from_pretrained"
         )
+    # Its layers gather their weights at each call, and ranks take different numbers of steps.
+    if any(type(part).__module__.startswith("torch.distributed.fsdp") for part in model.modules()):
+        raise ValueError("the model has layers in FSDP; generate without the decoder")
     devices = {str(weight.device) for weight in model.parameters()}
     hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
     if len(devices) > 1 or hooked or model.device.type not in ("cpu", "cuda"):

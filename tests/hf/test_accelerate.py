@@ -6,41 +6,12 @@ import warnings
 
 import pytest
 import torch
-from checkpoints import checkpoint
+from accelerated import COUNT, IDS, OWN_LOOP, fast, load, served, text
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tiny_tokenizers import tokenizer_of
-from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, pipeline
+from transformers import DynamicCache, GenerationConfig, pipeline
 
-from mtp_ops import SpeculativeConfig, accelerate, undo_accelerate
-
-COUNT = 10
-IDS = torch.tensor([[5, 9, 2, 77, 31]])
-OWN_LOOP = "ran transformers' own loop"
-
-
-def load(device="cpu"):
-    return AutoModelForCausalLM.from_pretrained(checkpoint("llama")).to(device)
-
-
-def fast(model):
-    return accelerate(model, SpeculativeConfig(max_draft_len=3), compile=False)
-
-
-def text(model, **settings):
-    ids = IDS.to(model.device)
-    settings = {"attention_mask": torch.ones_like(ids), "max_new_tokens": COUNT} | settings
-    return model.generate(input_ids=ids, **settings).tolist()
-
-
-def served(model, call):
-    """Returns what the call does, which the model's decoder must have run."""
-    decoder = model.generate.decoder
-    decoder.last_stats = None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", f".*{OWN_LOOP}")
-        result = call()
-    assert decoder.last_stats.steps
-    return result
+from mtp_ops import accelerate, undo_accelerate
 
 
 class Streamer(list):
@@ -207,15 +178,9 @@ def test_pefts_arguments_for_one_call_reach_transformers_loop(alora):
     assert (ours != text(load())) == alora
 
 
-@pytest.mark.parametrize(
-    ("settings", "autocast", "reason"),
-    [({"is_causal": False}, False, "input is_causal"), ({}, True, "autocast is on")],
-)
-def test_what_changes_the_models_numbers_is_not_ignored(settings, autocast, reason):
-    model = fast(load())
-    warns = pytest.warns(RuntimeWarning, match=reason)
-    with torch.autocast("cpu", torch.bfloat16, autocast), warns:
-        assert text(model, **settings) == text(load(), **settings)
+def test_an_input_that_changes_the_models_numbers_is_not_ignored():
+    with pytest.warns(RuntimeWarning, match="input is_causal"):
+        assert text(fast(load()), is_causal=False) == text(load(), is_causal=False)
 
 
 def test_a_generate_of_the_models_own_keeps_its_arguments():
