@@ -114,19 +114,23 @@ class Generation:
             return None
         if any_resumes:
             engine.note_pause()
-        if not self._submitted:
-            engine.submit(self._call)
-            self._submitted = True
         news: dict[int, list[int]] = {}
         while True:
-            engine.advance(self._call)
-            while self._call.updates:
-                self._take(self._call.updates.popleft(), news)
-            if self._call.errors:
-                raise self._call.errors.pop(0)
+            self._exchange(engine, news, steps=True)
             if not any(cpu_group.exchange("ending a step", self._needs_more(news))):
                 break
         return news
+
+    def _exchange(self, engine: Engine, news: dict[int, list[int]], steps: bool) -> None:
+        if not self._submitted:
+            engine.submit(self._call)
+            self._submitted = True
+        if steps:
+            engine.advance(self._call)
+        while self._call.updates:
+            self._take(self._call.updates.popleft(), news)
+        if self._call.errors:
+            raise self._call.errors.pop(0)
 
     def _needs_more(self, news: dict[int, list[int]]) -> bool:
         """The first item waits for all prompts that start together."""
@@ -159,3 +163,13 @@ class Generation:
     def _end(self) -> None:
         self._drop()
         self._engine = None
+
+
+def poll(generation: Generation, steps: bool) -> None:
+    """Has it join the batch, and adds to its result what has come, without waiting for a token.
+
+    With ``steps``, an iteration runs first unless some have come. So one thread can drive many
+    streams, on a single rank and a model that does not change meanwhile. Close one that raises.
+    """
+    if generation._engine is not None:
+        generation._exchange(generation._engine, {}, steps)
