@@ -32,6 +32,7 @@ from checkpoints import (
 )
 from eagles import eagle
 from safetensors.torch import load_file
+from servers import chat_model, greedy_text, needs_server, serving
 from test_readme import COMPILING, MODEL
 from tiny_tokenizers import tokenizer_of
 
@@ -104,6 +105,18 @@ def test_a_pipeline_runs_the_decoder(code, eager, capsys):
     text, tokens_per_step = capsys.readouterr().out.splitlines()
     assert "The sea is salty because" in text and float(tokens_per_step) >= 1
     assert "generate" not in vars(names.writer.model)
+
+
+@needs_server
+@runs("from openai import OpenAI")
+def test_a_client_streams_a_reply(code, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    folder = edited(chat_model(tmp_path), tmp_path, max_position_embeddings=128)
+    with serving(load(folder), MODEL) as client:
+        code = code.replace("http://127.0.0.1:8000/v1", str(client.base_url))
+        assert ":8000" not in code
+        run(code).client.close()
+    assert greedy_text(folder, "Why is the sea salty?", 64) in capsys.readouterr().out
 
 
 @runs("my_lib::attention")

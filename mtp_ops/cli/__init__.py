@@ -4,9 +4,10 @@ import click
 
 from mtp_ops.cli.doctor import doctor
 from mtp_ops.cli.generate import generate
+from mtp_ops.cli.serve import serve
 from mtp_ops.cli.train import train
 
 
-@click.group(commands=[doctor, generate, train])
+@click.group(commands=[doctor, generate, serve, train])
 def main() -> None:
     """Speculative decoding in plain PyTorch."""
