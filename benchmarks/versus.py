@@ -57,7 +57,8 @@ Prompts = list[list[int]]
 class Engine(NamedTuple):
     version: str
     generate: Callable[[Prompts, list[int]], Prompts]
-    accepted: Callable[[], float]  # Drafts a step. A row holds only if this is near 0.
+    # Drafts a step. Random weights accept none, or all if they repeat one token.
+    accepted: Callable[[], float]
 
 
 def sizes_of(row: str) -> list[tuple[int, int]]:
@@ -187,8 +188,9 @@ def measure(engine: Engine, row: str, repeats: int) -> dict[str, float]:
         }
     if row == "turn":
         return {"uncached, ms": best(1), "cached, ms": min(second_turn() for _ in range(repeats))}
-    # Random weights accept no drafts, so each further token is one step.
-    return {"step, ms": (best(LONG) - best(SHORT)) / (LONG - SHORT), "prefill, ms": best(1)}
+    prefill, short, long = best(1), best(SHORT), best(LONG)
+    steps = (LONG - SHORT) / (1 + engine.accepted())
+    return {"step, ms": (long - short) / steps, "prefill, ms": prefill}
 
 
 def work(out: Path, job: str, repeats: int) -> None:
