@@ -241,6 +241,16 @@ def settings_of(model: str) -> dict[str, Any]:
     return json.loads(Path(model, "config.json").read_bytes())
 
 
+def first_layers(model: str, count: int) -> dict[str, Any]:
+    """Returns the changes to its settings that keep so many layers."""
+    settings = settings_of(model)
+    text = settings.get("text_config", settings)
+    changes: dict[str, Any] = {"num_hidden_layers": count}
+    if "layer_types" in text:
+        changes["layer_types"] = text["layer_types"][:count]
+    return changes if text is settings else {"text_config": text | changes}
+
+
 def drafts_of(model: str) -> int:
     return DRAFTERS[model].drafts if model in DRAFTERS else 3
 

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from compile_passes import torch_compat as compat
 from compile_passes.options import Options, parse
-from compile_passes.passes import floats, screening, sharded_argmax
+from compile_passes.passes import attention, floats, screening, sharded_argmax
 from compile_passes.passes.fusion_pass import FusionPass
 from compile_passes.piecewise import hazards, splitting
 from compile_passes.piecewise.boundary import Boundary
@@ -134,9 +134,14 @@ def _compile_piece(
     signature = Signature(module)
     inductor_options = {**options.inductor, **FusionPass(options).inductor_options()}
     with findings.collect(module) as found:
+        if attention.NAME in options.fusions:
+            if attention.mark(module.graph):
+                # Combo kernels join a layer's rotations and cache writes into one launch.
+                inductor_options.setdefault("combo_kernels", True)
+            module.recompile()
         run = compat.compile_with_inductor(module, examples, inductor_options)
     described.fusions, described.misses = found.fusions, found.misses
-    described.screens = found.screens
+    described.screens, described.unfused = found.screens, found.unfused
     run = screening.watching(run, found)
     if boundary:
         run = boundary.enforce(run)

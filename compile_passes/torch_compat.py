@@ -17,7 +17,11 @@ from torch._higher_order_ops.utils import HigherOrderOperator
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import (
+    MULTIPLE,
+    CallFunction,
     CallFunctionVarArgs,
+    Ignored,
+    KeywordArg,
     PatternExpr,
     PatternMatcherPass,
     fwd_only,
@@ -39,8 +43,12 @@ from mtp_ops.parallel import groups
 from mtp_ops.runtime.torch_compat import compile_lock, current_stream_id, is_dtensor, local_part
 
 __all__ = [
+    "MULTIPLE",
+    "CallFunction",
     "CustomGraphPass",
     "HigherOrderOperator",
+    "Ignored",
+    "KeywordArg",
     "OpOverload",
     "PatternExpr",
     "compile_lock",
@@ -296,6 +304,17 @@ def traced(function: Callable[..., Any], examples: Sequence[Any]) -> Graph:
     """Traces a function into the ops that Inductor's own graphs hold."""
     with fake_mode():
         return fwd_only(function, examples).graph
+
+
+def match(pattern: PatternExpr, node: Node) -> dict[str, Any] | None:
+    """Returns the pattern's named arguments.
+
+    Inductor passes over keywords that a pattern lacks, though one such as ``alpha`` changes values.
+    """
+    found: Any = pattern.match(node)
+    if not found or any(each.kwargs.keys() - {"memory_format"} for each in found.nodes):
+        return None
+    return dict(found.kwargs)
 
 
 def traced_pattern(function: Callable[..., Any], **examples: torch.Tensor) -> PatternExpr:

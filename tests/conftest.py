@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.recurrent import gated_delta_prefill
 from mtp_ops.runtime import bindings, cuda_graphs
 
@@ -115,6 +116,17 @@ def capturing(monkeypatch, device):
         return engines.set_capture(checkpoints.load(folder, device, drafts, **settings))
 
     return load
+
+
+@pytest.fixture
+def anywhere(monkeypatch):
+    """The rewrites as on Hopper, for any size of weight. Such graphs are cached apart."""
+    from compile_passes.passes import fusion_pass, linear
+
+    reason, source_hash = planning.why_not_streamed, fusion_pass._source_hash()
+    monkeypatch.setattr(planning, "why_not_streamed", lambda w: w.itemsize != 2 and reason(w))
+    monkeypatch.setattr(linear, "MIN_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"anywhere")
 
 
 @pytest.fixture(autouse=True)

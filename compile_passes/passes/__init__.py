@@ -6,7 +6,9 @@ from torch.fx import Graph
 
 from compile_passes.passes import (
     argmax,
+    attention,
     eh_proj,
+    experts,
     linear,
     lm_head_argmax,
     sharded_argmax,
@@ -17,5 +19,15 @@ from compile_passes.passes import (
 # They run in this order, and each takes what those before it have left.
 REWRITES: dict[str, Callable[[Graph], None]] = {
     module.NAME: module.apply
-    for module in (eh_proj, topk_logprobs, sharded_argmax, lm_head_argmax, argmax, topk, linear)
+    for module in (
+        eh_proj,
+        topk_logprobs,
+        sharded_argmax,
+        lm_head_argmax,
+        argmax,
+        topk,
+        attention,
+        experts,
+        linear,
+    )
 }

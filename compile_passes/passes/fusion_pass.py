@@ -43,8 +43,7 @@ class FusionPass(compat.CustomGraphPass):
             linear.allow_any_batch(graph)
         for name in self._fusions:
             REWRITES[name](graph)
-        if self._settled_weights:
-            linear.settle(graph)
+        linear.settle(graph, self._settled_weights)
         if self._screen:
             screening.apply(graph, self._screen)
         collectives.replace_gloo_gathers(graph)

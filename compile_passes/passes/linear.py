@@ -2,8 +2,7 @@
 
 Up to four that share an input, such as q, k and v, become one call. It also takes the RMSNorm and
 the gate before them, and the residual add after a single one, with any norm before that. Calls of
-``mtp.quantized_linear`` are joined in the same way. This rewrite is only a choice of kernel, so
-what it leaves to torch's matmul is not reported as a miss.
+``mtp.quantized_linear`` are joined in the same way.
 """
 
 import contextlib
@@ -18,7 +17,7 @@ from torch.fx import Graph, Node
 from compile_passes import torch_compat as compat
 from compile_passes.patterns import row_views
 from compile_passes.patterns.gate import Gate, match_gate, match_gated_norm
-from compile_passes.patterns.linear import match_linear
+from compile_passes.patterns.linear import check_stored, check_streamed, match_linear
 from compile_passes.patterns.nodes import (
     Builder,
     Miss,
@@ -30,6 +29,7 @@ from compile_passes.patterns.nodes import (
 )
 from compile_passes.patterns.norm import Norm, match_norm
 from compile_passes.patterns.residual import match_residual
+from compile_passes.piecewise import hazards
 from compile_passes.reporting import findings
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.fused_linear import MAX_WEIGHTS
@@ -71,51 +71,51 @@ def allow_any_batch(graph: Graph) -> None:
             node.meta[_ANY_BATCH] = True
 
 
-def settle(graph: Graph) -> None:
-    """Passes the option ``settled_weights`` to this rewrite's calls, whose weights are inputs."""
+def settle(graph: Graph, promised: bool) -> None:
+    """Lets this rewrite's calls read their weights while the kernel before them still runs.
+
+    Unless the option ``settled_weights`` has ``promised`` it, that takes one of our kernels earlier
+    in the graph, which has waited for all before it, and weights that the graph does not write.
+    """
+    written = hazards.written_storages(graph)
+    later: set[Node] = set()
     for node in graph.nodes:
+        follows = not later.isdisjoint(node.all_input_nodes)
         if node.meta.get(_MARK):
-            node.update_kwarg("settled", True)
+            own = {storage for each in argument(node, 1) for storage in hazards.storages_of(each)}
+            node.update_kwarg("settled", promised or (follows and written.isdisjoint(own)))
+        if follows or node.meta.get(_MARK) or is_call(node, torch.ops.mtp.cached_attention.default):
+            later.add(node)
 
 
-def _streamed(call: Node) -> _Projection | None:
-    """Returns the layer, if its weight and bias are graph inputs that the skinny GEMM takes."""
-    if not is_call(call, *_CALLS):
-        return None
+def _streamed(call: Node) -> _Projection:
+    """Raises Miss unless the weight and bias are graph inputs that the skinny GEMM takes."""
     projection = _quantized(call) if is_call(call, _QUANTIZED) else _of_floats(call)
-    if projection is None:
-        return None
-    weight, tokens = value(projection.weight), math.prod(value(projection.product).shape[:-1])
+    check_stored(*filter(None, [projection.weight, projection.bias]))
+    if not projection.scheme:
+        check_streamed(projection.weight)
+    tokens = math.prod(value(projection.product).shape[:-1])
     limit = quantized_linear.MAX_TOKENS if projection.scheme else planning.MAX_TOKENS
     if not isinstance(tokens, int):
         limit = sys.maxsize if call.meta.get(_ANY_BATCH) else MAX_DYNAMIC_TOKENS
-    stored = filter(None, [projection.weight, projection.bias])
-    fits = (
-        all(node.op in ("placeholder", "get_attr") for node in stored)
-        and all(isinstance(size, int) for size in (*weight.shape, *weight.stride()))
-        and 0 < compat.size_hint(tokens) <= limit
-        and (projection.scheme or planning.streams_projections(weight))
-    )
-    return projection if fits else None
+    if not 0 < compat.size_hint(tokens) <= limit:
+        raise Miss(f"its number of tokens is not from 1 to {limit}")
+    return projection
 
 
-def _of_floats(matmul: Node) -> _Projection | None:
-    try:
-        input, transposed, bias = match_linear(matmul)
-    except Miss:
-        return None
+def _of_floats(matmul: Node) -> _Projection:
+    input, transposed, bias = match_linear(matmul)
     if not is_call(transposed, aten.permute.default) or argument(transposed, 1) != [1, 0]:
-        return None
+        raise Miss("it is not of the form x @ weight.T")
     return _Projection(input, matmul, argument(transposed, 0), bias, None)
 
 
-def _quantized(call: Node) -> _Projection | None:
+def _quantized(call: Node) -> _Projection:
     """Takes the op only as ``quantized_linear`` calls it, and so not this rewrite's own calls."""
-    if len(call.args) != 3 or set(call.kwargs) != {"scheme", "out_features"}:
-        return None
     input, weights, biases = (argument(call, position) for position in range(3))
-    if len(weights) != 1 or len(call.users) != 1:
-        return None
+    is_plain = len(call.args) == 3 and set(call.kwargs) == {"scheme", "out_features"}
+    if not is_plain or len(weights) != 1 or len(call.users) != 1:
+        raise Miss("it is a call of the op with arguments of its own")
     [product] = call.users
     return _Projection(
         input, product, weights[0], next(iter(biases), None), str(call.kwargs["scheme"])
@@ -139,31 +139,23 @@ def _source(projection: _Projection) -> Node:
 
 
 def _try_rewrite(anchor: Node) -> None:
-    if (first := _streamed(anchor)) is None:
-        return
+    try:
+        first = _streamed(anchor)
+    except Miss as miss:
+        return findings.note_unfused(NAME, anchor, str(miss))
     source = _source(first)
     users = _through_reshapes(source)
     group = {anchor: first}
-    for user in users:
-        other = _streamed(user)
-        if (
-            other
-            and _source(other) is source
-            and other.kind == first.kind
-            and len(group) < MAX_WEIGHTS
-        ):
-            group[user] = other
+    for user in (user for user in users if is_call(user, *_CALLS)):
+        with contextlib.suppress(Miss):
+            other = _streamed(user)
+            if _source(other) is source and other.kind == first.kind and len(group) < MAX_WEIGHTS:
+                group[user] = other
     projections = [group[call] for call in sorted(group)]
     if first.scheme or sum(value(each.weight).nbytes for each in projections) >= MIN_WEIGHT_BYTES:
         _rewrite(anchor, projections, source, sole_reader=all(user in group for user in users))
-        findings.note_fusion(NAME)
-
-
-def _follows_attention(rows: Node) -> bool:
-    """Says whether our attention kernel lies between the projection and any write to its weight."""
-    while is_call(rows, *row_views.RESHAPES) or row_views.is_row_view(rows):
-        rows = argument(rows, 0)
-    return is_call(rows, torch.ops.mtp.cached_attention.default)
+        return findings.note_fusion(NAME)
+    findings.note_unfused(NAME, anchor, f"its weights take under {MIN_WEIGHT_BYTES >> 10} KiB")
 
 
 def _match_gate(source: Node) -> Gate | None:
@@ -185,7 +177,7 @@ def _rewrite(anchor: Node, group: list[_Projection], source: Node, *, sole_reade
 
     input, gate = source, None
     norm: Norm | None = None
-    settings: dict[str, Any] = {"settled": _follows_attention(source)}
+    settings: dict[str, Any] = {}
     if sole_reader and (gated := _match_gate(source)):
         input, gate, norm = gated.input, as_rows(gated.gate, source), gated.norm
         settings["activation"] = gated.activation
@@ -199,12 +191,12 @@ def _rewrite(anchor: Node, group: list[_Projection], source: Node, *, sole_reade
     first = group[0]
     residual = match_residual(first.product) if len(group) == 1 else None
     after = []
-    if residual and residual.norm:
-        own = {"eps": residual.norm.eps, "norm_style": residual.norm.style}
+    if residual and (post_norm := residual.norm):
+        own = {"eps": post_norm.eps, "norm_style": post_norm.style}
         if norm and not own.items() <= settings.items():
             residual = None
         else:
-            after, settings = [residual.norm.weight, residual.factor], settings | own
+            after, settings = [post_norm.weight, residual.factor], settings | own
     if first.scheme:
         heights = [int(value(each.product).shape[-1]) for each in group]
         settings |= {"scheme": first.scheme, "out_features": heights}

@@ -1,7 +1,7 @@
 """A ``log_softmax`` and then a ``topk`` become ``mtp.topk_logprobs``."""
 
+import functools
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -24,41 +24,28 @@ from mtp_ops.ops.tree.tree_arguments import MAX_BRANCHING
 
 NAME = "topk_logprobs"
 
+_Call = functools.partial(compat.CallFunction, _users=compat.MULTIPLE)
+_ROWS, _DIMS = compat.KeywordArg("rows"), [compat.KeywordArg("dim")]
+_SUM = _Call(aten.sum.dim_IntList, _Call(aten.exp.default, _ROWS), _DIMS, True)
+_LESS_LOG_SUM = _Call(aten.sub.Tensor, _ROWS, _Call(aten.log.default, _SUM))
+_LESS_MAXIMUM = _Call(aten.sub.Tensor, _ROWS, _Call(aten.amax.default, _ROWS, _DIMS, True))
+
 
 def apply(graph: Graph) -> None:
     compat.for_each_call(graph, (aten.topk.default,), _rewrite)
-
-
-def _is_difference(node: Any) -> bool:
-    return is_call(node, aten.sub.Tensor) and node.kwargs.get("alpha", 1) == 1
-
-
-def _row_reduced(node: Any, reduction: Any) -> Node | None:
-    """Returns what the node reduces, if it does so along the last dimension and keeps that."""
-    if not is_call(node, reduction) or not argument(node, 2, "keepdim", False):
-        return None
-    dims = argument(node, 1, "dim") or []
-    return argument(node, 0) if len(dims) == 1 and is_last_dim(dims[0], node) else None
 
 
 def _match_log_softmax(node: Node) -> Node | None:
     """Returns x if the node is ``x - log(sum(exp(x)))``, with or without a shift by the maximum."""
     while is_call(node, CONVERT) and value(node).dtype.is_floating_point:
         node = argument(node, 0)  # rounding keeps the order, and torch leaves ties open
-    if not _is_difference(node) or not is_call(logarithm := argument(node, 1), aten.log.default):
-        return None
-    shifted, powers = argument(node, 0), _row_reduced(argument(logarithm, 0), aten.sum.dim_IntList)
-    if (
-        powers is None
-        or not is_call(powers, aten.exp.default)
-        or argument(powers, 0) is not shifted
-    ):
-        return None
-    if _is_difference(shifted):
-        logits, top = argument(shifted, 0), argument(shifted, 1)
-        if _row_reduced(top, aten.amax.default) is logits:
-            return logits
-    return shifted
+    shifted = _rows_of(_LESS_LOG_SUM, node)
+    return shifted and (_rows_of(_LESS_MAXIMUM, shifted) or shifted)
+
+
+def _rows_of(pattern: compat.PatternExpr, node: Node) -> Node | None:
+    found = compat.match(pattern, node)
+    return found["rows"] if found and is_last_dim(found["dim"], node) else None
 
 
 def _rewrite(node: Node) -> None:

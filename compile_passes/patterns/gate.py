@@ -66,8 +66,8 @@ def _input_of(activation: str, node: Any) -> Any:
     """Returns x, if the node is ``activation(x)``."""
     if not is_tensor(node) or not value(node).is_floating_point():
         return None
-    match: Any = _pattern(activation, value(node).dtype, value(node).device).match(node)
-    return match.kwargs["gate"] if match else None
+    found = compat.match(_pattern(activation, value(node).dtype, value(node).device), node)
+    return found and found["gate"]
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from compile_passes.patterns.nodes import (
     is_vector_for,
     value,
 )
+from mtp_ops.ops.gemm import planning
 from mtp_ops.runtime.checks import VALUE_DTYPES
 
 _BATCH_VIEWS = (aten.expand.default, aten.unsqueeze.default, *row_views.RESHAPES)
@@ -45,6 +46,21 @@ def check_supported(tensor: Node) -> None:
         raise Miss(f"the kernels do not run on {fake.device.type}")
     if compat.depends_on_data(fake.shape[-1]):
         raise Miss("the width depends on data")
+
+
+def check_stored(*tensors: Node) -> None:
+    if not all(node.op in ("placeholder", "get_attr") for node in tensors):
+        raise Miss("its weight or bias is computed in the graph")
+    weight = value(tensors[0])
+    if not all(isinstance(size, int) for size in (*weight.shape, *weight.stride())):
+        raise Miss("its weight's shape is dynamic")
+
+
+def check_streamed(weight: Node) -> None:
+    """Raises Miss unless our kernels take this float weight, or stack of weights, as it is."""
+    check_stored(weight)
+    if reason := planning.why_not_streamed(value(weight)):
+        raise Miss(reason)
 
 
 def match_linear(matmul: Node) -> Linear:

@@ -1,6 +1,6 @@
 """Reads and builds the nodes of an FX graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -171,14 +171,20 @@ class Builder:
         return node
 
     def inline(self, function: Callable[..., torch.Tensor], *args: Node) -> Node:
-        """Adds the calls that a pointwise function makes."""
+        """Adds the calls that a function of tensors makes."""
+        [result] = self.inline_all(lambda *tensors: [function(*tensors)], *args)
+        return result
+
+    def inline_all(
+        self, function: Callable[..., Sequence[torch.Tensor]], *args: Node
+    ) -> list[Node]:
         graph = compat.traced(function, [value(node) for node in args])
         ours = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
         for node in graph.nodes:
             if node.op == "call_function":
                 inner_args, kwargs = map_arg((node.args, node.kwargs), ours.__getitem__)
                 ours[node] = self.call(node.target, *inner_args, **kwargs)
-        return ours[graph.output_node().all_input_nodes[0]]
+        return [ours[node] for node in compat.tree_leaves(graph.output_node().args)]
 
     def size(self, tensor: Node, dim: int) -> int | Node:
         size = value(tensor).shape[dim]

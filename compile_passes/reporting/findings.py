@@ -28,6 +28,7 @@ class Findings:
     screens: Counter[str] = dataclasses.field(default_factory=Counter)
     screened_inputs: list[int] = dataclasses.field(default_factory=list)
     misses: list[str] = dataclasses.field(default_factory=list)
+    unfused: Counter[str] = dataclasses.field(default_factory=Counter)
     capture_blockers: list[str] = dataclasses.field(default_factory=list)
     # For the graph and each of its subgraphs: how many inputs, and which are written in place.
     writes: list[tuple[int, list[int]]] = dataclasses.field(default_factory=list)
@@ -53,6 +54,10 @@ def note_miss(fusion: str, node: Node, reason: str) -> None:
     _note("miss", fusion, _traced_call(node), reason)
 
 
+def note_unfused(fusion: str, node: Node, reason: str) -> None:
+    _note("unfused", fusion, _traced_call(node), reason)
+
+
 def note_capture_blocker(reason: str) -> None:
     _note("blocker", reason)
 
@@ -67,6 +72,11 @@ def collect(module: GraphModule) -> Iterator[Findings]:
     # Line numbers are not in the cache key, so they are looked up in the present graph.
     calls = {_traced_call(node): node for node in module.graph.nodes}
     found = Findings()
+
+    def sentence(fusion: str, call: str, reason: str) -> str:
+        where = location(calls[call]) if call and call in calls else "the graph"
+        return f"{fusion} at {where}: {reason}."
+
     try:
         yield found
     finally:
@@ -80,9 +90,10 @@ def collect(module: GraphModule) -> Iterator[Findings]:
                 found.screens[screen] += count
             case ["screened input", index]:
                 found.screened_inputs.append(index)
-            case ["miss", fusion, call, reason]:
-                where = location(calls[call]) if call and call in calls else "the graph"
-                found.misses += [f"{fusion} at {where}: {reason}."] * count
+            case ["miss", *miss]:
+                found.misses += [sentence(*miss)] * count
+            case ["unfused", *unfused]:
+                found.unfused[sentence(*unfused)] += count
             case ["blocker", reason]:
                 found.capture_blockers.append(reason)
             case ["writes", input_count, written]:

@@ -16,6 +16,7 @@ class PieceReport:
     fusions: Counter[str] = dataclasses.field(default_factory=Counter)
     screens: Counter[str] = dataclasses.field(default_factory=Counter)
     misses: list[str] = dataclasses.field(default_factory=list)
+    unfused: Counter[str] = dataclasses.field(default_factory=Counter)
     uncaptured_because: str | None = None
     captured: CapturedPiece | None = None
 
@@ -64,6 +65,11 @@ class Report:
         return misses
 
     @property
+    def unfused(self) -> Counter[str]:
+        """Counts the linears, attentions and experts that torch runs, by where and why."""
+        return sum((piece.unfused for piece in self._pieces()), Counter())
+
+    @property
     def pieces(self) -> int:
         """Counts the compiled pieces, without the split ops that run eagerly between them."""
         return sum(piece.compiled for piece in self._pieces())
@@ -96,6 +102,9 @@ class Report:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if self.misses:
             lines += ["", "Near misses:", *(f"- {miss}" for miss in self.misses)]
+        if self.unfused:
+            left = (f"- {why} (x{n})" if n > 1 else f"- {why}" for why, n in self.unfused.items())
+            lines += ["", "Left to torch:", *left]
         return "\n".join(lines)
 
 

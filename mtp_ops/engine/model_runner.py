@@ -171,13 +171,13 @@ class ModelRunner:
         penalised = max((s.slot + 1 for s in starts if s.request.penalties), default=0)
         prefill_shape = _PrefillShape.of(chunks)
         shared = prefill_shape if self._prefills_together else ()
-        has_rested = any(sequence.unread_tokens for sequence in plan.decodes)
+        unread = sum(sequence.unread_tokens for sequence in plan.decodes)
         numbers, start_shape, step_shape = self._agree(
-            (plan.has_work, size != self._size, penalised, has_rested, *plan.lengths, *shared),
+            (plan.has_work, size != self._size, penalised, unread, *plan.lengths, *shared),
             self._shape(starts),
             self._shape(plan.decodes),
         )
-        has_work, resizes, penalised, has_rested, checked, drafted, *largest = numbers
+        has_work, resizes, penalised, unread, checked, drafted, *largest = numbers
         if not has_work:
             return None
         if resizes:
@@ -196,7 +196,7 @@ class ModelRunner:
                 self._prefill(chunks, prefill_shape, output)
             if start_shape.rows:
                 self._start(starts, start_shape, catch_up, output)
-            if has_rested and drafted:
+            if unread and drafted:
                 self._wake_drafter(plan.decodes, catch_up)
             if step_shape.rows:
                 # Attention starts its rows in order, so the longest should not come last.

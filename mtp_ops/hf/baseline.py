@@ -26,14 +26,19 @@ def logit_gap(model: PreTrainedModel, text: list[int], first: int, second: int) 
 
 
 class Baseline:
-    """With a ``cache_length``, it has a static cache of so many tokens and compiles its steps."""
+    """With a ``cache_length``, it has a static cache of so many tokens and compiles its steps.
 
-    def __init__(self, model: PreTrainedModel, cache_length: int | None = None) -> None:
+    ``compiling`` has the arguments of transformers' ``CompileConfig``.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, cache_length: int | None = None, **compiling: Any
+    ) -> None:
         self._model, self._cache_length = model, cache_length
         self._caches: dict[int, Any] = {}  # by the batch size
         self._settings: dict[str, Any] = {}
         if cache_length is not None:
-            config = CompileConfig()
+            config = CompileConfig(**compiling)
             config._compile_all_devices = True  # Otherwise it would not compile on a CPU.
             self._settings = {"cache_implementation": "static", "compile_config": config}
 

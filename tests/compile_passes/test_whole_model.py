@@ -2,6 +2,7 @@
 
 import re
 
+import gemmas
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint
@@ -54,7 +55,7 @@ def test_every_step_reaches_our_backend_where_transformers_would_compile(monkeyp
 @pytest.mark.slow
 def test_it_fuses_and_gives_eagers_tokens(monkeypatch, device):
     # The rewrite as on Hopper, for any size and dtype. Such graphs are cached apart.
-    monkeypatch.setattr(planning, "streams_projections", lambda weight: True)
+    monkeypatch.setattr(planning, "why_not_streamed", lambda weight: None)
     monkeypatch.setattr(linear, "MIN_WEIGHT_BYTES", 0)
     source_hash = fusion_pass._source_hash()
     monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"any weight")
@@ -65,18 +66,50 @@ def test_it_fuses_and_gives_eagers_tokens(monkeypatch, device):
     assert report.fusions == {"linear": 2 * PROJECTIONS}, report
 
 
+WIDE_HEADS = {"head_dim": 64}
+FAMILIES = {
+    "llama": (lambda: checkpoint("llama", **WIDE_HEADS), {"attention": 2}),
+    "qwen3_moe": (lambda: checkpoint("qwen3_moe", **WIDE_HEADS), {"attention": 2, "experts": 4}),
+    "gemma4": (
+        lambda: gemmas.write(gemmas.CONFIGS["gemma4_text"] | WIDE_HEADS | {"global_head_dim": 128}),
+        {"attention": 6},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_under_generate_runs_on_our_ops(monkeypatch, device, family):
+    folder, fusions = FAMILIES[family]
+    model = AutoModelForCausalLM.from_pretrained(folder(), dtype=torch.float16).to(device)
+    model.set_experts_implementation("batched_mm" if "experts" in fusions else "eager")
+    monkeypatch.setattr(CompileConfig, "_compile_all_devices", True)
+    inputs = load(device)[1]
+    with compile_passes.record() as report:
+        sequences = model.generate(
+            **inputs, max_new_tokens=COUNT, eos_token_id=None, cache_implementation="static",
+            compile_config=CompileConfig(backend="mtp"),
+        )  # fmt: skip
+    # transformers compiles a model with windows again once it has seen their lengths change.
+    assert {name: report.fusions[name] / report.pieces for name in fusions} == fusions, report
+    assert_near_best(model.float(), sequences)
+
+
+def assert_near_best(exact, sequences):
+    """A near tie may fall either way, so each token is judged by fp32 logits after its text."""
+    for row, prompt in zip(sequences, PROMPTS, strict=False):
+        text = row[-len(prompt) - COUNT :]
+        logits = exact(text[None, :-1]).logits[0, -COUNT:]
+        chosen = logits.gather(1, text[-COUNT:, None])[:, 0]
+        assert (logits.amax(1) - chosen).max() < 0.05
+
+
 @pytest.mark.cuda
 def test_in_16_bits_it_streams_the_weights_on_hopper():
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 1024}
     model, inputs = load("cuda", torch.float16, **sizes)
     sequences, report = run_snippet(model, inputs)
     hopper = bindings.device_of(model.lm_head.weight).hopper
-    assert report.fusions == ({"linear": 2 * PROJECTIONS} if hopper else {}), report
-
-    # A near tie may fall either way, so each token is judged by fp32 logits after the same text.
-    exact, _ = load("cuda", **sizes)
-    for row, prompt in zip(sequences, PROMPTS, strict=False):
-        text = row[-len(prompt) - COUNT :]
-        logits = exact(text[None, :-1]).logits[0, -COUNT:]
-        chosen = logits.gather(1, text[-COUNT:, None])[:, 0]
-        assert (logits.amax(1) - chosen).max() < 0.05
+    assert report.fusions["linear"] == 2 * PROJECTIONS * hopper, report
+    assert_near_best(load("cuda", **sizes)[0], sequences)

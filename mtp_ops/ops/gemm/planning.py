@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mtp_ops.runtime import bindings
@@ -157,9 +158,15 @@ def wide_projection_plans(device: Device, heights: tuple[int, ...]) -> list[Plan
     return plans
 
 
-def streams_projections(weight: Tensor) -> bool:
-    """Tells whether a weight gets our GEMM. It reads no address, since the weight may be fake."""
-    return weight.is_cuda and weight.element_size() == 2 and _has_vector_strides(weight)
+def why_not_streamed(weight: Tensor) -> str | None:
+    """Says why a weight does not get our GEMM. It reads no address, as the weight may be fake."""
+    if not weight.is_cuda:
+        return "its weight is not on a GPU"
+    if weight.dtype not in (torch.bfloat16, torch.float16):
+        return f"its weight is {weight.dtype}, not of 16 bits"
+    if not _has_vector_strides(weight):
+        return "its weight's rows are not contiguous multiples of 16 bytes"
+    return None
 
 
 def prefetch_rows(weight: Tensor) -> list[Prefetch]:
@@ -190,8 +197,8 @@ def can_stream(weight: Tensor) -> bool:
 
 
 def _has_vector_strides(weight: Tensor) -> bool:
-    k = weight.shape[1]
-    row_stride, column_stride = weight.stride()
+    k = weight.shape[-1]
+    row_stride, column_stride = weight.stride()[-2:]
     vector = _VECTOR_BYTES // weight.element_size()
     return column_stride == 1 and row_stride >= k > 0 and k % vector == row_stride % vector == 0
 

@@ -14,8 +14,6 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
 import compile_passes
-from compile_passes.passes import fusion_pass
-from compile_passes.passes import linear as rewrite
 from mtp_ops import PackedWeight
 from mtp_ops.layers.quantization.linear import QuantizedLinear
 from mtp_ops.ops.gemm import planning
@@ -231,15 +229,6 @@ def test_opcheck(device):
     )
 
 
-@pytest.fixture
-def anywhere(monkeypatch):
-    """The rewrite as on Hopper, for any size of weight. Such graphs are cached apart."""
-    monkeypatch.setattr(planning, "streams_projections", lambda weight: weight.element_size() == 2)
-    monkeypatch.setattr(rewrite, "MIN_WEIGHT_BYTES", 0)
-    source_hash = fusion_pass._source_hash()
-    monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"anywhere")
-
-
 def compiled_calls(monkeypatch, function, *args):
     """Checks the results. Returns, for each call of the op, its weights and what else it took."""
     compiled = torch.compile(function, backend="mtp", fullgraph=True, options={"cudagraphs": False})
@@ -423,14 +412,43 @@ def test_it_compiles_in_only_where_it_streams(device, tokens, dtype):
 @pytest.mark.codegen_optional
 @pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("promised", [False, True])
-def test_weights_are_settled_only_by_the_option(monkeypatch, device, promised):
-    random, seen, check = oracle.Random(0, torch.bfloat16, device), set(), FusedLinear.check
+def test_weights_are_settled_by_the_option_or_by_an_earlier_call(monkeypatch, device, promised):
+    def function(rows, first, second, written, apart):
+        result = F.linear(F.linear(F.linear(rows, first).cos(), second), written)
+        written.mul_(2)
+        return result, F.linear(rows.sin(), apart)
+
+    random, seen, check = oracle.Random(0, torch.bfloat16, device), {}, FusedLinear.check
     options = {"cudagraphs": False, "settled_weights": promised}
-    compiled = torch.compile(F.linear, backend="mtp", options=options)
-    compiled(*(arguments := (random.normal(3, 16), random.normal(8, 16))))
-    monkeypatch.setattr(FusedLinear, "check", lambda call: (check(call), seen.add(call.settled)))
+    compiled = torch.compile(function, backend="mtp", options=options)
+    shapes = (3, 16), (24, 16), (32, 24), (40, 32), (48, 16)
+    compiled(*(arguments := [random.normal(*shape) for shape in shapes]))
+    monkeypatch.setattr(
+        FusedLinear, "check", lambda c: (check(c), seen.update({c.heights[0]: c.settled}))
+    )
     compiled(*arguments)
-    assert seen == {promised}
+    assert seen == {24: promised, 32: True, 40: promised, 48: promised}
+
+
+@pytest.mark.codegen_optional
+@pytest.mark.usefixtures("anywhere")
+def test_the_report_says_why_a_linear_is_left_to_torch(device):
+    def function(rows, many, weight, other):
+        left = F.linear(many, weight), F.linear(rows, weight * 2), rows @ weight
+        return *left, F.linear(rows.float(), other), F.linear(rows, weight)
+
+    random = oracle.Random(0, torch.bfloat16, device)
+    rows, weight = random.normal(3, 16), random.normal(16, 16)
+    report = compile_passes.explain(function, rows, random.normal(129, 16), weight, weight.float())
+    assert report.fusions == {"linear": 1} and not report.misses
+    in_fp32 = "is not on a GPU" if device == "cpu" else "is torch.float32, not of 16 bits"
+    assert sorted(sentence.partition(": ")[2] for sentence in report.unfused) == [
+        "it is not of the form x @ weight.T.",
+        "its number of tokens is not from 1 to 128.",
+        f"its weight {in_fp32}.",
+        "its weight or bias is computed in the graph.",
+    ]
+    assert "Left to torch:\n- linear at test_linear.py:" in str(report)
 
 
 @pytest.mark.codegen_optional
