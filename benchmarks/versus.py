@@ -38,7 +38,7 @@ VLLM_CACHE_GIB = {
     "dense-1.5b": 2,
     "gemma-4-31b": 8,
     "gemma-4-e4b": 2,
-    "glm-4.7-flash": 4,
+    "glm-4.7-flash": 2,
     "qwen3-8b-dflash": 2,
     "qwen3.5-9b": 12,
     "qwen3.5-35b-a3b": 2,

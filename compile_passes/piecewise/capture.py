@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
     host_scalars: list[int]  # 0-d CPU tensors, baked in too
     written: list[int]
     pinned: list[int]  # always read in place: parameters, buffers, and memory that is written
+    sharded: list[int]  # DTensors, whose local parts are read in place
     others: list[int]  # copied if they are small
     screened: list[int]  # pinned weights, whose low-bit copies a replay reads too
 
@@ -102,8 +103,9 @@ class Signature:
         ]
         others = [index for index in on_gpu if index not in pinned]
         device = next(iter(self._devices)).index
-        pinned += sharded
-        return Inputs(device, numbers, scalars, written, pinned, others, found.screened_inputs)
+        return Inputs(
+            device, numbers, scalars, written, pinned, sharded, others, found.screened_inputs
+        )
 
     def _written(self, found: Findings, tensors: list[int]) -> tuple[list[int], list[int]]:
         """Returns the inputs known to be written, and those that may be."""
@@ -160,7 +162,9 @@ class CapturedPiece:
         key = (
             sizes,
             compat.current_stream_id(inputs.device),
-            *[compat.local_part(args[index]).data_ptr() for index in in_place],
+            # A whole model has hundreds, and the GPU waits meanwhile.
+            *map(torch.Tensor.data_ptr, map(args.__getitem__, in_place)),
+            *[compat.local_part(args[index]).data_ptr() for index in inputs.sharded],
             *[screen_store.watch(args[index]) for index in inputs.screened],
             # They are text, because NaN is unequal to itself and -0.0 is equal to 0.0.
             *[repr(args[index].item()) for index in inputs.host_scalars],
@@ -204,7 +208,7 @@ class CapturedPiece:
         """Refers to the parameters' and screened weights' memory. A capture ends with any of it."""
         return [
             weakref.ref(compat.local_part(args[index]).untyped_storage(), on_end)
-            for index in self._inputs.pinned
+            for index in self._inputs.pinned + self._inputs.sharded
             if isinstance(args[index], torch.nn.Parameter) or index in self._inputs.screened
         ]
 

@@ -25,6 +25,18 @@ def logit_gap(model: PreTrainedModel, text: list[int], first: int, second: int) 
     return (logits[first] - logits[second]).abs().item()
 
 
+class _PrefillNotice:
+    """transformers inspects a processor at every token, which for a function would slow it down."""
+
+    def __init__(self, prompt_length: int, notify: Callable[[], object]) -> None:
+        self._prompt_length, self._notify = prompt_length, notify
+
+    def __call__(self, text: Tensor, scores: Tensor) -> Tensor:
+        if text.shape[1] == self._prompt_length:
+            self._notify()
+        return scores
+
+
 class Baseline:
     """With a ``cache_length``, it has a static cache of so many tokens and compiles its steps.
 
@@ -50,18 +62,13 @@ class Baseline:
         ids = [[_PAD_ID] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
 
-        def notice_prefill(text: Tensor, scores: Tensor) -> Tensor:
-            if text.shape[1] == width:
-                on_prefilled()
-            return scores
-
         model._prepare_static_cache = self._kept_cache
         try:
             sequences = model.generate(
                 torch.tensor(ids, device=model.device),
                 attention_mask=torch.tensor(mask, device=model.device),
                 max_new_tokens=new_tokens,
-                logits_processor=LogitsProcessorList([notice_prefill]),
+                logits_processor=LogitsProcessorList([_PrefillNotice(width, on_prefilled)]),
                 **self._settings,
             )
         finally:

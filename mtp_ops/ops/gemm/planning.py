@@ -37,8 +37,8 @@ _MAX_PORTABLE_TOKENS = 16
 # Past this many, a plan is wide: its activations take as much of L2 and the pipeline as its weight.
 MAX_NARROW_TOKENS = 64
 _LOWEST_WIDE_TILE = 96  # below this, the activations cost more than another split's summing
-# This is about what memory delivers in the gap between two kernels.
-_PREFETCH_BYTES = 14 << 20
+# Memory delivers this much in the gap between two kernels. More holds up the norm's own loads.
+_PREFETCH_BYTES = 8 << 20
 # A screen's token tile has two planes for each token, and with 4 bits for each nibble.
 SCREEN_PLANES = 2
 RUN_ROWS = 16  # a screen's tiles are multiples of this
