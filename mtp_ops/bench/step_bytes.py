@@ -65,6 +65,8 @@ def bytes_in_a_step(
             stream = decoder.stream(batch.masked_prompts(), batch.lengths, [])
             next(stream)
             reads.clear()  # The prefill is no step.
+            if not all(stream.result.tokens):
+                raise ValueError("the free memory cannot hold a whole batch's cache at once")
             result, checked = stream.result, 0
             for news in stream:
                 contexts = [

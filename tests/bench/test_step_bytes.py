@@ -1,13 +1,15 @@
 """The floor's bytes, against counts from the tiny checkpoints' shapes. Floats take 4 bytes."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 from checkpoints import PROMPTS, checkpoint, edited, load
 from quantized_models import load_as
 
-from mtp_ops import SpeculativeConfig
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.bench import step_bytes
 from mtp_ops.bench.step_bytes import bytes_in_a_step
 from mtp_ops.bench.workload import Batch
 
@@ -35,6 +37,13 @@ def test_a_batch_reads_the_weights_once_and_each_running_cache(device, tied):
     size = counted(decoder, NO_DRAFTS, PROMPTS[:2], (3, 2))
     assert size == (4 * MODEL, 4 * 2 * KV * (6 + 2 + 7) / 2, 0)
     assert not any(part._forward_pre_hooks for part in decoder.model.modules())
+
+
+def test_a_batch_that_runs_in_turns_is_refused(monkeypatch):
+    small = functools.partial(SpeculativeDecoder, max_cache_tokens=48)
+    monkeypatch.setattr(step_bytes, "SpeculativeDecoder", small)
+    with pytest.raises(ValueError, match="cannot hold a whole batch"):
+        counted(load(checkpoint("llama")), NO_DRAFTS, [[3] * 20, [4] * 20], (3, 3))
 
 
 def test_each_draft_reads_the_module_and_the_head_or_its_screen(device):
