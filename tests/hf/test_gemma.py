@@ -225,16 +225,52 @@ def test_a_quantised_checkpoint_gives_the_text_of_its_floats(tmp_path, device, n
     assert decoder.generate([PROMPTS[2]], 8).tokens == [plain(twin.model, PROMPTS[2], 8)]
 
 
+def in_fp8(weight):
+    scale = weight.abs().amax(1, keepdim=True) / 448
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return codes.float() * scale, {"weight": codes, "weight_scale": scale}
+
+
+def in_int4(weight):
+    groups = weight.unflatten(1, (-1, 16))
+    scale = groups.abs().amax(2, keepdim=True) / 7
+    codes = (groups / scale).round()
+    words = ((codes.long() + 8).view(len(weight), -1, 8) << 4 * torch.arange(8)).sum(2).int()
+    parts = {"weight_packed": words, "weight_scale": scale[..., 0]}
+    return (codes * scale).flatten(1), parts | {"weight_shape": torch.tensor(weight.shape)}
+
+
+def in_nvfp4(weight):
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([values, -values])
+    groups, divisor = weight.unflatten(1, (-1, 16)), 6 * 448 / weight.abs().max()
+    scale = (groups.abs().amax(2, keepdim=True) / 6 * divisor).to(torch.float8_e4m3fn)
+    step = scale.float() / divisor
+    codes = ((groups / step)[..., None] - values).abs().argmin(3)
+    pairs = (codes[..., ::2] | codes[..., 1::2] << 4).flatten(1).byte()
+    parts = {"weight_packed": pairs, "weight_scale": scale[..., 0]}
+    return (values[codes] * step).flatten(1), parts | {"weight_global_scale": divisor[None]}
+
+
+# Each packing has what rounds a weight to it, and the settings that say so.
+PACKINGS = {
+    "float-quantized": (in_fp8, {"num_bits": 8, "type": "float", "strategy": "channel"}),
+    "pack-quantized": (in_int4, {"num_bits": 4, "type": "int", "group_size": 16}),
+    "nvfp4-pack-quantized": (in_nvfp4, {"num_bits": 4, "type": "float", "group_size": 16}),
+}
+
+
+@pytest.mark.parametrize("packing", cases("float-quantized", slow=list(PACKINGS)[1:]))
 @pytest.mark.parametrize("name", cases("26B", slow=("gemma3", "E2B", "12B")))
-def test_an_fp8_release_gives_the_text_of_its_floats(tmp_path, device, name):
+def test_a_quantised_release_gives_the_text_of_its_floats(tmp_path, device, name, packing):
     """As llm-compressor writes one: the whole model, with its experts apart and a second head."""
+    pack, weights = PACKINGS[packing]
     stored = {}
 
     def rounded(module, weight):
-        scale = weight.abs().amax(1, keepdim=True) / 448
-        codes = (weight / scale).to(torch.float8_e4m3fn)
-        stored.update({f"{module}.weight": codes, f"{module}.weight_scale": scale})
-        weight.copy_(codes.float() * scale)
+        values, parts = pack(weight)
+        stored.update({f"{module}.{part}": tensor for part, tensor in parts.items()})
+        weight.copy_(values)
 
     def quantise(tensors):
         for key, tensor in tensors.items():
@@ -255,15 +291,14 @@ def test_an_fp8_release_gives_the_text_of_its_floats(tmp_path, device, name):
         tensors.clear()
         tensors.update(stored)
 
-    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
     settings = {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized",
+        "format": packing,
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head", "re:.*vision.*", "re:.*router.*"],
     }
     floats = edited(gemma(name), tmp_path / "floats", quantise)
-    folder = edited(floats, tmp_path / "fp8", replace, quantization_config=settings)
+    folder = edited(floats, tmp_path / "packed", replace, quantization_config=settings)
     decoder = load(folder, device, **NGRAMS)
     assert is_quantized(decoder.model)
     assert decoder.generate([PROMPTS[2]], 8).tokens == [plain(reference(floats), PROMPTS[2], 8)]
