@@ -102,7 +102,7 @@ def calls_at_rate(
     for seed in range(calls):
         for proposer in proposers:
             proposer.draw(rate, seed)
-        yield torch.randint(1, 1000, (batch, PROMPT_TOKENS)).tolist()
+        yield torch.randint(100, 1000, (batch, PROMPT_TOKENS)).tolist()
 
 
 def rows_at_rates(

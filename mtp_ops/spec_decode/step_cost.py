@@ -12,6 +12,7 @@ from torch import nn
 from mtp_ops.layers.quantization.experts import QuantizedExperts
 from mtp_ops.layers.quantization.linear import PackedLinear
 from mtp_ops.runtime import torch_compat
+from mtp_ops.runtime.sizes import clamp
 from mtp_ops.spec_decode.proposers.base import Proposer
 
 
@@ -20,7 +21,7 @@ class Device(NamedTuple):
 
     layer_overhead: float  # The launches of a layer take so long.
     product_time: float  # A product of a weight and one token's activation takes so long.
-    repacking: float  # The second and the third token each add this share to the reading.
+    repacking: float  # The third and the fourth token each add this share to the reading.
     overlaps: bool  # It computes while it reads.
     doubling_overhead: float = (
         0  # A layer's small kernels take so much longer for twice the tokens.
@@ -30,7 +31,7 @@ class Device(NamedTuple):
 
 
 _GPU = Device(75e6, 1 / 85, 0, overlaps=True, doubling_overhead=6e6)
-_CPU = Device(10e6, 0.27, 0.25, overlaps=False, noise_time=450, sort_time=2400)
+_CPU = Device(10e6, 0.27, 0.6, overlaps=False, noise_time=450, sort_time=2400)
 # Without instructions for the dtype, a CPU takes a dot product for each token and row.
 _EMULATING_CPU = _CPU._replace(product_time=1.6, repacking=0, overlaps=True)
 
@@ -63,7 +64,7 @@ class Weights(NamedTuple):
     def time(self, device: Device, tokens: int) -> float:
         touched = 1 - (1 - self.expert_share) ** tokens
         reading = self.dense_bytes + self.routed_bytes * touched
-        reading *= 1 + device.repacking * min(tokens - 1, 2)
+        reading *= 1 + device.repacking * clamp(tokens - 2, 0, 2)
         products = tokens * (self.dense_values + self.routed_values * self.expert_share)
         parts = reading, products * device.product_time
         work = math.hypot(*parts) if device.overlaps else sum(parts)
