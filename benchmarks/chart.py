@@ -1,4 +1,4 @@
-"""Draws the README's chart from the rows of ``head.py --screens``. Needs matplotlib.
+"""Draws the chart of screened heads from the rows of ``head.py --screens``. Needs matplotlib.
 
 python benchmarks/chart.py results/screens.json docs/screens.svg
 """
@@ -47,15 +47,18 @@ def draw(document: dict[str, Any]) -> Figure:
     return figure
 
 
+def save(figure: Figure, path: Path) -> None:
+    # Text as text, and no date or random ids, so that the same rows give the same small file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=Path, help="the benchmark's JSON")
     parser.add_argument("output", type=Path, help="an .svg or .png file")
     arguments = parser.parse_args()
-    figure = draw(json.loads(arguments.rows.read_text()))
-    # Text as text, and no date or random ids, so that the same rows give the same small file.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
-        figure.savefig(arguments.output, metadata={"Date": None})
+    save(draw(json.loads(arguments.rows.read_text())), arguments.output)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ GIVEN = {
     "SpeculativeConfig": SpeculativeConfig,
     "SpeculativeDecoder": SpeculativeDecoder,
 }
-CLAIMED = ["for level in range(depth):"]  # run by test_readme.py
+CLAIMED = ["for level in range(depth):", "class Head(nn.Module):"]  # run by test_readme.py
 
 
 def runs(phrase):
@@ -78,7 +78,7 @@ def run(code, **names):
     return SimpleNamespace(**names, values=values)
 
 
-def readme_head():
+def documented_head():
     """A small one, and its inputs."""
     head = run(COMPILING.partition("\ndevice =")[0]).Head(WIDTH, VOCABULARY)
     torch.nn.init.normal_(head.norm.weight)
@@ -134,6 +134,11 @@ def test_the_option_splits_the_graph(code):
     torch.testing.assert_close(compiled(x), model(x))
 
 
+@runs("-1 pads the short request")
+def test_the_indexer_pads_the_short_request(code):
+    assert (run(code).columns >= 0).sum(1).tolist() == [2048, 2048, 899, 900]
+
+
 @runs("compile_passes.record()")
 def test_calls_are_recorded(code):
     model = torch.compile(lambda logits: logits.argmax(-1), backend="mtp")
@@ -143,7 +148,7 @@ def test_calls_are_recorded(code):
 
 @runs("ScreenedHead(model.lm_head.weight")
 def test_the_three_ways_to_screen(code):
-    model, ids, hidden = readme_head()
+    model, ids, hidden = documented_head()
     model.model = SimpleNamespace(norm=model.norm)
     names = run(code, model=model, hidden=hidden)
     compiled, config = names.values
@@ -314,7 +319,7 @@ def test_the_sharded_decoder_gives_transformers_tokens(code, folder):
 
 
 def shard_on_a_rank(mesh, code):
-    head, ids, hidden = readme_head()
+    head, ids, hidden = documented_head()
     expected = head(ids, hidden)
     with compile_passes.record() as report:
         names = run(code, head=head, mesh=mesh, ids=ids, hidden=hidden)
@@ -397,7 +402,7 @@ def anchors(page):
 def test_relative_links_resolve():
     links = [
         (page, link)
-        for page in [ROOT / "README.md", *PAGES]
+        for page in [*ROOT.glob("*.md"), *PAGES]
         for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub("`[^`]*`", "", prose(page)))
     ]
     broken = []

@@ -18,9 +18,14 @@ import mtp_ops
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ONE_LINE, GENERATING, SAMPLING, TREE, COMPILING, SCREENING, INDEXING = re.findall(
-    r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-)
+
+
+def blocks_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+GENERATING, ONE_LINE = blocks_in("README.md")
+COMPILING = blocks_in("docs/backend.md")[0]
 
 
 def run(code):
@@ -61,30 +66,12 @@ def test_the_one_line_use():
     assert report.fusions == {"eh_proj": 1, "lm_head_argmax": 1}
 
 
-def test_the_screening_example_gives_the_same_tokens():
-    with compile_passes.record() as report:
-        names = run(COMPILING + "unscreened = tokens\n" + SCREENING)
-    assert torch.equal(names["tokens"], names["unscreened"])
-    assert report.screens == {"int8": 1}
-
-
-def test_the_indexer_example_pads_the_short_request():
-    assert (run(INDEXING)["columns"] >= 0).sum(1).tolist() == [2048, 2048, 899, 900]
-
-
 def test_the_decoder_example_gives_transformers_tokens(folder):
     with torch.compiler.set_stance("force_eager"):
         names = run(GENERATING.replace(MODEL, str(folder)))
     expected = names["decoder"].model.generate(**names["inputs"], max_new_tokens=32)
     assert torch.equal(names["sequences"], expected)
     assert names["result"].tokens == expected[:, -32:].tolist()
-
-
-def test_the_sampling_example_gives_logprobs_and_json(capsys):
-    with torch.compiler.set_stance("force_eager"):
-        names = run(GENERATING.replace(MODEL, str(checkpoint_for_json())) + SAMPLING)
-    assert [*map(len, names["result"].logprobs)] == [*map(len, names["result"].tokens)]
-    assert re.match(r"\[['\"]\[", capsys.readouterr().out.splitlines()[-1])
 
 
 @pytest.mark.slow
@@ -95,18 +82,6 @@ def test_rollouts_follow_the_weights_as_they_are_trained(monkeypatch, capsys):
     _, rewards, _, gaps = zip(*(map(float, line.split()) for line in lines), strict=True)
     assert max(gaps) < 1e-3
     assert rewards[-1] > rewards[0] + 0.1
-
-
-def test_the_tree_example_gives_the_same_tokens(folder, capsys):
-    code = (
-        (GENERATING + "chain = result\n" + TREE)
-        .replace("results/smollm2-mtp", str(folder))
-        .replace(MODEL, str(folder))
-    )
-    with torch.compiler.set_stance("force_eager"):
-        names = run(code)
-    assert names["result"].tokens == names["chain"].tokens
-    assert capsys.readouterr().out.count("-- ") == 31
 
 
 @pytest.mark.parametrize(
@@ -169,9 +144,7 @@ def test_the_parallel_example_gives_one_devices_text(options, texts):
 
 
 def test_the_documented_loop_grows_a_tree():
-    *_, code = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/tree-ops.md").read_text(), re.DOTALL
-    )
+    code = blocks_in("docs/tree-ops.md")[-1]
     logits = -4.0 * (torch.arange(9.0) > 0)  # token 0 is far the best, so the tree is a chain
     names = {"torch": torch, "mtp_ops": mtp_ops, "batch": 2, "depth": 4, "k": 8, "num_nodes": 5}
     names |= {

@@ -1,4 +1,4 @@
-"""A head's layers across ranks, on torch.distributed. See docs/parallel.md."""
+"""A head's layers across ranks, on torch.distributed. See docs/sharded-head.md."""
 
 from mtp_ops.parallel.collectives import reduce_scatter
 from mtp_ops.parallel.head import shard_head

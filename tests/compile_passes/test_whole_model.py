@@ -1,4 +1,4 @@
-"""The README's first snippet, on a transformers model."""
+"""The README's snippet for the backend, on a transformers model."""
 
 import re
 
@@ -16,7 +16,7 @@ from mtp_ops.ops.gemm import planning
 from mtp_ops.runtime import bindings
 
 README = (ROOT / "README.md").read_text()
-SNIPPET = re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]
+SNIPPET = re.findall(r"```python\n(.*?)```", README, re.DOTALL)[-1]
 COUNT = 32
 # In each of two layers: q, k and v; o; gate and up; down. Then the LM head.
 PROJECTIONS = 2 * 4 + 1
