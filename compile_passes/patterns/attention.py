@@ -66,6 +66,8 @@ def _check_shapes(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> 
         raise Miss(f"its number of tokens is not a constant from 1 to {MAX_TOKENS}")
     if not compat.known_equal(query.shape[0], keys.shape[0]) or not compat.size_hint(keys.numel()):
         raise Miss("its keys are empty, or broadcast over the batch")
+    if compat.size_hint(query.shape[1]) < compat.size_hint(keys.shape[1]):
+        raise Miss("its query is broadcast over the heads")
     if mask.dtype != torch.bool:
         raise Miss(f"its mask is {mask.dtype}, not torch.bool")
     for_all_heads = mask.dim() < 3 or compat.known_equal(mask.shape[-3], 1)
@@ -87,6 +89,9 @@ def _unrepeated(repeated: Node) -> Node:
     for pattern in _REPEATS:
         if found := compat.match(pattern, repeated):
             before, after = value(found["heads"]).shape, value(repeated).shape
-            if compat.known_equal((before[0], *before[2:]), (after[0], *after[2:])):
+            # If any but the new dimension grows, the heads are tiled and not repeated.
+            sizes = value(repeated.all_input_nodes[0]).shape
+            is_repeat = compat.known_equal((*sizes[:2], *sizes[3:]), before)
+            if is_repeat and compat.known_equal((before[0], *before[2:]), (after[0], *after[2:])):
                 return found["heads"]
     return repeated

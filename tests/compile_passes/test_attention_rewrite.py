@@ -105,13 +105,29 @@ def test_writes_to_the_cache_and_the_mask_keep_their_order(device):
     assert report.fusions == {"attention": 2}
 
 
-def test_heads_that_are_tiled_are_not_taken_for_repeats(monkeypatch, device):
+@pytest.mark.parametrize(
+    ("shape", "tile"),
+    [
+        ({}, lambda t: t[:, None].expand(-1, 2, -1, -1, -1)),
+        ({"requests": 1}, lambda t: t.unsqueeze(2).expand(2, -1, -1, -1, -1, -1)),
+        ({"requests": 1}, lambda t: t.unsqueeze(2).expand(2, -1, -1, -1, -1)),
+    ],
+)
+def test_heads_that_are_tiled_are_not_taken_for_repeats(monkeypatch, device, shape, tile):
     def tiled(query, keys, values, mask):
-        keys, values = (t[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2) for t in (keys, values))
+        keys, values = (tile(t).reshape(len(t), HEADS, LENGTH, -1) for t in (keys, values))
         return F.scaled_dot_product_attention(query, keys, values, mask)
 
-    args = inputs(device)
+    args = inputs(device, **shape)
     assert set(check(monkeypatch, tiled, *args)[1]) == {2 * args[1].numel()}
+
+
+def test_a_query_that_is_broadcast_over_heads_is_left_to_torch(monkeypatch, device):
+    def attend(query, *rest):
+        return F.scaled_dot_product_attention(query[:, :1], *rest)
+
+    report, _ = check(monkeypatch, attend, *inputs(device))
+    assert not report.fusions and "broadcast over the heads" in next(iter(report.unfused))
 
 
 @pytest.mark.parametrize(
