@@ -23,6 +23,8 @@ _MIN_GAIN = 1.02
 # While drafts do not pay, trying one now and then takes this share of the time.
 _TRIAL_SHARE, _MAX_TRIAL_GAP = 0.01, 64
 _GAP_GROWTH = 3  # A gap is at most so many times the steps before it, for each request.
+# If a rested drafter's reading takes more than this share of the time, its gaps grow to this.
+_CATCH_UP_SHARE, _MAX_RESTING_GAP = 0.02, 512
 # Choosing takes the host time for each request. A large batch's rates move slowly, so it chooses
 # only at every few steps.
 _LARGE_BATCH, _LARGE_BATCH_STEPS = 64, 4
@@ -122,10 +124,10 @@ class AdaptiveLength(LengthRule):
         if catching_up := self._catching_up(size * _MAX_TRIAL_GAP):
             gap = _MAX_TRIAL_GAP
             # If the reading itself is dear, gaps keep growing, so much of a reply is never read.
-            growth = _GAP_GROWTH * (catching_up > gap * checking(0) * _TRIAL_SHARE)
+            growth = _GAP_GROWTH * (catching_up > gap * checking(0) * _CATCH_UP_SHARE)
         for sequence in batch:
             sequence.wanted_drafts = best
-            sequence.trial_gap = max(gap, growth * sequence.steps_before_gap)
+            sequence.trial_gap = min(max(gap, growth * sequence.steps_before_gap), _MAX_RESTING_GAP)
 
     def _drawing(self, batch: list[Sequence]) -> float:
         """Returns the time of picking a token. One request's settings slow all rows down."""

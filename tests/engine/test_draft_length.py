@@ -89,13 +89,13 @@ def test_drafting_stops_and_comes_back(requests, drafter, delay):
 
 def test_trials_grow_rare_only_where_catching_up_is_dear():
     def gaps(requests):
-        _, lengths = simulate(Costs(150, 0.1, rests=True), requests, lambda step: 0, steps=1200)
+        _, lengths = simulate(Costs(150, 0.1, rests=True), requests, lambda step: 0, steps=1400)
         trials = [step for step, each in enumerate(lengths) if each.drafted]
         return [later - step for step, later in itertools.pairwise(trials) if step > 40]
 
     assert set(gaps(1)) == {65}
-    first, second, *_ = gaps(128)
-    assert first > 120 and second > 3 * first
+    first, *later = gaps(128)
+    assert 120 < first < 512 and later == [513, 513]
 
 
 def test_a_larger_batch_checks_fewer():
