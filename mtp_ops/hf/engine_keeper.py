@@ -38,7 +38,7 @@ class EngineKeeper:
         config = dataclasses.replace(
             config, max_draft_len=int(config.max_draft_len), adaptive_draft_len=config.adapts
         )
-        self._config, self._settings, self._options = config, settings, options
+        self._config, self.settings, self._options = config, settings, options
         self._sharding = Sharding.of(self._model)
         self._cpu_group = cpu_group_of(self._sharding.group)
         self._built: tuple[Fingerprint, Engine] | None = None
@@ -88,7 +88,7 @@ class EngineKeeper:
     def _build(
         self, options: dict[str, Any] | None, is_altered: bool
     ) -> tuple[Fingerprint, Engine]:
-        model, config, settings = self._model, self._config, self._settings
+        model, config, settings = self._model, self._config, self.settings
         if is_altered:  # A hook can depend on anything, so no checksum shows what is stale.
             settings = dataclasses.replace(settings, enable_prefix_caching=False)
         is_auto = config.draft_screen == AUTO_SCREEN

@@ -19,7 +19,7 @@ from tiny_tokenizers import byte_tokenizer
 
 from mtp_ops.engine.engine import Engine
 
-pytestmark = needs_server
+pytestmark = [needs_server, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 COUNT, ENDLESS, PROMPT = 12, CONTEXT, "the sea is salty"
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 
@@ -92,10 +92,8 @@ def test_a_chat_gets_the_text_of_greedy_generate(client, folder, stream):
     assert ask(client, stream=stream, temperature=0, top_p=0.5, seed=1, n=1, user="me") == expected
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_other_endpoints(client, decoder, folder):
-    [tokens] = decoder.generate(PROMPT, COUNT).tokens
-    text = decoder.tokenizer.decode(tokens, skip_special_tokens=True)
+    [text] = decoder.generate(PROMPT, COUNT).texts
     fields = {"model": NAME, "prompt": PROMPT, "max_tokens": COUNT}
     assert client.completions.create(**fields).choices[0].text == text
     assert (
@@ -246,7 +244,7 @@ BAD_REQUESTS = [
     ({"messages": [{"content": "a"}]}, "with a role"),
     ({"messages": [{"role": "robot", "content": "a"}]}, "no robots"),
     ({"messages": chat(IMAGE)}, "only text, not a part of type 'image_url'"),
-    ({"messages": chat("日" * CONTEXT)}, f"the model's context of {CONTEXT}"),
+    ({"messages": chat("日" * CONTEXT)}, f"the context of {CONTEXT}"),
 ]
 
 
@@ -270,10 +268,10 @@ def test_no_route_loads_or_unloads_a_model(client, path):
         client.post(f"http://127.0.0.1:{client.base_url.port}/{path}", cast_to=object, body={})
 
 
-def test_a_reply_ends_with_the_models_context(tmp_path):
-    with serving(
-        load(edited(chat_model(tmp_path), tmp_path, max_position_embeddings=32))
-    ) as client:
+@pytest.mark.parametrize(("context", "cache"), [(32, None), (32, 64), (64, 32)])
+def test_a_reply_ends_with_the_context_or_the_cache(tmp_path, context, cache):
+    folder = edited(chat_model(tmp_path), tmp_path, max_position_embeddings=context)
+    with serving(load(folder, max_cache_tokens=cache)) as client:
         reply = create(client, max_tokens=None)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (32, "length")
 
@@ -291,9 +289,9 @@ def test_a_fault_in_the_engine_is_reported_and_the_server_goes_on(client, decode
     assert ask(client) == expected
 
 
-def with_template(source, folder, opening=""):
+def with_template(source, folder, opening="<|im_start|>assistant\n"):
     tokenizer = copy.deepcopy(byte_tokenizer())
-    tokenizer.chat_template = "{{ messages[0].content }}<|im_start|>assistant\n" + opening
+    tokenizer.chat_template = "{{ messages[0].content + " + json.dumps(opening) + " }}"
     tokenizer.save_pretrained(edited(source, folder, max_position_embeddings=CONTEXT))
     return load(folder)
 
@@ -318,7 +316,9 @@ def test_json_and_a_request_that_fails_in_a_step(tmp_path, stream, monkeypatch):
 
 def test_reasoning_is_kept_apart_and_only_the_content_stops(tmp_path, monkeypatch):
     """A regex takes the place of a model that has learnt to reason."""
-    decoder = with_template(checkpoint("qwen2", vocab_size=260), tmp_path, "<think>")
+    decoder = with_template(
+        checkpoint("qwen2", vocab_size=260), tmp_path, "<|im_start|>assistant\n<think>"
+    )
     stream = decoder.stream
     with serving(decoder) as client:
         scripted = {"regex": "One. Two</think>Three. Four".replace(".", r"\."), "eos_token_id": 1}
@@ -330,3 +330,60 @@ def test_reasoning_is_kept_apart_and_only_the_content_stops(tmp_path, monkeypatc
         assert "".join(delta.content or "" for delta in deltas) == "Three"
         with pytest.raises(openai.BadRequestError, match="would apply to the reasoning"):
             create(client, response_format={"type": "json_object"})
+
+
+def script(decoder, text, monkeypatch):
+    """Every reply is then that text, if its limit is the returned count."""
+    ids, stream = decoder.tokenizer.encode(text, add_special_tokens=False), decoder.stream
+
+    def scripted(prompts, **settings):
+        def allowed(_, tokens):
+            return [ids[min(len(tokens) - len(prompts["input_ids"][0]), len(ids) - 1)]]
+
+        return stream(prompts, **settings, prefix_allowed_tokens_fn=allowed)
+
+    monkeypatch.setattr(decoder, "stream", scripted)
+    return len(ids)
+
+
+def complete(client, stream, **fields):
+    reply = client.completions.create(model=NAME, stream=stream, **fields)
+    return "".join(chunk.choices[0].text for chunk in (reply if stream else [reply]))
+
+
+@both_ways
+def test_a_completion_keeps_its_first_space(client, decoder, stream, monkeypatch):
+    count = script(decoder, "is salty", monkeypatch)
+    assert complete(client, stream, prompt="the sea", max_tokens=count) == " is salty"
+
+
+@both_ways
+def test_a_completion_is_not_parsed_as_a_chat(tmp_path, stream, monkeypatch):
+    decoder = with_template(checkpoint("qwen2", vocab_size=260), tmp_path)
+    text = "<think>2</think><tool_call>no</tool_call>"
+    with serving(decoder) as client:
+        fields = {"max_tokens": script(decoder, f"{text}\nQ", monkeypatch), "stop": "\n"}
+        assert complete(client, stream, prompt=f"Q\n{text}\nA:", **fields) == text
+
+
+@pytest.mark.parametrize(("text", "content"), [("\nab", ""), ("ab\ncd", "ab"), ("a \nb", "a ")])
+def test_parsed_content_ends_before_its_stop_string(tmp_path, text, content, monkeypatch):
+    decoder = with_template(checkpoint("qwen2", vocab_size=260), tmp_path)
+    with serving(decoder) as client:
+        count = script(decoder, text, monkeypatch)
+        for stream in (False, True):
+            assert ask(client, stream=stream, stop="\n", max_tokens=count)[:2] == (content, "stop")
+        config = {"generation_config": json.dumps({"stop_strings": [text[-1]]})}
+        reply = client.responses.create(model=NAME, input=PROMPT, extra_body=config)
+        assert reply.output_text == text[:-1].lstrip()
+
+
+@both_ways
+def test_another_chat_template_does_not_put_the_prompt_in_the_reply(tmp_path, stream, monkeypatch):
+    """DeepSeek's distilled Qwens have such a template."""
+    decoder = with_template(checkpoint("qwen2", vocab_size=260), tmp_path, "<Assistant>")
+    with serving(decoder) as client:
+        assert (
+            ask(client, stream=stream, max_tokens=script(decoder, "Yes", monkeypatch))[0] == "Yes"
+        )
+    assert decoder.model.config.model_type == "qwen2"

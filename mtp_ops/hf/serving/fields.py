@@ -36,7 +36,9 @@ class ReplySettings(dict[str, Any]):
     """Keywords for ``decoder.stream``. Handlers pass it on, and get it back when the reply ends."""
 
     stop_strings: tuple[str, ...] = ()
+    is_chat = True  # Otherwise the reply goes on from the prompt, and is not parsed.
     finish_reason: str | None = None
+    stopped_text: str | None = None  # The content before a stop string, as a stream gives it.
     nests_errors = True  # A stream's error is then an object with a message, and not a string.
 
 

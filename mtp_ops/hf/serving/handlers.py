@@ -11,7 +11,6 @@ from transformers.cli.serving.utils import BaseHandler
 
 from mtp_ops.hf.serving.fields import ReplySettings, settings_of
 from mtp_ops.hf.serving.served_model import ServedModel
-from mtp_ops.hf.serving.stop_filter import before_stop
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -31,8 +30,8 @@ class _Handler(BaseHandler):
         length, context = len(inputs["input_ids"]), engine.context_length
         if length >= context:
             raise ValueError(
-                f"the prompt has {length} tokens, and the model's context of {context} must also "
-                f"hold the reply"
+                f"the prompt has {length} tokens, and must leave room for the reply in the context "
+                f"of {context}"
             )
 
     @staticmethod
@@ -56,16 +55,18 @@ class Chat(_Handler, ChatCompletionHandler):
     async def _non_streaming(
         self, request_id: str, engine: Any, inputs: Any, settings: ReplySettings, **rest: Any
     ) -> JSONResponse:
-        """A model with reasoning or tools has its content parsed from whole tokens, uncut."""
         response = await super()._non_streaming(request_id, engine, inputs, settings, **rest)
         completion = json.loads(response.body)
         message = completion["choices"][0]["message"]
-        message["content"] = before_stop(message["content"], settings.stop_strings)
+        message["content"] = _cut(message["content"], settings)
         return JSONResponse(completion)
 
 
 class Completions(_Handler, CompletionHandler):
-    pass
+    def _build_generation_kwargs(self, body: dict[str, Any], model_config: Any) -> ReplySettings:
+        settings = super()._build_generation_kwargs(body, model_config)
+        settings.is_chat = False
+        return settings
 
 
 class Responses(_Handler, ResponseHandler):
@@ -80,6 +81,22 @@ class Responses(_Handler, ResponseHandler):
         settings = super()._build_generation_kwargs(body, model_config)
         settings.nests_errors = False  # This handler makes an event of the message itself.
         return settings
+
+    async def _non_streaming(
+        self, request_id: str, engine: Any, body: Any, inputs: Any, settings: ReplySettings
+    ) -> JSONResponse:
+        response = await super()._non_streaming(request_id, engine, body, inputs, settings)
+        reply = json.loads(response.body)
+        [[part]] = (item["content"] for item in reply["output"] if item["type"] == "message")
+        part["text"] = _cut(part["text"], settings)
+        return JSONResponse(reply)
+
+
+def _cut(content: str, settings: ReplySettings) -> str:
+    """A parser reads whole tokens, so its content has the stop string. It may strip the start."""
+    if (text := settings.stopped_text) is None:
+        return content
+    return text if content[:1].isspace() else text.lstrip()
 
 
 def _check_messages(messages: object) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from tokenizers.decoders import DecodeStream
 from transformers.cli.serving.utils import (
     Detokenizer,
     Modality,
@@ -19,7 +21,7 @@ from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.families import text_config
 from mtp_ops.hf.serving.fields import ReplySettings
 from mtp_ops.hf.serving.step_loop import StepLoop
-from mtp_ops.hf.serving.stop_filter import StopFilter, before_stop
+from mtp_ops.hf.serving.stop_filter import StopFilter
 
 
 class ServedModel:
@@ -32,8 +34,15 @@ class ServedModel:
     def __init__(self, decoder: SpeculativeDecoder, name: str) -> None:
         self._decoder, self.model_id, self.processor = decoder, name, decoder.tokenizer
         self.model_config = decoder.model.config
+        if _parser_echoes(self.processor, self.model_config):
+            # transformers picks a parser by these two, so without them no reply is parsed.
+            self.processor, self.model_config = map(copy.copy, (self.processor, self.model_config))
+            self.processor.response_template, self.model_config.model_type = None, ""
         self.generation_config = decoder.model.generation_config
-        self.context_length: int = text_config(decoder.model).max_position_embeddings
+        context = text_config(decoder.model).max_position_embeddings
+        self.context_length: int = min(
+            context, decoder._engines.settings.max_cache_tokens or context
+        )
 
     def get_engine(self, name: object) -> "ServedModel":
         if name not in (None, self.model_id):
@@ -52,14 +61,17 @@ class ServedModel:
         self, inputs: Any, settings: ReplySettings
     ) -> tuple[str, int, list[int]]:
         """Returns the text, the prompt's length and the reply's tokens."""
-        prompt = inputs["input_ids"]
-        parser = build_response_parser(self.processor, self.model_config, prompt)
+        prompt, parser = inputs["input_ids"], None
+        if settings.is_chat:
+            parser = build_response_parser(self.processor, self.model_config, prompt)
         generation = self._start(prompt, settings, parser)
-        reader, stops = self._reader(settings, parser, lambda _: None)
+        items: list[Any] = []
+        reader, stops = self._reader(settings, parser, items.append)
         await self._read(generation, settings, reader, stops)
-        tokens = generation.result.tokens[0][: reader.total_tokens]
-        text = self.processor.decode(tokens, skip_special_tokens=True)
-        return before_stop(text, settings.stop_strings), len(prompt), tokens
+        text = "".join(item for item in items if type(item) is str)
+        if stops.has_stopped:
+            settings.stopped_text = text
+        return text, len(prompt), generation.result.tokens[0][: reader.total_tokens]
 
     def generate_streaming(
         self, inputs: Any, settings: ReplySettings, response_parser: Any = None
@@ -106,7 +118,12 @@ class ServedModel:
         self, settings: ReplySettings, parser: Any, put: Callable[[Any], object]
     ) -> tuple[Detokenizer, StopFilter]:
         stops = StopFilter(settings.stop_strings, put)
-        return Detokenizer(self.processor.backend_tokenizer, stops, parser), stops
+        reader = Detokenizer(self.processor.backend_tokenizer, stops, parser)
+        if not settings.is_chat:
+            # A tokenizer may drop a text's first space, so the reply is decoded after a word.
+            word = self.processor.encode("a", add_special_tokens=False)
+            reader._decode_stream = DecodeStream(word, skip_special_tokens=True)
+        return reader, stops
 
     async def _read(
         self, generation: Generation, settings: ReplySettings, reader: Any, stops: StopFilter
@@ -120,6 +137,17 @@ class ServedModel:
         settings.finish_reason = (
             "stop" if stops.has_stopped else generation.result.finish_reasons[0]
         )
+
+
+def _parser_echoes(tokenizer: Any, config: Any) -> bool:
+    """A parser for another chat template finds no start of the reply, and gives the prompt too."""
+    if tokenizer.chat_template is None:
+        return False
+    chat = [{"role": "user", "content": "a question"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    parser = build_response_parser(tokenizer, config, prompt)
+    events = [] if parser is None else parser.initial_events
+    return "a question" in "".join(event.get("text") or "" for event in events)
 
 
 def _is_reasoning(parser: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 
-def before_stop(text: str, strings: Sequence[str]) -> str:
+def _before_stop(text: str, strings: Sequence[str]) -> str:
     """The string that ends first counts, so the result does not depend on where tokens end."""
     found = [(start + len(each), start) for each in strings if (start := text.find(each)) >= 0]
     return text[: min(found)[1]] if found else text
@@ -30,7 +30,7 @@ class StopFilter:
             self._put(item)
         else:
             text = self._held + item
-            self._held = before_stop(text, self._strings)
+            self._held = _before_stop(text, self._strings)
             self.has_stopped = self._held != text
             self._release(len(self._held) if self.has_stopped else self._safe_length())
 
