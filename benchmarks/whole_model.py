@@ -8,7 +8,6 @@ import functools
 import itertools
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import models
@@ -16,20 +15,16 @@ import timing
 import torch
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.bench.contenders import run_baseline
+from mtp_ops.bench.workload import Batch
 from mtp_ops.hf.baseline import Baseline, make_plainly_greedy
 
 PROMPT_TOKENS, NEW_TOKENS, CACHE_TOKENS = 512, 65, 640
 
 
-def token_microseconds(baseline: Baseline, prompts: list[list[int]]) -> float:
-    starts = []
-
-    def note_start() -> None:
-        torch.cuda.synchronize()
-        starts.append(time.perf_counter())
-
-    baseline.generate(prompts, NEW_TOKENS, note_start)
-    return (time.perf_counter() - starts[0]) * 1e6 / (NEW_TOKENS - 1)
+def token_microseconds(baseline: Baseline, device: torch.device, prompts: list[list[int]]) -> float:
+    run = run_baseline(baseline, device, Batch(prompts, [NEW_TOKENS] * len(prompts)))
+    return run.step_seconds * 1e6 / run.steps
 
 
 def main() -> None:
@@ -52,7 +47,9 @@ def main() -> None:
     for batch, backend in itertools.product(arguments.batches, arguments.backends):
         prompts = torch.randint(1, 1000, (batch, PROMPT_TOKENS)).tolist()
         baseline = Baseline(model, CACHE_TOKENS, backend=backend)
-        calls[batch, backend] = call = functools.partial(token_microseconds, baseline, prompts)
+        calls[batch, backend] = call = functools.partial(
+            token_microseconds, baseline, model.device, prompts
+        )
         call()
     timing.wait_for_turn()
     for (batch, backend), call in calls.items():
