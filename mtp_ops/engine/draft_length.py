@@ -79,7 +79,7 @@ class AdaptiveLength(LengthRule):
         self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
         self._drafts_are_free = not costs.drafting(1, 1)
         self._fading = _LOOKUP_FADING if self._drafts_are_free else _FADING
-        self._sampling, self._catching_up = costs.sampling, costs.catching_up
+        self._sampling, self._catching_up = costs.sampling, functools.cache(costs.catching_up)
         self._token_bytes, self._slot_bytes = token_bytes, slot_bytes
         self._sliding_bytes = sliding_bytes or {}
         self._checking, self._drafting = map(functools.cache, (costs.checking, costs.drafting))
