@@ -31,6 +31,7 @@ from mtp_ops.engine.outputs import Statistics
 from mtp_ops.hf import baseline
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.families import family_of
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.hf.prompt_files import naming_prompts
 from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.runtime import bandwidth, cuda_graphs
@@ -121,7 +122,7 @@ class _Comparison:
         """A stream checks its prompts at once, and runs nothing until it is read."""
         [whole] = in_batches(list(self._prompts.values()), self._lengths, len(self._prompts))
         with naming_prompts(list(self._prompts)):
-            decoder.stream(whole.masked_prompts(), whole.lengths, [])
+            decoder.stream(with_full_mask(whole.prompts), whole.lengths, [])
 
     def _end_replies(self, decoder: SpeculativeDecoder, stop_ids: Sequence[int]) -> None:
         """Past its stop token a text tends to repeat itself, which would flatter the drafts."""
@@ -130,7 +131,7 @@ class _Comparison:
             len(reply)
             for batch in with_progress(self._batches, task)
             for reply in decoder.generate(
-                batch.masked_prompts(), batch.lengths, stop_ids, progress=False
+                with_full_mask(batch.prompts), batch.lengths, stop_ids, progress=False
             ).tokens
         ]
         if max(lengths) < 2:

@@ -11,6 +11,7 @@ from mtp_ops.bench.workload import Batch
 from mtp_ops.engine.outputs import Statistics
 from mtp_ops.hf.baseline import Baseline
 from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.runtime.bandwidth import time_when_idle
 
 
@@ -32,7 +33,7 @@ Contender = Callable[[Batch], Run]
 
 
 def run_decoder(decoder: SpeculativeDecoder, batch: Batch) -> Run:
-    device, prompts = decoder.model.device, batch.masked_prompts()
+    device, prompts = decoder.model.device, with_full_mask(batch.prompts)
     start = time_when_idle(device)
     stream = decoder.stream(prompts, batch.lengths, [])
     next(stream)

@@ -12,6 +12,7 @@ from mtp_ops.cache.state_cache import StateCache
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.drafters.base import Drafter
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.layers.quantization.linear import PackedModule
 from mtp_ops.ops.screening.screened_argmax import BITS
@@ -62,7 +63,7 @@ def bytes_in_a_step(
     ):
         own = decoder._engine().runner.model
         for batch in batches:
-            stream = decoder.stream(batch.masked_prompts(), batch.lengths, [])
+            stream = decoder.stream(with_full_mask(batch.prompts), batch.lengths, [])
             next(stream)
             reads.clear()  # The prefill is no step.
             if not all(stream.result.tokens):

@@ -2,16 +2,12 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Batch(NamedTuple):
     prompts: list[list[int]]
     lengths: list[int]  # Each reply has exactly so many tokens.
-
-    def masked_prompts(self) -> dict[str, Any]:
-        """The mask tells a decoder that no id is padding."""
-        return {"input_ids": self.prompts, "attention_mask": [[1] * len(p) for p in self.prompts]}
 
 
 def in_batches(prompts: Sequence[list[int]], lengths: Sequence[int], size: int) -> list[Batch]:

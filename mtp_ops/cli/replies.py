@@ -12,6 +12,7 @@ from mtp_ops.cli.reply_file import ReplyFile
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import text_of
 from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.hf.prompt_files import Example, encode_example, naming_prompts
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -73,8 +74,7 @@ def save_replies(
 def _start(
     decoder: SpeculativeDecoder, examples: Sequence[Example], settings: Settings
 ) -> Generation:
-    rows = [encode_example(example, decoder.tokenizer) for example in examples]
-    prompts = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+    prompts = with_full_mask([encode_example(example, decoder.tokenizer) for example in examples])
     with naming_prompts([example.where for example in examples]):
         if not settings.temperature:
             return decoder.stream(prompts, settings.max_new_tokens)

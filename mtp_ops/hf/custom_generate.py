@@ -20,6 +20,7 @@ from mtp_ops.hf import images, whole_batch
 from mtp_ops.hf.adapter import head_width
 from mtp_ops.hf.generation_config import searches, turned_on
 from mtp_ops.hf.logits_processors import HostProcessors, for_row, works_by_row
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import caller
 
@@ -118,7 +119,7 @@ def _prompts(
     elif positions is not None and ((positions.to(real.device) != real.cumsum(1) - 1) & real).any():
         raise _refuse("position_ids that do not count from 0")
     rows = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
-    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}, own_images
+    return with_full_mask(rows), own_images
 
 
 def _dropped_arguments() -> dict[str, Any]:

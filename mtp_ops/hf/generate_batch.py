@@ -22,6 +22,7 @@ from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.request import Request
 from mtp_ops.hf.adapter import head_width
 from mtp_ops.hf.logits_processors import HostProcessors, reads_only_scores
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.runtime import checks
 
 # Some earlier releases return one sequence for each prompt, however many were asked for.
@@ -74,10 +75,7 @@ class BatchCall:
             for request in requests:
                 HostProcessors(processors, model.device).give_to(request, head_width(model))
 
-        # The mask says that any pad id belongs to the text.
-        masks = [[1] * len(prompt) for prompt in self._prompts]
-        prompts = {"input_ids": self._prompts, "attention_mask": masks}
-        self._generation = stream(prompts, given, give_processors)
+        self._generation = stream(with_full_mask(self._prompts), given, give_processors)
 
     def run(self) -> dict[str, GenerationOutput]:
         generation, started = self._generation, time.perf_counter()

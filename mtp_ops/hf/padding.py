@@ -17,6 +17,11 @@ _REMEDY = (
 )
 
 
+def with_full_mask(rows: Sequence[list[int]]) -> dict[str, Any]:
+    """Returns prompts whose mask tells the decoder that no id is padding."""
+    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+
+
 def has_mask(prompts: object) -> bool:
     return isinstance(prompts, Mapping) and prompts.get("attention_mask") is not None
 

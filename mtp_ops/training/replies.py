@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.runtime.sizes import ceil_div
 from mtp_ops.training.settings import TrainingSettings
 from mtp_ops.training.workspace import Workspace
@@ -67,13 +68,8 @@ def _replies(
 ) -> list[list[int]]:
     seeds = [(settings.seed << 32) + first + index for index in range(len(prompts))]
     stream = decoder.stream(
-        unpadded(prompts), settings.reply_tokens, do_sample=True, seed=seeds, **_SAMPLING
+        with_full_mask(prompts), settings.reply_tokens, do_sample=True, seed=seeds, **_SAMPLING
     )
     for news in stream:
         bar.update(min(sum(map(len, news)), settings.written_tokens - bar.n))
     return stream.result.tokens
-
-
-def unpadded(prompts: list[list[int]]) -> dict[str, list[list[int]]]:
-    """With a mask, the decoder takes no run of special tokens for padding."""
-    return {"input_ids": prompts, "attention_mask": [[1] * len(prompt) for prompt in prompts]}

@@ -16,10 +16,11 @@ from mtp_ops.hf.drafters import untrained
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.folder import Folder
 from mtp_ops.hf.loading import load_model
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.hf.target import family_in
 from mtp_ops.training import data, saving
 from mtp_ops.training.loop import Trainer
-from mtp_ops.training.replies import unpadded, write_replies
+from mtp_ops.training.replies import write_replies
 from mtp_ops.training.settings import TrainingSettings
 from mtp_ops.training.workspace import Workspace
 
@@ -81,7 +82,7 @@ def acceptance(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Draft acceptance is near zero")
         return {
-            name: each.generate(unpadded(prompts), new_tokens).stats
+            name: each.generate(with_full_mask(prompts), new_tokens).stats
             for name, each in decoders.items()
         }
 

@@ -19,6 +19,8 @@ from transformers.cli.serving.utils import (
 from mtp_ops.engine.generation import Generation
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.families import text_config
+from mtp_ops.hf.padding import with_full_mask
+from mtp_ops.hf.prompt_files import encode
 from mtp_ops.hf.serving.fields import ReplySettings
 from mtp_ops.hf.serving.step_loop import StepLoop
 from mtp_ops.hf.serving.stop_filter import StopFilter
@@ -108,9 +110,8 @@ class ServedModel:
         # The handler has refused a prompt that leaves no room.
         room = self.context_length - len(prompt)
         settings["max_new_tokens"] = min(settings["max_new_tokens"], room)
-        prompts = {"input_ids": [prompt], "attention_mask": [[1] * len(prompt)]}
         try:
-            return self._decoder.stream(prompts, stop_strings=[], **settings)
+            return self._decoder.stream(with_full_mask([prompt]), stop_strings=[], **settings)
         except (TypeError, ValueError, ImportError) as error:
             raise ValueError(str(error).replace("prompts[0]", "the prompt")) from error
 
@@ -141,11 +142,7 @@ class ServedModel:
 
 def _parser_echoes(tokenizer: Any, config: Any) -> bool:
     """A parser for another chat template finds no start of the reply, and gives the prompt too."""
-    if tokenizer.chat_template is None:
-        return False
-    chat = [{"role": "user", "content": "a question"}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    parser = build_response_parser(tokenizer, config, prompt)
+    parser = build_response_parser(tokenizer, config, encode(tokenizer, "a question"))
     events = [] if parser is None else parser.initial_events
     return "a question" in "".join(event.get("text") or "" for event in events)
 

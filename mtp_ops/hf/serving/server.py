@@ -9,6 +9,7 @@ from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import GenerationState
 
 from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.hf.padding import with_full_mask
 from mtp_ops.hf.serving import handlers
 from mtp_ops.hf.serving.served_model import ServedModel
 
@@ -20,7 +21,7 @@ def make_server(decoder: SpeculativeDecoder, name: str) -> uvicorn.Server:
     """Returns a server to ``run`` on given sockets. Requests know the model by that ``name``."""
     model, state = ServedModel(decoder, name), GenerationState()
     # A model that cannot generate fails now, and the first client does not wait for the engine.
-    decoder.generate({"input_ids": [[0]], "attention_mask": [[1]]}, 2, eos_token_id=[])
+    decoder.generate(with_full_mask([[0]]), 2, eos_token_id=[])
     app = build_server(
         model,
         handlers.Chat(model, state),
