@@ -12,7 +12,7 @@ from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Ids, SameDtype, Values
 
-_NORM_EPS = 1e-6
+NORM_EPS = 1e-6
 
 
 def gated_delta(
@@ -58,7 +58,7 @@ def gates_of(a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tens
 
 def l2_normalize(rows: Tensor) -> Tensor:
     """Normalises queries or keys over their last dimension."""
-    return rows * torch.rsqrt(rows.square().sum(-1, keepdim=True) + _NORM_EPS)
+    return rows * torch.rsqrt(rows.square().sum(-1, keepdim=True) + NORM_EPS)
 
 
 def _lineages(parents: Tensor) -> Tensor:
