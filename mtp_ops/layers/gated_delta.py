@@ -69,7 +69,7 @@ def prefill_in_torch(
     taps = conv_weight[:, None].to(qkv.dtype)
     for (rows, _), slot in zip(prompts.spans(), prompts.slots, strict=True):
         inputs = torch.cat([conv_state[slot], qkv[0, rows]])
-        conv_state[slot] = inputs[-conv_state.shape[1] :]
+        conv_state[slot] = inputs[rows.stop - rows.start :]
         mixed = F.silu(F.conv1d(inputs.T, taps, groups=len(taps))).T.float()
         queries, keys, values = mixed.split([key_channels, key_channels, heads * value_size], 1)
         queries, keys = (_unit_heads(each, key_size, heads) for each in (queries, keys))

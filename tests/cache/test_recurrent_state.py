@@ -77,6 +77,13 @@ def test_a_preempted_request_goes_on_with_its_text(capturing, device, caching):
     assert resumed
 
 
+def test_a_convolution_of_one_tap_keeps_no_inputs(tmp_path):
+    releases.write(releases.CONFIGS["qwen3_5_text"] | {"linear_conv_kernel_dim": 1}, tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = [plain(model, prompt, COUNT, use_cache=False) for prompt in PROMPTS]
+    assert load(tmp_path).generate(PROMPTS, COUNT).tokens == expected
+
+
 def test_a_next_turn_and_a_system_prompt_start_from_snapshots(capturing, device):
     decoder = capturing(folder())
 
