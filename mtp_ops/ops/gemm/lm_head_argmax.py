@@ -93,16 +93,6 @@ class HeadCall(NamedTuple):
         return self
 
 
-def noise_of(
-    counters: Tensor | None, temperatures: Tensor | None, d2t: Tensor | None
-) -> Noise | None:
-    if counters is not None and temperatures is not None:
-        return Noise(counters, temperatures, d2t)
-    if any(each is not None for each in (counters, temperatures, d2t)):
-        raise ValueError("noise needs both counters and temperatures")
-    return None
-
-
 def shaped(call: HeadCall, flat: HeadOutputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Restores the leading dimensions of ``[tokens, ...]`` results. Unwanted ones become empty."""
     hidden = call.norm.input
@@ -173,8 +163,8 @@ def kernel(call: HeadCall) -> HeadOutputs:
         return outputs
 
 
-class _Head(registry.Op):
-    """Declares the arguments that the two ops share. The last three tensors are a ``Noise``."""
+class HeadOp(registry.Op):
+    """Declares the arguments that all heads share. The last three tensors are a ``Noise``."""
 
     hidden: Tensor
     weight: Tensor
@@ -191,12 +181,18 @@ class _Head(registry.Op):
     def _head(self, values: bool = False, logits: bool = False, normed: bool = False) -> HeadCall:
         norm = Norm(self.hidden, self.norm_weight, self.eps, self.norm_style)
         linear = Linear(self.weight, self.bias, self.round_before_bias)
-        noise = noise_of(self.counters, self.temperatures, self.d2t)
-        return HeadCall(norm, linear, values, logits, normed, noise).checked()
+        return HeadCall(norm, linear, values, logits, normed, self._noise()).checked()
+
+    def _noise(self) -> Noise | None:
+        if self.counters is not None and self.temperatures is not None:
+            return Noise(self.counters, self.temperatures, self.d2t)
+        if any(each is not None for each in (self.counters, self.temperatures, self.d2t)):
+            raise ValueError("noise needs both counters and temperatures")
+        return None
 
 
 @registry.register("lm_head_argmax")
-class _LmHeadArgmax(_Head):
+class _LmHeadArgmax(HeadOp):
     def check(self) -> None:
         self.head = self._head()
 
@@ -211,7 +207,7 @@ class _LmHeadArgmax(_Head):
 
 
 @registry.register("lm_head_outputs")
-class _LmHeadOutputs(_Head):
+class _LmHeadOutputs(HeadOp):
     _: KW_ONLY
     values: bool = False
     logits: bool = False

@@ -10,8 +10,6 @@ from torch import Tensor
 from mtp_ops.ops.gemm import lm_head_argmax as head
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.lm_head_argmax import HeadCall
-from mtp_ops.ops.gemm.projection import Linear
-from mtp_ops.ops.gemm.rms_norm import Eps, Norm, NormStyle
 from mtp_ops.ops.sampling import add_gumbel_noise
 from mtp_ops.ops.screening import screen_bound, screen_store
 from mtp_ops.ops.screening.screen_copy import LowBitCopy
@@ -60,39 +58,32 @@ def _scratch(copy: LowBitCopy, plan: planning.Plan, tokens: int) -> tuple[Tensor
     )
 
 
+class _Bits(registry.Op):
+    """This is a base of its own so that the argument precedes the head's settings in the schema."""
+
+    _: dataclasses.KW_ONLY
+    bits: Annotated[int, Integer(static=True)] = 8
+
+
 # A replay would neither see every write nor rebuild the copy. Our own graphs look first.
 @registry.register("screened_argmax", tags=(torch.Tag.cudagraph_unsafe,))
-class _ScreenedArgmax(registry.Op):
+class _ScreenedArgmax(head.HeadOp, _Bits):
     """Returns the tokens, the winning logits, the normed states and the counts of survivors.
 
     The counts are int64 ``[tokens + 1]``: one for each token, and then their union's. A result that
     was not asked for has no elements. Noise is added only to the rows that a 4-bit copy has chosen.
     """
 
-    hidden: Tensor
-    weight: Tensor
-    norm_weight: Tensor | None = None
-    bias: Tensor | None = None
-    counters: Tensor | None = None
-    temperatures: Tensor | None = None
-    d2t: Tensor | None = None
     _: dataclasses.KW_ONLY
-    bits: Annotated[int, Integer(static=True)] = 8
-    eps: Eps = 1e-6
-    norm_style: NormStyle = rms_norm.DEFAULT_STYLE
-    round_before_bias: bool = False
     values: bool = False
     normed: bool = False
     survivors: bool = False
 
     def check(self) -> None:
-        norm = Norm(self.hidden, self.norm_weight, self.eps, self.norm_style)
-        linear = Linear(self.weight, self.bias, self.round_before_bias)
-        noise = head.noise_of(self.counters, self.temperatures, self.d2t)
-        self.head = HeadCall(norm, linear, self.values, False, self.normed, noise).checked()
+        self.head = self._head(values=self.values, normed=self.normed)
         self.tokens = math.prod(self.hidden.shape[:-1])
         check_bits(self.bits)
-        if noise is not None and self.bits != 4:
+        if self.head.noise is not None and self.bits != 4:
             raise ValueError(
                 f"a screen with counters only guesses, so needs bits=4, got {self.bits}"
             )
