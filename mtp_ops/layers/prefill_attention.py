@@ -33,7 +33,7 @@ def attend(
     return _OP(query.contiguous(), keys, values, up, scale, window, page_table, in_images)
 
 
-def _empty_result(
+def empty_result(
     query: Tensor, keys: Tensor, values: Tensor, up: Tensor | None, *_: object
 ) -> Tensor:
     heads, size = query.shape[2:]
@@ -74,7 +74,7 @@ def _attend_causally(
     max_keys = max(_GROUP_BYTES // (key_values * query.element_size()), query.shape[1])
     if prompts.key_bounds[-1] <= max_keys or len(prompts.key_bounds) == 2:
         return _attend_group(query[0], keys, values, up, scale, window, prompts).contiguous()[None]
-    result = _empty_result(query, keys, values, up)
+    result = empty_result(query, keys, values, up)
     for rows, group in prompts.groups(max_keys):
         result[0, rows] = _attend_group(query[0, rows], keys, values, up, scale, window, group)
     return result
@@ -145,6 +145,6 @@ def _expand_latents(
 _OP = define_op(
     "prefill_attention(Tensor query, Tensor keys, Tensor values, Tensor? up, float scale,"
     " int? window, Tensor? page_table, str in_images) -> Tensor",
-    _empty_result,
+    empty_result,
     _attend,
 )

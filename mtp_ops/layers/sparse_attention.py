@@ -62,13 +62,6 @@ def _attend_picked(
     )[:, 0]
 
 
-def _empty_result(
-    query: Tensor, latents: Tensor, rotated: Tensor, up: Tensor, *_: object
-) -> Tensor:
-    heads, size = query.shape[2:]
-    return query.new_empty(*query.shape[:3], up.shape[0] // heads - (size - rotated.shape[-1]))
-
-
 def _attend_in_prompts(
     query: Tensor, latents: Tensor, rotated: Tensor, up: Tensor, picks: Tensor, scale: float
 ) -> Tensor:
@@ -76,7 +69,7 @@ def _attend_in_prompts(
     prompts, k = current_prompts(), picks.shape[1]
     if all(seen.stop - seen.start <= k for _, seen in prompts.spans()):
         return prefill_attention.attend(query, latents, rotated, up, scale)
-    result = _empty_result(query, latents, rotated, up)
+    result = prefill_attention.empty_result(query, latents, rotated, up)
     piece = _piece_tokens(query, latents, rotated, k)
     for rows, group in prompts.groups(k):
         if group.key_bounds[-1] <= k:
@@ -102,6 +95,6 @@ def _piece_tokens(query: Tensor, latents: Tensor, rotated: Tensor, k: int) -> in
 _PREFILL_OP = define_op(
     "prefill_sparse_attention(Tensor query, Tensor latents, Tensor rotated, Tensor up,"
     " Tensor picks, float scale) -> Tensor",
-    _empty_result,
+    prefill_attention.empty_result,
     _attend_in_prompts,
 )

@@ -18,7 +18,6 @@ from mtp_ops.ops.quantized.quantized_linear import (
     quantized_linear,
 )
 from mtp_ops.runtime import bindings, checks
-from mtp_ops.runtime.sizes import ceil_div
 
 
 class Stack(NamedTuple):
@@ -34,8 +33,7 @@ class Stack(NamedTuple):
         shape: tuple[int, ...] = self.rows, self.columns
         reason = f"for {self.rows} by {self.columns} weights"
         if self.scheme is not None:
-            grid = ceil_div(self.rows, records.ROWS), ceil_div(self.columns, records.COLUMNS)
-            shape, dtype = (*grid, records.scheme_named(self.scheme).record_bytes), torch.uint8
+            shape, dtype = records.scheme_named(self.scheme).records_shape(*shape), torch.uint8
             reason += f" in {self.scheme}"
         checks.dtype_in(name, self.routed, (dtype,))
         checks.shape(name, self.routed, (*self.routed.shape[:1], *shape), reason)

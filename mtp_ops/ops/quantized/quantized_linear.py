@@ -17,7 +17,6 @@ from mtp_ops.ops.quantized import records
 from mtp_ops.ops.quantized.packed_weight import PackedWeight
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.bindings import Device
-from mtp_ops.runtime.sizes import ceil_div
 
 # Past this many tokens, it is faster to expand the weight for torch's matmul.
 MAX_TOKENS = 256
@@ -90,9 +89,8 @@ class _QuantizedLinear(FusedLinear):
             )
         for weight, rows, bias in zip(self.weights, self.out_features, self.each_bias, strict=True):
             checks.dtype_in("weight", weight, (torch.uint8,))
-            grid = ceil_div(rows, records.ROWS), ceil_div(width, records.COLUMNS)
             reason = f"for {rows} by {width} weights in {self.scheme}"
-            checks.shape("weight", weight, (*grid, self._scheme.record_bytes), reason)
+            checks.shape("weight", weight, self._scheme.records_shape(rows, width), reason)
             checks.within_limit(weight_rows=rows, weight_columns=width)
             if bias is not None:
                 checks.dtype_in("bias", bias, (self.input.dtype,))

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from mtp_ops.ops.quantized.matrix import CODE_BITS, SCALE_DTYPES, code_values
+from mtp_ops.runtime.sizes import ceil_div
 
 ROWS, COLUMNS = 16, 128
 GROUP_SIZES = (128, 64, 32, 16)  # One instruction multiplies 16 columns.
@@ -61,6 +62,9 @@ class Scheme(NamedTuple):
     @property
     def record_bytes(self) -> int:
         return sum(self.section_bytes)
+
+    def records_shape(self, rows: int, columns: int) -> tuple[int, int, int]:
+        return ceil_div(rows, ROWS), ceil_div(columns, COLUMNS), self.record_bytes
 
 
 @functools.cache
