@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from mtp_ops.parallel.cpu_group import cpu_group_of
+from mtp_ops.runtime.sizes import ceil_div
 
 Ranks: TypeAlias = DeviceMesh | ProcessGroup
 
@@ -72,7 +73,7 @@ class Shard(NamedTuple):
     @classmethod
     def of(cls, total: int, rank: int, ranks: int, multiple: int = 1) -> "Shard":
         """As ``torch.chunk`` and DTensor cut: the last parts may be short or empty."""
-        pitch = -(-total // (ranks * multiple)) * multiple
+        pitch = ceil_div(total, ranks * multiple) * multiple
         start = min(rank * pitch, total)
         return cls(start, min(pitch, total - start), pitch, total)
 

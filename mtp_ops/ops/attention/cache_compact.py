@@ -11,7 +11,6 @@ from mtp_ops.ops.tree import tree_arguments
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Ids, Layout
 
-_VECTOR_BYTES = 16
 _MAX_DIMENSIONS = 4
 
 
@@ -57,7 +56,7 @@ def _layout(cache: Tensor) -> Any:
     *outer, inner = (stride * size for stride in cache.stride())
     unit, row_bytes = size, cache.shape[3] * size
     if inner == size:
-        unit = inner = math.gcd(_VECTOR_BYTES, row_bytes, cache.data_ptr(), *outer)
+        unit = inner = math.gcd(bindings.VECTOR_BYTES, row_bytes, cache.data_ptr(), *outer)
     return bindings.extension.CacheLayout(*cache.shape[:3], row_bytes // unit, *outer, inner, unit)
 
 

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from mtp_ops.runtime import bindings
-from mtp_ops.runtime.bindings import Device
-from mtp_ops.runtime.sizes import ceil_div
+from mtp_ops.runtime.bindings import VECTOR_BYTES, Device
+from mtp_ops.runtime.sizes import ceil_div, round_up
 
 # These mirror csrc/gemm/weight_stream.
-_VECTOR_BYTES = 16
 _K_TILE_BYTES = 128
 _GROUP_ROWS = 64
 _TALLEST_TILE = {16: 256, 32: 256, 64: 256, 128: 192}  # by token tile
@@ -153,7 +152,7 @@ def wide_projection_plans(device: Device, heights: tuple[int, ...]) -> list[Plan
     for splits, pair in itertools.product((1, 2, 4, 8), (1, 2)):
         if clusters := _resident_clusters(device, splits * pair):
             tile_rows = _lowest_tile_rows(heights, clusters * pair)
-            blocks = ceil_div(_tiles(heights, tile_rows), pair) * pair
+            blocks = round_up(_tiles(heights, tile_rows), pair)
             plans.append(_wide_plan(device, tile_rows, blocks, splits, pair))
     return plans
 
@@ -179,7 +178,7 @@ def prefetch_rows(weight: Tensor) -> list[Prefetch]:
 
 def prefetch_columns(weights: Sequence[Tensor], size: int) -> list[Prefetch]:
     """Describes ``size`` bytes at the start of the weights' rows, where all blocks begin."""
-    share = size // sum(map(len, weights)) // _VECTOR_BYTES * _VECTOR_BYTES
+    share = size // sum(map(len, weights)) // VECTOR_BYTES * VECTOR_BYTES
     row_bytes = min(share, weights[0].nbytes // len(weights[0]))
     return [
         Prefetch(
@@ -192,14 +191,14 @@ def prefetch_columns(weights: Sequence[Tensor], size: int) -> list[Prefetch]:
 
 def can_stream(weight: Tensor) -> bool:
     """The main loop copies rows in aligned 16-byte vectors."""
-    aligned = weight.data_ptr() % _VECTOR_BYTES == 0
+    aligned = weight.data_ptr() % VECTOR_BYTES == 0
     return bindings.requested_path() != "matmul" and aligned and _has_vector_strides(weight)
 
 
 def _has_vector_strides(weight: Tensor) -> bool:
     k = weight.shape[-1]
     row_stride, column_stride = weight.stride()[-2:]
-    vector = _VECTOR_BYTES // weight.element_size()
+    vector = VECTOR_BYTES // weight.element_size()
     return column_stride == 1 and row_stride >= k > 0 and k % vector == row_stride % vector == 0
 
 
@@ -230,7 +229,7 @@ def _pipeline(
     device: Device, token_tile: int, tile_rows: int, fewest_stages: int = 3
 ) -> tuple[int, int]:
     """Returns the stages and the K-tiles in each. Memory serves longer runs of a row faster."""
-    k_tile_rows = ceil_div(tile_rows, _GROUP_ROWS) * _GROUP_ROWS + token_tile
+    k_tile_rows = round_up(tile_rows, _GROUP_ROWS) + token_tile
     k_tiles = (device.shared_bytes - _SPARE_SHARED_BYTES) // (k_tile_rows * _K_TILE_BYTES)
     k_tiles_per_stage = 4 if k_tiles >= fewest_stages * 4 else 2
     return k_tiles // k_tiles_per_stage, k_tiles_per_stage
@@ -238,7 +237,7 @@ def _pipeline(
 
 def _wide_plan(device: Device, tile_rows: int, blocks: int, splits: int, pair: int) -> Plan:
     """Multiplying a stage takes nearly as long as loading it, so two others must be in flight."""
-    k_tile_rows = ceil_div(tile_rows, _SWIZZLE_ROWS) * _SWIZZLE_ROWS + MAX_TOKENS
+    k_tile_rows = round_up(tile_rows, _SWIZZLE_ROWS) + MAX_TOKENS
     k_tiles = (device.shared_bytes - _SPARE_SHARED_BYTES) // (k_tile_rows * _K_TILE_BYTES)
     k_tiles_per_stage = 2 if k_tiles >= 3 * 2 else 1
     return Plan(

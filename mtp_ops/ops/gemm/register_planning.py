@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mtp_ops.runtime.bindings import Device
-from mtp_ops.runtime.sizes import ceil_div
+from mtp_ops.runtime.sizes import ceil_div, round_up
 
 TILE_ROWS, STEP_COLUMNS = 16, 128
 _ROW_BYTES = 2 * STEP_COLUMNS
@@ -141,8 +141,8 @@ def _team_warps(device: Device, work: Work, loop: Loop, splits: int) -> list[int
 def _stage_bytes(device: Device, work: Work, token_tile: int, tiles: int, steps: int) -> int:
     step_bytes = token_tile * _ROW_BYTES + tiles * work.step_bytes
     if device.hopper:
-        return ceil_div(steps * step_bytes, 1024) * 1024
-    return steps * ceil_div(step_bytes, 128) * 128
+        return round_up(steps * step_bytes, 1024)
+    return steps * round_up(step_bytes, 128)
 
 
 def _cost(device: Device, work: Work, plan: RegisterPlan) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from mtp_ops.ops.activations import ACTIVATIONS, DEFAULT_ACTIVATION, native_activation
 from mtp_ops.ops.gemm.planning import Prefetch
 from mtp_ops.runtime import bindings, checks
+from mtp_ops.runtime.bindings import VECTOR_BYTES
 
 
 class Style(NamedTuple):
@@ -26,8 +27,7 @@ STYLES = {
     "offset_scale_then_cast": Style(cast_first=False, unit_offset=True),
 }
 # A gated norm's kernel has a lane of one warp for each vector of a head.
-_VECTOR_BYTES = 16
-_HEAD_BYTES = [_VECTOR_BYTES * lanes for lanes in (1, 2, 4, 8, 16, 32)]
+_HEAD_BYTES = [VECTOR_BYTES * lanes for lanes in (1, 2, 4, 8, 16, 32)]
 
 
 def flatten_rows(tensor: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class Norm(NamedTuple):
     def fits_the_kernel(self) -> bool:
         if self.gate is None or self.weight is None:
             return True
-        aligned = (t.data_ptr() % _VECTOR_BYTES == 0 for t in (self.input, self.gate, self.weight))
+        aligned = (t.data_ptr() % VECTOR_BYTES == 0 for t in (self.input, self.gate, self.weight))
         return len(self.weight) * self.input.element_size() in _HEAD_BYTES and all(aligned)
 
     def reference(self) -> Tensor:
