@@ -1,7 +1,7 @@
 """Finds the hooks and patches in a model. A compiled or replayed step would skip their Python."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -34,6 +34,26 @@ def first_alteration(named_modules: Iterable[tuple[str, nn.Module]]) -> str | No
 def has_alterations(module: nn.Module) -> bool:
     """Whether it, or any part of it, has an alteration."""
     return first_alteration(module.named_modules()) is not None
+
+
+def replaced_part(layer: nn.Module, name: str, kind: str) -> Any:
+    """Returns the child whose place a module of ours takes. A wrapper would hide it."""
+    if not hasattr(layer, name):
+        raise ValueError(f"{kind} cannot run inside a {type(layer).__name__}")
+    return getattr(layer, name)
+
+
+def check_uncalled(replaced: Mapping[str, nn.Module], others: Mapping[str, nn.Module]) -> None:
+    """Raises ValueError for a change to the parts that we replace, or only copy or read."""
+    for name, part in {**replaced, **others}.items():
+        if what := alteration(part):
+            raise ValueError(
+                f"{name} has {what}, which the decoder cannot run; put it on that layer's norms, "
+                f"other projections or mlp"
+            )
+    for name, part in replaced.items():
+        if not is_transformers(type(part).forward):
+            raise ValueError(f"{name} has another class's forward, which the decoder cannot run")
 
 
 def is_transformers(function: Any) -> bool:

@@ -6,18 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from mtp_ops.cache.recurrent import RecurrentSpec
-from mtp_ops.hf.alterations import alteration
+from mtp_ops.hf.alterations import check_uncalled, replaced_part
 from mtp_ops.layers.gated_delta import RecurrentState
 
-
-def _mixer_of(layer: Any) -> Any:
-    if not hasattr(layer, "linear_attn"):
-        raise ValueError(f"a recurrent layer cannot run inside a {type(layer).__name__}")
-    return layer.linear_attn
+_KIND = "a recurrent layer"
 
 
 def state_spec(layer: Any) -> RecurrentSpec:
-    mixer = _mixer_of(layer)
+    mixer = replaced_part(layer, "linear_attn", _KIND)
     return RecurrentSpec(
         mixer.num_v_heads,
         mixer.head_k_dim,
@@ -29,16 +25,8 @@ def state_spec(layer: Any) -> RecurrentSpec:
 
 def check_layer(layer: Any) -> None:
     """Raises ValueError for a change to the parts that are replaced or read, and not called."""
-    mixer = _mixer_of(layer)
-    parts = {"a recurrent layer": layer, "linear_attn": mixer, "linear_attn.conv1d": mixer.conv1d}
-    for name, part in parts.items():
-        if what := alteration(part):
-            raise ValueError(
-                f"{name} has {what}, which the decoder cannot run; put it on that layer's norms, "
-                f"projections or mlp"
-            )
-    if not type(mixer).forward.__module__.startswith("transformers."):
-        raise ValueError("linear_attn has another class's forward, which the decoder cannot run")
+    mixer = replaced_part(layer, "linear_attn", _KIND)
+    check_uncalled({"linear_attn": mixer}, {_KIND: layer, "linear_attn.conv1d": mixer.conv1d})
     if type(mixer.conv1d) is not nn.Conv1d or mixer.conv1d.bias is not None:
         raise ValueError("linear_attn.conv1d must be a plain Conv1d; merge any adapter on it first")
     if mixer.activation not in ("silu", "swish"):

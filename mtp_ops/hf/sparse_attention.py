@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from mtp_ops.cache.sparse_kv import SparseKVSpec
-from mtp_ops.hf.alterations import alteration, is_transformers
+from mtp_ops.hf.alterations import check_uncalled, replaced_part
 from mtp_ops.layers.sparse_attention import SparseState
 
 # Layers with an indexer have the first type in transformers 5.17, and the second later on.
 LAYER_TYPES = frozenset({"deepseek_sparse_attention", "indexed_attention"})
+_KIND = "a sparse attention layer"
 
 
 class Indexer(NamedTuple):
@@ -37,14 +38,8 @@ class Indexer(NamedTuple):
             )
 
 
-def _attention_of(layer: Any) -> Any:
-    if not hasattr(layer, "self_attn"):
-        raise ValueError(f"a sparse attention layer cannot run inside a {type(layer).__name__}")
-    return layer.self_attn
-
-
 def state_spec(layer: Any) -> SparseKVSpec:
-    attention = _attention_of(layer)
+    attention = replaced_part(layer, "self_attn", _KIND)
     own = attention.indexer
     size, k = (None, None) if own is None else (own.head_dim, own.index_topk)
     return SparseKVSpec(attention.kv_lora_rank, attention.qk_rope_head_dim, size, k)
@@ -52,20 +47,11 @@ def state_spec(layer: Any) -> SparseKVSpec:
 
 def check_layer(layer: Any) -> None:
     """Raises ValueError for a change to the parts that are replaced or read, and not called."""
-    attention = _attention_of(layer)
+    attention = replaced_part(layer, "self_attn", _KIND)
     replaced = {"self_attn": attention}
     if attention.indexer is not None:
         replaced["self_attn.indexer"] = attention.indexer
-    others = {"a sparse attention layer": layer, "self_attn.kv_b_proj": attention.kv_b_proj}
-    for name, part in (replaced | others).items():
-        if what := alteration(part):
-            raise ValueError(
-                f"{name} has {what}, which the decoder cannot run; put it on that layer's norms, "
-                f"other projections or mlp"
-            )
-    for name, part in replaced.items():
-        if not is_transformers(type(part).forward):
-            raise ValueError(f"{name} has another class's forward, which the decoder cannot run")
+    check_uncalled(replaced, {_KIND: layer, "self_attn.kv_b_proj": attention.kv_b_proj})
 
 
 class SparseAttention(nn.Module):

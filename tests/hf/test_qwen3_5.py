@@ -1,5 +1,6 @@
 """What Qwen3.5 and Qwen3-Next add to a family: a multimodal wrapper, and the `mtp.` layout."""
 
+import functools
 import json
 
 import pytest
@@ -119,6 +120,18 @@ def test_faulty_configs_are_named(tmp_path, text, message):
     (tmp_path / "config.json").write_text(json.dumps(DENSE | {"text_config": text}))
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
+
+
+def test_a_patched_mixer_is_refused_though_the_patch_copies_its_names(monkeypatch):
+    decoder = own_decoder()
+    kind = type(decoder.model.get_decoder().layers[0].linear_attn)
+    original, unpatched = kind.forward, decoder.generate(PROMPTS[:1], COUNT).tokens
+    monkeypatch.setattr(
+        kind, "forward", functools.wraps(original)(lambda *a, **k: -original(*a, **k))
+    )
+    assert [plain(decoder.model, PROMPTS[0], COUNT)] != unpatched
+    with pytest.raises(ValueError, match="linear_attn has another class's forward"):
+        decoder.generate(PROMPTS[:1], COUNT)
 
 
 def test_mtp_weights_of_another_model_get_a_warning():
