@@ -108,7 +108,7 @@ class TextCodec:
         if not (strings := check_stop_strings(stop_strings)):
             return None
         tokenizer = self._own_tokenizer()
-        rule = self._stop_rules.get(strings) or StopStrings(tokenizer, strings)
+        rule = self._stop_rules.pop(strings, None) or StopStrings(tokenizer, strings)
         self._stop_rules = dict([*self._stop_rules.items(), (strings, rule)][-_KEPT_STOP_RULES:])
         return rule
 

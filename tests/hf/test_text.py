@@ -142,6 +142,14 @@ def test_a_character_in_several_tokens_can_be_a_stop_string(tmp_path):
     assert rule([first, second], [first, 7]) is None
 
 
+def test_the_stop_rules_that_were_used_last_are_kept(tmp_path):
+    stop_rule = decoder_with(tmp_path)._text.stop_rule
+    rules = {string: stop_rule(string) for string in "abcdefgh"}
+    assert all(stop_rule(string) is rules[string] for string in "hgfedcba")
+    stop_rule("i")
+    assert stop_rule("a") is rules["a"] and stop_rule("h") is not rules["h"]
+
+
 def test_the_models_stop_strings_apply_unless_others_are_given(tmp_path):
     decoder = decoder_with(tmp_path)
     whole = decoder.generate(PROMPTS[:1], COUNT)
