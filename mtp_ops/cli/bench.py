@@ -139,7 +139,7 @@ def _text_prompts(model: str, source: Path | None, batch_size: int) -> dict[str,
         examples = [Example(text, f"built-in prompt {n}") for n, text in enumerate(texts, 1)]
     else:
         examples = read_prompt_lines(source)
-    if (tokenizer := Folder(os.path.expanduser(model), {}).tokenizer()) is None:
+    if (tokenizer := Folder(model, {}).tokenizer()) is None:
         raise ValueError(f"{model} has no tokenizer for the prompts; --dummy alone needs none")
     return {example.where: encode_example(example, tokenizer) for example in examples}
 

@@ -158,12 +158,12 @@ class SpeculativeDecoder:
             "loading a model", _shared_settings(config) | {"quantization": quantization}
         )
         with cpu_group.sharing_errors():
-            folder = Folder(os.path.expanduser(name_or_folder), hub_options)
+            folder = Folder(name_or_folder, hub_options)
             # The model would not remember a subfolder, a token or a cache.
             text = TextCodec(
                 loading.opener_of(folder.source, hub_options), options.get("tokenizer")
             )
-            config = with_think_ids(config, loading.vocabulary_in(folder), text.find_tokenizer)
+            config = with_think_ids(config, folder.config.vocab_size, text.find_tokenizer)
             model, modules = loading.load(
                 folder, config, dtype, device_for(device_mesh, device), group, load_format,
                 quantization,

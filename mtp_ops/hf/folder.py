@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +27,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 class Folder:
     """``settings`` holds its config.json, and is empty if it has none."""
 
-    def __init__(self, source: str, hub_options: Mapping[str, Any]) -> None:
+    def __init__(self, source: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> None:
+        source = os.path.expanduser(source)
         path = Path(source)
         # A mistyped folder would otherwise be reported as a bad hub name.
         if (path.is_absolute() or source.startswith(".")) and not path.is_dir():

@@ -109,10 +109,6 @@ def _open_folder(source: str, hub_options: Mapping[str, Any]) -> Folder | None:
     return Folder(source, hub_options) if source else None
 
 
-def vocabulary_in(folder: Folder) -> int:
-    return folder.config.vocab_size
-
-
 def _hub_options_of(model: PreTrainedModel) -> dict[str, Any]:
     """A model remembers only the commit at which it was fetched."""
     return {"revision": getattr(model.config, "_commit_hash", None)}

@@ -74,7 +74,7 @@ def _replaced_files(folder: Path, model: PreTrainedModel, new_modules: int) -> s
         )
     if not any((folder / file).exists() for file in (SINGLE_FILE, INDEX_FILE)):
         return set()
-    old = Checkpoint(Folder(str(folder), {}))
+    old = Checkpoint(Folder(folder, {}))
     if (count := len(find_modules(old, family_of(model.config)))) > new_modules:
         raise FileExistsError(
             f"{folder} holds {count} MTP modules and this decoder {new_modules}, so saving there "
