@@ -167,4 +167,5 @@ FORMAT = DrafterFormat(
     _is_declared_in,
     _blank,
     _save,
+    has_own_model_type=True,
 )

@@ -40,6 +40,10 @@ class Drafter(nn.Module):
         """Presents it to the engine. ``model_config`` names our attention."""
         raise NotImplementedError
 
+    def spellings(self, model_config: PreTrainedConfig, name: str) -> list[str]:
+        """Returns the names that a ``state_dict`` key may have in a checkpoint."""
+        return [name]
+
     def identity(self) -> Any:
         """Returns what ranks must agree on, beside the weights."""
         return None
@@ -68,6 +72,8 @@ class DrafterFormat(NamedTuple):
     is_declared_in: Callable[[Folder], bool]
     blank: Callable[[Folder, Wanted], Drafter]
     save: Callable[[Any, Path], None]
+    # Such a folder can hold nothing else, so it is not read as the kind that a config asks for.
+    has_own_model_type: bool = False
 
 
 def loader_of(blank: Drafter, fill: weights.Fill) -> LoadDrafter:

@@ -84,6 +84,11 @@ class MtpModule(Drafter):
             project=self.stem,
         )
 
+    def spellings(self, model_config: PreTrainedConfig, name: str) -> list[str]:
+        """Without tensors, nothing shows which of its family's layouts it would have."""
+        layouts = family_of(model_config).layouts
+        return [each.module_prefix(model_config, 0) + self.stored_name(name) for each in layouts]
+
     def stored_state(self, config: PreTrainedConfig, index: int = 0) -> dict[str, Any]:
         """Returns the tensors and any packed weights, by module ``index``'s stored names."""
         prefix = self.layout.module_prefix(config, index)

@@ -1,13 +1,11 @@
 """Finds the drafter that a config asks for. That is quick, so a fault shows before a long load."""
 
 import functools
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import AUTO, SpeculativeConfig
 from mtp_ops.hf import weights
@@ -16,22 +14,19 @@ from mtp_ops.hf.drafters import assistant, block_weights, draft_model, eagle_wei
 from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.mtp_weights import (
-    MtpSource,
-    StoredModule,
-    blank_module,
+    blank_modules,
     declared_count,
     find_modules,
+    open_modules,
 )
 from mtp_ops.hf.families import family_of, text_config
 from mtp_ops.hf.folder import CONFIG_FILE, Folder
 from mtp_ops.layers.quantization.registry import check_declared
-from mtp_ops.runtime import caller
 
 # A folder has the first of these that it fits, so the more particular come first.
 FORMATS = (assistant.FORMAT, block_weights.FORMAT, eagle_weights.FORMAT, draft_model.FORMAT)
 # ``save_pretrained`` puts such a drafter here, within the model's folder.
 DRAFTER_FOLDER = "drafter"
-_FINAL_NORM = "model.norm.weight"
 
 
 def stored_drafter(
@@ -47,8 +42,8 @@ def stored_drafter(
         if config.decoding_type == AUTO:
             return _no_drafter
         raise ValueError("the model has no checkpoint; name one in speculative_model")
-    if assistant.FORMAT.is_stored_in(checkpoint):
-        return _open_as(assistant.FORMAT, checkpoint, wanted)
+    if found := _by_model_type(checkpoint.folder):
+        return _open_as(found, checkpoint, wanted)
     if _asks_for(config, draft_model.FORMAT) or _is_another_model(checkpoint.folder, wanted):
         return draft_model.FORMAT.open(checkpoint, wanted)
 
@@ -61,7 +56,10 @@ def stored_drafter(
             return _open_as(found, checkpoint, wanted)
         if config.decoding_type == AUTO and not named:
             return _no_drafter
-    return _stored_mtp(checkpoint, stored, wanted)
+    if config.decoding_type not in ("MTP", AUTO):
+        raise _lacks_asked(checkpoint.source, config)
+    check_type(MtpModule, checkpoint.source, config)
+    return open_modules(checkpoint, stored, wanted)
 
 
 def random_drafter(own: Folder, wanted: Wanted, fill: weights.Random) -> LoadDrafter:
@@ -73,23 +71,22 @@ def random_drafter(own: Folder, wanted: Wanted, fill: weights.Random) -> LoadDra
     other = _named(named, own.hub_options) if named else _saved_drafter(own)
     folder = other or own
     count = 0 if _is_another_model(folder, wanted) else declared_count(folder, family)
-    blanks: list[Drafter] = []
-    if other and assistant.FORMAT.is_declared_in(folder):
-        check_type(assistant.FORMAT.module, folder.source, config)
-        blanks = [assistant.FORMAT.blank(folder, wanted)]
+    blanks: Sequence[Drafter] = []
+    if other and (found := _by_model_type(folder)):
+        check_type(found.module, folder.source, config)
+        blanks = [found.blank(folder, wanted)]
     elif other and (config.decoding_type not in ("MTP", AUTO) or not count):
         candidates = _formats_for(config) if named else FORMATS
         asked = _first(each for each in FORMATS if _asks_for(config, each))
         found = asked or _first(each for each in candidates if each.is_declared_in(folder))
         blanks = [(found or eagle_weights.FORMAT).blank(folder, wanted)]
     elif count or family.releases_hide_mtp or config.decoding_type != AUTO:
-        _check_has_layout(model)
-        blanks = [blank_module(model, family.layouts[0]) for _ in range(_used(count, config))]
+        blanks = blank_modules(count, wanted)
     declared = check_declared(folder.source, folder.quantization)
 
-    def load(model: PreTrainedModel, quantization: str | None) -> list[Drafter]:
+    def load(model: PreTrainedModel, quantization: str | None) -> Sequence[Drafter]:
         for module in blanks:
-            spellings = functools.partial(_spellings, module, model.config)
+            spellings = functools.partial(module.spellings, model.config)
             module.materialise(fill.for_drafter(declared, spellings), model, quantization)
         return blanks
 
@@ -107,6 +104,11 @@ def _no_drafter(model: PreTrainedModel, quantization: str | None) -> list[Drafte
 
 def _first(formats: Iterable[DrafterFormat]) -> DrafterFormat | None:
     return next(iter(formats), None)
+
+
+def _by_model_type(folder: Folder) -> DrafterFormat | None:
+    certain = (each for each in FORMATS if each.has_own_model_type)
+    return _first(each for each in certain if each.is_declared_in(folder))
 
 
 def _asks_for(config: SpeculativeConfig, candidate: DrafterFormat) -> bool:
@@ -152,61 +154,10 @@ def _lacks_asked(source: str, config: SpeculativeConfig, hint: str = "") -> Valu
     )
 
 
-def _stored_mtp(checkpoint: Checkpoint, stored: list[StoredModule], wanted: Wanted) -> LoadDrafter:
-    model, config, _ = wanted
-    family, source = family_of(model.config), checkpoint.source
-    if config.decoding_type not in ("MTP", AUTO):
-        raise _lacks_asked(source, config)
-    check_type(MtpModule, source, config)
-    _check_has_layout(model)
-    declared = 0 if config.speculative_model else declared_count(checkpoint.folder, family)
-    used = _used(max(len(stored), declared), config)
-    if len(stored) < used:
-        layouts = [stored[0].layout] if stored else family.layouts
-        expected = " or ".join(
-            f"{layout.module_prefix(model.config, len(stored))}{layout.eh_proj}.weight"
-            for layout in layouts
-        )
-        if stored:
-            raise ValueError(f"{source} declares {declared} MTP modules, but is missing {expected}")
-        remedy = "Set decoding_type='NGram', name a drafter in speculative_model"
-        if config.speculative_model:
-            remedy = "For a draft model, set decoding_type='DraftTarget'. Or name a drafter"
-        raise ValueError(
-            f"{source} has no MTP weights: {expected} is missing. {remedy}, train one with "
-            f"`mtp-ops train`, or set max_draft_len=0"
-        )
-    if not config.speculative_model and model.device.type != "meta":
-        _warn_if_for_another(checkpoint, model)
-    return MtpSource(checkpoint, model, stored[:used]).load
-
-
-def _check_has_layout(model: PreTrainedModel) -> None:
-    if not family_of(model.config).layouts:
-        raise ValueError(
-            f"{model.config.model_type} models have no MTP head. Name an assistant or another "
-            f"drafter in speculative_model, with decoding_type='DraftTarget' for a draft model, or "
-            f"set decoding_type='NGram'"
-        )
-
-
-def _spellings(module: Drafter, config: PreTrainedConfig, name: str) -> list[str]:
-    """Without tensors, nothing shows which of its family's layouts an MTP module would have."""
-    if not isinstance(module, MtpModule):
-        return [name]
-    layouts = family_of(config).layouts
-    return [layout.module_prefix(config, 0) + module.stored_name(name) for layout in layouts]
-
-
-def _used(modules: int, config: SpeculativeConfig) -> int:
-    """Returns how many MTP modules run, which is at least one."""
-    return 1 if config.has_trees else min(max(modules, 1), config.max_draft_len)
-
-
 def _named(name: str, hub_options: Mapping[str, Any]) -> Folder:
     """The model's revision and subfolder say nothing of another repository."""
     options = {k: v for k, v in hub_options.items() if k not in ("revision", "subfolder")}
-    return Folder(os.path.expanduser(name), options)
+    return Folder(name, options)
 
 
 def _saved_drafter(folder: Folder) -> Folder | None:
@@ -214,17 +165,3 @@ def _saved_drafter(folder: Folder) -> Folder | None:
         return None
     subfolder = "/".join(filter(None, (folder.hub_options.get("subfolder"), DRAFTER_FOLDER)))
     return Folder(folder.source, {**folder.hub_options, "subfolder": subfolder})
-
-
-def _warn_if_for_another(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
-    """A model does not remember its ``subfolder``, so its name may lead to other weights."""
-    if (name := checkpoint.spelling_of(_FINAL_NORM)) not in checkpoint.files:
-        return
-    stored = checkpoint.read(name).float()
-    loaded = model.get_decoder().norm.weight.float().cpu()
-    rounding = torch.finfo(torch.bfloat16).eps
-    if stored.shape != loaded.shape or not torch.allclose(stored, loaded, rounding, rounding):
-        caller.warn(
-            f"The MTP weights come from {checkpoint.source}, whose model is not this one, so few "
-            f"drafts may pass. Name their folder in speculative_model."
-        )
