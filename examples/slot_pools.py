@@ -60,7 +60,8 @@ class Engine:
         tensor, contexts = self.lengths.new_tensor, len(chunks)
         slots = tensor([chunk.slot for chunk in chunks] + generating)
         following = tensor([chunk.next_token for chunk in chunks] + [-1] * len(generating))
-        seq_lens = tensor([len(chunk.ids) for chunk in chunks] + [NODES] * len(generating))
+        sizes = [len(chunk.ids) for chunk in chunks] + [NODES] * len(generating)
+        seq_lens = tensor(sizes)
 
         # Pack: dense rows from the pools. The target sees a chunk as a chain.
         past, tokens, parents = self.lengths[slots], self.tokens[slots], self.parents[slots]
@@ -76,7 +77,6 @@ class Engine:
         mtp_ops.cache_compact(self.cache, slots, past, paths.nodes)
 
         # The drafter's cache is filled for every request, also for an unfinished prompt.
-        sizes = [len(chunk.ids) for chunk in chunks] + [NODES] * len(generating)
         input_ids, states = (
             torch.cat([row[:size] for row, size in zip(grid, sizes, strict=True)])
             for grid in (tokens, keys)
@@ -113,9 +113,8 @@ class Engine:
         cached = torch.arange(CAPACITY, device=slots.device) < lengths[:, None]
         tokens = [roots]
         sums = [(self.draft_cache[slots] * cached).sum(1) + keys_of(roots, lengths)]
-        for parent, rank, depth in list(zip(TREE.parents, TREE.ranks, TREE.depths, strict=True))[
-            1:
-        ]:
+        _, *drafts = zip(TREE.parents, TREE.ranks, TREE.depths, strict=True)
+        for parent, rank, depth in drafts:
             tokens.append((sums[parent] + rank - 1) % VOCABULARY)
             sums.append(sums[parent] + keys_of(tokens[-1], lengths + depth))
         return lengths, torch.stack(tokens, 1)

@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace, checkpoint: str, mesh: DeviceMesh) -> lis
     )
     prompts, show = [list(question.encode()) for question in QUESTIONS], str
     if arguments.checkpoint:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+        tokenizer = decoder.tokenizer
         prompts, show = [encode(tokenizer, q) for q in QUESTIONS], tokenizer.decode
     if shared:
         prompts = prompts[rank :: mesh.size()]

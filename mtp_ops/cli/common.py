@@ -40,6 +40,16 @@ def needing_transformers() -> Iterator[None]:
         raise click.ClickException(f"{error}; pip install 'mtp-ops[transformers]'") from error
 
 
+@contextlib.contextmanager
+def offering_resume() -> Iterator[None]:
+    """Tells a user who interrupts a long run that its work is not lost."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo("\nTo go on, run the same command with --resume.", err=True)
+        raise
+
+
 def _checked_device(context: click.Context, option: click.Parameter, name: str | None) -> Any:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     known = ["cpu", *(["cuda", *gpus] if gpus else [])]

@@ -13,6 +13,7 @@ from mtp_ops.cli.common import (
     ReportingCommand,
     model_options,
     needing_transformers,
+    offering_resume,
 )
 from mtp_ops.cli.reply_file import ReplyFile
 
@@ -70,10 +71,7 @@ def generate(
     deciding |= settings._asdict()
     file = ReplyFile(output, {each.line: each.record for each in examples}, deciding, resume)
     if missing := [example for example in examples if example.line not in file]:
-        try:
+        with offering_resume():
             replies.save_replies(model.load(), missing, settings, file)
-        except KeyboardInterrupt:
-            click.echo("\nTo go on, run the same command with --resume.", err=True)
-            raise
     file.put_in_order()
     click.echo(f"{output} has all {len(examples)} replies; {len(missing)} are new.", err=True)

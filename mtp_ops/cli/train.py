@@ -6,7 +6,14 @@ from typing import Any
 
 import click
 
-from mtp_ops.cli.common import FILE, POSITIVE, ReportingCommand, device_option, needing_transformers
+from mtp_ops.cli.common import (
+    FILE,
+    POSITIVE,
+    ReportingCommand,
+    device_option,
+    needing_transformers,
+    offering_resume,
+)
 from mtp_ops.config.speculative import MAX_DRAFT_LEN
 from mtp_ops.engine.outputs import Statistics
 from mtp_ops.training.settings import DEFAULT_TOKENS, DRAFTERS, TrainingSettings
@@ -53,7 +60,7 @@ def train(output: Path, device: str | None, resume: bool, model: str, **options:
         from mtp_ops.training import run
     output, model = output.expanduser().absolute(), os.path.expanduser(model)
     model = os.path.abspath(model) if os.path.isdir(model) else model
-    try:
+    with offering_resume():
         settings = TrainingSettings(model, **options)
         workspace = Workspace(output, resume)
         trained = run.train(settings, workspace, device)
@@ -65,9 +72,6 @@ def train(output: Path, device: str | None, resume: bool, model: str, **options:
             workspace.remove()
             raise click.ClickException(f"{output} changed during training, so it was not used")
         results = run.acceptance(output, trained.held_out, settings.reply_tokens, device)
-    except KeyboardInterrupt:
-        click.echo("\nTo go on, run the same command with --resume.", err=True)
-        raise
     workspace.remove()
     click.echo(f"\nOn {len(trained.held_out)} held-out prompts, greedy:\n{_table(results)}")
 

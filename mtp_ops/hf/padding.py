@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from mtp_ops.engine.arguments import listed
 from mtp_ops.engine.request import Request
 from mtp_ops.hf.families import text_config
+from mtp_ops.hf.images import TYPE_IDS
 
 _KINDS = ("pad", "eos", "bos")
 _REMEDY = (
@@ -33,7 +34,7 @@ def unpadded(prompts: object) -> object:
     if "input_ids" not in prompts:
         raise ValueError(f"prompts has no input_ids, only {', '.join(map(repr, prompts))}")
     # Some tokenizers and processors add type ids, which none of our families reads for text.
-    known = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
+    known = {"input_ids", "attention_mask", *TYPE_IDS}
     if unknown := [name for name in prompts if name not in known and prompts[name] is not None]:
         raise ValueError(
             f"prompts has {', '.join(map(repr, unknown))}, but the decoder reads only input_ids "

@@ -87,8 +87,7 @@ def implied_shapes(
     labels = nested | without_nulls(settings)
     is_third = bool(
         config.decoding_type == "Eagle3"
-        or "eagle3"
-        in f"{labels.get('architectures')} {labels.get('speculators_model_type')}".lower()
+        or "eagle3" in f"{labels.get('architectures')} {labels.get(SPECULATORS_KEY)}".lower()
         or _named_aux_layers(settings, nested, config)
         or (labels.get("draft_vocab_size") and "eagle_config" not in settings)
     )

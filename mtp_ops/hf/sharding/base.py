@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from mtp_ops.hf.parts import Part
+from mtp_ops.runtime.sizes import ceil_div
 
 Module = TypeVar("Module", bound=nn.Module)
 # The attribute that marks a module whose own weights have been cut.
@@ -31,7 +32,7 @@ class Cutter:
 
     def share(self, size: int, unit: int = 1) -> slice:
         """Returns this rank's range, which is as even as whole units allow."""
-        rank, ranks, units = dist.get_rank(self.group), self.group.size(), -(-size // unit)
+        rank, ranks, units = dist.get_rank(self.group), self.group.size(), ceil_div(size, unit)
         return slice(units * rank // ranks * unit, min(units * (rank + 1) // ranks * unit, size))
 
 

@@ -17,6 +17,7 @@ from mtp_ops.layers.quantization.window import length_of, shifted
 from mtp_ops.ops.quantized.records import GROUP_SIZES
 from mtp_ops.parallel.collectives import all_reduce
 from mtp_ops.parallel.layers import COLUMN_MULTIPLE
+from mtp_ops.runtime.sizes import ceil_div
 
 
 class _RowShardedLinear(nn.Module):
@@ -108,7 +109,7 @@ class TensorParallel(Cutter):
         for heads in self._heads.values():
             if heads.is_recurrent:
                 count = getattr(self.config, heads.setting)
-                return Fraction(-(-count // self.group.size()), length_of(self.share(count)))
+                return Fraction(ceil_div(count, self.group.size()), length_of(self.share(count)))
         return Fraction(1)
 
     def _linears(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
