@@ -122,6 +122,7 @@ class ServedModel:
         reader = Detokenizer(self.processor.backend_tokenizer, stops, parser)
         if not settings.is_chat:
             # A tokenizer may drop a text's first space, so the reply is decoded after a word.
+            # After the prompt's own end, a stray byte could make the stream repeat it, or raise.
             word = self.processor.encode("a", add_special_tokens=False)
             reader._decode_stream = DecodeStream(word, skip_special_tokens=True)
         return reader, stops
