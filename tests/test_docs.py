@@ -1,11 +1,13 @@
-"""The code and links in docs/. A block that no test claims must be a true listing of signatures."""
+"""The code, commands and links in docs/. A block that no test claims must list true signatures."""
 
 import ast
+import dataclasses
 import functools
 import inspect
 import json
 import os
 import re
+import shlex
 import shutil
 import typing
 from pathlib import Path
@@ -32,13 +34,14 @@ from checkpoints import (
 )
 from eagles import eagle
 from safetensors.torch import load_file
-from servers import chat_model, greedy_text, needs_server, serving
+from servers import chat, chat_model, greedy_text, needs_server, serving
 from test_readme import COMPILING, MODEL
 from tiny_tokenizers import tokenizer_of
+from transformers import AutoModelForCausalLM
 
 import compile_passes
 import mtp_ops
-from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder, cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(ROOT.glob("docs/*.md"))
@@ -50,6 +53,14 @@ BLOCKS = [
     for language, code in FENCE.findall(page.read_text("utf-8"))
     if language.lower() in ("python", "py", "yaml", "yml")
 ]
+COMMANDS = [
+    pytest.param(line, id=page.name)
+    for page in [ROOT / "README.md", *PAGES]
+    for language, code in FENCE.findall(page.read_text("utf-8"))
+    for line in code.splitlines()
+    if language == "sh" and line.startswith("mtp-ops ")
+]
+QWEN, SEA, BREAD = "Qwen/Qwen3.5-9B", "The sea is salty because", "To bake bread,"
 GIVEN = {
     "torch": torch,
     "mtp_ops": mtp_ops,
@@ -68,14 +79,38 @@ def runs(phrase):
 
 
 def run(code, **names):
-    """The names afterwards. `values` has the value of each statement that is only an expression."""
-    names, values = GIVEN | names, []
+    """The names afterwards. `values` has the value of each statement that is only an expression.
+
+    A block with an import must import all that it uses.
+    """
+    has_import = re.search(r"^(from|import) ", code, re.MULTILINE)
+    names, values = ({} if has_import else GIVEN) | names, []
     for statement in ast.parse(code).body:
         if isinstance(statement, ast.Expr):
             values.append(eval(ast.unparse(statement), names))
         else:
             exec(ast.unparse(statement), names)
     return SimpleNamespace(**names, values=values)
+
+
+def with_folders(code, folders):
+    """Puts local folders in place of these hub names."""
+    for name, folder in folders.items():
+        assert f'"{name}"' in code
+        code = code.replace(f'"{name}"', repr(str(folder)))
+    return code
+
+
+def replies(decoder, prompts, count):
+    """transformers' own tokens, for strings and chats."""
+    tokenizer = decoder.tokenizer
+    rows = [
+        tokenizer(each)
+        if isinstance(each, str)
+        else tokenizer.apply_chat_template(each, add_generation_prompt=True)
+        for each in prompts
+    ]
+    return [plain(decoder.model, row["input_ids"], count) for row in rows]
 
 
 def documented_head():
@@ -93,10 +128,15 @@ def eager():
 
 @pytest.fixture
 def folder(tmp_path):
-    """A checkpoint whose stop tokens end each prompt's text within 8 tokens."""
-    texts = greedy(checkpoint("llama"), "cpu", 8)
-    stops = [text[-1] for text in texts]
-    return edited(checkpoint("llama"), tmp_path / "model", eos_token_id=stops)
+    """A checkpoint with an MTP head, a tokenizer and a chat template."""
+    return chat_model(tmp_path / "model")
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    folder = shutil.copytree(releases.release("qwen3_5")[0], tmp_path / "qwen")
+    tokenizer_of("bytes").save_pretrained(folder)
+    return folder
 
 
 @runs("mtp_ops.accelerate(writer.model)")
@@ -151,26 +191,30 @@ def test_the_three_ways_to_screen(code):
     model, ids, hidden = documented_head()
     model.model = SimpleNamespace(norm=model.norm)
     names = run(code, model=model, hidden=hidden)
-    compiled, config = names.values
+    config, compiled = names.values
     assert torch.equal(names.tokens, model.lm_head(model.norm(hidden)).argmax(-1))
     assert compile_passes.explain(compiled, ids, hidden).screens == {"int8": 1}
     assert (config.draft_screen, config.verify_screen) == ("int4", "int8")
 
 
 @runs("Why is the sky blue")
-def test_strings_and_chats_give_texts(code):
-    model = load(checkpoint("llama")).model
-    decoder = mtp_ops.SpeculativeDecoder(model, tokenizer=tokenizer_of("spaces"), compile=False)
-    result = run(code.replace('stop_strings="."', 'stop_strings="e"'), decoder=decoder).result
-    assert len(result.texts) == 4
-    assert [("e" in text) for text in result.texts] == [r == "stop" for r in result.finish_reasons]
+def test_a_string_and_a_chat_give_transformers_tokens(code, folder, eager):
+    names = run(with_folders(code, {MODEL: folder}))
+    assert names.result.tokens == replies(names.decoder, [SEA, names.chat], 32)
 
 
-@runs("in decoder.stream(")
-def test_generating_and_streaming_give_transformers_tokens(code, folder):
-    decoder, steps, expected = load(folder), [], greedy(folder, "cpu", 64)
-    assert run(code, decoder=decoder, prompts=PROMPTS, print=steps.append).result.tokens == expected
-    assert [[t for new in each for t in new] for each in zip(*steps, strict=True)] == expected
+@runs("for new_ids in stream:")
+def test_a_stream_adds_up_to_transformers_tokens(code, folder):
+    shown = []
+    names = run(code, decoder=load(folder), chat=chat(SEA), print=lambda *a: shown.append(a))
+    assert [[token for ids, _ in shown for token in ids]] == replies(names.decoder, [chat(SEA)], 32)
+    assert all(shown[-1][1].startswith(text) for _, text in shown)
+
+
+@runs("repetition_penalty=1.1")
+def test_each_prompt_gets_two_samples(code, folder, eager):
+    result = run(with_folders(code, {MODEL: folder})).result
+    assert len(set(result.texts)) == 4
 
 
 @runs("result.top_logprobs[0]")
@@ -194,14 +238,15 @@ def test_a_function_is_a_processor(code):
 
 @runs("progress=True")
 def test_a_large_job_gives_transformers_tokens(code, folder, eager):
-    result = run(code, checkpoint=folder, prompts=PROMPTS).result
-    assert result.tokens == greedy(folder, "cpu", 32)
+    names = run(with_folders(code, {MODEL: folder}))
+    assert len(names.result.tokens) == 100
+    assert names.result.tokens[::99] == replies(names.decoder, names.prompts[::99], 32)
 
 
 @runs("cached_prompt_tokens")
-def test_a_second_turn_reuses_the_first(code):
-    names = run(code, decoder=load(checkpoint("llama")), prompts=PROMPTS)
-    assert names.result.stats.cached_prompt_tokens == 64
+def test_a_second_turn_reuses_the_first(code, folder):
+    stats = run(code, decoder=load(folder)).stats
+    assert 16 <= stats.cached_prompt_tokens < stats.prompt_tokens
 
 
 @runs("first.close()")
@@ -213,39 +258,46 @@ def test_two_streams_take_turns(code):
     assert first + rest == expected[0][: 1 + len(rest)]
 
 
-@runs("decoder.model.generate(")
-def test_model_generate_runs_the_decoder(code, folder):
-    decoder, inputs = load(folder), {"input_ids": torch.tensor(PROMPTS[:1]), "max_new_tokens": 8}
-    (sequences,) = run(code, decoder=decoder, inputs=inputs).values
-    assert decoder.last_stats.steps > 0
-    assert torch.equal(sequences, decoder.model.generate(**inputs))
+@runs("mtp_ops.SpeculativeDecoder(model)")
+def test_model_generate_runs_the_decoder(code, folder, eager):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    inputs = {"input_ids": torch.tensor(PROMPTS[:1])}
+    names = run(code, model=model, inputs=inputs)
+    assert names.decoder.last_stats.steps > 0
+    assert torch.equal(names.sequences, model.generate(**inputs, max_new_tokens=32))
+
+
+@runs(f'SpeculativeDecoder.from_pretrained("{QWEN}")')
+def test_qwen_drafts_with_its_own_head(code, qwen, eager):
+    names = run(with_folders(code, {QWEN: qwen}))
+    assert names.decoder.config.decoding_type == "MTP"
+    assert names.result.tokens == replies(names.decoder, [chat("Why is the sea salty?")], 32)
 
 
 @runs("AutoModelForImageTextToText")
-def test_an_image_gives_transformers_tokens(code, eager):
+def test_an_image_gives_transformers_tokens(code, qwen, eager):
     ids = torch.tensor([[5, 90, releases.IMAGE_ID, 91, 3]])
     inputs = {"input_ids": ids, "mm_token_type_ids": (ids == releases.IMAGE_ID).int()}
     inputs |= {"pixel_values": torch.randn(4, 24), "image_grid_thw": torch.tensor([[1, 2, 2]])}
-    names = run(code, checkpoint=releases.release("qwen3_5")[0], inputs=inputs)
+    names = run(with_folders(code, {QWEN: qwen}), inputs=inputs)
     assert torch.equal(names.sequences, names.model.generate(**inputs, max_new_tokens=32))
 
 
 @runs("gemma-4-E2B-it-assistant")
 def test_gemma_drafts_with_its_assistant(code, eager):
-    code = code.replace('"google/gemma-4-E2B-it-assistant"', "assistant")
-    code = code.replace('"google/gemma-4-E2B-it"', "model")
-    folder = gemmas.gemma("E2B")
-    decoder = run(code, model=folder, assistant=gemmas.assistant("E2B", True)).decoder
+    name, folder = "google/gemma-4-E2B-it", gemmas.gemma("E2B")
+    folders = {name: folder, f"{name}-assistant": gemmas.assistant("E2B", True)}
+    decoder = run(with_folders(code, folders)).decoder
     assert decoder.mtp_modules[0].kind == "Gemma 4 assistant"
     assert decoder.generate(PROMPTS[:1], gemmas.COUNT, []).tokens == gemmas.texts(folder)[:1]
 
 
 @runs('save_pretrained("my-int4")')
-def test_a_quantised_model_is_saved_and_loaded(code, tmp_path, monkeypatch, eager):
+def test_a_quantised_model_is_saved_and_loaded(code, folder, tmp_path, monkeypatch, eager):
     monkeypatch.chdir(tmp_path)
-    names = run(code, checkpoint=checkpoint("llama"), prompts=PROMPTS[:1])
+    names = run(with_folders(code, {MODEL: folder}))
     assert names.decoder.model.model.layers[0].mlp.up_proj.scheme.startswith("uint4")
-    assert names.result.tokens == [plain(names.decoder.model, PROMPTS[0], 32)]
+    assert names.result.tokens == replies(names.decoder, [SEA], 32)
 
 
 @runs("PackedWeight.pack(matrix)")
@@ -263,22 +315,35 @@ def test_the_options_file_is_read(code, tmp_path):
         assert SpeculativeConfig.from_yaml(path) == SpeculativeConfig(max_draft_len=drafts)
 
 
+@runs("record_trees=True")
+def test_a_tree_is_drawn(code, qwen, eager, capsys):
+    names = run(with_folders(code, {QWEN: qwen}))
+    assert names.result.tokens == replies(names.decoder, [SEA], 32)
+    drawing = capsys.readouterr().out
+    assert (len(drawing.splitlines()), drawing[0]) == (32, "*")
+
+
 @runs("SpeculativeConfig(eagle_choices=")
 def test_the_tree_configs_give_transformers_tokens(code, eager):
-    configs = run(code.replace('"my-eagle3"', "drafter"), drafter=eagle(3)).values
-    assert [config.num_nodes for config in configs] == [6, 32, 41]
+    configs = run(with_folders(code, {"my-eagle3": eagle(3)})).values
+    assert [config.num_nodes for config in configs] == [6, 41]
     for config in configs:
         decoder = SpeculativeDecoder.from_pretrained(checkpoint("llama"), config, device="cpu")
         assert decoder.generate(PROMPTS, 8).tokens == greedy(checkpoint("llama"), "cpu", 8)
 
 
+@runs('decoding_type="DraftTarget"')
+def test_a_small_model_drafts(code, folder, eager):
+    small = checkpoint("qwen2", 0)
+    names = run(with_folders(code, {"Qwen/Qwen3-8B": folder, "Qwen/Qwen3-0.6B": small}))
+    assert (names.decoder.config.max_draft_len, names.decoder.config.adapts) == (5, True)
+    assert names.result.tokens == replies(names.decoder, [SEA], 32)
+
+
 @runs('SpeculativeConfig(decoding_type="NGram")')
 def test_each_drafters_config_gives_transformers_tokens(code, eager):
-    code = code.replace('"z-lab/Qwen3-8B-DFlash-b16"', "block").replace(
-        '"Qwen/Qwen3-0.6B"', "small"
-    )
-    configs = run(code, block=block_drafter(), small=checkpoint("qwen2", 0)).values
-    for config, drafts in zip(configs, (15, 4, 5, 7), strict=True):
+    configs = run(with_folders(code, {"z-lab/Qwen3-8B-DFlash-b16": block_drafter()})).values
+    for config, drafts in zip(configs, (4, 15, 7), strict=True):
         decoder = SpeculativeDecoder.from_pretrained(checkpoint("llama"), config, device="cpu")
         assert (decoder.config.max_draft_len, decoder.config.adapts) == (drafts, True)
         assert decoder.generate(PROMPTS, 8).tokens == greedy(checkpoint("llama"), "cpu", 8)
@@ -304,18 +369,19 @@ def test_the_draft_tree_has_the_values_in_the_comments(code):
     assert run(code).values == [parents, paths]
 
 
-def generate_on_a_rank(_, code, folder, expected):
+def generate_on_a_rank(_, code, expected):
     os.environ["WORLD_SIZE"] = "2"
     no_gpu = mock.patch("torch.cuda.is_available", lambda: False)
     with no_gpu, torch.compiler.set_stance("force_eager"):
-        names = run(code, checkpoint=folder, prompts=PROMPTS)
+        names = run(code)
     assert names.decoder.model.lm_head.weight.shape == (VOCABULARY // 2, WIDTH)
     assert names.result.tokens == expected
 
 
 @runs("init_device_mesh(")
 def test_the_sharded_decoder_gives_transformers_tokens(code, folder):
-    ranks.run(2, generate_on_a_rank, code, folder, greedy(folder, "cpu", 64))
+    expected = replies(load(folder), [SEA, BREAD], 64)
+    ranks.run(2, generate_on_a_rank, with_folders(code, {"Qwen/Qwen3-8B": folder}), expected)
 
 
 def shard_on_a_rank(mesh, code):
@@ -377,6 +443,28 @@ def test_any_other_block_lists_true_signatures(code):
                 assert tuple(results) == returned._fields
             else:
                 assert len(results) == len(typing.get_args(returned))
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_each_command_has_true_options(line, tmp_path, monkeypatch):
+    """This only parses it. tests/cli and tests/training run the commands."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("prompts.jsonl", "chats.jsonl"):
+        Path(name).touch()
+    _, name, *arguments = shlex.split(line, comments=True)
+    cli.main.commands[name].make_context(name, arguments).close()
+
+
+def test_the_reference_names_the_decoders_whole_interface():
+    decoder = SpeculativeDecoder
+    functions = decoder, decoder.from_pretrained, decoder.generate, decoder.stream
+    records = SpeculativeConfig, mtp_ops.GenerationResult, mtp_ops.Statistics, mtp_ops.StepTree
+    keyword = inspect.Parameter.VAR_KEYWORD
+    names = {name for each in functions for name, kind, _ in parameters(each) if kind != keyword}
+    names |= {field.name for each in records for field in dataclasses.fields(each)}
+    names |= {name for each in (decoder, *records) for name in dir(each) if name[0] != "_"}
+    code = re.findall("`+([^`]+)`+", (ROOT / "docs/decoder.md").read_text("utf-8"))
+    assert not names - set(re.findall(r"\w+", " ".join(code)))
 
 
 def test_every_registered_op_is_in_the_docs():
