@@ -163,6 +163,11 @@ def depends_on_data(value: Any) -> bool:
     )
 
 
+def symbols_in(values: Sequence[torch.Tensor | torch.SymInt]) -> set[sympy.Symbol]:
+    """Returns the symbols that fake values depend on: for a tensor, those of its layout."""
+    return set(symbolic_shapes.free_symbols(values))
+
+
 def evaluator(
     sizes: Sequence[torch.SymInt], groups: Sequence[Sequence[int | torch.SymInt]]
 ) -> Callable[..., list[tuple[int, ...] | None]]:

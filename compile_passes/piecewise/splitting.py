@@ -14,7 +14,7 @@ from compile_passes import torch_compat as compat
 from compile_passes.options import Options
 from compile_passes.passes import collectives, floats
 from compile_passes.patterns.nodes import replace_argument
-from compile_passes.piecewise import hazards
+from compile_passes.piecewise import counters, hazards
 from compile_passes.reporting import findings
 
 # Calls that change a global setting until a later call restores it.
@@ -36,17 +36,22 @@ class Segment(NamedTuple):
 def split(module: GraphModule, options: Options) -> tuple[GraphModule, list[Segment]]:
     """Returns a module that calls a submodule for each segment, or ``module`` if there is one."""
     graph = module.graph
-    if any(_reasons(graph, options).values()):
+    counting = counters.find(graph) if options.cudagraphs and _is_on_gpu(graph) else []
+    for node in counting:
+        graph.output_node().prepend(node)
+    if counting or any(_reasons(graph, options).values()):
         _keep_tuples_local(graph)
         _keep_floats_local(graph)
         module.recompile()
-    reasons = _reasons(graph, options)
+    reasons = _reasons(graph, options) | dict.fromkeys(counting, "it only counts on the host")
     if not any(reasons.values()):
         return module, [Segment("", len(reasons), None, eager=False)]
 
     # A run of calls that cannot be cut apart goes outside as a whole if one of them must.
-    runs = itertools.groupby(_uncuttable_runs(graph), lambda run: any(map(reasons.get, run)))
-    groups = [list(itertools.chain.from_iterable(same_side)) for _, same_side in runs]
+    runs = _uncuttable_runs(graph, [node for node in _calls(graph) if node not in counting])
+    sides = itertools.groupby(runs, lambda run: any(map(reasons.get, run)))
+    groups = [list(itertools.chain.from_iterable(same_side)) for _, same_side in sides]
+    groups += [counting] if counting else []
     segments = [
         Segment(
             f"submod_{index}" if len(groups) > 1 else "",
@@ -66,8 +71,12 @@ def _calls(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op.startswith("call")]
 
 
+def _is_on_gpu(graph: Graph) -> bool:
+    return any(any(map(hazards.on_gpu, hazards.tensors_of(node))) for node in graph.nodes)
+
+
 def _reasons(graph: Graph, options: Options) -> dict[Node, str | None]:
-    on_gpu = any(any(map(hazards.on_gpu, hazards.tensors_of(node))) for node in graph.nodes)
+    on_gpu = _is_on_gpu(graph)
     reasons = {}
     for node in _calls(graph):
         reason = hazards.why_split(node, options.split_ops, options.cudagraphs)
@@ -135,9 +144,8 @@ def _can_pass_between_pieces(node: Node) -> bool:
     return (passable and not compat.depends_on_data(example)) or compat.enters_autocast(node)
 
 
-def _uncuttable_runs(graph: Graph) -> list[list[Node]]:
+def _uncuttable_runs(graph: Graph, calls: list[Node]) -> list[list[Node]]:
     """Returns the calls in order, grouped so that the graph can be cut between any two groups."""
-    calls = _calls(graph)
     position = {node: index for index, node in enumerate(calls)}
 
     def last_use(node: Node) -> int:

@@ -278,6 +278,25 @@ def test_captures_are_bounded(device, limit):
     assert report.captures == limit
 
 
+@pytest.mark.compat
+@pytest.mark.parametrize(
+    ("model", "captures"),
+    [
+        (lambda x, n: (n + 1, x * 2, 3 * (n + 1)), 1),
+        (lambda x, n: (n + 1, x.clone().unsqueeze_(0)), 1),
+        (lambda x, n: (n + 1, ops.unsafe(x) + 1), 1),
+        (lambda x, n: (n + 1, x * n), 0),
+        (lambda x, n: (n + 1, x[: n + 1] * 2), 0),
+    ],
+)
+def test_an_int_that_only_counts_needs_no_capture_of_its_own(device, model, captures):
+    ours, x = compiled(model, dynamic=True), torch.randn(20, device=device)
+    with compile_passes.record() as report:
+        for step in range(2, 8):
+            torch.testing.assert_close(ours(x, step), model(x, step))
+    assert report.captures == captures, report
+
+
 def test_only_an_idle_capture_gives_way(device, monkeypatch):
     monkeypatch.setattr(capture, "MAX_IDLE_CALLS", 5)
     ours = compiled(lambda x: x * 2, dynamic=True, max_captures=1)
