@@ -9,6 +9,7 @@ from compile_passes.passes import (
     attention,
     eh_proj,
     experts,
+    gated_delta,
     linear,
     lm_head_argmax,
     sharded_argmax,
@@ -28,6 +29,7 @@ REWRITES: dict[str, Callable[[Graph], None]] = {
         topk,
         attention,
         experts,
+        gated_delta,
         linear,
     )
 }

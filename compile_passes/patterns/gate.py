@@ -35,7 +35,7 @@ class Gate(NamedTuple):
 def match_gate(product: Node) -> Gate | None:
     """Matches ``activation(gate) * input``, all in one dtype."""
     for (activated, other), activation in itertools.product(_factors(product), ACTIVATIONS):
-        gate = _input_of(activation, activated)
+        gate = input_of(activation, activated)
         if all(is_like(node, product) for node in (gate, activated, other)):
             return Gate(gate, other, activation)
     return None
@@ -44,7 +44,7 @@ def match_gate(product: Node) -> Gate | None:
 def match_gated_norm(output: Node) -> Gate | None:
     """Matches ``(norm(input) * silu(gate.float())).to(input.dtype)``."""
     for activated, normed in _factors(output.args[0]) if is_call(output, CONVERT) else []:
-        gate = strip_widening(_input_of("silu", activated))
+        gate = strip_widening(input_of("silu", activated))
         if is_like(gate, output) and value(activated).dtype == torch.float32:
             with contextlib.suppress(Miss):
                 norm = match_product(normed, value(output).dtype)
@@ -62,7 +62,7 @@ def _factors(node: Any) -> list[tuple[Any, Any]]:
     return operand_orders(node) if is_call(node, aten.mul.Tensor) else []
 
 
-def _input_of(activation: str, node: Any) -> Any:
+def input_of(activation: str, node: Any) -> Any:
     """Returns x, if the node is ``activation(x)``."""
     if not is_tensor(node) or not value(node).is_floating_point():
         return None

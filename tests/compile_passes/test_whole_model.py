@@ -4,6 +4,8 @@ import re
 
 import gemmas
 import pytest
+import releases
+import simulated_graphs
 import torch
 from checkpoints import PROMPTS, checkpoint
 from repository import ROOT
@@ -67,6 +69,13 @@ def test_it_fuses_and_gives_eagers_tokens(monkeypatch, device):
 
 
 WIDE_HEADS = {"head_dim": 64}
+WIDE_STATES = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+
+
+def recurrent(family):
+    return releases.release(family, **WIDE_HEADS, **WIDE_STATES)[0]
+
+
 FAMILIES = {
     "llama": (lambda: checkpoint("llama", **WIDE_HEADS), {"attention": 2}),
     "qwen3_moe": (lambda: checkpoint("qwen3_moe", **WIDE_HEADS), {"attention": 2, "experts": 4}),
@@ -74,11 +83,13 @@ FAMILIES = {
         lambda: gemmas.write(gemmas.CONFIGS["gemma4_text"] | WIDE_HEADS | {"global_head_dim": 128}),
         {"attention": 6},
     ),
+    "qwen3_5": (lambda: recurrent("qwen3_5_text"), {"attention": 1, "gated_delta": 1}),
+    "qwen3_next": (lambda: recurrent("qwen3_next"), {"gated_delta": 1, "experts": 4}),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("anywhere")
+@pytest.mark.usefixtures("anywhere", "plain_deltanet")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_under_generate_runs_on_our_ops(monkeypatch, device, family):
     folder, fusions = FAMILIES[family]
@@ -94,6 +105,20 @@ def test_a_step_under_generate_runs_on_our_ops(monkeypatch, device, family):
     # transformers compiles a model with windows again once it has seen their lengths change.
     assert {name: report.fusions[name] / report.pieces for name in fusions} == fusions, report
     assert_near_best(model.float(), sequences)
+
+
+@pytest.mark.codegen_optional
+def test_steps_are_replayed_while_a_window_fills(monkeypatch, device):
+    if device == "cpu":
+        simulated_graphs.install(monkeypatch)
+    monkeypatch.setattr(CompileConfig, "_compile_all_devices", True)
+    folder = checkpoint("mistral", sliding_window=2 * COUNT, max_position_embeddings=128)
+    model, inputs = AutoModelForCausalLM.from_pretrained(folder).to(device), load(device)[1]
+    expected = model.generate(**inputs, max_new_tokens=COUNT)
+    settings = {"cache_implementation": "static", "compile_config": CompileConfig(backend="mtp")}
+    with compile_passes.record() as report:
+        assert torch.equal(model.generate(**inputs, max_new_tokens=COUNT, **settings), expected)
+    assert report.captures == 1, report
 
 
 def assert_near_best(exact, sequences):

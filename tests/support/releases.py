@@ -313,10 +313,10 @@ _ROOT = tempfile.TemporaryDirectory()
 
 
 @functools.cache
-def release(family):
+def release(family, **changes):
     """The folder and its tensors. They are shared between tests, so not to be changed."""
     folder = Path(tempfile.mkdtemp(dir=_ROOT.name))
-    return folder, write(CONFIGS[family], folder)
+    return folder, write(CONFIGS[family] | changes, folder)
 
 
 def names_in(folder):
