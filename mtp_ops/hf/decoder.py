@@ -250,7 +250,7 @@ class SpeculativeDecoder:
         Prompts are strings, chats or lists of ids without padding, or a tokenizer's output with its
         mask. Each gets ``n`` replies. A setting that is None comes from the model's
         ``generation_config``. Most take one value, or one for each prompt; a single ``seed`` gives
-        each reply a stream of its own. docs/sampling.md has them all.
+        each reply a stream of its own. docs/decoder.md has them all.
         With ``record_trees``, the result keeps what each step checked and accepted.
         """
         given = CallArguments(

@@ -15,6 +15,7 @@ from mtp_ops.hf import weights
 from mtp_ops.hf.checkpoint import SINGLE_FILE, Checkpoint
 from mtp_ops.hf.compressing import compress, weights_of
 from mtp_ops.hf.drafters.base import Drafter, LoadDrafter
+from mtp_ops.hf.families import family_of
 from mtp_ops.hf.folder import CONFIG_FILE
 from mtp_ops.layers.quantization.stored_layer import check_shape
 
@@ -79,14 +80,18 @@ class StoredDrafter:
 
 
 def _drop_copies(module: Any, model: PreTrainedModel) -> None:
-    """A sharded head is not compared, since the ranks could come to different results."""
+    """The drafter then runs the model's own, so they must not scale or cap, as Gemma's do.
+
+    A sharded head is not compared, since the ranks could come to different results.
+    """
     own, shared = module.embed_tokens, model.get_input_embeddings()
-    if own is not None and torch.equal(own.weight, shared.weight):
+    if own is not None and type(shared) is nn.Embedding and torch.equal(own.weight, shared.weight):
         module.embed_tokens = None
         module.layout = dataclasses.replace(module.layout, has_embedding=False)
     own, shared = module.lm_head, model.get_output_embeddings()
     is_comparable = own is not None and module.d2t is None and type(shared) is nn.Linear
-    if is_comparable and torch.equal(own.weight, shared.weight):
+    is_capped = family_of(model.config).parts(model).logit_cap is not None
+    if is_comparable and not is_capped and torch.equal(own.weight, shared.weight):
         module.lm_head = None
         module.layout = dataclasses.replace(module.layout, head_rows=None)
 

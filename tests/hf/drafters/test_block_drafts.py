@@ -14,8 +14,9 @@ from blocks import (
     drafts_by_step,
     drafts_in,
 )
-from checkpoints import PROMPTS, VOCABULARY, checkpoint, greedy, load
+from checkpoints import PROMPTS, VOCABULARY, checkpoint, edited, greedy, load
 from engines import finish_by_replays, next_drafts, runner_of
+from gemmas import gemma
 from quantized_models import load_as
 from releases import release
 
@@ -218,3 +219,20 @@ def test_linears_are_fused_and_only_a_plain_head_is_screened(variant, in_a_layer
     assert report.fusions["linear"] == of_the_model + of_the_context + in_a_layer + in_the_head
     [module] = runner_of(decoder).model.proposer.modules
     assert bool(report.screens) == bool(module.head_weights) == (variant == "dflash")
+
+
+def test_copies_of_gemmas_tables_are_neither_scaled_nor_capped(tmp_path):
+    model = load(gemma("12B"), drafts=0).model
+    table = model.get_input_embeddings().weight.detach()
+
+    def drafts(nudge):
+        def copy(tensors):
+            for name in ("embed_tokens.weight", "lm_head.weight"):
+                tensors[name] = table.clone()
+                tensors[name][0, 0] += nudge
+
+        folder = edited(block_drafter("dspark", own_tables=True), tmp_path / str(nudge), copy)
+        decoder = load(gemma("12B"), speculative_model=folder)
+        return decoder.generate(PROMPTS[:1], 8, record_trees=True).trees
+
+    assert drafts(0) == drafts(1e-6)
