@@ -16,6 +16,7 @@ from mtp_ops.runtime.sizes import bucket
 
 # A request has seen few drafts, so the batch's rate counts for it as so many more.
 _BATCH_RATE_WEIGHT = 2.0
+_GUESSED_RATE = 0.6
 # Each step keeps this share of a record. Weights draft steadily, and n-grams come in bursts.
 _FADING, _LOOKUP_FADING = 0.95, 0.8
 # A new length may need a new graph, so it has to promise so many times the speed.
@@ -25,8 +26,10 @@ _TRIAL_SHARE, _MAX_TRIAL_GAP = 0.01, 64
 _GAP_GROWTH = 3  # A gap is at most so many times the steps before it, for each request.
 # If a rested drafter's reading takes more than this share of the time, its gaps grow to this.
 _CATCH_UP_SHARE, _MAX_RESTING_GAP = 0.02, 512
-# Choosing takes the host time for each request. A large batch's rates move slowly, so it chooses
-# only at every few steps.
+# Where it can, a rested drafter wakes for only so many requests of a trial.
+_TRIAL_REQUESTS = 4
+# Choosing takes the host time for each request. After its first few steps, a large batch's rates
+# move slowly, so it chooses only at every few.
 _LARGE_BATCH, _LARGE_BATCH_STEPS = 64, 4
 
 
@@ -47,7 +50,8 @@ class LengthRule(abc.ABC):
         self.max_drafts = max_drafts
 
     @abc.abstractmethod
-    def choose(self, plan: Plan) -> DraftLengths: ...
+    def choose(self, plan: Plan) -> DraftLengths:
+        """It may also fill ``plan.resting``."""
 
     def note(self, record: Acceptance, hits: int, trials: int) -> None:  # noqa: B027
         """Takes what a step has shown of a request's drafts."""
@@ -65,6 +69,7 @@ class AdaptiveLength(LengthRule):
 
     A draft that is made need not be checked: the token that the target picks in its place shows
     whether it was right. So a trial costs only its drafting, and n-grams are tried at every step.
+    With ``wakes_in_part``, the drafter can go on resting for some requests of a step.
     """
 
     def __init__(
@@ -74,8 +79,10 @@ class AdaptiveLength(LengthRule):
         token_bytes: float,
         slot_bytes: int,
         sliding_bytes: Mapping[int, float] | None = None,
+        wakes_in_part: bool = False,
     ) -> None:
         super().__init__(max_drafts)
+        self._trial_requests = _TRIAL_REQUESTS if wakes_in_part else None
         self._lengths = sorted({min(bucket(n + 1) - 1, max_drafts) for n in range(max_drafts + 1)})
         self._drafts_are_free = not costs.drafting(1, 1)
         self._fading = _LOOKUP_FADING if self._drafts_are_free else _FADING
@@ -89,19 +96,21 @@ class AdaptiveLength(LengthRule):
         if not batch:
             return DraftLengths(0, 0)
         size, oldest = len(batch), batch[0]
-        if size < _LARGE_BATCH or plan.starts or oldest.planned_steps % _LARGE_BATCH_STEPS == 0:
+        rounds, offset = divmod(oldest.planned_steps, _LARGE_BATCH_STEPS)
+        if size < _LARGE_BATCH or plan.starts or rounds < 2 or not offset:
             self._reconsider(batch, keeps_length=bool(plan.decodes))
         drafted = best = oldest.wanted_drafts
         if self._drafts_are_free:
             drafted = self.max_drafts
-        elif not best:
-            drafted = int(self._is_trial_due(batch))
+        elif not best and self._is_trial_due(batch):
+            drafted, plan.resting = 1, set(plan.decodes[self._trial_requests or size :])
         in_hand = max((sequence.drafts for sequence in plan.decodes), default=0)
         return DraftLengths(min(best, in_hand), drafted)
 
     def note(self, record: Acceptance, hits: int, trials: int) -> None:
         record.hits = record.hits * self._fading + hits
         record.trials = record.trials * self._fading + trials
+        record.guesses *= self._fading
 
     def _reconsider(self, batch: list[Sequence], keeps_length: bool) -> None:
         size, cached = len(batch), sum(len(s.request.tokens) for s in batch)
@@ -121,7 +130,8 @@ class AdaptiveLength(LengthRule):
         gap = min(self._drafting(size, 1) / checking(0) / _TRIAL_SHARE, _MAX_TRIAL_GAP)
         growth = 0
         # A drafter that has rested must first read the tokens since, which stalls the steps.
-        if catching_up := self._catching_up(size * _MAX_TRIAL_GAP):
+        woken = min(size, self._trial_requests or size)
+        if catching_up := self._catching_up(woken * _MAX_TRIAL_GAP):
             gap = _MAX_TRIAL_GAP
             # If the reading itself is dear, gaps keep growing, so much of a reply is never read.
             growth = _GAP_GROWTH * (catching_up > gap * checking(0) * _CATCH_UP_SHARE)
@@ -143,8 +153,12 @@ class AdaptiveLength(LengthRule):
         """
         records = [sequence.request.acceptance for sequence in batch]
         hits, trials = np.array([r.hits for r in records]), np.array([r.trials for r in records])
-        common = hits.sum() / trials.sum()
-        rates = (hits + common * _BATCH_RATE_WEIGHT) / (trials + _BATCH_RATE_WEIGHT)
+        guesses = np.array([r.guesses for r in records])
+        # The guess counts once, so that a large batch's first step outweighs it.
+        guess = guesses.mean()
+        common = (hits.sum() + guess * _GUESSED_RATE) / (trials.sum() + guess)
+        borrowed = _BATCH_RATE_WEIGHT + guesses
+        rates = (hits + common * borrowed) / (trials + borrowed)
         tokens = np.vander(rates, self.max_drafts + 1, increasing=True).cumsum(1)
         return (1 / (1 / tokens).mean(0)).tolist()
 

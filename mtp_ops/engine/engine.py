@@ -18,7 +18,7 @@ from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.call import Call, Update
 from mtp_ops.engine.capacity import Capacity
 from mtp_ops.engine.draft_length import AdaptiveLength, FixedLength, LengthRule
-from mtp_ops.engine.model_runner import ModelRunner
+from mtp_ops.engine.model_runner import MODEL_MOVED, ModelRunner
 from mtp_ops.engine.plan import SchedulerConfig
 from mtp_ops.engine.plan import Sequence as Scheduled
 from mtp_ops.engine.plan_output import PlanOutput
@@ -130,7 +130,7 @@ class Engine:
         """A stream calls this when it goes on, since its caller has had time to change things."""
         self._check_open()
         if self.runner.captures and [each.data_ptr() for each in self._weights] != self._addresses:
-            raise RuntimeError("this stream cannot go on, because the model has since been moved")
+            raise RuntimeError(MODEL_MOVED)
 
     def note_pause(self) -> None:
         """Tells that a stream's caller has had control, and so may have written the weights."""
@@ -311,10 +311,13 @@ def _length_rule(proposer: Proposer, cache: ModelCache, config: SpeculativeConfi
     if not config.adapts:
         return FixedLength(config.max_draft_len)
     head_share = BITS[config.draft_screen] / 16 if config.draft_screen else 1
-    # A recurrent state is read, and then read and written by the commit.
     sliding = {window: size / BLOCK_SIZE for window, size in cache.page_bytes.items()}
+    # A recurrent state is read, and then read and written by the commit.
     state_bytes = cache.block_bytes / BLOCK_SIZE, 3 * cache.slot_bytes, sliding
-    return AdaptiveLength(config.max_draft_len, StepCost(proposer, head_share), *state_bytes)
+    # What a pass writes for a request that still rests must be written over, as a state cannot be.
+    wakes_in_part = proposer.rests and not proposer.cache.slot_bytes
+    costs = StepCost(proposer, head_share)
+    return AdaptiveLength(config.max_draft_len, costs, *state_bytes, wakes_in_part)
 
 
 def _overflow(request: Request) -> _Fault:

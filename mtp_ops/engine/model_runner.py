@@ -27,6 +27,7 @@ from mtp_ops.spec_decode.models import Target
 from mtp_ops.spec_decode.proposers.base import Proposer
 from mtp_ops.spec_decode.samplers import Needs, Sampler
 
+MODEL_MOVED = "this stream cannot go on, because the model has since been moved"
 MIN_TABLE_WIDTH = 16
 # A prefill is captured until its matmuls hide the launches. That takes the first of these many
 # tokens in a model of this width or more, and up to the second in a narrower one.
@@ -188,7 +189,8 @@ class ModelRunner:
         if penalised > self._tables.slots:
             self.graph_cache.clear()
             self._tables.grow(bucket(penalised))
-        plan.lengths = DraftLengths(checked, drafted)
+        if plan.lengths != (checked, drafted):
+            plan.lengths, plan.resting = DraftLengths(checked, drafted), set()
         prefill_shape = _PrefillShape(*largest) if largest else prefill_shape
         output = PlanOutput(plan)
         with self._cpu_group.equal_rows():
@@ -197,19 +199,20 @@ class ModelRunner:
             if start_shape.rows:
                 self._start(starts, start_shape, catch_up, output)
             if unread and drafted:
-                self._wake_drafter(plan.decodes, catch_up)
+                self._wake_drafter([s for s in plan.decodes if s not in plan.resting], catch_up)
             if step_shape.rows:
                 # Attention starts its rows in order, so the longest should not come last.
                 decodes = sorted(plan.decodes, key=lambda sequence: -len(sequence.blocks))
                 self._step(decodes, step_shape, record_trees, catch_up, output)
         if self.model.proposer.rests:
-            # A step that drafts nothing checks nothing either, and so gives one token.
+            # A step in which the drafter rests checks nothing, and so gives one token.
             for sequence in (*starts, *plan.decodes):
-                sequence.unread_tokens = 0 if drafted else sequence.unread_tokens + 1
+                is_read = drafted and sequence not in plan.resting
+                sequence.unread_tokens = 0 if is_read else sequence.unread_tokens + 1
         return output
 
     def _slots_for(self, chunks: list[Chunk]) -> int:
-        """The scheduler fills the lowest slots first, so recurrent state follows the batch."""
+        """The scheduler reuses freed slots first, so recurrent state follows the batch."""
         used = [chunk.sequence.slot + 1 for chunk in chunks if self._slot_bytes]
         return max([self._size.slots, *map(bucket, used)])
 
@@ -330,7 +333,7 @@ class ModelRunner:
             rows = batch.slots, slice(nodes)
             trees = Trees(states.tokens[rows], states.parents[rows], self._cpu_group)
         if self.captures and [*map(screen_store.watch, self._screened)] != self._screened_memories:
-            raise RuntimeError("this stream cannot go on, because the model has since been moved")
+            raise RuntimeError(MODEL_MOVED)
         work = functools.partial(self.model.step, self._run_step, batch, sampler, nodes, drafted)
         host = HostBatch(sequences, sampler, batch.settings.sampling, trees, catch_up, output)
         with self.model.host.serving(host):

@@ -171,6 +171,8 @@ class Plan:
     too_long: list[Request] = dataclasses.field(default_factory=list)  # even with the whole pool
     lengths: DraftLengths = DraftLengths(0, 0)  # noqa: RUF009  (It is a tuple.)
     drafts_in_hand: dict[Sequence, int] = dataclasses.field(default_factory=dict)
+    # The drafter has not read these, so the drafts that it makes for them count for nothing.
+    resting: set[Sequence] = dataclasses.field(default_factory=set)
     page_changes: PageChanges = dataclasses.field(default_factory=dict)  # They come before all.
 
     @property
@@ -180,7 +182,7 @@ class Plan:
     def set_lengths(self, lengths: DraftLengths) -> None:
         self.lengths, self.drafts_in_hand = lengths, {s: s.drafts for s in self.decodes}
         for sequence in (*self.decodes, *self.starts):
-            sequence.drafts = lengths.drafted
+            sequence.drafts = 0 if sequence in self.resting else lengths.drafted
             sequence.undrafted_steps = 0 if lengths.drafted else sequence.undrafted_steps + 1
 
     @property

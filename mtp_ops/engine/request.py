@@ -79,11 +79,12 @@ class PromptImages(NamedTuple):
 class Acceptance:
     """Counts the drafts that were right, among those that followed only right ones.
 
-    It starts with a guess. That fades as old steps do, so that the rate follows the text.
+    It starts with a guess, which fades as old steps do, so that the rate follows the text.
     """
 
-    hits: float = 0.6
-    trials: float = 1.0
+    hits: float = 0.0
+    trials: float = 0.0
+    guesses: float = 1.0  # The guess weighs as much as so many trials.
 
 
 @dataclasses.dataclass(eq=False)

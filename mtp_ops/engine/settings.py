@@ -56,16 +56,16 @@ class EngineSettings:
         prefill_chunk_size: object,
         max_batch_size: object,
         max_cache_tokens: object,
-        flag: object,
+        enable_prefix_caching: object,
     ) -> "EngineSettings":
-        def limit(name: str, value: object, most: int = 2**63 - 1) -> int | None:
+        def limit(name: str, value: object, most: int = checks.MAX_INTEGER) -> int | None:
             return None if value is None else checks.integer(name, value, 1, most)
 
         return cls(
             limit("prefill_chunk_size", prefill_chunk_size),
             limit("max_batch_size", max_batch_size, _MAX_BATCH_SIZE),
             limit("max_cache_tokens", max_cache_tokens),
-            checks.flag("enable_prefix_caching", flag),
+            checks.flag("enable_prefix_caching", enable_prefix_caching),
         )
 
     def batch_size(self, device: torch.device, nodes: int, slot_bytes: int) -> int:

@@ -40,9 +40,9 @@ class Costs:
         return depth * self.drafter * self.checking(requests, 0)
 
 
-def simulate(costs, requests, rate_at, steps=300, sampling=None):
+def simulate(costs, requests, rate_at, steps=300, sampling=None, **options):
     """Returns the tokens in a unit of time, and each step's lengths."""
-    rule, draw = AdaptiveLength(MOST, costs, 0, 0), random.Random(0).random
+    rule, draw = AdaptiveLength(MOST, costs, 0, 0, **options), random.Random(0).random
     config = SchedulerConfig(requests, 16, 16, MOST + 1, 2 * MOST + 1, 1, False)
     batch = [Sequence(Request([0], 10**6, sampling=sampling), config) for _ in range(requests)]
     tokens, time, lengths = 0, 0, []
@@ -98,6 +98,17 @@ def test_trials_grow_rare_only_where_catching_up_is_dear():
     assert 120 < first < 512 and later == [513, 513]
 
 
+def test_a_few_woken_requests_bring_drafts_back_for_all():
+    costs, turn = Costs(150, 0.1, rests=True), 300
+    _, lengths = simulate(costs, 32, lambda step: step >= turn, turn + 250, wakes_in_part=True)
+    assert not any(each.checked for each in lengths[5:turn]) and lengths[-1].checked >= 5
+
+
+def test_a_large_batch_drops_useless_drafts_after_one_step():
+    _, lengths = simulate(Costs(600, 0.06), 128, lambda step: 0, steps=10)
+    assert [each.checked > 0 for each in lengths] == [False, True, *[False] * 8]
+
+
 def test_a_larger_batch_checks_fewer():
     last = [simulate(Costs(150, 0.06), n, lambda step: 0.7)[1][-20:] for n in (2, 32, 256)]
     few, some, many = (sum(each.checked for each in lengths) for lengths in last)
@@ -109,7 +120,7 @@ def test_the_requests_that_gain_least_count_most():
         config = SchedulerConfig(2, 16, 16, MOST + 1, 2 * MOST + 1, 1, False)
         batch = [Sequence(Request([0], 99), config) for _ in rates]
         for sequence, rate in zip(batch, rates, strict=True):
-            sequence.request.acceptance = Acceptance(rate * 1000, 1000)
+            sequence.request.acceptance = Acceptance(rate * 1000, 1000, 0)
             sequence.drafts = MOST
         return AdaptiveLength(MOST, Costs(8, 0), 0, 0).choose(Plan(decodes=batch)).checked
 

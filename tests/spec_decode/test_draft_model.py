@@ -82,6 +82,28 @@ def test_after_a_rest_a_model_still_drafts_all_of_its_own_text(capturing, family
     assert result.stats.drafts_per_step > 0.1
 
 
+@pytest.mark.parametrize(("family", "woken"), [("llama", 4), ("qwen3_5", 6)])
+def test_a_trial_wakes_it_for_a_few_requests_unless_it_is_recurrent(capturing, family, woken):
+    folder, prompts = release(family)[0], [[token, 3, 4] for token in range(5, 11)]
+    decoder = capturing(
+        folder, decoding_type="DraftTarget", speculative_model=folder, adaptive_draft_len=True
+    )
+    rule, runner, counts = decoder._engine()._lengths, runner_of(decoder), []
+    wake = runner._wake_drafter
+
+    def two_trials_then_drafts(batch, keeps_length):
+        for sequence in batch:
+            sequence.trial_gap, sequence.wanted_drafts = 7, 3 * (sequence.planned_steps > 20)
+
+    rule._reconsider = two_trials_then_drafts
+    runner._wake_drafter = lambda some, *rest: counts.append(len(some)) or wake(some, *rest)
+    result = decoder.generate(prompts, 45)
+    assert result.tokens == capturing(folder, 0).generate(prompts, 45).tokens
+    assert counts == [woken, woken, 6]
+    assert result.stats.tokens_per_step == pytest.approx(1 + result.stats.drafts_per_step)
+    assert result.stats.drafts_per_step > 0.5
+
+
 @pytest.mark.parametrize(("kind", "rests"), [("dense", True), ("sliding", False)])
 def test_without_drafts_it_runs_only_if_it_has_windows(monkeypatch, kind, rests):
     decoder = steer(with_small(SMALL[kind](), adaptive_draft_len=True), [0])
