@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from mtp_ops.runtime.printable import printable
+
 EAGER, COMPILED = "transformers", "transformers, compiled"
 PLAIN, DRAFTING = "mtp-ops, no drafts", "mtp-ops, with drafts"
 
@@ -68,8 +70,3 @@ class Report:
     def title(self) -> str:
         weights = [self.dtype, *["quantised"] * self.quantized, *["dummy"] * self.dummy_weights]
         return printable(f"{self.model} ({', '.join(weights)}) on {self.device}")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, on which a terminal would act, and which SVG cannot hold."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

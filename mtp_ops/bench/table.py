@@ -3,7 +3,8 @@
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 
-from mtp_ops.bench.report import COMPILED, DRAFTING, EAGER, PLAIN, Report, Row, printable
+from mtp_ops.bench.report import COMPILED, DRAFTING, EAGER, PLAIN, Report, Row
+from mtp_ops.runtime.printable import printable
 
 _WIDTH = 100
 

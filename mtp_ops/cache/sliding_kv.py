@@ -16,7 +16,7 @@ from mtp_ops.layers.attention_metadata import BLOCK_SIZE, AttentionMetadata
 from mtp_ops.layers.spans import Seen, Span
 from mtp_ops.runtime import torch_compat
 from mtp_ops.runtime.compiling import CompileWrapper
-from mtp_ops.runtime.memory import pinned
+from mtp_ops.runtime.memory import to_device
 
 if TYPE_CHECKING:
     from mtp_ops.cache.paged_kv import KVSpec
@@ -62,8 +62,8 @@ class SlidingKVCache(PagedCache):
     def assign_pages(self, changes: PageChanges) -> None:
         for window, table in self._page_tables.items():
             if own := changes.get(window):
-                pairs = pinned(np.array([list(own), list(own.values())], np.int64), table.device)
-                blocks, pages = pairs.to(table.device, non_blocking=True)
+                pairs = np.array([list(own), list(own.values())], np.int64)
+                blocks, pages = to_device(pairs, table.device)
                 table.index_copy_(0, blocks, pages)
 
     def for_pass(self, run: CompileWrapper) -> Self:

@@ -17,7 +17,7 @@ from mtp_ops.ops.recurrent.gated_delta_prefill import PromptTables
 from mtp_ops.ops.sampling.add_gumbel_noise import first_counter
 from mtp_ops.ops.tree.tree_arguments import mask_words
 from mtp_ops.runtime import torch_compat
-from mtp_ops.runtime.memory import pinned
+from mtp_ops.runtime.memory import pinned, to_device
 from mtp_ops.spec_decode.penalties import PenaltyTensors
 from mtp_ops.spec_decode.samplers import Logprobs, Needs, Sampler, SamplingTensors, Settings
 
@@ -137,7 +137,7 @@ class InputBuilder:
             self._images(chunks, query_bounds, columns[2]),
         )
         bounds, seen = (
-            pinned(each, self._device).to(self._device, non_blocking=True)
+            to_device(each, self._device)
             for each in (
                 np.array([query_bounds, key_bounds], np.int32),
                 np.concatenate(key_entries),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mtp_ops.runtime import caller
+from mtp_ops.runtime.printable import printable
 
 # A working head is not this unlucky over this many steps.
 _WARNING_STEPS = 16
@@ -58,9 +59,7 @@ class StepTree:
         """A line for each node, with ``decode`` of its token. A star marks the accepted path."""
 
         def lines(node: int, stem: str, indent: str) -> Iterator[str]:
-            text = "".join(
-                c if c.isprintable() else repr(c)[1:-1] for c in str(decode(self.tokens[node]))
-            )
+            text = printable(str(decode(self.tokens[node])))
             yield f"{'*' if node in self.accepted_nodes else ' '} {stem}{text}"
             children = [child for child, parent in enumerate(self.parents) if parent == node]
             for child in children:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from mtp_ops.engine.plan import Sequence
 from mtp_ops.engine.request import Penalties
-from mtp_ops.runtime.memory import pinned
+from mtp_ops.runtime.memory import to_device
 from mtp_ops.spec_decode.penalties import IN_PROMPT, IN_REPLY, NOT_EARLY, NOT_FIRST
 
 
@@ -49,7 +49,7 @@ class PenaltyTables:
         return row * self._vocabulary + ids[exists].astype(np.int64), values[exists]
 
     def _uploaded(self, values: np.ndarray) -> torch.Tensor:
-        return pinned(values, self._device).to(self._device, non_blocking=True)
+        return to_device(values, self._device)
 
 
 def _marks(sequence: Sequence, penalties: Penalties) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""How much memory a device has left."""
+"""How much memory a device has left, and copies to it that do not wait."""
 
 import numpy as np
 import psutil
@@ -19,3 +19,7 @@ def pinned(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """A copy to a GPU from memory that is not pinned would wait for the work before it."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    return pinned(values, device).to(device, non_blocking=True)
