@@ -7,7 +7,6 @@ from typing import Any
 
 from mtp_ops.config import fields, options_file, other_engines
 from mtp_ops.config.fields import field
-from mtp_ops.ops.sampling.sampling_settings import check_not_negative
 from mtp_ops.ops.screening.screened_argmax import BITS
 from mtp_ops.ops.tree.tree_arguments import MAX_BRANCHING, MAX_NODES, MAX_POOL
 from mtp_ops.ops.tree.tree_grow import pool_size
@@ -67,8 +66,8 @@ class SpeculativeConfig:
     dynamic_tree_max_topK: int | None = field(None, checks.integer, least=1, most=MAX_BRANCHING)
     max_total_draft_tokens: int | None = field(None, checks.integer, most=MAX_NODES - 1)
     eagle3_layers_to_capture: Sequence[int] | None = field(None, fields.layer_set)
-    posterior_threshold: float = field(0.0, check_not_negative)
-    posterior_alpha: float | None = field(None, check_not_negative)
+    posterior_threshold: float = field(0.0, checks.not_negative)
+    posterior_alpha: float | None = field(None, checks.not_negative)
     enable_attention_dp: bool = field(False, checks.flag)
     enable_lm_head_tp_in_adp: bool = field(False, checks.flag)
 

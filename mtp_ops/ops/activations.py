@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mtp_ops.runtime import bindings
+from mtp_ops.runtime import bindings, checks
 
 DEFAULT_ACTIVATION = "silu"
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -15,15 +15,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "gelu_tanh": lambda gate: F.gelu(gate, approximate="tanh"),
 }
-
-
-def check_activation(name: str, value: object) -> str:
-    if not isinstance(value, str) or value not in ACTIVATIONS:
-        raise ValueError(f"{name} must be one of {', '.join(ACTIVATIONS)}, got {value!r}")
-    return value
-
-
-Activation = Annotated[str, check_activation]
+Activation = Annotated[str, checks.one_of(ACTIVATIONS)]
 
 
 def native_activation(name: str) -> Any:

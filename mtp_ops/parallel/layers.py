@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mtp_ops.ops.gemm.projection import wide_product
-from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.parallel import keys
 from mtp_ops.parallel.collectives import all_gather, all_reduce, all_to_all, pad_rows
 from mtp_ops.parallel.groups import Ranks, Shard, group_of

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,23 @@ def number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, got {value!r}")
     return float(value)
+
+
+def not_negative(name: str, value: object) -> float:
+    if not (checked := number(name, value)) >= 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return checked
+
+
+def one_of(choices: Collection[str]) -> Callable[[str, object], str]:
+    """Returns the check for a string with these choices."""
+
+    def check(name: str, value: object) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+        return value
+
+    return check
 
 
 def integer(name: str, value: object, least: int = 0, most: int = MAX_INTEGER) -> Any:

@@ -6,7 +6,7 @@ A field is a ``Tensor``, ``Sequence[Tensor]``, ``int``, ``Sequence[int]``, ``flo
     logits: Annotated[Tensor, Values("rows", "V")]
     hint: Annotated[Tensor | None, Ids("rows", "k")] = None
     k: Annotated[int, Integer(least=1)] = 1
-    eps: Annotated[float, check_eps] = 1e-6
+    eps: Annotated[float, checks.not_negative] = 1e-6
 
 Dimensions with the same name must have the same size. The first tensor that has a dimension sets
 its size, starting with the anchor. A plain ``int`` must not be negative.

@@ -47,12 +47,6 @@ def route_tokens(
     )  # fmt: skip
 
 
-def _check_scoring(name: str, value: object) -> str:
-    if not isinstance(value, str) or value not in SCORINGS:
-        raise ValueError(f"{name} must be one of {', '.join(SCORINGS)}, got {value!r}")
-    return value
-
-
 def _best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
 
@@ -65,7 +59,7 @@ class _RouteTokens(registry.Op):
     shared_gate: Annotated[Tensor | None, Values()] = None
     _: KW_ONLY
     top_k: Count
-    scoring: Annotated[str, _check_scoring] = "softmax"
+    scoring: Annotated[str, checks.one_of(SCORINGS)] = "softmax"
     groups: Count = 1
     top_groups: Count = 1
     normalize: bool = True

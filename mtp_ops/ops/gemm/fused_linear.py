@@ -11,6 +11,7 @@ from mtp_ops.ops.activations import DEFAULT_ACTIVATION, Activation
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.planning import Prefetch
 from mtp_ops.ops.gemm.rms_norm import Eps, Norm, NormStyle
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.bindings import Device
 from mtp_ops.runtime.signature import SameDtype, Values
@@ -129,7 +130,7 @@ class FusedLinear(registry.Op):
         [output] = self.fake()
         with bindings.launching(output) as stream:
             # The product's launch has waited for all earlier work, so the next may start at once.
-            rows = rms_norm.flatten_rows(output)
+            rows = flatten_rows(output)
             rms_norm.launch(stream, [self._post_norm(products[0])], rows, releases_early=True)
         return [output]
 
@@ -142,7 +143,7 @@ class FusedLinear(registry.Op):
             return self._by_matmul(norm.reference())
 
         with bindings.launching(input) as stream:
-            activations = rms_norm.flatten_rows(input)
+            activations = flatten_rows(input)
             if launch is None:
                 activations = activations.new_empty(activations.shape)
                 rms_norm.launch(stream, [norm], activations)

@@ -10,6 +10,7 @@ from torch import Tensor
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.projection import Linear
 from mtp_ops.ops.gemm.rms_norm import DEFAULT_STYLE, Eps, Norm, NormStyle
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.ops.sampling import add_gumbel_noise, argmax
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
 from mtp_ops.runtime import bindings, checks, registry
@@ -140,7 +141,7 @@ def kernel(call: HeadCall) -> HeadOutputs:
 
         if plan is None:
             if call.norm.weight is None:
-                normed = rms_norm.flatten_rows(hidden)
+                normed = flatten_rows(hidden)
             else:
                 rms_norm.launch(stream, [call.norm], normed)
             logits = linear.aligned_matmul(normed)

@@ -1,6 +1,5 @@
 """Computes the RMSNorm and the gate in front of a projection, as models round them."""
 
-import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from mtp_ops.ops.activations import ACTIVATIONS, DEFAULT_ACTIVATION, native_activation
 from mtp_ops.ops.gemm.planning import Prefetch
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.runtime import bindings, checks
 from mtp_ops.runtime.bindings import VECTOR_BYTES
 
@@ -30,25 +30,9 @@ STYLES = {
 _HEAD_BYTES = [VECTOR_BYTES * lanes for lanes in (1, 2, 4, 8, 16, 32)]
 
 
-def flatten_rows(tensor: Tensor) -> Tensor:
-    """Reshapes ``[..., H]`` to ``[rows, H]``, also when it is empty."""
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
-def check_style(name: str, style: object) -> str:
-    if not isinstance(style, str) or style not in STYLES:
-        raise ValueError(f"{name} must be one of {', '.join(STYLES)}, got {style!r}")
-    return style
-
-
-def check_eps(name: str, value: object) -> float:
-    if not (eps := checks.number(name, value)) >= 0:
-        raise ValueError(f"{name} must not be negative, got {value}")
-    return eps
-
-
+check_style = checks.one_of(STYLES)
 NormStyle = Annotated[str, check_style]
-Eps = Annotated[float, check_eps]
+Eps = Annotated[float, checks.not_negative]
 
 
 class Norm(NamedTuple):

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from mtp_ops.ops.sampling import packed_batch
 from mtp_ops.ops.sampling.packed_batch import Accepted, DraftBatch
-from mtp_ops.ops.sampling.sampling_settings import check_not_negative
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Ids, Integer, Values
 
@@ -59,7 +58,7 @@ class _AcceptDraftsRelaxed(registry.Op):
     next_chunk_tokens: Tensor | None = None
     _: KW_ONLY
     top_k: Annotated[int, Integer(least=1)]
-    relaxed_delta: Annotated[float, check_not_negative]
+    relaxed_delta: Annotated[float, checks.not_negative]
     begin_think: int
     end_think: int
     num_contexts: int = 0

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Values
 

@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.ops.sampling import sampling_settings
 from mtp_ops.ops.sampling.add_gumbel_noise import Noise
-from mtp_ops.ops.sampling.sampling_settings import Filters, check_not_negative
+from mtp_ops.ops.sampling.sampling_settings import Filters
 from mtp_ops.runtime import bindings, checks, registry
 from mtp_ops.runtime.signature import Ids, Values
 
@@ -45,8 +45,8 @@ class _GumbelSample(registry.Op):
     top_ps: Annotated[Tensor, Values("B")]
     min_ps: Annotated[Tensor, Values("B")]
     _: KW_ONLY
-    alpha: Annotated[float, check_not_negative] = 1.0
-    threshold: Annotated[float, check_not_negative] = 0.0
+    alpha: Annotated[float, checks.not_negative] = 1.0
+    threshold: Annotated[float, checks.not_negative] = 0.0
 
     def check(self) -> None:
         checks.logits(self.logits)

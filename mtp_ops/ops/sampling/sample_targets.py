@@ -8,20 +8,19 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.ops.sampling import packed_batch, sampling_settings
 from mtp_ops.ops.sampling.sampling_settings import (
     Filters,
     FloatSetting,
     IntSetting,
-    check_not_negative,
 )
 from mtp_ops.runtime import bindings, checks, registry
 
 COLDEST = 1e-6  # kColdest in csrc/sampling/sample_targets.cu
 
-check_alpha = functools.partial(check_not_negative, "alpha")
-check_threshold = functools.partial(check_not_negative, "threshold")
+check_alpha = functools.partial(checks.not_negative, "alpha")
+check_threshold = functools.partial(checks.not_negative, "threshold")
 
 
 def sample_targets(
@@ -90,8 +89,8 @@ class _SampleTargets(registry.Op):
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
-    alpha: Annotated[float, check_not_negative] = 1.0
-    threshold: Annotated[float, check_not_negative] = 0.0
+    alpha: Annotated[float, checks.not_negative] = 1.0
+    threshold: Annotated[float, checks.not_negative] = 0.0
 
     def check(self) -> None:
         _check_draws(self.logits, self.uniforms, self.alphas, self.thresholds)

@@ -12,15 +12,8 @@ FloatSetting = float | Sequence[float] | Tensor
 IntSetting = int | Sequence[int] | Tensor
 
 
-def check_not_negative(name: str, value: object) -> float:
-    number = checks.number(name, value)
-    if not number >= 0:
-        raise ValueError(f"{name} must not be negative, got {value}")
-    return number
-
-
 def check_temperature(value: object) -> float:
-    return check_not_negative("temperature", value)
+    return checks.not_negative("temperature", value)
 
 
 def check_top_k(value: object) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mtp_ops.ops.gemm import lm_head_argmax as head
 from mtp_ops.ops.gemm import planning, rms_norm
 from mtp_ops.ops.gemm.lm_head_argmax import HeadCall
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.ops.sampling import add_gumbel_noise
 from mtp_ops.ops.screening import screen_bound, screen_store
 from mtp_ops.ops.screening.screen_copy import LowBitCopy
@@ -148,7 +149,7 @@ class _ScreenedArgmax(head.HeadOp, _Bits):
 
     def _in_two_passes(self) -> tuple[Tensor, ...]:
         """The unions of the halves are added, since each rescores its own, up to all rows."""
-        wholes, halves = {"hidden": rms_norm.flatten_rows(self.hidden)}, []
+        wholes, halves = {"hidden": flatten_rows(self.hidden)}, []
         if self.head.noise is not None:
             wholes["counters"], wholes["temperatures"], _ = self.head.noise.flat()
         for index in range(2):

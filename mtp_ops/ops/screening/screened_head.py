@@ -45,7 +45,7 @@ class ScreenedHead:
         checks.dimensions("weight", weight, "vocabulary", "width")
         checks.dtype_in("weight", weight, checks.VALUE_DTYPES)
         self._tensors = weight, norm_weight, bias
-        self._bits, self._eps = int(bits), rms_norm.check_eps("eps", eps)
+        self._bits, self._eps = int(bits), checks.not_negative("eps", eps)
         self._norm_style = rms_norm.check_style("norm_style", norm_style)
         self._copy()
 

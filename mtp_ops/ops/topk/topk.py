@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.ops.topk import selection
 from mtp_ops.runtime import checks, registry
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from mtp_ops.ops.gemm.rms_norm import flatten_rows
+from mtp_ops.ops.rows import flatten_rows
 from mtp_ops.ops.sampling import packed_batch
 from mtp_ops.ops.topk import selection
 from mtp_ops.ops.tree import tree_arguments
