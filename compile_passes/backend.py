@@ -12,7 +12,8 @@ from compile_passes import torch_compat as compat
 from compile_passes.options import Options, parse
 from compile_passes.passes import attention, floats, screening, sharded_argmax
 from compile_passes.passes.fusion_pass import FusionPass
-from compile_passes.piecewise import hazards, splitting
+from compile_passes.patterns.calls import input_tensors, tensors_of
+from compile_passes.piecewise import splitting
 from compile_passes.piecewise.boundary import Boundary
 from compile_passes.piecewise.capture import CapturedPiece, NotCapturable, Signature
 from compile_passes.reporting import findings, report
@@ -59,7 +60,7 @@ def _needs_gradients(graph: Graph) -> bool:
             recording = bool(node.args[0])
         elif recording and node.op.startswith("call"):
             # Inputs too, for a write in place such as `buffer[0] = parameter`, which has no result.
-            tensors = hazards.tensors_of(node) or hazards.input_tensors(node)[:1]
+            tensors = tensors_of(node) or input_tensors(node)[:1]
             if any(tensor.requires_grad for tensor in tensors):
                 return True
     return False
@@ -97,7 +98,7 @@ def _compile_for_inference(
 
 
 def _why_no_kernels(graph: Graph) -> str | None:
-    tensors = (tensor for node in graph.nodes for tensor in hazards.tensors_of(node))
+    tensors = (tensor for node in graph.nodes for tensor in tensors_of(node))
     ordinals = {tensor.device.index for tensor in tensors if tensor.is_cuda}
     return next(filter(None, map(bindings.why_unusable, sorted(ordinals))), None)
 

@@ -19,15 +19,6 @@ _MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"max_autotune": True},
     "max-autotune-no-cudagraphs": {"max_autotune": True, "cudagraphs": False},
 }
-_OWN_NAMES = (
-    "fusions",
-    "cudagraphs",
-    "split_ops",
-    "max_captures",
-    "screen",
-    "settled_weights",
-    "any_batch",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +31,9 @@ class Options:
     settled_weights: bool = False
     any_batch: bool = False
     inductor: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+_OWN_NAMES = [field.name for field in dataclasses.fields(Options) if field.name != "inductor"]
 
 
 def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:

@@ -49,7 +49,6 @@ __all__ = [
     "HigherOrderOperator",
     "Ignored",
     "KeywordArg",
-    "OpOverload",
     "PatternExpr",
     "compile_lock",
     "current_stream_id",

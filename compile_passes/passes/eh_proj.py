@@ -150,9 +150,7 @@ def _rewrite(matmul: Node, operand: _Operand) -> None:
     hidden_first = second.gathers and not first.gathers
     embedded, hidden = (second, first) if hidden_first else (first, second)
     # Views that only reshape are cheaper on the result, which is contiguous.
-    reshapes = (*row_views.RESHAPES, aten.expand.default, aten.clone.default)
-    only_reshaped = all(is_call(view, *reshapes) for view in views)
-    early_views, late_views = ([], views) if only_reshaped else (views, [])
+    early_views, late_views = ([], views) if row_views.only_reshape(views) else (views, [])
 
     builder = Builder(matmul)
     if embedded.gathers and not early_views:

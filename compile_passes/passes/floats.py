@@ -4,7 +4,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compile_passes import torch_compat as compat
-from compile_passes.piecewise.hazards import call_name
+from compile_passes.patterns.calls import call_name
 
 
 def is_symbolic_float(node: Node) -> bool:

@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from compile_passes import torch_compat as compat
 from compile_passes.patterns import row_views
+from compile_passes.patterns.calls import storages_of, written_storages
 from compile_passes.patterns.gate import Gate, match_gate, match_gated_norm
 from compile_passes.patterns.linear import check_stored, check_streamed, match_linear
 from compile_passes.patterns.nodes import (
@@ -29,7 +30,6 @@ from compile_passes.patterns.nodes import (
 )
 from compile_passes.patterns.norm import Norm, match_norm
 from compile_passes.patterns.residual import match_residual
-from compile_passes.piecewise import hazards
 from compile_passes.reporting import findings
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.gemm.fused_linear import MAX_WEIGHTS
@@ -77,12 +77,12 @@ def settle(graph: Graph, promised: bool) -> None:
     Unless the option ``settled_weights`` has ``promised`` it, that takes one of our kernels earlier
     in the graph, which has waited for all before it, and weights that the graph does not write.
     """
-    written = hazards.written_storages(graph)
+    written = written_storages(graph)
     later: set[Node] = set()
     for node in graph.nodes:
         follows = not later.isdisjoint(node.all_input_nodes)
         if node.meta.get(_MARK):
-            own = {storage for each in argument(node, 1) for storage in hazards.storages_of(each)}
+            own = {storage for each in argument(node, 1) for storage in storages_of(each)}
             node.update_kwarg("settled", promised or (follows and written.isdisjoint(own)))
         if follows or node.meta.get(_MARK) or is_call(node, torch.ops.mtp.cached_attention.default):
             later.add(node)

@@ -156,8 +156,7 @@ def _match_hidden(anchor: Node, logits: _Logits) -> _Hidden:
         if not any(map(is_shared, [output, *views])):
             return _Hidden(norm.input, views, norm)
         # The op returns the normed rows that it multiplies, and the other users need them all.
-        reshapes = (*row_views.RESHAPES, aten.clone.default, aten.expand.default)
-        if not all(is_call(view, *reshapes) for view in views + logits.views):
+        if not row_views.only_reshape(views + logits.views):
             raise Miss("its result has other users, and the head takes a slice of it")
         if any_depends_on([linear.transposed_weight, linear.bias], output):
             raise Miss("the head's weight is computed from its result")

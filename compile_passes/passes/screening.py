@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 from compile_passes import torch_compat as compat
+from compile_passes.patterns.calls import storages_of, written_storages
 from compile_passes.patterns.nodes import Builder, Miss, is_call, value
-from compile_passes.piecewise import hazards
 from compile_passes.reporting import findings
 from mtp_ops.ops.gemm import planning
 from mtp_ops.ops.screening import screen_store
@@ -68,7 +68,7 @@ def _input_index(head: Node) -> int | None:
     """Returns the index of the piece's input in which the weight lies."""
     storage = compat.storage_id(_weight(head))
     for node in head.graph.find_nodes(op="placeholder"):
-        if storage in hazards.storages_of(node):
+        if storage in storages_of(node):
             return compat.input_index(node)
     return None
 
@@ -86,7 +86,7 @@ def _check(head: Node, screen: str) -> None:
         raise Miss(reason)
     if _input_index(head) is None:
         raise Miss("its weight is not an input of the graph, so a copy could not be kept")
-    if compat.storage_id(weight) in hazards.written_storages(head.graph):
+    if compat.storage_id(weight) in written_storages(head.graph):
         raise Miss("the graph writes its weight")
 
     tokens = math.prod(value(arguments["hidden"]).shape[:-1])

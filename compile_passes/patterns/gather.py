@@ -15,9 +15,8 @@ from torch.fx.node import map_arg
 
 from compile_passes import torch_compat as compat
 from compile_passes.patterns.nodes import Miss, argument, aten, is_call, is_last_dim, value
-from compile_passes.patterns.row_views import RESHAPES
+from compile_passes.patterns.row_views import COPIES, RESHAPES
 
-_COPIES = (aten.clone.default, aten.alias.default)
 _VIEWS = (
     *RESHAPES,
     operator.getitem,
@@ -60,7 +59,7 @@ def is_gathered(node: Node) -> bool:
 def match_gather(joined: Node) -> Gather | None:
     """Returns None if the node is not made of one all-gather's result alone."""
     source, steps = joined, {joined}
-    while is_call(source, *RESHAPES, *_COPIES):  # these keep the order of the elements
+    while is_call(source, *RESHAPES, *COPIES):  # these keep the order of the elements
         source = argument(source, 0)
         steps.add(source)
     concatenates = is_call(source, aten.cat.default)
@@ -97,7 +96,7 @@ def match_gather(joined: Node) -> Gather | None:
 
 def _path_to(part: Node) -> list[Node]:
     path = [part]
-    while is_call(path[0], *_VIEWS, *_COPIES):
+    while is_call(path[0], *_VIEWS, *COPIES):
         path.insert(0, argument(path[0], 0))
     return path
 
@@ -107,7 +106,7 @@ def _replayed(path: list[Node]) -> Tensor:
     tensor = value(path[0])
     with compat.fake_mode():
         for node in path[1:]:
-            if not is_call(node, *_COPIES):
+            if not is_call(node, *COPIES):
                 args, kwargs = map_arg((node.args[1:], node.kwargs), value)
                 target: Any = torch.reshape if is_call(node, *RESHAPES) else node.target
                 tensor = target(tensor, *args, **kwargs)

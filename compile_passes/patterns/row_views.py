@@ -9,11 +9,12 @@ from compile_passes import torch_compat as compat
 from compile_passes.patterns.nodes import Builder, argument, aten, is_call, is_last_dim, value
 
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-_COPIES = (aten.clone.default, aten.alias.default)
+COPIES = (aten.clone.default, aten.alias.default)
+_WHOLE_VIEWS = (*RESHAPES, aten.expand.default, aten.clone.default)
 
 
 def is_row_view(node: Any) -> bool:
-    if is_call(node, *_COPIES):
+    if is_call(node, *COPIES):
         return True
     if is_call(node, *RESHAPES):
         before, after = value(node.args[0]), value(node)
@@ -49,6 +50,11 @@ def trace(node: Node) -> tuple[Node, list[Node]]:
 def is_reshape(node: Node) -> bool:
     """Says whether the node is a reshape that keeps the rows."""
     return is_call(node, *RESHAPES) and is_row_view(node)
+
+
+def only_reshape(views: Sequence[Node]) -> bool:
+    """Says whether these row views leave every row in."""
+    return all(is_call(view, *_WHOLE_VIEWS) for view in views)
 
 
 def replay(builder: Builder, views: Sequence[Node], tensor: Node) -> Node:

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.fx import GraphModule
 
 from compile_passes import torch_compat as compat
+from compile_passes.patterns.calls import input_tensors, tensors_of
 from compile_passes.piecewise import hazards
 from compile_passes.piecewise.cuda_graph import CudaGraph, span_bytes
 from compile_passes.reporting.findings import Findings
@@ -53,11 +54,11 @@ class Signature:
         placeholders = module.graph.find_nodes(op="placeholder")
         self._examples = [compat.real_example(node.meta["example_value"]) for node in placeholders]
         self._static = [i for i, node in enumerate(placeholders) if compat.has_static_address(node)]
-        self._results = hazards.input_tensors(module.graph.output_node())
+        self._results = input_tensors(module.graph.output_node())
         self._devices = {
             tensor.device
             for node in module.graph.nodes
-            for tensor in hazards.tensors_of(node)
+            for tensor in tensors_of(node)
             if hazards.on_gpu(tensor)
         }
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compile_passes import torch_compat as compat
-from compile_passes.piecewise import hazards
+from compile_passes.patterns.calls import tensors_of
 
 
 def find(graph: Graph) -> list[Node]:
@@ -16,7 +16,7 @@ def find(graph: Graph) -> list[Node]:
     for node in reversed(graph.nodes):
         if _is_int(node) and all(user in idle or user.op == "output" for user in node.users):
             idle.add(node)
-    sizes = compat.symbols_in([tensor for n in graph.nodes for tensor in hazards.tensors_of(n)])
+    sizes = compat.symbols_in([tensor for n in graph.nodes for tensor in tensors_of(n)])
     counters: dict[Node, None] = {}
     for node in graph.nodes:
         is_own = node in idle and not sizes & compat.symbols_in([node.meta["example_value"]])

@@ -9,7 +9,15 @@ from torch.fx import GraphModule, Node
 
 from compile_passes import torch_compat as compat
 from compile_passes.passes import collectives
+from compile_passes.patterns.calls import (
+    call_name,
+    input_tensors,
+    storages_of,
+    tensors_of,
+    written_storages,
+)
 from compile_passes.reporting import findings
+from mtp_ops.ops.experts.fused_experts import GROUPED_MM_GENERATIONS
 
 # It calls tolist() and does not say so with a tag.
 _UNTAGGED_SYNCING_OPS = ("transformers::grouped_mm_fallback",)
@@ -21,22 +29,6 @@ _CONTROL_FLOW = ("cond", "while_loop")
 
 def on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
-
-
-def tensors_of(node: Node, key: str = "example_value") -> list[torch.Tensor]:
-    leaves = compat.tree_leaves(node.meta.get(key))
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-
-def input_tensors(node: Node, key: str = "example_value") -> list[torch.Tensor]:
-    return [tensor for source in node.all_input_nodes for tensor in tensors_of(source, key)]
-
-
-def call_name(node: Node) -> str:
-    """Returns ``namespace::name``. torch's functions and methods go by their ATen op's name."""
-    if overloads := compat.overloads(node.target):
-        return compat.op_name(overloads[0])
-    return f"aten::{getattr(node.target, '__name__', node.target)}"
 
 
 def why_split(node: Node, split_ops: tuple[str, ...], captured: bool) -> str | None:
@@ -77,7 +69,7 @@ def _is_syncing_grouped_mm(name: str, inputs: list[torch.Tensor]) -> bool:
     if name not in ("aten::_grouped_mm", "aten::grouped_mm") or not inputs[0].is_cuda:
         return False
     major, _ = torch.cuda.get_device_capability(inputs[0].device)
-    return inputs[0].dtype != torch.bfloat16 or major not in (9, 10)
+    return inputs[0].dtype != torch.bfloat16 or major not in GROUPED_MM_GENERATIONS
 
 
 def _mixes_in_host(inputs: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
@@ -90,21 +82,6 @@ def _mixes_in_host(inputs: list[torch.Tensor], results: list[torch.Tensor]) -> b
 def works_on_host(node: Node, key: str = "example_value") -> bool:
     """Says whether the node fills a CPU tensor, which a replay would not do again."""
     return any(not on_gpu(tensor) and tensor.dim() > 0 for tensor in tensors_of(node, key))
-
-
-def storages_of(node: Node) -> list[int]:
-    """Returns the storage ids of the plain tensors that a node of an ATen graph gives."""
-    return list(map(compat.storage_id, filter(compat.is_plain_tensor, tensors_of(node, "val"))))
-
-
-def written_storages(graph: torch.fx.Graph) -> set[int]:
-    """Returns the ids of the storages that an ATen graph writes."""
-    return {
-        storage
-        for node in graph.nodes
-        for target in compat.written_arguments(node)
-        for storage in storages_of(target)
-    }
 
 
 def note_capture_facts(graph: torch.fx.Graph) -> None:

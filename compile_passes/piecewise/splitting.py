@@ -13,6 +13,7 @@ from torch.fx.passes.split_module import split_module
 from compile_passes import torch_compat as compat
 from compile_passes.options import Options
 from compile_passes.passes import collectives, floats
+from compile_passes.patterns.calls import call_name, input_tensors, tensors_of
 from compile_passes.patterns.nodes import replace_argument
 from compile_passes.piecewise import counters, hazards
 from compile_passes.reporting import findings
@@ -72,7 +73,7 @@ def _calls(graph: Graph) -> list[Node]:
 
 
 def _is_on_gpu(graph: Graph) -> bool:
-    return any(any(map(hazards.on_gpu, hazards.tensors_of(node))) for node in graph.nodes)
+    return any(any(map(hazards.on_gpu, tensors_of(node))) for node in graph.nodes)
 
 
 def _reasons(graph: Graph, options: Options) -> dict[Node, str | None]:
@@ -81,7 +82,7 @@ def _reasons(graph: Graph, options: Options) -> dict[Node, str | None]:
     for node in _calls(graph):
         reason = hazards.why_split(node, options.split_ops, options.cudagraphs)
         if not reason and options.cudagraphs and on_gpu and hazards.works_on_host(node):
-            reason = f"{hazards.call_name(node)} runs on the CPU"
+            reason = f"{call_name(node)} runs on the CPU"
         reasons[node] = reason and f"{reason} ({findings.location(node)})"
     return reasons
 
@@ -89,8 +90,8 @@ def _reasons(graph: Graph, options: Options) -> dict[Node, str | None]:
 def _runs_eagerly(node: Node, reasons: dict[Node, str | None]) -> bool:
     if isinstance(node.target, compat.HigherOrderOperator):
         return False
-    on_gpu = any(tensor.is_cuda for tensor in hazards.tensors_of(node))
-    if on_gpu and collectives.may_gather(hazards.call_name(node)):
+    on_gpu = any(tensor.is_cuda for tensor in tensors_of(node))
+    if on_gpu and collectives.may_gather(call_name(node)):
         return False  # see collectives.needs_other_gather
     if any(map(compat.depends_on_data, compat.tree_leaves(node.meta.get("example_value")))):
         return False
@@ -153,9 +154,9 @@ def _uncuttable_runs(graph: Graph, calls: list[Node]) -> list[list[Node]]:
 
     spans = [(position[n], last_use(n)) for n in calls if not _can_pass_between_pieces(n)]
     spans += _sharded_heads(calls)
-    if settings := [position[n] for n in calls if _SETTING_CALLS.search(hazards.call_name(n))]:
+    if settings := [position[n] for n in calls if _SETTING_CALLS.search(call_name(n))]:
         spans.append((settings[0], settings[-1]))
-    if any(_IN_PLACE_VIEWS.search(hazards.call_name(node)) for node in calls):
+    if any(_IN_PLACE_VIEWS.search(call_name(node)) for node in calls):
         spans.append((0, len(calls) - 1))
     # A piece that writes one of two inputs which share memory needs their common base.
     for aliases in _written_aliases(graph):
@@ -179,7 +180,7 @@ def _sharded_heads(calls: list[Node]) -> list[tuple[int, int]]:
     """
     spans: list[tuple[int, int]] = []
     opening = start = None
-    for index, name in enumerate(map(hazards.call_name, calls)):
+    for index, name in enumerate(map(call_name, calls)):
         if _PRODUCTS.search(name) or (_ALLOCATIONS.search(name) and opening is None):
             opening, start = index, None
         elif collectives.may_gather(name) and start is None:
@@ -201,6 +202,6 @@ def _written_aliases(graph: Graph) -> list[list[Node]]:
                 written.add(compat.storage_id(example))
         # Ops defined with torch.library.Library do not bump the version of what they write.
         if any(map(compat.writes_arguments, compat.overloads(node.target))):
-            inputs = filter(compat.is_plain_tensor, hazards.input_tensors(node))
+            inputs = filter(compat.is_plain_tensor, input_tensors(node))
             written.update(map(compat.storage_id, inputs))
     return [aliases[storage] for storage in written]

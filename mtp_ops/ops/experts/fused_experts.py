@@ -25,7 +25,8 @@ _MATMUL_TOKENS = 1536, 48
 # Packed weights are expanded for it first, one projection at a time.
 _PACKED_MATMUL_TOKENS, _MAX_EXPANDED_VALUES = (4096, 144), 1 << 29
 _MAX_MATMUL_GROUPS = 1023
-_MATMUL_GENERATIONS = (9, 10)
+# On other cards, torch's grouped matmul waits for the device.
+GROUPED_MM_GENERATIONS = (9, 10)
 # More tokens go in pieces, so that the results of their pairs have at most so many values.
 _PIECE_VALUES = 1 << 28
 
@@ -173,7 +174,7 @@ class _FusedExperts(registry.Op):
             (path == "matmul" or (path == "auto" and is_large))
             and input.dtype == torch.bfloat16
             and experts <= _MAX_MATMUL_GROUPS
-            and torch.cuda.get_device_capability(input.device)[0] in _MATMUL_GENERATIONS
+            and torch.cuda.get_device_capability(input.device)[0] in GROUPED_MM_GENERATIONS
             and all(stacks.fits_the_stream(input.dtype, each.columns) for each in self.stacks)
             and all(each.scheme or each.routed.stride(1) >= each.columns for each in self.stacks)
             and not (is_packed and experts * self.inner * input.shape[1] > _MAX_EXPANDED_VALUES)
