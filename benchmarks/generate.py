@@ -10,7 +10,6 @@ import itertools
 import statistics
 import tempfile
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -105,8 +104,7 @@ def measure(
         tokens = decoder.generate(prompts, 32).tokens
     first_call = time.perf_counter() - start
     engine = decoder._engine()
-    graphs = engine.runner.graph_cache.graphs
-    assert any(key[0] == "step" for key in graphs), "no step was captured"
+    models.check_captured(decoder)
     assert report.fusions or "fusions" in options, "none of our kernels ran"
     time_steps(decoder, prompts)
     timing.wait_for_turn()
@@ -181,7 +179,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
     results = timing.Results(arguments.json)
-    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    models.allow_low_acceptance()
     torch.manual_seed(0)
     model, module = models.load(arguments.model, stored=arguments.stored)
     options = {} if arguments.fusions is None else {"fusions": arguments.fusions}

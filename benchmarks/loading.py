@@ -44,7 +44,7 @@ def write(name: str, folder: Path) -> dict[str, float]:
         save_file(shard, folder / file, metadata={"format": "pt"})
     index = {"metadata": {"total_size": written}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "config.json").write_text(json.dumps(models.settings_of(name)))
+    models.write_configs(name, folder)
     return sums_of(tensors)
 
 

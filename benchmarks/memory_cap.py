@@ -5,11 +5,9 @@ It first writes that checkpoint, with random weights and without the cap.
 
 import argparse
 import concurrent.futures
-import json
 import multiprocessing
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import generate
@@ -26,7 +24,7 @@ CONTEXT_BYTES = GIB
 
 def write(name: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as blank:
-        Path(blank, "config.json").write_text(json.dumps(models.settings_of(name)))
+        models.write_configs(name, Path(blank))
         SpeculativeDecoder.from_pretrained(blank, load_format="dummy").save_pretrained(folder)
 
 
@@ -41,7 +39,7 @@ def main() -> None:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(write, arguments.model, arguments.folder).result()
     results = timing.Results(arguments.json)
-    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    models.allow_low_acceptance()
 
     allowed = arguments.gib * GIB - CONTEXT_BYTES
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
@@ -53,8 +51,7 @@ def main() -> None:
     for _ in range(3):  # The first calls compile, and grow the cache.
         prompts = torch.randint(1000, (1, arguments.context)).tolist()
         prefill, step = generate.time_steps(decoder, prompts)
-    graphs = decoder._engine().runner.graph_cache.graphs
-    assert any(key[0] == "step" for key in graphs), "no step was captured"
+    models.check_captured(decoder)
     results.add({
         "model": arguments.model,
         "load, s": seconds,

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -261,6 +262,16 @@ def write_configs(model: str, folder: Path, **changes: Any) -> None:
     if model in DRAFTERS:
         (folder / DRAFTER_FOLDER).mkdir()
         (folder / DRAFTER_FOLDER / "config.json").write_text(json.dumps(DRAFTERS[model].settings))
+
+
+def allow_low_acceptance() -> None:
+    """Random weights reject their drafts, which is no reason for a warning here."""
+    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+
+
+def check_captured(decoder: SpeculativeDecoder) -> None:
+    graphs = decoder._engine().runner.graph_cache.graphs
+    assert any(key[0] == "step" for key in graphs), "no step was captured"
 
 
 def load(model: str, *, stored: bool = False, **changes: int) -> tuple[Any, Any]:

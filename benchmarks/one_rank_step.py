@@ -13,7 +13,6 @@ import statistics
 import tempfile
 import time
 import traceback
-import warnings
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -145,8 +144,7 @@ class Rank:
             windows.append((time.perf_counter() - start) * 1e6 / WINDOW_STEPS)
         engine = decoder._engine()
         if on_gpu and not self._arguments.eager:
-            graphs = engine.runner.graph_cache.graphs
-            assert any(key[0] == "step" for key in graphs), "no step was captured"
+            models.check_captured(decoder)
         cache = engine.runner.cache_bytes()
         extra = torch.cuda.max_memory_reserved() - before - cache if on_gpu else 0
         decoder.close()
@@ -260,7 +258,7 @@ def main() -> None:
         f"bytes at {arguments.link} GB/s, reads at {arguments.h200} TB/s, no overlap, and that no "
         f"rank is slower than this one."
     )
-    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    models.allow_low_acceptance()
     sizes, ran = (config.hidden_size, config.n_routed_experts, config.num_experts_per_tok), []
     with tempfile.TemporaryDirectory() as folder, absent_ranks.as_first_rank(*sizes) as group:
         cut = settings | {"num_hidden_layers": arguments.layers}

@@ -5,7 +5,6 @@ The weights are random, so the model's tokenizer is needed only for the grammars
 
 import argparse
 import statistics
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +82,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
     results = timing.Results(arguments.json)
-    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    models.allow_low_acceptance()
     torch.manual_seed(0)
     model, module = models.load(arguments.model)
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)

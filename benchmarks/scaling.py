@@ -7,7 +7,6 @@ import argparse
 import gc
 import statistics
 import timeit
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +55,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
     results, usual = timing.Results(arguments.json), Size()
-    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    models.allow_low_acceptance()
     larger = [usual._replace(**{name: FACTOR * value}) for name, value in usual._asdict().items()]
     for drafts in arguments.drafts:
         for size in (usual, *larger):

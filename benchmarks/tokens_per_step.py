@@ -54,6 +54,7 @@ def main() -> None:
     arguments = parser.parse_args()
     drafters = [(name, name, "MTP") for name in arguments.checkpoints]
     print("| Drafter | Task | Tokens a step | Replies that do not loop | Accepted, by position |")
+    print("|---|---|---|---|---|")
     for label, checkpoint, kind in [*drafters, ("n-grams", arguments.checkpoints[0], "NGram")]:
         config = SpeculativeConfig(decoding_type=kind, max_draft_len=arguments.drafts)
         for task in TASKS:

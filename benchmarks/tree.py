@@ -7,7 +7,6 @@ python benchmarks/tree.py --parts acceptance --checkpoint results/smollm2-mtp   
 import argparse
 import copy
 import functools
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -181,7 +180,7 @@ def random_eagle3(model: Any) -> EagleModule:
 
 
 def measure_steps(results: timing.Results, rows: list[str]) -> None:
-    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    models.allow_low_acceptance()
     model = models.load("llama-3-8b")[0]
     module = random_eagle3(model)
     for row in rows:

@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,8 +56,10 @@ Prompts = list[list[int]]
 class Engine(NamedTuple):
     version: str
     generate: Callable[[Prompts, list[int]], Prompts]
-    # Drafts a step. Random weights accept none, or all if they repeat one token.
+    # Drafts a step in the last timed call. Random weights accept none, or all if they repeat.
     accepted: Callable[[], float]
+    # This runs before each timed call, off the clock.
+    reset_accepted: Callable[[], None] = lambda: None
 
 
 def sizes_of(row: str) -> list[tuple[int, int]]:
@@ -86,7 +87,7 @@ def start_ours(folder: Path, model: str, rows: list[str]) -> Engine:
     decoder = SpeculativeDecoder.from_pretrained(
         folder, config, load_format="dummy", max_batch_size=MAX_RUNNING
     )
-    warnings.filterwarnings("ignore", "Draft acceptance")
+    models.allow_low_acceptance()
 
     def accepted() -> float:
         return decoder.last_stats.tokens_per_step - 1 if decoder.last_stats else 0
@@ -107,6 +108,26 @@ def keep_gemmas_config_flat() -> None:
         vars(config).update({key: size for key, size in settings.items() if "global" in key})
 
     Gemma4TextConfig.__post_init__ = keeping
+
+
+class VllmAcceptance:
+    """vLLM's counters run on over all calls, so those of one call are a difference."""
+
+    def __init__(self, llm: Any) -> None:
+        self._llm, self._before = llm, (0, 0)
+
+    def reset(self) -> None:
+        self._before = self._totals()
+
+    def since_reset(self) -> float:
+        steps, accepted = self._totals()
+        earlier_steps, earlier_accepted = self._before
+        return (accepted - earlier_accepted) / max(steps - earlier_steps, 1)
+
+    def _totals(self) -> tuple[int, int]:
+        counts = {metric.name: getattr(metric, "value", 0) for metric in self._llm.get_metrics()}
+        steps = counts.get("vllm:spec_decode_num_drafts", 0)
+        return steps, counts.get("vllm:spec_decode_num_accepted_tokens", 0)
 
 
 def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
@@ -151,18 +172,15 @@ def start_vllm(folder: Path, model: str, rows: list[str]) -> Engine:
         replies = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
         return [list(reply.outputs[0].token_ids) for reply in replies]
 
-    def accepted() -> float:
-        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
-        steps = max(counts.get("vllm:spec_decode_num_drafts", 0), 1)
-        return counts.get("vllm:spec_decode_num_accepted_tokens", 0) / steps
-
-    return Engine(vllm.__version__, generate, accepted)
+    acceptance = VllmAcceptance(llm)
+    return Engine(vllm.__version__, generate, acceptance.since_reset, acceptance.reset)
 
 
 ENGINES = {"ours": start_ours, "vllm": start_vllm}
 
 
 def milliseconds(engine: Engine, prompts: Prompts, limits: list[int]) -> float:
+    engine.reset_accepted()
     start = time.perf_counter()
     replies = engine.generate(prompts, limits)
     elapsed = time.perf_counter() - start
@@ -224,6 +242,10 @@ def main() -> None:
     out, jobs = arguments.out, arguments.jobs
     if arguments.work:
         return work(out, arguments.work, arguments.repeats)
+
+    for model in (job.split(":")[1] for job in jobs if job.startswith("vllm:")):
+        if model not in VLLM_CACHE_GIB:
+            parser.error(f"vLLM needs a cache size for {model}: add one to VLLM_CACHE_GIB")
 
     out.mkdir(parents=True)
     (out / "rows.jsonl").touch()
