@@ -197,7 +197,20 @@ void accept_drafts_relaxed(const CudaStream& stream, const Values& logits, const
                            const Relaxation& relaxation, Address scratch);
 void accept_drafts_sampled(const CudaStream& stream, const Values& logits, const DraftBatch& batch,
                            const Sampling& sampling, Address scratch);
-// Both of those take this much scratch.
+
+// As in Sampling, each setting is an optional array or else a value.
+struct Typical {
+  Address alphas;
+  float alpha;
+  Address thresholds;
+  float threshold;
+};
+
+// The uniforms are a column. Each `request_rows` rows share their settings.
+void sample_targets(const CudaStream& stream, const Values& logits, const Sampling& sampling,
+                    const Typical& typical, int request_rows, Address tokens, Address scratch);
+
+// Each of those that has `scratch` takes this much.
 int64_t accept_scratch_bytes(int64_t rows, int64_t columns);
 
 // Fills fp32 [rows, columns].
@@ -248,6 +261,47 @@ struct DrafterInputs {
 void update_history(const CudaStream& stream, const PackedStep& step);
 void prepare_drafter_inputs(const CudaStream& stream, const PackedStep& step,
                             const DrafterInputs& drafter);
+
+// What is accepted of each request's tree.
+struct Paths {
+  Ids tokens;  // [requests, depth + 1]
+  Ids nodes;
+  Ids counts;
+};
+
+struct DraftInputs {
+  Ids input_ids;
+  Ids seq_lens;
+  Ids past_lens;
+  Paths accepted;
+  Ids next_chunk_tokens;  // optional
+  int64_t contexts;
+  // The rest are results.
+  Ids ids;
+  Ids hidden_rows;
+  Ids positions;
+  Ids last_rows;
+};
+
+void draft_inputs(const CudaStream& stream, const DraftInputs& inputs);
+
+// A cache is [blocks, block size, heads, units], with strides in bytes. A slot is a request's only
+// block.
+struct CacheLayout {
+  int64_t blocks;
+  int64_t block_size;
+  int64_t heads;
+  int64_t units;
+  int64_t block_stride;
+  int64_t entry_stride;
+  int64_t head_stride;
+  int64_t unit_stride;
+  int64_t unit_bytes;  // 1, 2, 4, 8 or 16
+};
+
+void cache_compact(const CudaStream& stream, const std::vector<Address>& caches,
+                   const std::vector<CacheLayout>& layouts, const Ids& table, const Ids& past_lens,
+                   const Ids& nodes);
 
 // The shape is [tokens, heads, dim], where each head's values are contiguous and start on a 16-byte
 // boundary.

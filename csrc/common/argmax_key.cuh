@@ -56,10 +56,12 @@ __device__ inline ArgmaxKey make_key(uint32_t rank, uint32_t index) {
   return static_cast<ArgmaxKey>(rank) << 32 | ~index;
 }
 
+__device__ inline uint32_t index_of(ArgmaxKey key) { return ~static_cast<uint32_t>(key); }
+
 // Stores the key's index in tokens[row] and, if `values` is present, its value in values[row].
 template <typename T>
 __device__ void store_winner(ArgmaxKey key, int64_t row, Address tokens, Address values) {
-  pointer<int64_t>(tokens)[row] = ~static_cast<uint32_t>(key);
+  pointer<int64_t>(tokens)[row] = index_of(key);
   if (values) pointer<typename FloatBits<T>::Raw>(values)[row] = bits_of_rank<T>(key >> 32);
 }
 

@@ -37,6 +37,9 @@ struct alignas(sizeof(T) * kSize < kVectorBytes ? sizeof(T) * kSize : kVectorByt
   }
 };
 
+template <typename T>
+using PairOf = cuda::std::conditional_t<cuda::std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
 // Four 32-bit values fill a vector.
 constexpr int kQuad = kVectorSize<float>;
 using Quad = Pack<float, kQuad>;

@@ -136,8 +136,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   const auto own_best = [&] {
     ArgmaxKey best = 0;
 #pragma unroll 8
-    for (int i = lane(); i < experts; i += kWarpSize)
-      best = max(best, ArgmaxKey{ranks[i]} << 32 | ~static_cast<uint32_t>(i));
+    for (int i = lane(); i < experts; i += kWarpSize) best = max(best, make_key(ranks[i], i));
     return best;
   };
   ArgmaxKey best = own_best();

@@ -10,9 +10,6 @@
 
 namespace mtp {
 
-template <typename T>
-using PairOf = cuda::std::conditional_t<cuda::std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-
 template <typename Pair>
 __device__ Pair pair_from(uint32_t word) {
   Pair pair;

@@ -29,7 +29,7 @@ template <typename T, int kPack>
 __device__ uint32_t highest_rank(const Pack<T, kPack>& pack) {
   if constexpr (sizeof(T) == 2 && kPack == kVectorSize<T>) {
     // Ranking each 16-bit value would cost more time than reading it.
-    using Pair = cuda::std::conditional_t<cuda::std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    using Pair = PairOf<T>;
     const auto pairs = cuda::std::bit_cast<Pack<Pair, kPack / 2>>(pack);
     const Pair top = __hmax2_nan(__hmax2_nan(pairs.get(0), pairs.get(1)),
                                  __hmax2_nan(pairs.get(2), pairs.get(3)));

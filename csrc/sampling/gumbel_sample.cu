@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(CutSearch::kThreads)
     }
   });
   best = Reduce(storage).Reduce(best, [](ArgmaxKey a, ArgmaxKey b) { return max(a, b); });
-  if (threadIdx.x == 0) p.tokens[row] = ~static_cast<uint32_t>(best);
+  if (threadIdx.x == 0) p.tokens[row] = index_of(best);
 }
 
 }  // namespace

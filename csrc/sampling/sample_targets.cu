@@ -1,7 +1,6 @@
 // Draws a token from each row of logits. Every filter is a cut: a logit below which none is drawn.
 #include "sampling/draw.cuh"
 #include "sampling/typical.cuh"
-#include "tree/tree.h"
 
 namespace mtp {
 namespace {

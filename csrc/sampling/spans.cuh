@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "common/argmax_key.cuh"
+#include "common/values.cuh"
 #include "common/warp.cuh"
 
 namespace mtp {
@@ -37,14 +38,6 @@ struct SpanIndex {
     flat = int64_t{row} * spans + span;
   }
 };
-
-__device__ inline float read(const Values& values, int64_t row, int64_t column) {
-  const Matrix& matrix = values.matrix;
-  const int64_t at = row * matrix.row_stride + column * matrix.column_stride;
-  if (values.dtype == DType::kFloat32) return pointer<float>(matrix.data)[at];
-  if (values.dtype == DType::kFloat16) return pointer<__half>(matrix.data)[at];
-  return pointer<__nv_bfloat16>(matrix.data)[at];
-}
 
 // Columns past the row's end hold -inf.
 struct Span {
@@ -123,7 +116,7 @@ struct alignas(16) Summary {
   int ahead;   // logits that beat the draft's; relaxed acceptance only
 
   __device__ float top() const { return float_of_rank(best >> 32); }
-  __device__ int token() const { return ~static_cast<uint32_t>(best); }
+  __device__ int token() const { return index_of(best); }
 };
 
 // One warp finds the first column that holds `top`, the span's largest value or NaN.

@@ -84,7 +84,7 @@ __device__ uint32_t leading_row(const Screen& screen, int token, int blocks) {
   for (int block = lane(); block < blocks; block += kWarpSize) {
     leader = max(leader, pointer<ArgmaxKey>(screen.block_leaders)[token * blocks + block]);
   }
-  return ~static_cast<uint32_t>(warp_max(leader));
+  return index_of(warp_max(leader));
 }
 
 // There is a block for each token. The cut is the lowest logit that the leader can have.

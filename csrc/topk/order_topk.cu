@@ -5,7 +5,7 @@
 #include <cuda/std/functional>
 
 #include "common/ids.cuh"
-#include "sampling/spans.cuh"
+#include "common/values.cuh"
 #include "topk/bins.cuh"
 #include "topk/topk.h"
 
@@ -27,7 +27,7 @@ struct OrderParams {
 
 // What a key is sorted by, as a float that never rises where the key falls.
 __device__ float height_of(const OrderParams& p, ArgmaxKey key) {
-  return p.by_score ? float_of_rank(key >> 32) : ~static_cast<uint32_t>(key) * -kColumnHeight;
+  return p.by_score ? float_of_rank(key >> 32) : index_of(key) * -kColumnHeight;
 }
 
 __device__ void store(const OrderParams& p, int place, int column) {
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kThreadKeys; ++i) {
       const int place = threadIdx.x * kThreadKeys + i;
-      if (place < k) store(p, place, ~static_cast<uint32_t>(keys[i]));
+      if (place < k) store(p, place, index_of(keys[i]));
     }
     return;
   }
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads)
     if (places[i] >= present) continue;
     const ArgmaxKey key = shared.keys[places[i]];
     const int first = shared.starts[bucket_of(key)], end = shared.starts[bucket_of(key) + 1];
-    places[i] = first, columns[i] = ~static_cast<uint32_t>(key);
+    places[i] = first, columns[i] = index_of(key);
 #pragma unroll 4
     for (int other = first; other < end; ++other) places[i] += shared.keys[other] > key;
   }

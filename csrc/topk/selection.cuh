@@ -165,7 +165,7 @@ struct Selection {
 #pragma unroll 4
       for (int other = part; other < count; other += kLanes) ahead += keys[other] > key;
       const int place = cut.above.all + warp_sum<kLanes>(ahead);
-      if (part == 0 && member < count && place < k) columns[place] = ~static_cast<uint32_t>(key);
+      if (part == 0 && member < count && place < k) columns[place] = index_of(key);
     }
   }
 };

@@ -74,8 +74,7 @@ class Slice {
       if constexpr (kInWord == 1) {
         for_each([&](uint32_t bit, Item item) { set |= item.score < threshold ? 0 : bit; });
       } else {
-        using Pair =
-            cuda::std::conditional_t<cuda::std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+        using Pair = PairOf<T>;
 #pragma unroll
         for (int v = 0; v < kTileVectors; ++v) {
           if (v >= vectors) break;

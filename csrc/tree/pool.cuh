@@ -1,7 +1,7 @@
 // Keeps the best entries of a pool, in their own order.
 #pragma once
 
-#include "sampling/spans.cuh"
+#include "common/values.cuh"
 #include "tree/links.cuh"
 #include "tree/ranking.cuh"
 

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) topk_pick_kernel(const __grid_consta
 
   const ArgmaxKey bar = chosen == p.k ? shared.best_spans[chosen - 1] : 0;
   for (int place = threadIdx.x / kWarpSize; place < chosen; place += kWarps) {
-    offer_columns(p, shared, ~static_cast<uint32_t>(shared.best_spans[place]), p.k - place, bar);
+    offer_columns(p, shared, index_of(shared.best_spans[place]), p.k - place, bar);
   }
   __syncthreads();
 
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads) topk_pick_kernel(const __grid_consta
     const int place = keys_above(key, shared.candidates, shared.count);
     if (place >= p.k) continue;
     const int64_t at = int64_t{blockIdx.x} * p.k + place;
-    p.ids[at] = ~static_cast<uint32_t>(key);
+    p.ids[at] = index_of(key);
     p.logprobs[at] = isfinite(top) ? fminf(float_of_rank(key >> 32) - top - normaliser, 0.0f) : NAN;
   }
 }

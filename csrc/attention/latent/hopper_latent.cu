@@ -179,6 +179,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     softmax.store(sums[k_tile].value, half, (group * kGroupKTiles + k_tile) * kKTileValues,
                   stats[half]);
   }
+#else
+  __trap();
 #endif
 }
 

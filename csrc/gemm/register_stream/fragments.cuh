@@ -12,6 +12,7 @@
 #pragma once
 
 #include "common/mma.cuh"
+#include "common/warp.cuh"
 #include "gemm/register_stream/register_stream.h"
 #include "gemm/weight_stream/k_tile.cuh"
 
@@ -36,7 +37,6 @@ struct Fragments {
   }
 };
 
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
 __device__ inline int lane_row() { return lane() / kLanesPerRow; }
 
 // The compiler would compute such a value again in every step, rather than give it a register.
