@@ -29,6 +29,7 @@ from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.ops.screening.screened_argmax import BITS
 from mtp_ops.runtime import cuda_graphs, interrupts
 from mtp_ops.runtime.checksum import checksum
+from mtp_ops.runtime.compiling import Untraceable, warn_uncompiled
 from mtp_ops.runtime.turns import Turns
 from mtp_ops.spec_decode.proposers.base import Proposer
 from mtp_ops.spec_decode.step_cost import StepCost
@@ -171,12 +172,19 @@ class Engine:
                 unfinished = {key for key, call in self._calls.items() if not call.is_finished()}
                 if self.cpu_group.size > 1 or not unfinished:
                     raise
-                if isinstance(error, torch.OutOfMemoryError):
-                    traceback.clear_frames(error.__traceback__)  # They hold the activations.
-                # The youngest fails. If it was not the cause, the error comes again for the next.
-                self._calls.pop(max(self._suspects & unfinished or unfinished)).errors.append(error)
+                self._recover_from(error, unfinished)
                 self._restart()
             self._interrupted = False
+
+    def _recover_from(self, error: Exception, unfinished: set[int]) -> None:
+        if isinstance(error, Untraceable):
+            self.runner.stop_compiling()
+            warn_uncompiled(str(error))
+            return
+        if isinstance(error, torch.OutOfMemoryError):
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        # The youngest fails. If it was not the cause, the error comes again for the next.
+        self._calls.pop(max(self._suspects & unfinished or unfinished)).errors.append(error)
 
     def _iterate(self) -> None:
         """Queues work until the device is a plan ahead of the host, and reads the oldest output."""

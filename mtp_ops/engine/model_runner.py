@@ -115,6 +115,11 @@ class ModelRunner:
                     stack.enter_context(torch.cuda.stream(self._stream))
             yield
 
+    def stop_compiling(self) -> None:
+        """Graphs go too, since Python that cannot be traced may wait for the GPU."""
+        self._run_step = self._run_prefill = EAGER
+        self.captures = False
+
     def refresh_screens(self) -> None:
         """A screen is freed with its weight's memory, also if the weight returns to its address."""
         if self._screened:

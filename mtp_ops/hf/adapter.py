@@ -18,7 +18,7 @@ from mtp_ops.ops.attention import latent_attention
 from mtp_ops.ops.attention.cached_attention import HEAD_SIZES, has_kernel
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import uses_nccl
-from mtp_ops.runtime import bindings, caller
+from mtp_ops.runtime import bindings, caller, torch_compat
 from mtp_ops.spec_decode.models import DraftModel, DraftParts, Target
 
 _OLDEST_TRITON_GENERATION, _OLDEST_BF16_GENERATION = 7, 8
@@ -34,6 +34,8 @@ def why_not_compiled(model: PreTrainedModel, modules: Sequence[Drafter]) -> str 
     """The cause, and any remedy, if steps must run as plain Python."""
     if altered := alteration_in(model, modules):
         return f"{altered}, whose Python must run at every step"
+    if model.device.type == "cpu" and not torch_compat.has_cpp_compiler():
+        return "torch needs a C++ compiler on a CPU, and finds none"
     if model.device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(model.device)
         if major < _OLDEST_TRITON_GENERATION:

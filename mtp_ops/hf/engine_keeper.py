@@ -15,7 +15,7 @@ from mtp_ops.hf.fingerprint import Fingerprint
 from mtp_ops.hf.sharding import Sharding, identity
 from mtp_ops.hf.sharding.expert_parallel import check_no_copied_experts
 from mtp_ops.parallel.cpu_group import cpu_group_of
-from mtp_ops.runtime import caller
+from mtp_ops.runtime.compiling import warn_uncompiled
 from mtp_ops.spec_decode.proposers.choice import choose_proposer
 
 _STAGE = "starting a generation"
@@ -78,10 +78,11 @@ class EngineKeeper:
 
     def _usable_options(self) -> dict[str, Any] | None:
         """None, to compile and capture nothing, if some rank's model cannot be compiled."""
-        own_reason = adapter.why_not_compiled(self._model, self.modules)
+        compiles = self._options is not None
+        own_reason = adapter.why_not_compiled(self._model, self.modules) if compiles else None
         reasons = self._cpu_group.exchange(_STAGE, own_reason)
-        if self._options is not None and (reason := next(filter(None, reasons), None)):
-            caller.warn(f"Steps will run uncompiled, and so slowly, because {reason}.")
+        if compiles and (reason := next(filter(None, reasons), None)):
+            warn_uncompiled(reason)
             return None
         return self._options
 

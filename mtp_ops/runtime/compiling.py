@@ -10,9 +10,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from mtp_ops.runtime import torch_compat
+from mtp_ops.runtime import caller, torch_compat
 
 Result = TypeVar("Result")
+
+
+class Untraceable(RuntimeError):
+    """A part holds Python that torch cannot compile, as some of peft's layers do."""
+
+
+def warn_uncompiled(reason: str) -> None:
+    caller.warn(f"Steps will run uncompiled, and so slowly, because {reason}.")
 
 
 class CompileWrapper:
@@ -66,8 +74,7 @@ class StepCompiler(CompileWrapper):
             self._compiled[part, screen] = _compile(part, {**self._options, "screen": screen})
         for tensor in torch_compat.tensors_in(args):
             torch_compat.mark_dynamic(tensor, 0)
-        with torch_compat.sharing_compilations():
-            return self._compiled[part, screen](*args)
+        return _call_compiled(self._compiled[part, screen], *args)
 
 
 class PrefillCompiler(CompileWrapper):
@@ -85,13 +92,23 @@ class PrefillCompiler(CompileWrapper):
     def layer(self, layer: Callable[..., Tensor], *args: Any) -> Tensor:
         for tensor in torch_compat.tensors_in(args):
             torch_compat.mark_dynamic(tensor, int(len(tensor) == 1))
-        with torch_compat.sharing_compilations():
-            return self._compiled(layer, *args)
+        return _call_compiled(self._compiled, layer, *args)
 
 
 def _compile(part: Callable[..., Result], options: Mapping[str, Any]) -> Callable[..., Result]:
     options = {**options, "cudagraphs": False}
     return torch.compile(part, backend="mtp", fullgraph=True, dynamic=False, options=options)
+
+
+def _call_compiled(compiled: Callable[..., Result], *args: Any) -> Result:
+    try:
+        with torch_compat.sharing_compilations():
+            return compiled(*args)
+    except torch_compat.tracing_errors() as error:
+        cause = str(error).strip().partition("\n")[0]
+        failure = Untraceable(f"torch cannot trace the model: {cause}")
+        failure.add_note("Pass compile=False.")
+        raise failure from error
 
 
 def _call_layer(layer: Callable[..., Tensor], hidden: Tensor, rotary: Any, state: Any) -> Tensor:

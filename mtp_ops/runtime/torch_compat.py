@@ -168,6 +168,21 @@ def sharing_compilations() -> contextlib.AbstractContextManager[Any]:
     return config.patch(_SHARING_SETTINGS) if by_thread else _SHARED_PATCH
 
 
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What Dynamo raises for Python that it cannot turn into one graph."""
+    return torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
+
+
+def has_cpp_compiler() -> bool:
+    """Inductor needs one for code that runs on a CPU."""
+    from torch._inductor import cpp_builder, exc  # takes seconds, so not on import
+
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except exc.InvalidCxxCompiler:
+        return False
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """What a DTensor holds on this rank, or else the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

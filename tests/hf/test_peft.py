@@ -87,6 +87,17 @@ def test_lora_on_experts_is_followed():
     assert_followed(config(target_modules=[], target_parameters=["experts.down_proj"]), "glm4_moe")
 
 
+@pytest.mark.codegen_optional
+def test_an_adapter_that_torch_cannot_trace_runs_uncompiled(device):
+    decoder = load(checkpoint("glm4_moe"), device, compile=True)
+    on_experts = config(target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    wrapper = adapted(decoder.model, on_experts)
+    expected = [plain(wrapper, prompt, COUNT) for prompt in PROMPTS]
+    with pytest.warns(RuntimeWarning, match="uncompiled.*torch cannot trace the model"):
+        assert decoder.generate(PROMPTS, COUNT).tokens == expected
+    assert decoder.generate(PROMPTS, COUNT).tokens == expected
+
+
 def test_a_mixed_model_is_followed():
     assert_followed(config("LOHA", **LAYERS), mixed=True)
 
