@@ -7,7 +7,8 @@ import re
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers import Cache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf import custom_generate, peft_models
@@ -61,6 +62,8 @@ class AcceleratedGenerate:
     ) -> None:
         self._model, self._config, self._options, self.earlier = model, config, options, earlier
         self._fallbacks = _Fallbacks(self.__name__)
+        method = type(model).generate
+        self.__doc__, self.__signature__ = method.__doc__, inspect.signature(method.__get__(model))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """A copy of the model makes a decoder of its own, at its first call."""
@@ -72,6 +75,7 @@ class AcceleratedGenerate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         plain = self.earlier or functools.partial(type(self._model).generate, self._model)
+        kwargs = _without_absent_cache(args, kwargs)
         given = dict(zip(_LATER_PARAMETERS, args[1:], strict=False)) | kwargs
         # transformers hands a call with a paged cache to generate_batch.
         if given.get("custom_generate") is not None or given.get("cache_implementation") == "paged":
@@ -85,7 +89,10 @@ class AcceleratedGenerate:
             if given.get("streamer") is not None:
                 ours["streamer"] = attempt
             with custom_generate.telling_start(attempt.start):
-                return plain(*args[:1], **ours)
+                result = plain(*args[:1], **ours)
+            if isinstance(result, GenerateDecoderOnlyOutput) and result.past_key_values is None:
+                result.past_key_values = _AbsentCache()
+            return result
         except (TypeError, ValueError) as error:
             if attempt.has_started:
                 raise
@@ -158,6 +165,27 @@ class _Attempt:
         self._held.append(call)
         if self.has_started:
             self.start()
+
+
+class _AbsentCache:
+    """Stands in a result. With None, a ``forward`` that went on from it would lack its context."""
+
+    def __getattr__(self, name: str) -> Any:
+        # Code that only probes a value, as copying does, must find an ordinary object.
+        kind = RuntimeError if hasattr(Cache, name) or name == "layers" else AttributeError
+        raise kind(
+            "an accelerated generate returns no cache. Pass the whole text to generate, which "
+            "reuses what it has read; or give generate a cache of your own to fill"
+        )
+
+
+def _without_absent_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call that has the whole text needs no cache. With a longer mask, it has only the end."""
+    ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    mask = kwargs.get("attention_mask")
+    if ids is None or (mask is not None and mask.shape[-1] > ids.shape[-1]):
+        return kwargs
+    return {name: value for name, value in kwargs.items() if not isinstance(value, _AbsentCache)}
 
 
 def _check_call(model: Any, given: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """`accelerate`: callers of `model.generate` get the decoder, and what they got before."""
 
 import copy
+import inspect
 import io
 import warnings
 
@@ -75,6 +76,32 @@ def test_a_streamer_hears_the_same(mask):
     for model, streamer in ((load(), theirs), (fast(load()), ours)):
         text(model, streamer=streamer, attention_mask=torch.tensor([mask]))
     assert ours == theirs
+
+
+def test_a_results_cache_serves_a_next_turn_and_no_forward():
+    model = fast(load())
+    result = model.generate(IDS, max_new_tokens=3, return_dict_in_generate=True)
+    ids, cache = result.sequences, copy.deepcopy(result).past_key_values
+    longer = served(model, lambda: model.generate(ids, past_key_values=cache, max_new_tokens=3))
+    assert longer.tolist() == text(load(), max_new_tokens=6)
+    end = {"input_ids": ids[:, -1:], "past_key_values": cache}
+    with pytest.raises(RuntimeError, match="returns no cache"):
+        model(**end)
+    with pytest.raises(RuntimeError, match="returns no cache"):
+        model.generate(**end, attention_mask=torch.ones_like(ids), max_new_tokens=3)
+
+
+def test_generate_keeps_its_signature():
+    assert inspect.signature(fast(load()).generate) == inspect.signature(load().generate)
+
+
+def test_without_a_compiler_a_cpu_runs_uncompiled():
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.warns(RuntimeWarning, match="uncompiled.*C\\+\\+ compiler"),
+    ):
+        model = accelerate(load())
+        assert served(model, lambda: text(model)) == text(load())
 
 
 def test_a_callers_cache_is_filled():
