@@ -60,7 +60,7 @@ def test_the_backend_example_fuses_and_gives_eagers_tokens(capsys):
 
 def test_the_one_line_use():
     """On a head. test_whole_model.py also runs the line after it."""
-    names = run(COMPILING + "model = head\n" + ONE_LINE.splitlines()[0])
+    names = run(COMPILING + "model = head\n" + ONE_LINE.splitlines()[1])
     with compile_passes.record() as report:
         assert torch.equal(names["model"](names["ids"], names["hidden"]), names["tokens"])
     assert report.fusions == {"eh_proj": 1, "lm_head_argmax": 1}

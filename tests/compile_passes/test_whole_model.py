@@ -1,6 +1,7 @@
 """The README's snippet for the backend, on a transformers model."""
 
 import re
+from types import SimpleNamespace
 
 import gemmas
 import pytest
@@ -34,7 +35,7 @@ def load(device, dtype=torch.float32, **settings):
 
 def run_snippet(model, inputs):
     """The prompt and the steps must each be one graph of ours, however many tokens there are."""
-    names = {"torch": torch, "model": model, "inputs": inputs}
+    names = {"torch": torch, "decoder": SimpleNamespace(model=model), "inputs": inputs}
     with compile_passes.record() as report:
         exec(compile(SNIPPET, "README.md", "exec"), names)
     # On a GPU each layer's cache starts with a copy from the host, which splits the prompt's graph.
