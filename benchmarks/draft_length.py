@@ -12,7 +12,6 @@ import itertools
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -204,7 +203,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to save the rows")
     arguments = parser.parse_args()
     results = timing.Results(arguments.json, needs_gpu=ON_GPU)
-    warnings.filterwarnings("ignore", "Draft acceptance is near zero")
+    models.allow_low_acceptance()
     if arguments.checkpoint:
         own = SpeculativeDecoder.from_pretrained(
             arguments.checkpoint, dtype=None if ON_GPU else "fp32"

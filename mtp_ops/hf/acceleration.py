@@ -18,6 +18,7 @@ from mtp_ops.runtime import caller
 
 Model = TypeVar("Model", bound=nn.Module)
 _LATER_PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[2:]
+[_CACHE_FIELD] = GenerateDecoderOnlyOutput.__annotations__.keys() & custom_generate.CACHE_KEYWORDS
 
 
 def accelerate(model: Model, config: SpeculativeConfig | None = None, **options: Any) -> Model:
@@ -90,8 +91,8 @@ class AcceleratedGenerate:
                 ours["streamer"] = attempt
             with custom_generate.telling_start(attempt.start):
                 result = plain(*args[:1], **ours)
-            if isinstance(result, GenerateDecoderOnlyOutput) and result.past_key_values is None:
-                result.past_key_values = _AbsentCache()
+            if isinstance(result, GenerateDecoderOnlyOutput) and _CACHE_FIELD not in result:
+                setattr(result, _CACHE_FIELD, _AbsentCache())
             return result
         except (TypeError, ValueError) as error:
             if attempt.has_started:
