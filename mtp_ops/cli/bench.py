@@ -129,8 +129,7 @@ def _check_chart(path: Path, json_path: Path | None) -> None:
 
 def _text_prompts(model: str, source: Path | None, batch_size: int) -> dict[str, list[int]]:
     """Returns the ids by where each prompt comes from. A bad one shows before the weights load."""
-    from mtp_ops.hf.folder import Folder
-    from mtp_ops.hf.prompt_files import Example, encode_example, read_prompt_lines
+    from mtp_ops.hf.prompt_files import Example, encode_for, read_prompt_lines
     from mtp_ops.training.prompts import HELD_OUT  # No drafter of ours is trained on these.
 
     if source is None:
@@ -139,9 +138,7 @@ def _text_prompts(model: str, source: Path | None, batch_size: int) -> dict[str,
         examples = [Example(text, f"built-in prompt {n}") for n, text in enumerate(texts, 1)]
     else:
         examples = read_prompt_lines(source)
-    if (tokenizer := Folder(model, {}).tokenizer()) is None:
-        raise ValueError(f"{model} has no tokenizer for the prompts; --dummy alone needs none")
-    return {example.where: encode_example(example, tokenizer) for example in examples}
+    return dict(zip((each.where for each in examples), encode_for(model, examples), strict=True))
 
 
 def _save(report: Report, json_path: Path | None, chart_path: Path | None) -> None:

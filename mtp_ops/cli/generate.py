@@ -54,7 +54,7 @@ def generate(
         raise click.UsageError("--top-p is for sampling, which needs a --temperature")
     with needing_transformers():
         from mtp_ops.cli import replies
-        from mtp_ops.hf.prompt_files import Example, read_prompt_lines
+        from mtp_ops.hf.prompt_files import Example, encode_for, read_prompt_lines
     settings = replies.Settings(**options)
     if chat:
         return replies.chat(model.load(), settings)
@@ -62,7 +62,9 @@ def generate(
         text = sys.stdin.read() if prompt == "-" else prompt
         if not text or not text.strip():
             raise click.UsageError("the prompt is blank")
-        replies.print_reply(model.load(), Example(text, "the prompt"), settings)
+        example = Example(text, "the prompt")
+        [ids] = encode_for(model.model, [example])
+        replies.print_reply(model.load(), example, ids, settings)
         return
 
     examples = read_prompt_lines(source)
@@ -71,7 +73,8 @@ def generate(
     deciding |= settings._asdict()
     file = ReplyFile(output, {each.line: each.record for each in examples}, deciding, resume)
     if missing := [example for example in examples if example.line not in file]:
+        prompts = encode_for(model.model, missing)
         with offering_resume():
-            replies.save_replies(model.load(), missing, settings, file)
+            replies.save_replies(model.load(), missing, prompts, settings, file)
     file.put_in_order()
     click.echo(f"{output} has all {len(examples)} replies; {len(missing)} are new.", err=True)

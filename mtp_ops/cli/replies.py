@@ -12,8 +12,15 @@ from mtp_ops.cli.reply_file import ReplyFile
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import text_of
 from mtp_ops.hf.decoder import SpeculativeDecoder
+from mtp_ops.hf.families import text_config
 from mtp_ops.hf.padding import with_full_mask
-from mtp_ops.hf.prompt_files import Example, encode_example, naming_prompts
+from mtp_ops.hf.prompt_files import (
+    Example,
+    context_length,
+    encode_example,
+    naming_prompts,
+    room_for_reply,
+)
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -25,15 +32,20 @@ class Settings(NamedTuple):
     seed: int | None
 
 
-def print_reply(decoder: SpeculativeDecoder, example: Example, settings: Settings) -> str:
+def print_reply(
+    decoder: SpeculativeDecoder, example: Example, prompt: list[int], settings: Settings
+) -> str:
     """Prints the reply as it comes, and returns it."""
-    generation, text = _start(decoder, [example], settings), ""
+    generation, text = _start(decoder, [example], [prompt], settings), ""
     for _ in generation:
         shown, [text] = len(text), generation.result.texts
         print(_for_stdout(text[shown:]), end="", flush=True)
     print()
     if generation.result.finish_reasons == ["length"]:
-        print(f"The reply was cut at --max-new-tokens {settings.max_new_tokens}.", file=sys.stderr)
+        limit = f"--max-new-tokens {settings.max_new_tokens}"
+        if len(generation.result.tokens[0]) < settings.max_new_tokens:
+            limit = "the end of the model's context"
+        print(f"The reply was cut at {limit}.", file=sys.stderr)
     return text
 
 
@@ -50,15 +62,19 @@ def chat(decoder: SpeculativeDecoder, settings: Settings) -> None:
         if line.strip():
             messages.append({"role": "user", "content": line})
             example = Example(messages, "the chat", line=len(messages))
-            messages.append(
-                {"role": "assistant", "content": print_reply(decoder, example, settings)}
-            )
+            prompt = encode_example(example, decoder.tokenizer)
+            reply = print_reply(decoder, example, prompt, settings)
+            messages.append({"role": "assistant", "content": reply})
 
 
 def save_replies(
-    decoder: SpeculativeDecoder, examples: Sequence[Example], settings: Settings, file: ReplyFile
+    decoder: SpeculativeDecoder,
+    examples: Sequence[Example],
+    prompts: list[list[int]],
+    settings: Settings,
+    file: ReplyFile,
 ) -> None:
-    generation = _start(decoder, examples, settings)
+    generation = _start(decoder, examples, prompts, settings)
     result = generation.result
     with tqdm(total=len(examples), desc="Generating", unit="prompt", disable=None) as bar:
 
@@ -72,14 +88,21 @@ def save_replies(
 
 
 def _start(
-    decoder: SpeculativeDecoder, examples: Sequence[Example], settings: Settings
+    decoder: SpeculativeDecoder,
+    examples: Sequence[Example],
+    prompts: list[list[int]],
+    settings: Settings,
 ) -> Generation:
-    prompts = with_full_mask([encode_example(example, decoder.tokenizer) for example in examples])
+    context, batch = context_length(text_config(decoder.model)), with_full_mask(prompts)
+    limits = [
+        min(settings.max_new_tokens, room_for_reply(prompt, context, example.where))
+        for example, prompt in zip(examples, prompts, strict=True)
+    ]
     with naming_prompts([example.where for example in examples]):
         if not settings.temperature:
-            return decoder.stream(prompts, settings.max_new_tokens)
+            return decoder.stream(batch, limits)
         return decoder.stream(
-            prompts, settings.max_new_tokens, do_sample=True, temperature=settings.temperature,
+            batch, limits, do_sample=True, temperature=settings.temperature,
             top_p=settings.top_p, seed=[_seed_of(each, settings.seed) for each in examples],
         )  # fmt: skip
 

@@ -82,9 +82,17 @@ class ReplyFile:
         if line not in self._inputs or prompt != self._inputs[line]:
             raise ValueError(f"{where} replies to another prompt than line {line} now has")
         for name, value in self._settings.items():
-            if settings.get(name) != value:
-                raise ValueError(f"{where} has {name}={settings.get(name)!r}, and not {value!r}")
+            saved = settings.get(name)
+            if saved != value and not (name == "model" and _is_same_folder(saved, value)):
+                raise ValueError(f"{where} has {name}={saved!r}, and not {value!r}")
         return line
+
+
+def _is_same_folder(first: Any, second: Any) -> bool:
+    try:
+        return os.path.samefile(os.path.expanduser(first), os.path.expanduser(second))
+    except (OSError, TypeError):  # A hub's name is no path, and an edited file may hold anything.
+        return False
 
 
 def _is_torn(data: bytes) -> bool:

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from mtp_ops.hf.folder import Folder
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\{\s*"\w+"\s*:')
@@ -78,11 +80,40 @@ def _from_json(line: str, where: str) -> Example:
         raise ValueError(f"{where} must be an object that has {_FORMS}")
     for key in ("messages", "conversations", "prompt", "text"):
         if isinstance(value := record.get(key), list) and key != "text":
-            return Example(_chat(value, where), where, record=record)
+            return _with_system(Example(_chat(value, where), where, record=record))
         if isinstance(value, str) and key in ("prompt", "text"):
-            return Example(value if value.strip() else "", where, key == "text", record=record)
+            content = value if value.strip() else ""
+            return _with_system(Example(content, where, key == "text", record=record))
     kinds = {key: type(value).__name__ for key, value in record.items()}
     raise ValueError(f"{where} must have {_FORMS}; it has {kinds}")
+
+
+def _with_system(example: Example) -> Example:
+    """Data sets fill a column that a line does not use with null or an empty string."""
+    system, content, where = example.record.get("system"), example.content, example.where
+    if system is not None and not isinstance(system, str):
+        raise ValueError(f'{where} must have a string as its "system", got {system!r:.80}')
+    if not (system and system.strip() and content):
+        return example
+    if example.is_document:
+        raise ValueError(f'{where} has a "system", but its "text" goes into no chat template')
+    chat = _as_chat(content)
+    if chat[0]["role"] != "system":
+        return example._replace(content=[{"role": "system", "content": system}, *chat])
+    if chat[0]["content"] != system:
+        raise ValueError(f'{where} has two different system messages: its "system" and its first')
+    return example
+
+
+def _as_chat(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def check_content(message: dict[str, Any], where: str) -> None:
+    """A template would write a missing content as nothing, or as "None"."""
+    content = message.get("content")
+    if content in (None, []) and not (message["role"] == "assistant" and message.get("tool_calls")):
+        raise ValueError(f'{where} has a message without a "content": {message!r:.80}')
 
 
 def _chat(messages: list[Any], where: str) -> list[dict[str, Any]]:
@@ -93,8 +124,7 @@ def _chat(messages: list[Any], where: str) -> list[dict[str, Any]]:
             message = {"role": _SHAREGPT_ROLES.get(role, role), "content": message.get("value")}
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise ValueError(f'{where} has a message without a "role": {message!r:.80}')
-        if message.get("content") is None and "tool_calls" not in message:
-            raise ValueError(f'{where} has a message without a "content": {message!r:.80}')
+        check_content(message, where)
         chat.append(message)
     while chat and chat[-1]["role"] == "assistant":
         chat.pop()
@@ -107,8 +137,13 @@ def encode(tokenizer: Any, prompt: str) -> list[int]:
     """In the model's chat template, if it has one."""
     if not tokenizer.chat_template:
         return tokenizer(prompt).input_ids
-    messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    return _render(tokenizer, _as_chat(prompt))
+
+
+def _render(tokenizer: Any, chat: list[dict[str, Any]], tools: Any = None) -> list[int]:
+    return tokenizer.apply_chat_template(
+        chat, tools=tools or None, add_generation_prompt=True, return_dict=False
+    )
 
 
 def encode_example(example: Example, tokenizer: Any, limit: int | None = None) -> list[int]:
@@ -116,17 +151,68 @@ def encode_example(example: Example, tokenizer: Any, limit: int | None = None) -
     content, where = example.content, example.where
     if not isinstance(content, str) and not tokenizer.chat_template:
         raise ValueError(f"{where} is a chat, but the model's tokenizer has no chat template")
+    record = example.record if isinstance(example.record, dict) else {}
+    chat, tools = _as_chat(content), record.get("tools")
     try:
-        if example.is_document:
-            return tokenizer(content, truncation=limit is not None, max_length=limit).input_ids
-        tools = example.record.get("tools") if isinstance(example.record, dict) else None
         tools = json.loads(tools) if tools and isinstance(tools, str) else tools  # as in ShareGPT
-        if isinstance(content, str):
-            if not tools:
-                return encode(tokenizer, content)
-            content = [{"role": "user", "content": content}]
-        return tokenizer.apply_chat_template(
-            content, tools=tools or None, add_generation_prompt=True, return_dict=False
-        )
+        if example.is_document:
+            ids = tokenizer(content, truncation=limit is not None, max_length=limit).input_ids
+        elif isinstance(content, str) and not tools:
+            ids = encode(tokenizer, content)
+        else:
+            ids = _render(tokenizer, chat, tools)
     except Exception as error:  # A template can raise whatever it likes.
         raise ValueError(f"the tokenizer refused {where}: {error}") from error
+    if tools and example.is_document:
+        raise ValueError(f'{where} has tools, but its "text" goes into no chat template')
+    if tools and renders_alike(ids, lambda: _render(tokenizer, chat)):
+        raise ValueError(f"{where} has tools, but the model's chat template does not use tools")
+    if chat[0]["role"] == "system":
+        # Leaving it out would be no test, since it may equal the template's default.
+        other = [{"role": "system", "content": f"Not {chat[0]['content']}"}, *chat[1:]]
+        if renders_alike(ids, lambda: _render(tokenizer, other, tools)):
+            raise ValueError(f"{where} has a system message, which the model's chat template drops")
+    return ids
+
+
+def renders_alike(rendered: object, render_changed: Callable[[], object]) -> bool:
+    """Whether a chat template ignores a change. One that raises at it has noticed it."""
+    try:
+        return render_changed() == rendered
+    except Exception:
+        return False
+
+
+def context_length(text_config: Any) -> int:
+    """The most tokens of a prompt and its reply.
+
+    Users add rotary scaling to a config and leave ``max_position_embeddings`` as it was. Releases
+    with another kind of scaling, or with one for each type of layer, give the scaled length there.
+    """
+    length: int = text_config.max_position_embeddings
+    match getattr(text_config, "rope_parameters", None):
+        case {"rope_type": "yarn" | "linear" | "dynamic", "factor": factor, **rest} if factor:
+            return max(length, int(factor * rest.get("original_max_position_embeddings", length)))
+    return length
+
+
+def room_for_reply(prompt: Sequence[int], context: int, where: str) -> int:
+    """Raises if there is none, since a model writes nonsense beyond its context."""
+    if len(prompt) >= context:
+        raise ValueError(
+            f"{where} has {len(prompt)} tokens, and must leave room for the reply in the context "
+            f"of {context}"
+        )
+    return context - len(prompt)
+
+
+def encode_for(model: str, examples: Sequence[Example]) -> list[list[int]]:
+    """Reads no weights of that folder or hub name, so a bad line shows before the long load."""
+    folder = Folder(model, {})
+    context = context_length(folder.config)  # A missing model shows here.
+    if (tokenizer := folder.tokenizer()) is None:
+        raise ValueError(f"{model} has no tokenizer for the prompts")
+    prompts = [encode_example(example, tokenizer) for example in examples]
+    for example, prompt in zip(examples, prompts, strict=True):
+        room_for_reply(prompt, context, example.where)
+    return prompts

@@ -45,7 +45,8 @@ def replies():
 @pytest.fixture(scope="module")
 def model(tmp_path_factory, replies):
     """Its second reply stops early, and its own settings would give other text."""
-    folder = edited(checkpoint("llama"), tmp_path_factory.mktemp("model"))
+    folder = tmp_path_factory.mktemp("model")
+    edited(checkpoint("llama"), folder, max_position_embeddings=1 << 17)
     settings = {"eos_token_id": replies[1][-1], "do_sample": True, "repetition_penalty": 0.1}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     tokenizer_of("spaces").save_pretrained(folder)
@@ -104,7 +105,7 @@ def test_the_figures_follow_from_the_clock(monkeypatch):
     monkeypatch.setattr(bandwidth, "bytes_per_second", lambda _: 1e7)
     Path("in.jsonl").write_text(json.dumps({"text": TEXTS[0]}))
     drafter = "--speculative-model", edited(checkpoint("llama", 0), Path("drafter"))
-    own = edited(checkpoint("llama", 0), Path("own"))
+    own = edited(checkpoint("llama", 0), Path("own"), max_position_embeddings=64)
     tokenizer_of("spaces").save_pretrained(own)
     report, rows, text = report_of(
         own, *FROM_FILE, *drafter, "--max-draft-len", 2, "--max-new-tokens", 7
@@ -205,6 +206,7 @@ def test_bad_input_is_refused_before_the_weights_load(model, monkeypatch):
         (("--chart", "chart.svg"), "pip install 'mtp-ops[chart]'"),
         (("--prompt-tokens", 8), "is for random prompts"),
         (("--model", checkpoint("llama")), "has no tokenizer"),
+        (("--model", "."), "has no config.json"),
     ]:
         result = bench(model, *arguments)
         assert result.exit_code and message in result.stderr
@@ -215,3 +217,15 @@ def test_a_prompt_that_cannot_fit_is_named_by_its_line(model, monkeypatch):
     monkeypatch.setattr(capacity, "available_bytes", lambda _: 1_000_000)
     Path("in.jsonl").write_text(f'{{"text": "a"}}\n\n{json.dumps({"text": "a cat " * 3000})}')
     assert "line 3 of in.jsonl has" in bench(model, *FROM_FILE).stderr
+
+
+def test_a_prompt_must_leave_room_in_the_context(model):
+    short = edited(model, Path("short"), max_position_embeddings=4)
+    tokenizer_of("spaces").save_pretrained(short)
+    message = bench(short, *FROM_FILE).stderr
+    assert "line 1 of in.jsonl has" in message and "the context of 4" in message
+
+
+def test_a_missing_model_is_not_taken_for_a_missing_tokenizer(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "no folder nope" in bench("nope").stderr

@@ -10,12 +10,13 @@ import pytest
 from checkpoints import checkpoint, edited, plain
 from click.testing import CliRunner
 from tiny_tokenizers import tokenizer_of
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from mtp_ops.cli import main, replies
 from mtp_ops.cli.reply_file import ReplyFile
 from mtp_ops.engine import capacity
-from mtp_ops.hf.prompt_files import encode_example, read_examples
+from mtp_ops.hf import loading
+from mtp_ops.hf.prompt_files import context_length, encode_example, read_examples
 
 COUNT = 8
 CHAT = [{"role": "user", "content": "of"}, {"role": "assistant", "content": "a"}]
@@ -29,8 +30,9 @@ RECORDS = [
 
 
 class Command:
-    def __init__(self, folder):
-        self.model, self.tokenizer = edited(checkpoint("llama"), folder), tokenizer_of("spaces")
+    def __init__(self, folder, context=1 << 17):
+        self.model = edited(checkpoint("llama"), folder, max_position_embeddings=context)
+        self.tokenizer = tokenizer_of("spaces")
         self.tokenizer.save_pretrained(self.model)
         self.reference = AutoModelForCausalLM.from_pretrained(self.model)
 
@@ -144,8 +146,14 @@ def test_an_output_that_does_not_fit_is_left_alone(command, files, tmp_path):
         ('{"question": "a"}', "must have"),
         ('{"prompt": " "}', "has a blank prompt"),
         (json.dumps({"text": "a cat " * 3000}), r"has \d+ tokens"),
+        ('{"prompt": "a", "tools": [{"name": "b"}]}', "has tools, but .* does not use"),
+        ('{"text": "a", "tools": [{"name": "b"}]}', "has tools, but"),
+        ('{"text": "a", "system": "b"}', 'has a "system", but'),
+        ('{"prompt": "a", "system": 1}', 'must have a string as its "system"'),
+        ('{"prompt": [{"role": "system", "content": "a"}], "system": "b"}', "has two different"),
+        ('{"prompt": [{"role": "user", "tool_calls": null}]}', 'has a message without a "content"'),
     ],
-    ids=["json", "keys", "blank", "long"],
+    ids=lambda value: value[:40],
 )
 def test_a_bad_line_is_named_before_any_reply(command, files, tmp_path, monkeypatch, line, message):
     monkeypatch.setattr(capacity, "available_bytes", lambda _: 1_000_000)
@@ -193,3 +201,68 @@ def test_a_lines_tools_reach_the_template(tmp_path, spell):
     (tmp_path / "in.jsonl").write_text(json.dumps(record))
     [example] = read_examples(tmp_path / "in.jsonl")
     assert tokenizer.decode(encode_example(example, tokenizer)) == "cat of"
+
+
+SYSTEM_CHAT = [{"role": "system", "content": "a cat"}, CHAT[0]]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "of", "system": "a cat"},
+        {"messages": CHAT, "system": "a cat"},
+        {"conversations": [{"from": "human", "value": "of"}], "system": "a cat", "tools": "[]"},
+        *({"messages": SYSTEM_CHAT, "system": system} for system in ("a cat", "", None)),
+    ],
+)
+def test_a_lines_system_is_its_system_message(tmp_path, record):
+    (tmp_path / "in.jsonl").write_text(json.dumps(record))
+    [example], tokenizer = read_examples(tmp_path / "in.jsonl"), tokenizer_of("spaces")
+    expected = tokenizer.apply_chat_template(SYSTEM_CHAT, add_generation_prompt=True).input_ids
+    assert encode_example(example, tokenizer) == expected
+
+
+@pytest.mark.parametrize("template", [None, "{{ messages[-1].content }}"])
+def test_a_system_message_that_the_model_would_not_see_is_refused(tmp_path, template):
+    tokenizer = copy.deepcopy(tokenizer_of("spaces"))
+    tokenizer.chat_template = template
+    (tmp_path / "in.jsonl").write_text('{"prompt": "of", "system": "a"}')
+    with pytest.raises(ValueError, match=r"line 1 of .* chat template"):
+        encode_example(read_examples(tmp_path / "in.jsonl")[0], tokenizer)
+
+
+def test_a_reply_ends_with_the_context_and_a_prompt_must_leave_room(files, tmp_path, monkeypatch):
+    length = len(tokenizer_of("spaces")("a cat").input_ids)
+    (tmp_path / "in.jsonl").write_text('{"text": "a"}\n{"text": "a cat"}')
+    full, roomy = (Command(tmp_path / str(room), length + room) for room in (0, 1))
+    message = f"has {length} tokens, and must leave room for the reply in the context of {length}"
+    with monkeypatch.context() as patches:
+        patches.delattr(loading, "load")
+        assert f"line 2 of in.jsonl {message}" in full(*files).stderr
+        assert "the prompt has" in full("a cat").stderr
+    assert "the chat has" in full("--chat", stdin="a cat\n").stderr
+    roomy(*files)
+    assert (saved(tmp_path)[1]["tokens"], saved(tmp_path)[1]["finish_reason"]) == (1, "length")
+
+
+@pytest.mark.parametrize(
+    ("rope", "length"),
+    [
+        ({"rope_type": "linear"}, 256),
+        ({"rope_type": "dynamic"}, 256),
+        ({"rope_type": "yarn", "original_max_position_embeddings": 32}, 128),
+        ({"rope_type": "yarn", "original_max_position_embeddings": 8}, 64),
+        ({"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}, 64),
+    ],
+)
+def test_the_context_with_rotary_scaling(rope, length):
+    rope = rope | {"factor": 4.0, "rope_theta": 1e4}
+    assert context_length(LlamaConfig(max_position_embeddings=64, rope_parameters=rope)) == length
+
+
+def test_a_run_resumes_with_another_spelling_of_its_folder(command, files, tmp_path):
+    (tmp_path / "tiny").symlink_to(command.model)
+    command(*files, "--model", "tiny")
+    for name in ("tiny", "tiny/", "./tiny", command.model):
+        assert "0 are new" in command(*files, "--model", name, "--resume").stderr
+    assert "has model='tiny', and not" in command(*files, "--model", ".", "--resume").stderr
