@@ -226,6 +226,8 @@ def test_the_openai_client_closes_its_stream(client, decoder, monkeypatch):
 
 
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]
+TOOL = {"name": "bake", "parameters": {}}
+TOOLS = [{"type": "function", "function": TOOL}]
 BAD_REQUESTS = [
     ({"model": "someone/else"}, "only the model 'tiny'"),
     ({"temperature": -1}, "temperature"),
@@ -243,6 +245,8 @@ BAD_REQUESTS = [
     ({"messages": []}, "at least one"),
     ({"messages": [{"content": "a"}]}, "with a role"),
     ({"messages": [{"role": "robot", "content": "a"}]}, "no robots"),
+    ({"tools": TOOLS}, "chat template does not use tools"),
+    ({"tool_choice": "required"}, "does not support tool_choice"),
     ({"messages": chat(IMAGE)}, "only text, not a part of type 'image_url'"),
     ({"messages": chat("日" * CONTEXT)}, f"the context of {CONTEXT}"),
 ]
@@ -274,6 +278,13 @@ def test_a_reply_ends_with_the_context_or_the_cache(tmp_path, context, cache):
     with serving(load(folder, max_cache_tokens=cache)) as client:
         reply = create(client, max_tokens=None)
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (32, "length")
+
+
+def test_rotary_scaling_lengthens_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
+    rope = {"max_position_embeddings": 32, "rope_parameters": yarn | {"rope_theta": 1e4}}
+    with serving(load(edited(chat_model(tmp_path), tmp_path, **rope))) as client:
+        assert create(client, max_tokens=None).usage.total_tokens == 64
 
 
 def test_a_fault_in_the_engine_is_reported_and_the_server_goes_on(client, decoder, monkeypatch):
@@ -387,3 +398,91 @@ def test_another_chat_template_does_not_put_the_prompt_in_the_reply(tmp_path, st
             ask(client, stream=stream, max_tokens=script(decoder, "Yes", monkeypatch))[0] == "Yes"
         )
     assert decoder.model.config.model_type == "qwen2"
+
+
+@both_ways
+def test_only_a_cut_response_is_incomplete(client, decoder, stream):
+    [tokens] = decoder.generate(chat(PROMPT), 2).tokens
+    for stops, status, reason in [
+        ([], "incomplete", "max_output_tokens"),
+        (tokens[1:], "completed", None),
+    ]:
+        config = {"generation_config": json.dumps({"eos_token_id": stops})}
+        reply = client.responses.create(
+            model=NAME, input=PROMPT, max_output_tokens=2, stream=stream, extra_body=config
+        )
+        if stream:
+            *_, done, last = reply
+            assert (done.item.status, last.type) == (status, f"response.{status}")
+            reply = last.response
+        assert reply.status == reply.output[0].status == status
+        assert getattr(reply.incomplete_details, "reason", None) == reason
+
+
+def test_a_cut_reply_says_so_after_a_tool_call_too():
+    from mtp_ops.hf.serving.handlers import Chat
+
+    for own, reported in [("length", "length"), ("stop", "tool_calls")]:
+        settings = types.SimpleNamespace(finish_reason=own)
+        assert Chat._get_finish_reason(settings, COUNT, tool_calls=True) == reported
+
+
+@pytest.mark.parametrize(
+    "rest", [{"contents": "a"}, {"content": None}, {"content": []}, {"content": 0}], ids=str
+)
+def test_a_message_needs_content(client, rest):
+    messages = [{"role": "user", **rest}]
+    with pytest.raises(openai.BadRequestError, match='without a "content"'):
+        create(client, messages=messages)
+    with pytest.raises(openai.BadRequestError, match='without a "content"'):
+        client.responses.create(model=NAME, input=messages)
+
+
+def test_a_tool_call_needs_no_content(client):
+    call = {"id": "1", "type": "function", "function": {"name": "bake", "arguments": "{}"}}
+    replies = [
+        ask(client, messages=[{"role": "assistant", **rest}, *chat(PROMPT)])
+        for rest in ({"content": None, "tool_calls": [call]}, {"content": ""})
+    ]
+    assert replies[0] == replies[1]
+
+
+def test_instructions_do_not_replace_a_system_message(client):
+    def reply(system, **fields):
+        messages = [{"role": "system", "content": system}, *chat(PROMPT)]
+        got = client.responses.create(model=NAME, input=messages, max_output_tokens=4, **fields)
+        return got.output_text, got.usage.input_tokens
+
+    assert reply("bake bread", instructions="the rain") == reply("the rain\n\nbake bread")
+
+
+def test_tools_reach_the_template_unless_none_is_chosen(tmp_path):
+    tokenizer = copy.deepcopy(byte_tokenizer())
+    tokenizer.chat_template = "{{ tools[0].function.name if tools }}{{ messages[0].content }}"
+    tokenizer.save_pretrained(edited(checkpoint("llama", vocab_size=260), tmp_path))
+    with serving(load(tmp_path)) as client:
+        for choice, prompt in [("auto", "bakea"), ("none", "a")]:
+            reply = create(client, "a", tools=TOOLS, tool_choice=choice)
+            assert reply.usage.prompt_tokens == len(prompt)
+        with pytest.raises(openai.BadRequestError, match="parallel_tool_calls=False"):
+            create(client, "a", tools=TOOLS, parallel_tool_calls=False)
+
+
+def test_fields_about_tools_are_harmless_without_tools(client, decoder):
+    for fields in ({}, {"tools": [{"type": "function", **TOOL}], "tool_choice": "none"}):
+        fields |= {"parallel_tool_calls": False}
+        reply = client.responses.create(model=NAME, input=PROMPT, max_output_tokens=COUNT, **fields)
+        assert ask(client, **fields)[0] == reply.output_text == own_text(decoder)
+
+
+@both_ways
+def test_a_completion_takes_one_prompt_in_any_form(client, decoder, stream):
+    [text], ids = decoder.generate(PROMPT, COUNT).texts, decoder.tokenizer(PROMPT).input_ids
+    for prompt in ([PROMPT], ids, [ids]):
+        assert complete(client, stream, prompt=prompt, max_tokens=COUNT) == text
+    for prompt in (["a", "b"], [ids, ids], [], [1.5], [True], None):
+        with pytest.raises(openai.BadRequestError, match="one string or one list of token ids"):
+            complete(client, stream, prompt=prompt)
+    for prompt in ([96], [-1], [1 << 70]):
+        with pytest.raises(openai.BadRequestError, match="the prompt"):
+            complete(client, stream, prompt=prompt)

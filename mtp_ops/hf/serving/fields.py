@@ -17,11 +17,12 @@ _SAME_NAME = ("temperature", "top_p", "seed", "frequency_penalty", "presence_pen
 _UNSUPPORTED: dict[str, Any] = {
     "n": 1, "best_of": 1, "logprobs": False, "top_logprobs": 0, "echo": False, "suffix": "",
     "tool_choice": "auto", "parallel_tool_calls": True, "max_tool_calls": None, "functions": [],
-    "function_call": None, "reasoning_effort": None, "reasoning": {}, "audio": None,
+    "function_call": "auto", "reasoning_effort": None, "reasoning": {}, "audio": None,
     "modalities": ["text"], "web_search_options": None, "background": False, "include": [],
     "previous_response_id": None, "conversation": None, "truncation": "disabled",
     "text": {"format": {"type": "text"}},
 }  # fmt: skip
+_ONLY_WITH_TOOLS = frozenset({"parallel_tool_calls", "max_tool_calls"})
 # transformers' clients send further settings as a generation_config in JSON.
 _CONFIG_KEYS = frozenset({
     *FILTERS, "do_sample", "max_new_tokens", "min_new_tokens", "eos_token_id", "stop_strings",
@@ -42,10 +43,19 @@ class ReplySettings(dict[str, Any]):
     nests_errors = True  # A stream's error is then an object with a message, and not a string.
 
 
+def apply_tool_choice(body: dict[str, Any]) -> None:
+    """A model that is told of no tools calls none."""
+    if body.get("tool_choice") == "none":
+        body.update(tool_choice=None, tools=None)
+    if body.get("function_call") == "none":  # These are the older names.
+        body.update(function_call=None, functions=None)
+
+
 def settings_of(body: dict[str, Any], model_config: Any) -> ReplySettings:
     """``model_config`` is the model's generation config. The decoder checks most of the values."""
     given = {name: value for name, value in body.items() if value is not None}
-    for name in _UNSUPPORTED.keys() & given.keys():
+    idle = frozenset() if given.get("tools") else _ONLY_WITH_TOOLS
+    for name in (_UNSUPPORTED.keys() & given.keys()) - idle:
         value, neutral = given[name], _UNSUPPORTED[name]
         # In /v1/completions, logprobs=0 asks for those of the chosen tokens.
         if type(value) is not type(neutral) or value != neutral:

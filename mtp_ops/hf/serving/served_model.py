@@ -20,7 +20,7 @@ from mtp_ops.engine.generation import Generation
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.families import text_config
 from mtp_ops.hf.padding import with_full_mask
-from mtp_ops.hf.prompt_files import encode
+from mtp_ops.hf.prompt_files import context_length, encode
 from mtp_ops.hf.serving.fields import ReplySettings
 from mtp_ops.hf.serving.step_loop import StepLoop
 from mtp_ops.hf.serving.stop_filter import StopFilter
@@ -41,7 +41,7 @@ class ServedModel:
             self.processor, self.model_config = map(copy.copy, (self.processor, self.model_config))
             self.processor.response_template, self.model_config.model_type = None, ""
         self.generation_config = decoder.model.generation_config
-        context = text_config(decoder.model).max_position_embeddings
+        context = context_length(text_config(decoder.model))
         self.context_length: int = min(
             context, decoder._engines.settings.max_cache_tokens or context
         )
