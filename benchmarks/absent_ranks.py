@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from mtp_ops.hf import adapter
+from mtp_ops.hf.adapting import adapter
 from mtp_ops.parallel import collectives, cpu_group
 from mtp_ops.parallel.experts import pack_routed
 

@@ -26,7 +26,7 @@ from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.config.speculative import MAX_DRAFT_LEN
 from mtp_ops.hf.drafters import untrained
 from mtp_ops.hf.drafters.draft_model import DraftModelModule
-from mtp_ops.hf.prompt_files import encode
+from mtp_ops.hf.requests.prompt_files import encode
 from mtp_ops.spec_decode.proposers.base import Drafts
 
 ON_GPU = torch.cuda.is_available()

@@ -26,7 +26,7 @@ from transformers import AutoConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.bench.step_bytes import own_weights
-from mtp_ops.hf import experts as our_experts
+from mtp_ops.hf.adapting import experts as our_experts
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.runtime.sizes import ceil_div
 

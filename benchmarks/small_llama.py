@@ -18,8 +18,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.checkpoints.saving import save_checkpoint
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.saving import save_checkpoint
 
 VOCABULARY, WIDTH = 4096, 512
 SEQUENCES, SEQUENCE_TOKENS = 64, 512

@@ -13,7 +13,7 @@ from looping import is_looping
 from timing import positive
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder, Statistics
-from mtp_ops.hf.prompt_files import encode
+from mtp_ops.hf.requests.prompt_files import encode
 from mtp_ops.training.prompts import HELD_OUT
 
 TASKS = {

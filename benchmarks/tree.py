@@ -20,7 +20,7 @@ from torch import Tensor
 
 import mtp_ops
 from mtp_ops import SpeculativeConfig
-from mtp_ops.hf import weights
+from mtp_ops.hf.checkpoints import weights
 from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
 from mtp_ops.spec_decode.proposers.tree_shapes import DynamicShape
 

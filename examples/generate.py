@@ -12,7 +12,7 @@ from edit_prompts import EDITS
 from transformers import TextStreamer
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.prompt_files import encode
+from mtp_ops.hf.requests.prompt_files import encode
 
 
 def parse_arguments() -> argparse.Namespace:

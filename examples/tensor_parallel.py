@@ -14,10 +14,10 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.checkpoints.loading import load_model
+from mtp_ops.hf.checkpoints.saving import save_checkpoint
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.loading import load_model
-from mtp_ops.hf.prompt_files import encode
-from mtp_ops.hf.saving import save_checkpoint
+from mtp_ops.hf.requests.prompt_files import encode
 
 QUESTIONS = ["What makes volcanoes interesting?", "Why is the sea salty?", "How is bread baked?"]
 RANDOM_LLAMA = {

@@ -10,7 +10,7 @@ import math
 import torch
 
 from mtp_ops.cli.train import train
-from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.training.settings import DEFAULT_MODEL
 
 # This is the tokens of a minute, times the model's layers, times the square of its width.

@@ -40,15 +40,15 @@ from mtp_ops.ops.tree.tree_mask import additive_tree_mask, tree_mask
 from mtp_ops.ops.tree.tree_prune import tree_prune
 
 if TYPE_CHECKING:
-    from mtp_ops.hf.acceleration import accelerate as accelerate
-    from mtp_ops.hf.acceleration import undo_accelerate as undo_accelerate
     from mtp_ops.hf.decoder import SpeculativeDecoder as SpeculativeDecoder
+    from mtp_ops.hf.integration.acceleration import accelerate as accelerate
+    from mtp_ops.hf.integration.acceleration import undo_accelerate as undo_accelerate
 
 # These need transformers. So they are imported on first use, and `__all__` leaves them out.
 _LAZY_MODULES = {
     "SpeculativeDecoder": "mtp_ops.hf.decoder",
-    "accelerate": "mtp_ops.hf.acceleration",
-    "undo_accelerate": "mtp_ops.hf.acceleration",
+    "accelerate": "mtp_ops.hf.integration.acceleration",
+    "undo_accelerate": "mtp_ops.hf.integration.acceleration",
 }
 __all__ = [
     "DraftTree",

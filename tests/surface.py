@@ -11,7 +11,7 @@ import compile_passes
 import mtp_ops
 from compile_passes import options
 from mtp_ops.config import other_engines
-from mtp_ops.hf import loading
+from mtp_ops.hf.checkpoints import loading
 from mtp_ops.ops.gemm import rms_norm
 from mtp_ops.ops.topk import topk_plan
 from mtp_ops.runtime import bindings

@@ -31,8 +31,8 @@ from mtp_ops.engine.outputs import Statistics
 from mtp_ops.hf import baseline
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.padding import with_full_mask
-from mtp_ops.hf.prompt_files import naming_prompts
+from mtp_ops.hf.requests.padding import with_full_mask
+from mtp_ops.hf.requests.prompt_files import naming_prompts
 from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.runtime import bandwidth, cuda_graphs
 

@@ -11,7 +11,7 @@ from mtp_ops.bench.workload import Batch
 from mtp_ops.engine.outputs import Statistics
 from mtp_ops.hf.baseline import Baseline
 from mtp_ops.hf.decoder import SpeculativeDecoder
-from mtp_ops.hf.padding import with_full_mask
+from mtp_ops.hf.requests.padding import with_full_mask
 from mtp_ops.runtime.bandwidth import time_when_idle
 
 

@@ -12,7 +12,7 @@ from mtp_ops.cache.state_cache import StateCache
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.drafters.base import Drafter
-from mtp_ops.hf.padding import with_full_mask
+from mtp_ops.hf.requests.padding import with_full_mask
 from mtp_ops.layers.attention_metadata import BLOCK_SIZE
 from mtp_ops.layers.quantization.linear import PackedModule
 from mtp_ops.ops.screening.screened_argmax import BITS

@@ -129,7 +129,7 @@ def _check_chart(path: Path, json_path: Path | None) -> None:
 
 def _text_prompts(model: str, source: Path | None, batch_size: int) -> dict[str, list[int]]:
     """Returns the ids by where each prompt comes from. A bad one shows before the weights load."""
-    from mtp_ops.hf.prompt_files import Example, encode_for, read_prompt_lines
+    from mtp_ops.hf.requests.prompt_files import Example, encode_for, read_prompt_lines
     from mtp_ops.training.prompts import HELD_OUT  # No drafter of ours is trained on these.
 
     if source is None:

@@ -54,7 +54,7 @@ def generate(
         raise click.UsageError("--top-p is for sampling, which needs a --temperature")
     with needing_transformers():
         from mtp_ops.cli import replies
-        from mtp_ops.hf.prompt_files import Example, encode_for, read_prompt_lines
+        from mtp_ops.hf.requests.prompt_files import Example, encode_for, read_prompt_lines
     settings = replies.Settings(**options)
     if chat:
         return replies.chat(model.load(), settings)

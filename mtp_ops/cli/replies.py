@@ -13,8 +13,8 @@ from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import text_of
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.families import text_config
-from mtp_ops.hf.padding import with_full_mask
-from mtp_ops.hf.prompt_files import (
+from mtp_ops.hf.requests.padding import with_full_mask
+from mtp_ops.hf.requests.prompt_files import (
     Example,
     context_length,
     encode_example,

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from mtp_ops.config.speculative import AUTO, SpeculativeConfig
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.settings import EngineSettings
+from mtp_ops.hf.checkpoints.loading import LOAD_FORMATS, QUANTIZATIONS
 from mtp_ops.hf.families import length_limits, text_config
-from mtp_ops.hf.loading import LOAD_FORMATS, QUANTIZATIONS
 from mtp_ops.runtime import checks
 
 _OWN_WAY = "to load a model your own way, pass it to SpeculativeDecoder(model, config)"

@@ -27,26 +27,22 @@ from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import GenerationResult, Statistics
 from mtp_ops.engine.request import Request
 from mtp_ops.engine.settings import EngineSettings
-from mtp_ops.hf import (
-    adapter,
-    arguments,
-    custom_generate,
-    loading,
-    model_checks,
-    padding,
-    peft_models,
-    saving,
-)
+from mtp_ops.hf import arguments
+from mtp_ops.hf.adapting import adapter
+from mtp_ops.hf.checkpoints import loading, saving
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.choice import settled
 from mtp_ops.hf.engine_keeper import EngineKeeper
 from mtp_ops.hf.families import text_config
-from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.generation_config import ConfiguredProcessors, with_defaults
-from mtp_ops.hf.grammar import as_schema
+from mtp_ops.hf.guards import model_checks, peft_models
+from mtp_ops.hf.integration import custom_generate
+from mtp_ops.hf.requests import padding
+from mtp_ops.hf.requests.generation_config import ConfiguredProcessors, with_defaults
+from mtp_ops.hf.requests.grammar import as_schema
+from mtp_ops.hf.requests.text import TextCodec
+from mtp_ops.hf.requests.thinking import with_think_ids
 from mtp_ops.hf.sharding import Mode, Sharding, identity
-from mtp_ops.hf.text import TextCodec
-from mtp_ops.hf.thinking import with_think_ids
 from mtp_ops.parallel.cpu_group import ALONE, cpu_group_of
 from mtp_ops.parallel.groups import Ranks, device_for, group_of
 from mtp_ops.runtime import checks

@@ -9,9 +9,11 @@ from mtp_ops.config.speculative import AUTO_SCREEN, SpeculativeConfig
 from mtp_ops.engine import auto_screen
 from mtp_ops.engine.engine import Engine
 from mtp_ops.engine.settings import EngineSettings, has_room_to_prefill
-from mtp_ops.hf import adapter, model_checks, peft_models, weights
+from mtp_ops.hf.adapting import adapter
+from mtp_ops.hf.checkpoints import weights
 from mtp_ops.hf.drafters.base import Drafter
-from mtp_ops.hf.fingerprint import Fingerprint
+from mtp_ops.hf.guards import model_checks, peft_models
+from mtp_ops.hf.guards.fingerprint import Fingerprint
 from mtp_ops.hf.sharding import Sharding, identity
 from mtp_ops.hf.sharding.expert_parallel import check_no_copied_experts
 from mtp_ops.parallel.cpu_group import cpu_group_of

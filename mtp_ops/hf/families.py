@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig
 
 from mtp_ops.cache.paged_kv import KVSpec
 from mtp_ops.cache.state_cache import LayerSpec
-from mtp_ops.hf import gated_delta, models, sparse_attention
+from mtp_ops.hf import models
+from mtp_ops.hf.adapting import gated_delta, sparse_attention
 from mtp_ops.layers.image_attention import InImages
 
 

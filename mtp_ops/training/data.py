@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mtp_ops.hf.prompt_files import Example, encode_example, read_examples
+from mtp_ops.hf.requests.prompt_files import Example, encode_example, read_examples
 from mtp_ops.training import prompts as built_in
 from mtp_ops.training.settings import TrainingSettings
 

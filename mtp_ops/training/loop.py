@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from mtp_ops.hf import adapter
+from mtp_ops.hf.adapting import adapter
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.runtime import interrupts
 from mtp_ops.spec_decode.models import BlockDraftModule

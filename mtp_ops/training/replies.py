@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from mtp_ops.hf.decoder import SpeculativeDecoder
-from mtp_ops.hf.padding import with_full_mask
+from mtp_ops.hf.requests.padding import with_full_mask
 from mtp_ops.runtime.sizes import ceil_div
 from mtp_ops.training.settings import TrainingSettings
 from mtp_ops.training.workspace import Workspace

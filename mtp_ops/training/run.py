@@ -11,13 +11,13 @@ import torch
 
 from mtp_ops.config.speculative import SpeculativeConfig
 from mtp_ops.engine.outputs import Statistics
+from mtp_ops.hf.checkpoints.folder import Folder
+from mtp_ops.hf.checkpoints.loading import load_model
+from mtp_ops.hf.checkpoints.target import family_in
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.drafters import untrained
 from mtp_ops.hf.drafters.base import Drafter
-from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.loading import load_model
-from mtp_ops.hf.padding import with_full_mask
-from mtp_ops.hf.target import family_in
+from mtp_ops.hf.requests.padding import with_full_mask
 from mtp_ops.training import data, saving
 from mtp_ops.training.loop import Trainer
 from mtp_ops.training.replies import write_replies

@@ -10,12 +10,12 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from mtp_ops.hf.checkpoint import SINGLE_FILE
+from mtp_ops.hf.checkpoints.checkpoint import SINGLE_FILE
+from mtp_ops.hf.checkpoints.folder import CONFIG_FILE
+from mtp_ops.hf.checkpoints.saving import save_checkpoint
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.source import save_drafter
-from mtp_ops.hf.folder import CONFIG_FILE
-from mtp_ops.hf.saving import save_checkpoint
 
 
 def save(

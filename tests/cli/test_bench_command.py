@@ -18,8 +18,8 @@ from mtp_ops.bench import contenders
 from mtp_ops.bench.report import COMPILED, DRAFTING, EAGER, PLAIN
 from mtp_ops.cli import main
 from mtp_ops.engine import capacity
-from mtp_ops.hf import loading
 from mtp_ops.hf.baseline import Baseline
+from mtp_ops.hf.checkpoints import loading
 from mtp_ops.runtime import bandwidth
 
 COUNT = 6

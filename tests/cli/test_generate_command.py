@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from mtp_ops.cli import main, replies
 from mtp_ops.cli.reply_file import ReplyFile
 from mtp_ops.engine import capacity
-from mtp_ops.hf import loading
-from mtp_ops.hf.prompt_files import context_length, encode_example, read_examples
+from mtp_ops.hf.checkpoints import loading
+from mtp_ops.hf.requests.prompt_files import context_length, encode_example, read_examples
 
 COUNT = 8
 CHAT = [{"role": "user", "content": "of"}, {"role": "assistant", "content": "a"}]

@@ -11,7 +11,7 @@ from engines import Script, graphs_of
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaForCausalLM
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf import adapter
+from mtp_ops.hf.adapting import adapter
 
 COUNT = 8
 

@@ -8,7 +8,7 @@ from engines import finish_by_replays, set_capture
 from quantized_models import load_as
 from torch.utils._pytree import tree_map_only
 
-from mtp_ops.hf import adapter, experts
+from mtp_ops.hf.adapting import adapter, experts
 
 COUNT = 10
 SAME_SIZE = {"shared_expert_intermediate_size": releases.SIZES["moe_intermediate_size"]}

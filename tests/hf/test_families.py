@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf import target
+from mtp_ops.hf.checkpoints import target
 from mtp_ops.hf.families import families
 
 COUNT, DRAFTS = 12, 3

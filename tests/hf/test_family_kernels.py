@@ -14,7 +14,7 @@ from checkpoints import PROMPTS, checkpoint, load
 from eagles import eagle
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf import adapter
+from mtp_ops.hf.adapting import adapter
 from mtp_ops.hf.families import families
 from mtp_ops.runtime import bindings, registry
 

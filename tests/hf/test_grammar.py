@@ -15,7 +15,7 @@ from tiny_tokenizers import tokenizer_of
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mtp_ops.hf.grammar import GrammarCompiler
+from mtp_ops.hf.requests.grammar import GrammarCompiler
 
 pytestmark = pytest.mark.compat
 

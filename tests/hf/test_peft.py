@@ -6,7 +6,7 @@ import torch
 from checkpoints import PROMPTS, checkpoint, greedy, load, plain
 
 from mtp_ops import SpeculativeDecoder
-from mtp_ops.hf import peft_models
+from mtp_ops.hf.guards import peft_models
 
 COUNT = 5
 LAYERS = {"target_modules": ["q_proj", "v_proj", "o_proj"]}

@@ -18,7 +18,7 @@ from test_peft import LAYERS, SETTINGS, adapted, config
 
 import compile_passes
 from mtp_ops import SpeculativeDecoder
-from mtp_ops.hf import peft_models
+from mtp_ops.hf.guards import peft_models
 
 REMEDY = 'quantization="none"'
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from mtp_ops import PackedWeight, QuantizedMatrix, SpeculativeConfig
-from mtp_ops.hf.compressing import compress
+from mtp_ops.hf.checkpoints.compressing import compress
 
 WIDE = {"hidden_size": 256, "intermediate_size": 384}
 

@@ -9,7 +9,7 @@ import torch
 from checkpoints import PROMPTS, checkpoint, edited, load
 
 from mtp_ops import SpeculativeDecoder
-from mtp_ops.hf import saving
+from mtp_ops.hf.checkpoints import saving
 
 
 def contents(folder):

@@ -12,7 +12,7 @@ from tiny_tokenizers import byte_tokenizer, tokenizer_of
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 from mtp_ops.hf.drafters.mtp_module import MtpModule
-from mtp_ops.hf.text import TextCodec
+from mtp_ops.hf.requests.text import TextCodec
 
 STOP, WORDS = 1, r"(the|sea|is|salt|bread)( (the|sea|is|salt|bread)){5,9}"
 

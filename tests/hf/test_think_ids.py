@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.thinking import with_think_ids
+from mtp_ops.hf.requests.thinking import with_think_ids
 
 RELAXED = {"use_relaxed_acceptance_for_thinking": True}
 QWEN_VOCABULARY, DEEPSEEK_VOCABULARY = 151936, 129280

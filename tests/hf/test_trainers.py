@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mtp_ops import SpeculativeDecoder
-from mtp_ops.hf import adapter
+from mtp_ops.hf.adapting import adapter
 
 
 @pytest.fixture(autouse=True)

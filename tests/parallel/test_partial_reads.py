@@ -19,9 +19,9 @@ from test_parallel_recurrence import everyones
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf import tensor_file
-from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.checkpoints import tensor_file
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import Folder
 
 SHARED_HEAD = {"enable_attention_dp": True, "enable_lm_head_tp_in_adp": True}
 MODES = {"tensor": {}, "data": SHARED_HEAD}

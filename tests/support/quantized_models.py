@@ -7,7 +7,7 @@ from checkpoints import PROMPTS, plain
 from quantized import random_matrix
 
 from mtp_ops import PackedWeight, SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf.compressing import weights_of
+from mtp_ops.hf.checkpoints.compressing import weights_of
 from mtp_ops.layers.quantization.experts import QuantizedExperts
 from mtp_ops.layers.quantization.linear import QuantizedLinear
 

@@ -12,7 +12,7 @@ from releases import release
 from training_runs import Run, number_tokenizer
 
 from mtp_ops import SpeculativeDecoder
-from mtp_ops.hf import adapter
+from mtp_ops.hf.adapting import adapter
 from mtp_ops.hf.drafters import untrained
 from mtp_ops.spec_decode.models import BlockDraftModule
 from mtp_ops.training import losses, replies, saving

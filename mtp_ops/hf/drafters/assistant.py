@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.adapting.layers import adapt_layer, matrices_of
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted, loader_of
 from mtp_ops.hf.drafters.shared_weights import write_drafter
 from mtp_ops.hf.families import family_of, layer_windows, text_config
-from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.layers import adapt_layer, matrices_of
 from mtp_ops.hf.models.gemma3 import RotaryByType
 from mtp_ops.hf.models.gemma4 import Gemma4, last_with_own_kv
 from mtp_ops.spec_decode.models import Assistant, Target

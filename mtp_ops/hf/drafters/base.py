@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.runtime.checksum import checksum
 from mtp_ops.spec_decode.models import DraftParts, Target
 

@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from mtp_ops.config.speculative import SpeculativeConfig
+from mtp_ops.hf.adapting.layers import adapt_head, adapt_layer, matrices_of, with_our_attention
 from mtp_ops.hf.drafters.base import Drafter, d2t_identity
-from mtp_ops.hf.layers import adapt_head, adapt_layer, matrices_of, with_our_attention
 from mtp_ops.spec_decode.models import BlockDraftModule, Selector, Target
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import torch
 
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.hf.drafters import block_config
 from mtp_ops.hf.drafters.base import DrafterFormat, LoadDrafter, Wanted
 from mtp_ops.hf.drafters.block_module import BlockLayout, BlockModule
@@ -12,7 +13,6 @@ from mtp_ops.hf.drafters.eagle_weights import has_third_layer
 from mtp_ops.hf.drafters.shared_config import SPECULATORS_KEY, Shapes
 from mtp_ops.hf.drafters.shared_weights import StoredDrafter, write_drafter
 from mtp_ops.hf.families import text_config
-from mtp_ops.hf.folder import Folder
 
 _MARK = "hidden_norm.weight"  # EAGLE-3 keeps its own inside the first layer.
 _MASK_EMBEDDING_FILE = "mask_embedding.pt"

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mtp_ops.hf import target as targets
-from mtp_ops.hf import weights
-from mtp_ops.hf.adapter import adapt_model
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.adapting.adapter import adapt_model
+from mtp_ops.hf.checkpoints import target as targets
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import Folder
+from mtp_ops.hf.checkpoints.model_files import write_model
 from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted, loader_of
 from mtp_ops.hf.families import families, text_config
-from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.model_files import write_model
 from mtp_ops.hf.sharding import Sharding
 from mtp_ops.spec_decode.models import DraftModel, Target
 

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import torch
 
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.hf.drafters import block_config
 from mtp_ops.hf.drafters.base import DrafterFormat, LoadDrafter, Wanted
 from mtp_ops.hf.drafters.eagle_config import EAGLE3_MARK, implied_shapes, read_layout, settings_of
 from mtp_ops.hf.drafters.eagle_module import EagleLayout, EagleModule
 from mtp_ops.hf.drafters.shared_weights import StoredDrafter, write_drafter
 from mtp_ops.hf.families import text_config
-from mtp_ops.hf.folder import Folder
 
 _OWN_PARTS = {
     "midlayer": "layers.0",

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mtp_ops.hf import weights
-from mtp_ops.hf.compressing import weights_of
+from mtp_ops.hf.adapting.layers import adapt_layer
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.compressing import weights_of
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.families import Layout, family_of, text_config
-from mtp_ops.hf.layers import adapt_layer
 from mtp_ops.hf.sharding import Mode, Sharding
 from mtp_ops.spec_decode.models import DraftModule, Target
 

@@ -7,12 +7,12 @@ import torch
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.hf.drafters.base import LoadDrafter, Wanted
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import Family, Layout, family_of
-from mtp_ops.hf.folder import Folder
 from mtp_ops.layers.quantization.stored_layer import check_shape
 from mtp_ops.runtime import caller
 

@@ -11,12 +11,12 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel
 
-from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import SINGLE_FILE, Checkpoint
-from mtp_ops.hf.compressing import compress, weights_of
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.checkpoint import SINGLE_FILE, Checkpoint
+from mtp_ops.hf.checkpoints.compressing import compress, weights_of
+from mtp_ops.hf.checkpoints.folder import CONFIG_FILE
 from mtp_ops.hf.drafters.base import Drafter, LoadDrafter
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.folder import CONFIG_FILE
 from mtp_ops.layers.quantization.stored_layer import check_shape
 
 # These are used only in training, or are derived from the config.

@@ -8,8 +8,9 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import AUTO, SpeculativeConfig
-from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import CONFIG_FILE, Folder
 from mtp_ops.hf.drafters import assistant, block_weights, draft_model, eagle_weights
 from mtp_ops.hf.drafters.base import Drafter, DrafterFormat, LoadDrafter, Wanted
 from mtp_ops.hf.drafters.mtp_module import MtpModule
@@ -20,7 +21,6 @@ from mtp_ops.hf.drafters.mtp_weights import (
     open_modules,
 )
 from mtp_ops.hf.families import family_of, text_config
-from mtp_ops.hf.folder import CONFIG_FILE, Folder
 from mtp_ops.layers.quantization.registry import check_declared
 
 # A folder has the first of these that it fits, so the more particular come first.

@@ -1,7 +1,7 @@
 """DeepSeek-V3.2, which is V3 with an indexer in each layer."""
 
+from mtp_ops.hf.adapting.sparse_attention import Indexer
 from mtp_ops.hf.families import DEEPSEEK, Family
-from mtp_ops.hf.sparse_attention import Indexer
 
 FAMILY = Family(
     "deepseek_v32",

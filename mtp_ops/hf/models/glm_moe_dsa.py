@@ -1,7 +1,7 @@
 """GLM-5 to 5.2. In GLM-5.2, three layers of four attend to the picks of an earlier one."""
 
+from mtp_ops.hf.adapting.sparse_attention import Indexer
 from mtp_ops.hf.families import DEEPSEEK, Family
-from mtp_ops.hf.sparse_attention import Indexer
 
 FAMILY = Family(
     "glm_moe_dsa",

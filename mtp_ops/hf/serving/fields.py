@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from mtp_ops.engine.request import FILTERS
-from mtp_ops.hf.stop_strings import check_stop_strings
+from mtp_ops.hf.requests.stop_strings import check_stop_strings
 from mtp_ops.runtime import checks
 
 _DEFAULT_NEW_TOKENS = 1024

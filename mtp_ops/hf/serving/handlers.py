@@ -12,7 +12,7 @@ from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.response import ResponseHandler
 from transformers.cli.serving.utils import BaseHandler, Modality
 
-from mtp_ops.hf.prompt_files import check_content, renders_alike, room_for_reply
+from mtp_ops.hf.requests.prompt_files import check_content, renders_alike, room_for_reply
 from mtp_ops.hf.serving.fields import ReplySettings, apply_tool_choice, settings_of
 from mtp_ops.hf.serving.served_model import ServedModel
 

@@ -19,8 +19,8 @@ from transformers.cli.serving.utils import (
 from mtp_ops.engine.generation import Generation
 from mtp_ops.hf.decoder import SpeculativeDecoder
 from mtp_ops.hf.families import text_config
-from mtp_ops.hf.padding import with_full_mask
-from mtp_ops.hf.prompt_files import context_length, encode
+from mtp_ops.hf.requests.padding import with_full_mask
+from mtp_ops.hf.requests.prompt_files import context_length, encode
 from mtp_ops.hf.serving.fields import ReplySettings
 from mtp_ops.hf.serving.step_loop import StepLoop
 from mtp_ops.hf.serving.stop_filter import StopFilter

@@ -9,7 +9,7 @@ from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import GenerationState
 
 from mtp_ops.hf.decoder import SpeculativeDecoder
-from mtp_ops.hf.padding import with_full_mask
+from mtp_ops.hf.requests.padding import with_full_mask
 from mtp_ops.hf.serving import handlers
 from mtp_ops.hf.serving.served_model import ServedModel
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from mtp_ops.hf.parts import Part
+from mtp_ops.hf.checkpoints.parts import Part
 from mtp_ops.runtime.sizes import ceil_div
 
 Module = TypeVar("Module", bound=nn.Module)

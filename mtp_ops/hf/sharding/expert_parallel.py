@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from mtp_ops.hf.parts import STACKS, Part
+from mtp_ops.hf.checkpoints.parts import STACKS, Part
 from mtp_ops.hf.sharding.base import Cutter, mark_cut
 from mtp_ops.layers.quantization.window import length_of
 from mtp_ops.parallel.experts import run_sharded_experts

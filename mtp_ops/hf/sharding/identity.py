@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from mtp_ops.hf.adapting.layers import picks_from_keys
 from mtp_ops.hf.drafters.base import Drafter
-from mtp_ops.hf.layers import picks_from_keys
 from mtp_ops.hf.sharding.base import whole_weights
 from mtp_ops.hf.sharding.expert_parallel import SharedMixture
 from mtp_ops.hf.sharding.modes import Mode, Sharding

@@ -12,14 +12,14 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf import plain_generate
+from mtp_ops.hf.checkpoints.parts import STACKS, Part
+from mtp_ops.hf.checkpoints.weights import Fill
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.parts import STACKS, Part
+from mtp_ops.hf.integration import plain_generate
 from mtp_ops.hf.sharding.base import Cutter, mark_cut
 from mtp_ops.hf.sharding.expert_parallel import ExpertParallel, group_of_experts, has_experts
 from mtp_ops.hf.sharding.origin import note_origin
 from mtp_ops.hf.sharding.tensor_parallel import TensorParallel
-from mtp_ops.hf.weights import Fill
 from mtp_ops.parallel.collectives import common_rows
 from mtp_ops.parallel.cpu_group import cpu_group_of
 from mtp_ops.parallel.groups import Shard

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from mtp_ops.hf.checkpoints.weights import Fill
 from mtp_ops.hf.sharding.base import whole_weights
-from mtp_ops.hf.weights import Fill
 from mtp_ops.runtime.checksum import checksum
 
 _ORIGIN = "_origin"

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from mtp_ops.hf.checkpoints.parts import Part
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.parts import Part
 from mtp_ops.hf.sharding.base import Cutter, mark_cut
 from mtp_ops.hf.sharding.expert_parallel import has_experts
 from mtp_ops.layers.quantization.experts import QuantizedExperts

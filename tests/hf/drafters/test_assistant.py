@@ -14,10 +14,10 @@ from quantized_models import assert_same_weights, load_as
 
 import compile_passes
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.checkpoints.folder import Folder
+from mtp_ops.hf.checkpoints.target import blank_model
 from mtp_ops.hf.drafters.assistant import FORMAT, AssistantModule
 from mtp_ops.hf.drafters.base import Wanted
-from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.target import blank_model
 from mtp_ops.layers.spans import Span
 
 DRAFTS = 3

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
-from mtp_ops.hf import target
+from mtp_ops.hf.checkpoints import target
 from mtp_ops.hf.drafters.block_module import BlockModule
 from mtp_ops.hf.drafters.block_weights import save_block
 from mtp_ops.hf.drafters.eagle_module import EagleModule

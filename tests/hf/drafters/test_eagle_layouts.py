@@ -8,9 +8,9 @@ from checkpoints import PROMPTS, checkpoint, edited, load
 from eagles import LAYERS, NaiveDrafter, eagle
 
 from mtp_ops import SpeculativeConfig, SpeculativeDecoder
+from mtp_ops.hf.checkpoints.folder import Folder
 from mtp_ops.hf.drafters.base import Wanted
 from mtp_ops.hf.drafters.eagle_weights import FORMAT, save_eagle
-from mtp_ops.hf.folder import Folder
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 CHOICES = [[0] * depth + [rank] for depth in range(3) for rank in range(8)]

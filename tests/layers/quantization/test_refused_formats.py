@@ -17,7 +17,7 @@ from library_layers import (
 )
 
 from mtp_ops import quantize
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
 from mtp_ops.layers.quantization.registry import check_declared, weight_formats
 from mtp_ops.layers.quantization.stored_weights import StoredWeights
 

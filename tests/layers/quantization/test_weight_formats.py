@@ -12,7 +12,7 @@ from library_layers import CASES, TENSORS, UP, InMemory, matrix_of, parts_of, se
 from torch import nn
 
 import mtp_ops
-from mtp_ops.hf import weights
+from mtp_ops.hf.checkpoints import weights
 from mtp_ops.layers.quantization import registry, stored_weights
 from mtp_ops.layers.quantization.experts import QuantizedExperts
 from mtp_ops.layers.quantization.linear import QuantizedLinear, is_quantized

@@ -9,10 +9,16 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from mtp_ops.cache.paged_kv import KVSpec
-from mtp_ops.hf.alterations import first_alteration, has_alterations
+from mtp_ops.hf.adapting.layers import (
+    adapt_head,
+    adapt_layer,
+    matrices_of,
+    view,
+    with_our_attention,
+)
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.families import attention_of, family_of, layer_windows, text_config
-from mtp_ops.hf.layers import adapt_head, adapt_layer, matrices_of, view, with_our_attention
+from mtp_ops.hf.guards.alterations import first_alteration, has_alterations
 from mtp_ops.hf.sharding import Sharding
 from mtp_ops.ops.attention import latent_attention
 from mtp_ops.ops.attention.cached_attention import HEAD_SIZES, has_kernel

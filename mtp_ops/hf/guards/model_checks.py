@@ -5,10 +5,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mtp_ops.hf import autocast
-from mtp_ops.hf.alterations import alteration, is_transformers
 from mtp_ops.hf.families import family_of, text_config
-from mtp_ops.hf.forward_wrappers import unwrapped
+from mtp_ops.hf.guards import autocast
+from mtp_ops.hf.guards.alterations import alteration, is_transformers
+from mtp_ops.hf.guards.forward_wrappers import unwrapped
 from mtp_ops.layers.quantization.registry import check_declared, refuse_quantised
 from mtp_ops.layers.quantization.sharded_linear import ShardedLinear
 from mtp_ops.runtime import torch_compat

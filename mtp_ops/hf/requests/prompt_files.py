@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mtp_ops.hf.folder import Folder
+from mtp_ops.hf.checkpoints.folder import Folder
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\{\s*"\w+"\s*:')

@@ -11,9 +11,10 @@ from transformers import Cache, GenerationMixin, StoppingCriteriaList, StopStrin
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from mtp_ops.config.speculative import SpeculativeConfig
-from mtp_ops.hf import custom_generate, peft_models
 from mtp_ops.hf.decoder import SpeculativeDecoder
-from mtp_ops.hf.generate_batch import BatchCall
+from mtp_ops.hf.guards import peft_models
+from mtp_ops.hf.integration import custom_generate
+from mtp_ops.hf.integration.generate_batch import BatchCall
 from mtp_ops.runtime import caller
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from mtp_ops.hf.forward_wrappers import unwrapped
+from mtp_ops.hf.guards.forward_wrappers import unwrapped
 from mtp_ops.runtime import torch_compat
 
 # transformers leaves these on a model for good, and outside its own calls they change nothing.

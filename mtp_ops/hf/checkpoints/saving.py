@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from mtp_ops.hf.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, first_few
-from mtp_ops.hf.compressing import weights_of
+from mtp_ops.hf.checkpoints.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, first_few
+from mtp_ops.hf.checkpoints.compressing import weights_of
+from mtp_ops.hf.checkpoints.folder import ADAPTER_FILE, CONFIG_FILE, Folder
+from mtp_ops.hf.checkpoints.model_files import write_model
 from mtp_ops.hf.drafters.base import Drafter
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.drafters.source import DRAFTER_FOLDER, save_drafter
 from mtp_ops.hf.families import family_of
-from mtp_ops.hf.folder import ADAPTER_FILE, CONFIG_FILE, Folder
-from mtp_ops.hf.model_files import write_model
 from mtp_ops.hf.sharding import Mode, Sharding, refuse_to_save
 from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.layers.quantization.registry import settings_files

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import logging
 
-from mtp_ops.hf import weights
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import GENERATION_FILE, Folder
+from mtp_ops.hf.checkpoints.parts import Part
 from mtp_ops.hf.drafters.mtp_weights import find_modules
 from mtp_ops.hf.families import Family, family_of, text_config
-from mtp_ops.hf.folder import GENERATION_FILE, Folder
-from mtp_ops.hf.parts import Part
 from mtp_ops.hf.sharding import Sharding
 from mtp_ops.layers.quantization.linear import is_quantized
 from mtp_ops.layers.quantization.registry import check_declared

@@ -16,11 +16,12 @@ from mtp_ops.engine.arguments import CallArguments
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.outputs import GenerationResult
 from mtp_ops.engine.request import PromptImages, Request
-from mtp_ops.hf import images, whole_batch
-from mtp_ops.hf.adapter import head_width
-from mtp_ops.hf.generation_config import searches, turned_on
-from mtp_ops.hf.logits_processors import HostProcessors, for_row, works_by_row
-from mtp_ops.hf.padding import with_full_mask
+from mtp_ops.hf.adapting.adapter import head_width
+from mtp_ops.hf.integration import whole_batch
+from mtp_ops.hf.requests import images
+from mtp_ops.hf.requests.generation_config import searches, turned_on
+from mtp_ops.hf.requests.logits_processors import HostProcessors, for_row, works_by_row
+from mtp_ops.hf.requests.padding import with_full_mask
 from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import caller
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from mtp_ops.hf import weights
-from mtp_ops.hf.compressing import compress, weights_of
+from mtp_ops.hf.checkpoints import weights
+from mtp_ops.hf.checkpoints.compressing import compress, weights_of
+from mtp_ops.hf.checkpoints.folder import GENERATION_FILE
 from mtp_ops.hf.drafters.mtp_module import MtpModule
 from mtp_ops.hf.families import family_of, text_config
-from mtp_ops.hf.folder import GENERATION_FILE
 
 
 def write_model(model: PreTrainedModel, modules: Sequence[MtpModule], folder: Path) -> None:

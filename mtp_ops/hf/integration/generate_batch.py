@@ -20,9 +20,9 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from mtp_ops.engine.arguments import CallArguments, PenaltyArguments, SamplingArguments
 from mtp_ops.engine.generation import Generation
 from mtp_ops.engine.request import Request
-from mtp_ops.hf.adapter import head_width
-from mtp_ops.hf.logits_processors import HostProcessors, reads_only_scores
-from mtp_ops.hf.padding import with_full_mask
+from mtp_ops.hf.adapting.adapter import head_width
+from mtp_ops.hf.requests.logits_processors import HostProcessors, reads_only_scores
+from mtp_ops.hf.requests.padding import with_full_mask
 from mtp_ops.runtime import checks
 
 # Some earlier releases return one sequence for each prompt, however many were asked for.

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from mtp_ops.engine.arguments import listed
 from mtp_ops.engine.request import Request
 from mtp_ops.hf.families import text_config
-from mtp_ops.hf.images import TYPE_IDS
+from mtp_ops.hf.requests.images import TYPE_IDS
 
 _KINDS = ("pad", "eos", "bos")
 _REMEDY = (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from mtp_ops.hf.alterations import is_transformers
+from mtp_ops.hf.guards.alterations import is_transformers
 from mtp_ops.layers.quantization.experts import QuantizedExperts, activation_name, unfused_experts
 from mtp_ops.layers.quantization.linear import PackedLinear
 from mtp_ops.layers.quantization.sharded_linear import ShardedLinear

@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mtp_ops.hf.folder import WEIGHTS_SETTING, Folder
-from mtp_ops.hf.tensor_file import TensorFile
+from mtp_ops.hf.checkpoints.folder import WEIGHTS_SETTING, Folder
+from mtp_ops.hf.checkpoints.tensor_file import TensorFile
 from mtp_ops.layers.quantization import registry
 from mtp_ops.layers.quantization.stored_weights import StoredWeights, in_unknown_formats
 

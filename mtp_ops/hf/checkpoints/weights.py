@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mtp_ops.hf.checkpoint import Checkpoint
-from mtp_ops.hf.parts import STACKS, Entry, Part, Piece
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.parts import STACKS, Entry, Part, Piece
 from mtp_ops.layers.quantization.base import WeightFormat
 from mtp_ops.layers.quantization.experts import quantized_experts
 from mtp_ops.layers.quantization.linear import QuantizedLinear

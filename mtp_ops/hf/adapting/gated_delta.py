@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mtp_ops.cache.recurrent import RecurrentSpec
-from mtp_ops.hf.alterations import check_uncalled, replaced_part
+from mtp_ops.hf.guards.alterations import check_uncalled, replaced_part
 from mtp_ops.layers.gated_delta import RecurrentState
 
 _KIND = "a recurrent layer"

@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerBase
 from mtp_ops.engine.arguments import CallArguments, for_each, listed
 from mtp_ops.engine.outputs import BROKEN_CHARACTER
 from mtp_ops.engine.request import Request
-from mtp_ops.hf.folder import Folder
-from mtp_ops.hf.grammar import GrammarCompiler
-from mtp_ops.hf.stop_strings import StopStrings, check_stop_strings
+from mtp_ops.hf.checkpoints.folder import Folder
+from mtp_ops.hf.requests.grammar import GrammarCompiler
+from mtp_ops.hf.requests.stop_strings import StopStrings, check_stop_strings
 
 # A tokenizer may drop a text's first space, so a reply is decoded after the end of its prompt.
 _CONTEXT_TOKENS = 16

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mtp_ops.cache.sparse_kv import SparseKVSpec
-from mtp_ops.hf.alterations import check_uncalled, replaced_part
+from mtp_ops.hf.guards.alterations import check_uncalled, replaced_part
 from mtp_ops.layers.sparse_attention import SparseState
 
 # Layers with an indexer have the first type in transformers 5.17, and the second later on.

@@ -10,11 +10,11 @@ from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from mtp_ops.config.speculative import AUTO, SpeculativeConfig
-from mtp_ops.hf import target, weights
-from mtp_ops.hf.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints import target, weights
+from mtp_ops.hf.checkpoints.checkpoint import Checkpoint
+from mtp_ops.hf.checkpoints.folder import ADAPTER_FILE, Folder
 from mtp_ops.hf.drafters.base import Drafter, Wanted
 from mtp_ops.hf.drafters.source import random_drafter, stored_drafter
-from mtp_ops.hf.folder import ADAPTER_FILE, Folder
 from mtp_ops.hf.sharding import Sharding
 from mtp_ops.ops.quantized.quantize import METHODS
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from mtp_ops.hf.alterations import is_inert
 from mtp_ops.hf.families import text_config
+from mtp_ops.hf.guards.alterations import is_inert
 
 
 class Fingerprint:

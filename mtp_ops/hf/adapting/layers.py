@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from mtp_ops.hf import experts, gated_delta, sparse_attention
-from mtp_ops.hf.alterations import has_alterations
+from mtp_ops.hf.adapting import experts, gated_delta, sparse_attention
 from mtp_ops.hf.families import attention_of, family_of
+from mtp_ops.hf.guards.alterations import has_alterations
 from mtp_ops.layers.attention import AttentionState
 from mtp_ops.layers.gated_delta import RecurrentState
 from mtp_ops.layers.logit_cap import CappedHead

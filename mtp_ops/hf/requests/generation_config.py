@@ -12,8 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mtp_ops.engine.arguments import CallArguments, listed
 from mtp_ops.engine.request import FILTERS, GREEDY, Penalties, Request
-from mtp_ops.hf.adapter import head_width
-from mtp_ops.hf.logits_processors import HostProcessors, for_prompt, works_by_row
+from mtp_ops.hf.adapting.adapter import head_width
+from mtp_ops.hf.requests.logits_processors import HostProcessors, for_prompt, works_by_row
 from mtp_ops.parallel.cpu_group import CpuGroup
 from mtp_ops.runtime import checks
 

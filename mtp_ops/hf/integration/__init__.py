@@ -1,0 +1,1 @@
+"""Puts the decoder behind transformers' own ``generate`` and ``generate_batch``."""

@@ -1,0 +1,1 @@
+"""Turns a caller's prompts and settings into the engine's requests."""
