@@ -24,6 +24,7 @@ from mtp_ops.ops.quantized.quantize import quantize
 from mtp_ops.ops.quantized.quantized_linear import quantized_linear
 from mtp_ops.ops.recurrent.gated_delta import gated_delta
 from mtp_ops.ops.recurrent.gated_delta_commit import gated_delta_commit
+from mtp_ops.ops.sampling import gumbel_sample as _gumbel_sample  # noqa: F401  (only an op)
 from mtp_ops.ops.sampling.accept_drafts import accept_drafts, accept_tokens
 from mtp_ops.ops.sampling.accept_drafts_relaxed import accept_drafts_relaxed
 from mtp_ops.ops.sampling.accept_drafts_sampled import accept_drafts_sampled

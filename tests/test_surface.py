@@ -1,4 +1,7 @@
 import inspect
+import re
+import subprocess
+import sys
 
 import pytest
 import surface
@@ -12,6 +15,12 @@ pytestmark = pytest.mark.compat
 def test_the_public_surface_is_as_pinned():
     """A change that breaks a release's line needs an upgrade step in CHANGELOG.md."""
     assert list(surface.lines()) == surface.PINNED.read_text().splitlines()
+
+
+def test_the_import_alone_registers_every_op():
+    names = re.findall(r"^mtp::(\w+)", surface.PINNED.read_text(), re.MULTILINE)
+    code = f"import mtp_ops, torch; [getattr(torch.ops.mtp, name) for name in {names}]"
+    assert names and subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_function_and_its_op_have_the_same_defaults():
