@@ -35,6 +35,8 @@ class Layer(torch.nn.Module):
         mixed = convolve(qkv.transpose(1, 2), self.past, self.weight, self.bias, activation)
         parts = mixed.transpose(1, 2).split(self.widths, -1)
         q, k, v = (part.unflatten(-1, (-1, self.size)) for part in parts)
+        if change == "no norm":
+            k = k / 16  # Longer keys would make the state grow without bound.
         if change == "swapped":
             q, k = k, q
         if (repeats := v.shape[2] // 2) > 1 and change == "tiled":
