@@ -129,13 +129,6 @@ def anywhere(monkeypatch):
     monkeypatch.setattr(fusion_pass, "_source_hash", lambda: source_hash + b"anywhere")
 
 
-@pytest.fixture
-def plain_deltanet(monkeypatch):
-    """transformers runs its own code, as for an export, even where `fla` is installed."""
-    switch = "transformers.integrations.hub_kernels.is_torchdynamo_exporting"
-    monkeypatch.setattr(switch, lambda: True)
-
-
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)

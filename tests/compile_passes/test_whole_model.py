@@ -90,7 +90,7 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("anywhere", "plain_deltanet")
+@pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_under_generate_runs_on_our_ops(monkeypatch, device, family):
     folder, fusions = FAMILIES[family]
