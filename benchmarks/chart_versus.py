@@ -10,7 +10,7 @@ from pathlib import Path
 from chart import save
 from matplotlib.figure import Figure
 
-HEADER = "| Model | Card | Batch x prompt |"
+HEADER = "| Model | Batch x prompt | Step: ours |"
 AHEAD, BEHIND = "#0072b2", "#d55e00"
 TICKS = 0.75, 1, 1.5, 2, 4, 8
 
@@ -20,10 +20,8 @@ def ratios_in(page: str) -> dict[str, list[float | None]]:
     lines = page[page.index(HEADER) :].splitlines()[2:]
     ratios, model = {}, ""
     for line in itertools.takewhile(bool, lines):
-        name, card, batch, _, _, step, _, _, prefill = (
-            c.strip(" *") for c in line.split("|")[1:-1]
-        )
-        model = f"{name}, {card}" if name else model
+        name, batch, _, _, step, _, _, prefill = (c.strip(" *") for c in line.split("|")[1:-1])
+        model = name or model
         ratios[f"{model}: {batch}"] = [float(each) if each else None for each in (step, prefill)]
     return ratios
 
@@ -42,7 +40,9 @@ def draw(ratios: dict[str, list[float | None]]) -> Figure:
         axes.set(title=title, xlim=(TICKS[0], 1.3 * TICKS[-1]), ylim=(len(ratios) - 0.4, -0.6))
         axes.axvline(1, color="black", linewidth=0.8)
     panels[0].set_yticks(range(len(ratios)), list(ratios), size=8)
-    figure.suptitle("Our speed over vLLM 0.26's, by batch x prompt. Orange bars are losses")
+    figure.suptitle(
+        "Our speed over vLLM 0.26's on an H200, by batch x prompt. Orange bars are losses"
+    )
     return figure
 
 
