@@ -1,7 +1,6 @@
 """Drafts by n-gram lookup: what followed the text's ending the last time that it came."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mtp_ops.cache.paged_tokens import TokenSpec
@@ -50,8 +49,10 @@ def look_up(texts: Tensor, ends: Tensor, depth: int, shortest: int, longest: int
     """
     length, device = texts.shape[1], texts.device
     places, back = torch.arange(length, device=device), torch.arange(longest, 0, -1, device=device)
-    # No token is -1, so a match stops at the start of the text.
-    padded = F.pad(texts, (longest - 1, 0), value=-1)
+    # No token is -1, so a match stops at the start of the text. For F.pad of a gathered tensor,
+    # torch 2.11 can write C++ that does not compile.
+    sources = torch.arange(1 - longest, length, device=device)
+    padded = texts.index_select(1, sources.clamp(min=0)).where(sources >= 0, -1)
     ending = padded.gather(1, ends + longest - back)
     differs = padded.unfold(1, longest, 1) != ending[:, None]
     matched = (back - 1).where(differs, longest).amin(2)
