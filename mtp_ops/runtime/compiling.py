@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from mtp_ops.runtime import caller, torch_compat
+from mtp_ops.runtime import caller, cuda_graphs, torch_compat
 
 Result = TypeVar("Result")
 
@@ -105,8 +105,7 @@ def _call_compiled(compiled: Callable[..., Result], *args: Any) -> Result:
         with torch_compat.sharing_compilations():
             return compiled(*args)
     except torch_compat.tracing_errors() as error:
-        cause = str(error).strip().partition("\n")[0]
-        failure = Untraceable(f"torch cannot trace the model: {cause}")
+        failure = Untraceable(f"torch cannot trace the model: {cuda_graphs.cause_of(error)}")
         failure.add_note("Pass compile=False.")
         raise failure from error
 

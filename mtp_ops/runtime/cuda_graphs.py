@@ -207,7 +207,7 @@ def _end_even_if_empty(graph: torch.cuda.CUDAGraph) -> None:
 
 
 def cause_of(error: Exception) -> str:
-    """Of a failed capture, without CUDA's advice on debugging."""
+    """Of a failed capture or trace, without the advice on debugging that follows it."""
     return str(error).strip().partition("\n")[0]
 
 
