@@ -16,6 +16,8 @@ def find(graph: Graph) -> list[Node]:
     for node in reversed(graph.nodes):
         if _is_int(node) and all(user in idle or user.op == "output" for user in node.users):
             idle.add(node)
+    if not idle:
+        return []
     sizes = compat.symbols_in([tensor for n in graph.nodes for tensor in tensors_of(n)])
     counters: dict[Node, None] = {}
     for node in graph.nodes:
