@@ -1,16 +1,13 @@
-"""The code, commands and links in docs/. A block that no test claims must list true signatures."""
+"""The code in docs/. A block that no test claims must list true signatures."""
 
 import ast
-import dataclasses
 import functools
 import inspect
 import json
 import os
 import re
-import shlex
 import shutil
 import typing
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,7 +15,6 @@ import gemmas
 import pytest
 import ranks
 import releases
-import surface
 import torch
 from blocks import block_drafter
 from checkpoints import (
@@ -32,6 +28,7 @@ from checkpoints import (
     load,
     plain,
 )
+from doc_pages import FENCE, PAGES, parameters
 from eagles import eagle
 from safetensors.torch import load_file
 from servers import chat, chat_model, greedy_text, needs_server, serving
@@ -41,24 +38,14 @@ from transformers import AutoModelForCausalLM
 
 import compile_passes
 import mtp_ops
-from mtp_ops import SpeculativeConfig, SpeculativeDecoder, cli
+from mtp_ops import SpeculativeConfig, SpeculativeDecoder
 
-ROOT = Path(__file__).parents[1]
-PAGES = sorted(ROOT.glob("docs/*.md"))
-FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 LISTING = re.compile(r"(?:([\w, ]+) = )?([\w.]+)\(([^()]*)\)")
 BLOCKS = [
     (page.name, code)
     for page in PAGES
     for language, code in FENCE.findall(page.read_text("utf-8"))
     if language.lower() in ("python", "py", "yaml", "yml")
-]
-COMMANDS = [
-    pytest.param(line, id=page.name)
-    for page in [ROOT / "README.md", *PAGES]
-    for language, code in FENCE.findall(page.read_text("utf-8"))
-    for line in code.splitlines()
-    if language == "sh" and line.startswith("mtp-ops ")
 ]
 QWEN, SEA, BREAD = "Qwen/Qwen3.5-9B", "The sea is salty because", "To bake bread,"
 GIVEN = {
@@ -246,7 +233,7 @@ def test_a_large_job_gives_transformers_tokens(code, folder, eager):
 @runs("cached_prompt_tokens")
 def test_a_second_turn_reuses_the_first(code, folder):
     stats = run(code, decoder=load(folder)).stats
-    assert 16 <= stats.cached_prompt_tokens < stats.prompt_tokens
+    assert (stats.cached_prompt_tokens, stats.prompt_tokens) == (32, 96)
 
 
 @runs("first.close()")
@@ -405,20 +392,6 @@ def test_each_phrase_claims_one_block(phrase):
     assert sum(phrase in code for _, code in BLOCKS) == 1
 
 
-def parameters(function):
-    """The name, kind and default of each. Those of an op come from its schema."""
-    if not hasattr(function, "overloads"):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
-    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-    empty = inspect.Parameter.empty
-    return [
-        (a.name, kinds[a.kwarg_only], a.default_value if a.has_default_value() else empty)
-        for a in function.default._schema.arguments
-    ]
-
-
 @pytest.mark.parametrize(
     "code",
     [
@@ -443,61 +416,3 @@ def test_any_other_block_lists_true_signatures(code):
                 assert tuple(results) == returned._fields
             else:
                 assert len(results) == len(typing.get_args(returned))
-
-
-@pytest.mark.parametrize("line", COMMANDS)
-def test_each_command_has_true_options(line, tmp_path, monkeypatch):
-    """This only parses it. tests/cli and tests/training run the commands."""
-    monkeypatch.chdir(tmp_path)
-    for name in ("prompts.jsonl", "chats.jsonl"):
-        Path(name).touch()
-    _, name, *arguments = shlex.split(line, comments=True)
-    cli.main.commands[name].make_context(name, arguments).close()
-
-
-def test_the_reference_names_the_decoders_whole_interface():
-    decoder = SpeculativeDecoder
-    functions = decoder, decoder.from_pretrained, decoder.generate, decoder.stream
-    records = SpeculativeConfig, mtp_ops.GenerationResult, mtp_ops.Statistics, mtp_ops.StepTree
-    keyword = inspect.Parameter.VAR_KEYWORD
-    names = {name for each in functions for name, kind, _ in parameters(each) if kind != keyword}
-    names |= {field.name for each in records for field in dataclasses.fields(each)}
-    names |= {name for each in (decoder, *records) for name in dir(each) if name[0] != "_"}
-    code = re.findall("`+([^`]+)`+", (ROOT / "docs/decoder.md").read_text("utf-8"))
-    assert not names - set(re.findall(r"\w+", " ".join(code)))
-
-
-def test_every_registered_op_is_in_the_docs():
-    """They are all public, also those that only the backend calls."""
-    ops = {line[5:].partition("(")[0] for line in surface.lines() if line.startswith("mtp::")}
-    pages = "".join(page.read_text("utf-8") for page in PAGES)
-    named = set(re.findall(r"\b(?:mtp_ops|torch\.ops\.mtp)\.(\w+)", pages))
-    assert ops
-    assert not ops - named
-
-
-def prose(page):
-    return FENCE.sub("", page.read_text("utf-8"))
-
-
-def anchors(page):
-    """As GitHub makes them: a repeated heading gets a number."""
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    slugs = [re.sub(r"[^\w -]", "", each.strip().lower()).replace(" ", "-") for each in headings]
-    return {f"{slug}-{n}" if n else slug for slug in slugs for n in range(slugs.count(slug))}
-
-
-def test_relative_links_resolve():
-    links = [
-        (page, link)
-        for page in [*ROOT.glob("*.md"), *PAGES]
-        for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub("`[^`]*`", "", prose(page)))
-    ]
-    broken = []
-    for page, link in links:
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(f"{page.name}: {link}")
-    assert links
-    assert not broken

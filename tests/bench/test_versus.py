@@ -2,17 +2,17 @@
 
 import importlib
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from repository import ROOT
 
 
 @pytest.fixture
 def versus(monkeypatch):
     # Importing the real one would change a setting of Dynamo's for all later tests.
     monkeypatch.setitem(sys.modules, "timing", SimpleNamespace())
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     return importlib.import_module("versus")
 
 
